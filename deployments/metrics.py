@@ -34,6 +34,8 @@ class GeneratorMetrics:
         self._counters = {
             "prompt_tokens": Counter("gpt2_serve_prompt_tokens", "Tokens of prompts and scored texts."),
             "generated": Counter("gpt2_serve_generated_tokens", "Tokens generated."),
+            "drafted": Counter("gpt2_serve_drafted_tokens", "Tokens that speculation drafted."),
+            "accepted": Counter("gpt2_serve_accepted_tokens", "Drafted tokens that were kept."),
         }
         self._counted = dict.fromkeys(self._counters, 0)
         self._waiting = Gauge("gpt2_serve_waiting_rows", "Sequences that have not started.")

@@ -23,10 +23,13 @@ class Batch:
     starts: Ints  # [S + 1]: sequence s owns rows starts[s] to starts[s + 1]
     block_tables: Ints  # [S, B]: position p of sequence s lives in block [s, p // BLOCK_SIZE]
 
+    def owners(self) -> NDArray[np.intp]:
+        """[T]: the sequence of each row."""
+        return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
+
     def slots(self) -> Ints:
         """[T]: where each token's key and value go, as block * BLOCK_SIZE + offset."""
-        owners = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
-        blocks = self.block_tables[owners, self.positions // BLOCK_SIZE]
+        blocks = self.block_tables[self.owners(), self.positions // BLOCK_SIZE]
         return (blocks * BLOCK_SIZE + self.positions % BLOCK_SIZE).astype(np.int32)
 
     def tiles(self, most_rows: int) -> Ints:

@@ -11,8 +11,9 @@ from gpt2_serve.engine.batch import Batch, Ints, SamplingBatch, blocks_for
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.scheduler import Plan, Scheduler
-from gpt2_serve.engine.scoring import NOT_FINITE, Scorer
+from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, wanted_of_prompts
 from gpt2_serve.engine.sequence import Lane, Sequence
+from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.messages import Sampling
 
 logger = logging.getLogger(__name__)
@@ -27,15 +28,17 @@ class _Interrupted(Exception):
 @dataclass
 class Counters:
     steps: int = 0
-    tokens: int = 0  # computed, in prompts or not
+    tokens: int = 0  # computed and kept, in prompts or not
     generated: int = 0
+    drafted: int = 0
+    accepted: int = 0  # of those drafted
     prompt_tokens: int = 0  # of the sequences added
     most_rows: int = 0  # sequences in the fullest step
 
 
 class Graphs(Protocol):
     def run(self, batch: Batch, sampling: SamplingBatch) -> tuple[Ints, Any] | None:
-        """Does a whole step of one token a sequence, and returns the tokens and logits; or declines."""
+        """Does a whole step in which every row picks a token, and returns the tokens and logits; or declines."""
 
 
 class Engine:
@@ -50,6 +53,7 @@ class Engine:
         self.block_bytes = len(model.blocks) * self.kernels.block_bytes(model.config)
         self.counters = Counters()
         self.graphs: Graphs | None = None
+        self.speculator: Speculator | None = None
         self.warnings: tuple[str, ...] = ()  # why a faster path is not in use
         self.scorer = Scorer(model, vocab_size)
         self._sampler = Sampler(vocab_size)
@@ -84,6 +88,8 @@ class Engine:
         plan = self.scheduler.schedule()
         self._copy_blocks()
         if plan:
+            if self.speculator and all(sequence.decoding for sequence, _ in plan):
+                self.speculator.propose([sequence for sequence, _ in plan])
             try:
                 self._run_isolating_failures(plan, interruptible=True)
             except _Interrupted:  # it has advanced nothing
@@ -136,53 +142,76 @@ class Engine:
             self._run(plan, interruptible)
             return
         except Exception as error:
+            drafted = [sequence for sequence, _ in plan if sequence.draft]
+            for sequence in drafted:
+                sequence.draft = []
             if isinstance(error, _Interrupted) or device_failed(error):
                 raise
-            if len(plan) == 1:
+            if len(plan) == 1 and not drafted:
                 logger.exception("A sequence failed")
                 plan[0][0].error = f"{type(error).__name__}: {error}"
                 return
         # Out here, the traceback no longer holds the failed step's memory.
-        self._run_isolating_failures(plan[: len(plan) // 2])
-        self._run_isolating_failures(plan[len(plan) // 2 :])
+        for half in filter(None, (plan[: len(plan) // 2], plan[len(plan) // 2 :])):
+            self._run_isolating_failures(half)
 
     def _run(self, plan: Plan, interruptible: bool) -> None:
         batch = pack(plan)
         caught_up = [i for i, (s, count) in enumerate(plan) if s.num_computed + count == len(s.tokens)]
         picking = [i for i in caught_up if plan[i][0].max_tokens]
-        sequences = [plan[i][0] for i in picking]
-        sampling = self._sampler.pack(sequences)
+        sequences, ends = [plan[i][0] for i in picking], batch.starts[1:].tolist()
+        rows = [row for i in picking for row in range(ends[i] - 1 - len(plan[i][0].draft), ends[i])]
+        tokens, logits = self._compute(plan, batch, rows, self._sampler.pack(sequences), interruptible)
+        picks = _verify_drafts(sequences, tokens.tolist())
+        self.scorer.score_picked(sequences, picks, logits)
 
-        only_decoding = len(picking) == len(batch.tokens)
-        picked = self.graphs.run(batch, sampling) if self.graphs and only_decoding else None
-        if picked is None:
-            step, lane = self.kernels.prepare(batch), plan[0][0].lane  # the plan's most urgent
-            if interruptible and lane is not Lane.LIVE and len(batch.tokens) > SHORT_STEP:
-                hidden = self.model.forward(step, self.caches, partial(self._give_way, lane))
-            else:
-                hidden = self._forward(step)
-            self.scorer.score_prompts(plan, batch, hidden)
-            if picking:
-                logits = self.model.logits(hidden, batch.starts[1:][picking] - 1)
-                picked = self.kernels.sample(logits, sampling, self.vocab_size), logits
+        self._record(plan, dict(zip(sequences, picks, strict=True)))
+        for i in caught_up:
+            if not plan[i][0].max_tokens:
+                plan[i][0].finish_reason = "length"
+
+    def _compute(
+        self, plan: Plan, batch: Batch, rows: list[int], sampling: SamplingBatch, interruptible: bool
+    ) -> tuple[Ints, Any]:
+        """Runs the model and scores the prompts. Returns a token for each of `rows`, and their logits."""
+        only_decoding = len(rows) == len(batch.tokens)
+        if only_decoding and self.graphs and (picked := self.graphs.run(batch, sampling)):
+            return picked
+        wanted = wanted_of_prompts(plan, batch)
+        outputs = np.array(sorted({*rows, *wanted.rows}), np.int32)
+        step, lane = self.kernels.prepare(batch), plan[0][0].lane  # the plan's most urgent
+        gives_way = interruptible and lane is not Lane.LIVE and len(batch.tokens) > SHORT_STEP
+        only = outputs if len(outputs) < len(batch.tokens) else None
+        if only is None and not gives_way:
+            hidden = self._forward(step)
+        else:
+            after_block = partial(self._give_way, lane) if gives_way else None
+            hidden = self.model.forward(step, self.caches, only, after_block)
+        self.scorer.score_prompts(wanted, hidden, outputs)
+        if not rows:
             self.kernels.finish()
-        if picked:
-            self.scorer.score_picked(sequences, *picked)
+            return np.empty(0, np.int32), None
+        logits = self.model.logits(hidden, np.searchsorted(outputs, rows).astype(np.int32))
+        return self.kernels.sample(logits, sampling, self.vocab_size), logits
 
+    def _record(self, plan: Plan, picks: dict[Sequence, list[int]]) -> None:
+        counters = self.counters
         for sequence, count in plan:
+            tokens = picks.get(sequence, [])
+            if sequence.draft:  # the keys and values of its rejected part are written over later
+                counters.drafted += len(sequence.draft)
+                counters.accepted += max(len(tokens) - 1, 0)
+                count, sequence.draft = len(tokens), []
             in_prompt = sequence.num_computed < sequence.num_reusable
             sequence.num_computed += count
             if in_prompt:
                 self.scheduler.pool.publish(sequence)
-        for sequence, token in zip(sequences, picked[0].tolist() if picked else (), strict=True):
-            _append(sequence, token)
-        for i in caught_up:
-            if not plan[i][0].max_tokens:
-                plan[i][0].finish_reason = "length"
-        self.counters.steps += 1
-        self.counters.tokens += len(batch.tokens)
-        self.counters.most_rows = max(self.counters.most_rows, len(plan))
-        self.counters.generated += len(sequences)
+            for token in tokens:
+                _append(sequence, token)
+            counters.tokens += count
+            counters.generated += len(tokens)
+        counters.steps += 1
+        counters.most_rows = max(counters.most_rows, len(plan))
 
     def _give_way(self, lane: Lane) -> None:
         self.kernels.finish()
@@ -194,12 +223,12 @@ def pack(plan: Plan) -> Batch:
     tokens: list[int] = []
     positions: list[int] = []
     starts = [0]
-    width = blocks_for(max(sequence.num_computed + count for sequence, count in plan))
+    width = blocks_for(max(s.num_computed + count + len(s.draft) for s, count in plan))
     tables = np.zeros((len(plan), width), np.int32)
     for row, (sequence, count) in enumerate(plan):
         first = sequence.num_computed
-        tokens += sequence.tokens[first : first + count]
-        positions += range(first, first + count)
+        tokens += sequence.tokens[first : first + count] + sequence.draft
+        positions += range(first, first + count + len(sequence.draft))
         starts.append(len(tokens))
         blocks = sequence.blocks[:width]
         tables[row, : len(blocks)] = blocks
@@ -212,6 +241,22 @@ def device_failed(error: Exception) -> bool:
     """After a CUDA error every later call may fail, unless it was a lack of memory or a failed capture."""
     signs = ("CUDA error", "[CUDA]", "CUBLAS_STATUS")  # from PyTorch, Triton and cuBLAS
     return any(sign in str(error) for sign in signs) and "captur" not in str(error)
+
+
+def _verify_drafts(sequences: list[Sequence], picked: list[int]) -> list[list[int]]:
+    """Returns the tokens that each sequence gains: those picked, up to the first that its draft lacks."""
+    picks, row = [], 0
+    for sequence in sequences:
+        draft, count = sequence.draft, 0
+        while count < len(draft) and picked[row + count] == draft[count] not in sequence.stop_ids:
+            count += 1
+        # A draft's token may overflow, and spoil the rows before it. So a failure is tried again with none.
+        spoiled = bool(draft) and picked[row + count] < 0
+        if spoiled:
+            sequence.may_draft = False
+        picks.append(picked[row : row + count + (not spoiled)])
+        row += 1 + len(draft)
+    return picks
 
 
 def _append(sequence: Sequence, token: int) -> None:

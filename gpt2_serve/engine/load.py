@@ -1,19 +1,24 @@
 """Builds a warm engine on the device and the kernels that the options and the machine allow."""
 
 import logging
+import math
 import os
+import time
 from typing import Any
 
 import torch
 
 from gpt2_serve.engine.checkpoint import Checkpoint
-from gpt2_serve.engine.engine import Engine
+from gpt2_serve.engine.engine import Counters, Engine
 from gpt2_serve.engine.gpu.load import load_gpu_engine
 from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
+from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
+from gpt2_serve.engine.speculation import MOST_ROWS, Speculator
 from gpt2_serve.errors import StartupError
+from gpt2_serve.messages import Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +36,8 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int 
         else:
             engine = build_engine(Model(checkpoint, _cpu_kernels(options)), options, vocab_size)
         engine.warm_up()
+        if options.speculation and engine.kernels.batch_invariant:  # or drafts could change the last bits
+            engine.speculator = Speculator(_time_steps(engine))
     except RuntimeError as error:
         raise StartupError(f"model {checkpoint.source!r} does not run on {device}: {error}") from error
     return engine
@@ -44,6 +51,22 @@ def pick_device(name: str) -> torch.device:
     if index >= count:
         raise StartupError(f"device is {name}, but PyTorch {torch.__version__} finds {count} CUDA devices")
     return torch.device("cuda", index)
+
+
+def _time_steps(engine: Engine) -> dict[int, float]:
+    """Returns the seconds that a decoding step takes here, by its rows, for those that drafts may fill."""
+    scheduler, context = engine.scheduler, engine.model.config.n_positions
+    most = max(min(MOST_ROWS, scheduler.max_rows, scheduler.max_step_tokens, context - 1), 1)
+    seconds = dict.fromkeys((min(rows, most) for rows in (1, 3, 6, 10, MOST_ROWS)), math.inf)
+    for rows in 3 * list(seconds):
+        engine.add([sequence := Sequence([0], rows, Sampling(top_p=0.9), draft=[0] * (rows - 1))])
+        start = time.perf_counter()
+        engine.step()
+        seconds[rows] = min(seconds[rows], time.perf_counter() - start)
+        sequence.error = "cancelled"
+    scheduler.release_done()
+    engine.counters = Counters()
+    return seconds
 
 
 def _cpu_kernels(options: EngineOptions) -> Kernels[Any, Any, Any]:

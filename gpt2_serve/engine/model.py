@@ -23,6 +23,7 @@ class Block(Generic[Array, Step, Cache]):
             weight = checkpoint.tensor(f"h.{layer}.{name}.weight", inputs, outputs)
             return kernels.linear(weight, checkpoint.tensor(f"h.{layer}.{name}.bias", outputs), activation)
 
+        self._take = kernels.take
         self.attention_norm = norm("ln_1")
         self.qkv = linear("attn.c_attn", width, 3 * width)
         self.attention = kernels.attention(config, config.attention_scale(layer))
@@ -31,9 +32,15 @@ class Block(Generic[Array, Step, Cache]):
         self.mlp_in = linear("mlp.c_fc", width, inner, config.activation_function)
         self.mlp_out = linear("mlp.c_proj", inner, width)
 
-    def __call__(self, x: Array, step: Step, cache: Cache) -> Array:
+    def __call__(self, x: Array, step: Step, cache: Cache, outputs: Ints | None = None) -> Array:
+        """With `outputs`, caches every row's keys and values, but finishes and returns only those rows."""
         qkv = self.qkv(self.attention_norm(x))  # [T, 3D]
-        x = self.attention_out(self.attention(qkv, step, cache), residual=x)  # [T, D]
+        mixed = self.attention(qkv, step, cache, outputs)  # [T, D]
+        if outputs is not None:
+            x, mixed = self._take(x, outputs), self._take(mixed, outputs)
+            if not len(outputs):
+                return x
+        x = self.attention_out(mixed, residual=x)
         return self.mlp_out(self.mlp_in(self.mlp_norm(x)), residual=x)
 
 
@@ -55,12 +62,19 @@ class Model(Generic[Array, Step, Cache]):
         self.head = kernels.head(head, config.layer_norm_epsilon)
 
     def forward(
-        self, step: Step, caches: list[Cache], after_block: Callable[[], None] | None = None
+        self,
+        step: Step,
+        caches: list[Cache],
+        outputs: Ints | None = None,
+        after_block: Callable[[], None] | None = None,
     ) -> Array:
-        """Caches the keys and values of the step's tokens, and returns their hidden states [T, D]."""
+        """Caches the keys and values of the step's tokens, and returns their hidden states [T, D].
+
+        With `outputs`, it returns those rows alone, and the last layer skips the rest.
+        """
         x = self.embed(step)
         for block, cache in zip(self.blocks, caches, strict=True):
-            x = block(x, step, cache)
+            x = block(x, step, cache, outputs if block is self.blocks[-1] else None)
             if after_block:
                 after_block()
         return x

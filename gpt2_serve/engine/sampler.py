@@ -1,8 +1,10 @@
 """Turns sequences' options and histories into the arrays that the sampling kernels read."""
 
+import copy
 import hashlib
 import math
 from collections import Counter
+from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -33,20 +35,33 @@ class _Edits:
         for token in (*self._bias, *penalized):
             self._write(sequence, token)
 
-    def current(self, sequence: Sequence) -> tuple[np.ndarray, np.ndarray]:
-        new = sequence.tokens[sequence.num_prompt + self._num_read :]
+    def current(self, sequence: Sequence) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the edits for the next token, and then for the one after each token of the draft."""
+        yield self._read(sequence, sequence.tokens[sequence.num_prompt + self._num_read :])
+        ahead = self
+        for token in sequence.draft:
+            ahead = ahead._fork()
+            yield ahead._read(sequence, [token])
+
+    def _read(self, sequence: Sequence, new: list[int]) -> tuple[np.ndarray, np.ndarray]:
         self._num_read += len(new)
         self._counts.update(new)
         for token in (*new, *sequence.stop_ids):
             self._write(sequence, token)
         return self._tokens[: len(self._rows)], self._values[: len(self._rows)]
 
+    def _fork(self) -> "_Edits":
+        fork = copy.copy(self)
+        fork._counts, fork._rows = self._counts.copy(), self._rows.copy()
+        fork._tokens, fork._values = self._tokens.copy(), self._values.copy()
+        return fork
+
     def _write(self, sequence: Sequence, token: int) -> None:
         sampling, count = sequence.sampling, self._counts[token]
         # As in transformers, the repetition penalty counts the prompt. As at OpenAI, the others do not.
         repetition = sampling.repetition_penalty if count or token in self._prompt else 1.0
         penalty = sampling.presence_penalty + count * sampling.frequency_penalty if count else 0.0
-        if token in sequence.stop_ids and sequence.num_generated < sequence.min_tokens:
+        if token in sequence.stop_ids and self._num_read < sequence.min_tokens:
             penalty = math.inf
         row = self._rows.setdefault(token, len(self._rows))
         self._tokens[row] = token
@@ -59,18 +74,20 @@ class Sampler:
         self._edits: WeakKeyDictionary[Sequence, _Edits] = WeakKeyDictionary()
 
     def pack(self, sequences: list[Sequence]) -> SamplingBatch:
+        """Gives each sequence a row for its next token, and one more for each token of its draft."""
         starts, tokens, values = [0], [np.empty(0, np.int32)], [np.empty((0, 3), np.float32)]
         for sequence in sequences:
-            count = 0
-            if _has_edits(sequence):
-                if sequence not in self._edits:
-                    self._edits[sequence] = _Edits(sequence)
-                edited, how = self._edits[sequence].current(sequence)
+            if not _has_edits(sequence):
+                starts += starts[-1:] * (1 + len(sequence.draft))
+                continue
+            if sequence not in self._edits:
+                self._edits[sequence] = _Edits(sequence)
+            for edited, how in self._edits[sequence].current(sequence):
                 tokens.append(edited)
                 values.append(how)
-                count = len(edited)
-            starts.append(starts[-1] + count)
-        options = [sequence.sampling for sequence in sequences]
+                starts.append(starts[-1] + len(edited))
+        rows = [(s, len(s.tokens) + i) for s in sequences for i in range(1 + len(s.draft))]
+        options = [sequence.sampling for sequence, _ in rows]
         return SamplingBatch(
             np.array(starts, np.int32),
             np.concatenate(tokens),
@@ -83,7 +100,7 @@ class Sampler:
             np.array([o.top_p for o in options], np.float32),
             np.array([o.min_p for o in options], np.float32),
             np.array(
-                [0 if s.sampling.greedy else uniform(s.seed, s.choice, len(s.tokens)) for s in sequences],
+                [0 if s.sampling.greedy else uniform(s.seed, s.choice, position) for s, position in rows],
                 np.float32,
             ),
         )

@@ -1,6 +1,6 @@
 """Records the log-probabilities that sequences ask for, of their prompts and of the tokens they pick."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,35 +15,54 @@ NOT_FINITE = "the model's logits are not finite; if its activations overflow flo
 Targets = list[tuple[Sequence, int]]  # whose token each row of logits predicts, and at which position
 
 
+class Wanted(NamedTuple):
+    """Tokens to score, with the rows that predict them."""
+
+    rows: list[int]
+    tokens: list[int]
+    targets: Targets
+
+
+def wanted_of_prompts(plan: Plan, batch: Batch) -> Wanted:
+    wanted = Wanted([], [], [])
+    for (sequence, count), start in zip(plan, batch.starts.tolist(), strict=False):
+        if sequence.score_prompt and sequence.num_computed < sequence.num_prompt:
+            # The row at position p predicts the token at p + 1.
+            known = sequence.tokens[: sequence.num_prompt] + sequence.following
+            first = sequence.num_computed + 1
+            positions = range(max(first, sequence.first_scored), min(first + count, len(known)))
+            wanted.rows.extend(start + position - first for position in positions)
+            wanted.tokens.extend(known[position] for position in positions)
+            wanted.targets.extend((sequence, position) for position in positions)
+    return wanted
+
+
 class Scorer:
     def __init__(self, model: Model[Any, Any, Any], vocab_size: int) -> None:
         self._model = model
         self._vocab_size = vocab_size
         self.word_starts = np.ones(model.config.vocab_size, np.float32)  # 1 for tokens that begin a word
 
-    def score_picked(self, sequences: list[Sequence], tokens: Ints, logits: Any) -> None:
-        scored = np.array([i for i, s in enumerate(sequences) if s.logprobs is not None], np.int32)
-        if len(scored):
-            targets = [(sequences[i], len(sequences[i].tokens)) for i in scored]
-            self._score(self._model.kernels.take(logits, scored), np.maximum(tokens[scored], 0), targets)
+    def score_picked(self, sequences: list[Sequence], picks: list[list[int]], logits: Any) -> None:
+        """Scores the tokens that each sequence is about to gain. `logits` has rows for the drafts too."""
+        wanted, row = Wanted([], [], []), 0
+        for sequence, tokens in zip(sequences, picks, strict=True):
+            for i, token in enumerate(tokens if sequence.logprobs is not None else ()):
+                wanted.rows.append(row + i)
+                wanted.tokens.append(max(token, 0))
+                wanted.targets.append((sequence, len(sequence.tokens) + i))
+            row += 1 + len(sequence.draft)
+        if wanted.rows:
+            taken = self._model.kernels.take(logits, np.array(wanted.rows, np.int32))
+            self._score(taken, np.array(wanted.tokens, np.int32), wanted.targets)
 
-    def score_prompts(self, plan: Plan, batch: Batch, hidden: Any) -> None:
-        rows: list[int] = []
-        tokens: list[int] = []
-        targets: Targets = []
-        for (sequence, count), start in zip(plan, batch.starts.tolist(), strict=False):
-            if sequence.score_prompt and sequence.num_computed < sequence.num_prompt:
-                # The row at position p predicts the token at p + 1.
-                known = sequence.tokens[: sequence.num_prompt] + sequence.following
-                first = sequence.num_computed + 1
-                positions = range(max(first, sequence.first_scored), min(first + count, len(known)))
-                rows += (start + position - first for position in positions)
-                tokens += (known[position] for position in positions)
-                targets += ((sequence, position) for position in positions)
+    def score_prompts(self, wanted: Wanted, hidden: Any, outputs: Ints) -> None:
+        """`hidden` holds the rows `outputs` of the batch."""
+        rows = np.searchsorted(outputs, wanted.rows).astype(np.int32)
         for start in range(0, len(rows), SCORE_SLICE):
             part = slice(start, start + SCORE_SLICE)
-            logits = self._model.logits(hidden, np.array(rows[part], np.int32))
-            self._score(logits, np.array(tokens[part], np.int32), targets[part])
+            logits = self._model.logits(hidden, rows[part])
+            self._score(logits, np.array(wanted.tokens[part], np.int32), wanted.targets[part])
 
     def _score(self, logits: Any, tokens: Ints, targets: Targets) -> None:
         kernels, width = self._model.kernels, self._model.config.vocab_size

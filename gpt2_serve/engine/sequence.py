@@ -45,6 +45,8 @@ class Sequence:
     num_reused: int = 0  # of its prompt, that another sequence computed
     blocks: list[int] = field(default_factory=list)
     block_names: list[bytes] = field(default_factory=list)  # of its reusable tokens
+    draft: list[int] = field(default_factory=list)  # guesses at its next tokens, for the coming step to check
+    may_draft: bool = True
     scores: dict[int, Score] = field(default_factory=dict)  # by the position of the token scored
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -61,6 +63,11 @@ class Sequence:
         return len(self.tokens) - self.num_prompt
 
     @property
+    def decoding(self) -> bool:
+        """Whether all that is left to compute is its last generated token."""
+        return self.num_prompt <= self.num_computed == len(self.tokens) - 1
+
+    @property
     def num_reusable(self) -> int:
         """The first tokens of its prompt, whose logits it does not need."""
         return (min(self.first_scored, self.num_prompt) if self.score_prompt else self.num_prompt) - 1
@@ -72,3 +79,9 @@ class Sequence:
     @property
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    def stop_at(self, length: int) -> None:
+        """Ends the sequence with its first `length` tokens."""
+        del self.tokens[length:]
+        self.num_computed = min(self.num_computed, length)
+        self.finish_reason = "stop"

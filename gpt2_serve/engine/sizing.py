@@ -32,6 +32,7 @@ class EngineOptions:
     max_step_tokens: int | None = None
     kv_cache_bytes: int | None = None
     prefix_cache_bytes: int | None = None
+    speculation: bool = True
 
 
 def build_engine(

@@ -37,32 +37,42 @@ class Choice:
         if not options.max_tokens and not self.sequence.score_prompt:
             self.sequence.finish_reason = "length"  # there is nothing to compute
 
-    def advance(self) -> Chunk | None:
-        """Call after each step that held the sequence. Ends the sequence if a stop string appears."""
+    def advance(self) -> list[Chunk]:
+        """Call after each step that held the sequence. Ends the sequence if a stop string appears.
+
+        Each new token gets a chunk of its own, so nothing shows how many a step made.
+        """
         sequence = self.sequence
-        if len(sequence.tokens) == max(sequence.num_prompt, self._num_delivered) and not sequence.done:
-            return None  # part-way through its prompt
+        known = max(sequence.num_prompt, self._num_delivered, self._num_read)
+        if len(sequence.tokens) == known and not sequence.done:
+            return []  # such as part-way through its prompt
         # What another replica has delivered is read again, which leaves the same bytes and text held back.
         for position in range(self._num_read, self._num_delivered):
             self._read(position)
-        positions = range(max(self._num_read, self._num_delivered), len(sequence.tokens))
-        self._num_read = len(sequence.tokens)
+        self._num_read = max(self._num_read, self._num_delivered)
+        chunks = [self._chunk(min(known + 1, len(sequence.tokens)))]
+        while self._num_read < len(sequence.tokens):
+            chunks.append(self._chunk(self._num_read + 1))
+        sequence.scores.clear()
+        return chunks
+
+    def _chunk(self, end: int) -> Chunk:
+        """Reads the tokens before position `end`. After a stop string, the sequence loses the rest."""
+        sequence, positions = self.sequence, range(self._num_read, end)
+        self._num_read = end
         pieces = [self._read(position) for position in positions]
         if self._stops.stopped:
-            sequence.finish_reason = "stop"
-
-        generated = range(max(positions.start, sequence.num_prompt), positions.stop)
+            sequence.stop_at(end)
+        generated = range(max(positions.start, sequence.num_prompt), end)
         wanted = zip(positions, pieces, strict=True) if self._options.logprobs is not None else ()
-        chunk = Chunk(
+        return Chunk(
             self._index,
             "".join(text for _, text in pieces),
-            tuple(sequence.tokens[generated.start :]),
+            tuple(sequence.tokens[generated.start : end]),
             tuple(self._entry(position, *piece) for position, piece in wanted),
             sum(sequence.scores[position].logprob for position in generated) if self._options.ranked else 0.0,
-            sequence.finish_reason,
+            sequence.finish_reason if end == len(sequence.tokens) else None,
         )
-        sequence.scores.clear()
-        return chunk
 
     def _read(self, position: int) -> tuple[int, str]:
         """Returns a token's offset, and the text that it releases."""

@@ -27,11 +27,11 @@ class Reading:
             detailed=scoring.detailed,
         )
 
-    def advance(self) -> Chunk | None:
+    def advance(self) -> list[Chunk]:
         """Call after each step that held the sequence. The chunk only says that `scores` is ready."""
         sequence, window = self.sequence, self._window
         if not sequence.done:
-            return None
+            return []
         logprobs, _, ranks, entropies, boundaries = zip(*sequence.scores.values(), strict=True)
         sequence.scores.clear()
         scored = window.ids[window.first_scored :]
@@ -45,4 +45,4 @@ class Reading:
                 np.array(entropies[: len(scored)], np.float32),
                 moved,
             )
-        return Chunk(self._index, finish_reason="length")
+        return [Chunk(self._index, finish_reason="length")]

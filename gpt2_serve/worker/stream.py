@@ -18,7 +18,7 @@ HOLD_S = 0.15
 class Row(Protocol):
     sequence: Sequence
 
-    def advance(self) -> Chunk | None: ...
+    def advance(self) -> list[Chunk]: ...
 
 
 class Stream:

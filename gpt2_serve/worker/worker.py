@@ -149,8 +149,9 @@ class Worker:
         stream, row = self._owners[sequence]
         if sequence.error:
             stream.fail(GenerationFailed(f"Generation failed: {sequence.error}."))
-        elif chunk := row.advance():
-            stream.push(chunk)
+        else:
+            for chunk in row.advance():
+                stream.push(chunk)
         if sequence.done:
             del self._owners[sequence]
 

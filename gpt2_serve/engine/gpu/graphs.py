@@ -121,7 +121,10 @@ class DecodeGraphs:
         return self._kernels.sample_on_device(logits, sampling, self._vocab_size), logits
 
     def run(self, batch: Batch, sampling: SamplingBatch) -> tuple[Ints, Tensor] | None:
-        """For a batch of one token a sequence. Returns None if its edits overflow their buffers."""
+        """For a batch in which every row picks a token. Returns None if its edits overflow their buffers.
+
+        Each token of a draft runs as a sequence of its own, over the same blocks.
+        """
         rows, edits, host = len(batch.tokens), len(sampling.edit_tokens), self._inputs.host
         if edits > len(self._edit_tokens):
             return None
@@ -131,7 +134,7 @@ class DecodeGraphs:
             batch.positions,
             batch.slots(),
         )
-        host["tables"][:rows, : batch.block_tables.shape[1]] = batch.block_tables
+        host["tables"][:rows, : batch.block_tables.shape[1]] = batch.block_tables[batch.owners()]
         host["edit_starts"][: rows + 1] = sampling.edit_starts
         for name in _OPTIONS:
             host[name][:rows] = getattr(sampling, name)

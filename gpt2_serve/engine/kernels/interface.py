@@ -19,6 +19,8 @@ from gpt2_serve.errors import StartupError
 Array = TypeVar("Array")
 Step = TypeVar("Step")
 Cache = TypeVar("Cache")
+StepIn = TypeVar("StepIn", contravariant=True)
+CacheIn = TypeVar("CacheIn", contravariant=True)
 
 Norm = Callable[[Array], Array]
 
@@ -26,6 +28,14 @@ Norm = Callable[[Array], Array]
 class Linear(Protocol[Array]):
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
         """activation(x @ weight + bias) + residual"""
+
+
+class Attention(Protocol[Array, StepIn, CacheIn]):
+    def __call__(self, qkv: Array, step: StepIn, cache: CacheIn, outputs: Ints | None = None) -> Array:
+        """Takes [T, 3D], writes its keys and values to the cache, attends causally, and gives [T, D].
+
+        With `outputs`, only those rows of the result are read, so the others need not be computed.
+        """
 
 
 class Kernels(Protocol[Array, Step, Cache]):
@@ -42,8 +52,7 @@ class Kernels(Protocol[Array, Step, Cache]):
     def linear(self, weight: Tensor, bias: Tensor, activation: str) -> Linear[Array]:
         """From a weight [inputs, outputs]."""
 
-    def attention(self, config: ModelConfig, scale: float) -> Callable[[Array, Step, Cache], Array]:
-        """The layer takes [T, 3D], writes its keys and values to the cache, and attends causally."""
+    def attention(self, config: ModelConfig, scale: float) -> Attention[Array, Step, Cache]: ...
 
     def head(self, head: FoldedHead, epsilon: float) -> Callable[[Array], Array]:
         """The layer takes hidden states [R, D] before the last norm, and gives float32 logits [R, V]."""

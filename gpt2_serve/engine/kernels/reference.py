@@ -17,7 +17,7 @@ from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Details, Floats, Ints, Lo
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
-from gpt2_serve.engine.kernels.interface import Linear, Norm, stored
+from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, stored
 
 QUERY_TILE = 128  # prompt rows that attend together; it bounds the padding beside a long prompt
 
@@ -87,8 +87,8 @@ class ReferenceKernels:
 
         return layer
 
-    def attention(self, config: ModelConfig, scale: float) -> Callable[[Tensor, TorchStep, Tensor], Tensor]:
-        def layer(qkv: Tensor, step: TorchStep, cache: Tensor) -> Tensor:
+    def attention(self, config: ModelConfig, scale: float) -> Attention[Tensor, TorchStep, Tensor]:
+        def layer(qkv: Tensor, step: TorchStep, cache: Tensor, outputs: Ints | None = None) -> Tensor:
             qkv = qkv.view(len(qkv), 3, config.n_head, config.head_dim)
             cache[step.slots] = qkv[:, 1:]
             out = torch.empty_like(qkv[:, 0])

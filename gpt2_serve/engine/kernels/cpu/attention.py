@@ -1,8 +1,11 @@
 """Causal attention over the block cache. Prompts and new tokens take one path, a tile of rows at a time.
 
 A block holds LANES positions of each head. Keys are stored [blocks, heads, d, LANES], and values
-[blocks, heads, LANES, d padded], which makes each block the weights of a small product. A task is one head.
-Blocks are read in fours, which memory serves faster than one at a time.
+[blocks, heads, LANES, d padded], which makes each block the weights of a small matmul. Blocks are read in
+fours, which memory serves faster than one at a time.
+
+One operation writes the step's keys and values, and the next attends. In both, a task is one head of every
+nth tile, so that there can be more tasks than heads.
 """
 
 from typing import Any
@@ -12,8 +15,9 @@ import numpy as np
 from gpt2_serve.engine.batch import BLOCK_SIZE
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, padded_width
 from gpt2_serve.engine.kernels.cpu.host import LANES, compiled
-from gpt2_serve.engine.kernels.cpu.memory import at, floats, halves, ints, longs, unpack
-from gpt2_serve.engine.kernels.cpu.tile import MAX_ROWS, spaced, tile
+from gpt2_serve.engine.kernels.cpu.memory import at, floats, halves, ints, longs, prefetch, unpack
+from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
+from gpt2_serve.engine.kernels.cpu.tile import strips_tile
 from gpt2_serve.engine.kernels.cpu.vector import exp, load, peak, put, splat, store, total
 
 assert BLOCK_SIZE == LANES
@@ -25,84 +29,103 @@ def scores_span(context: int) -> int:
 
 
 def scratch_width(span: int, d_padded: int) -> int:
-    """What one head needs: zeros, sums, and a tile's scores and mixed values."""
+    """What one task needs: zeros, sums, and a tile's scores and mixed values."""
     return PANEL + LANES + MAX_ROWS * (span + d_padded)
 
 
 @compiled
-def attention(arguments: Any, head: int) -> None:
+def attention(arguments: Any, task: int, writing: bool) -> None:
+    """Runs a task of either operation."""
     itemsize, keys, values = unpack(arguments, 3)
     if itemsize == 2:
-        _attend(at(arguments, 3), head, halves(keys), halves(values))
+        _run_task(at(arguments, 3), task, writing, halves(keys), halves(values))
     else:
-        _attend(at(arguments, 3), head, floats(keys), floats(values))
+        _run_task(at(arguments, 3), task, writing, floats(keys), floats(values))
 
 
 @compiled
-def _attend(arguments: Any, head: int, all_keys: Any, all_values: Any) -> None:
-    heads, d, d_padded, span, scale, step = unpack(arguments, 6)
-    qkv, stride, scratch, scratch_stride, out = unpack(at(arguments, 6), 5)
+def _run_task(arguments: Any, task: int, writing: bool, all_keys: Any, all_values: Any) -> None:
+    heads, d, d_padded, step, splits, qkv, stride = unpack(arguments, 7)
     _, positions, tiles, tables, num_tiles, table_width = unpack(longs(step), 6)
+    head, first_tile = divmod(task, splits)
     # From here on, everything is this head's own.
-    queries, result = at(floats(qkv), head * d), at(floats(out), head * d)
     keys = at(all_keys, head * d * LANES), heads * d * LANES
     values = at(all_values, head * LANES * d_padded), heads * LANES * d_padded
-    zeros = at(floats(scratch), head * scratch_stride)
-    sums, scores = at(zeros, PANEL), at(zeros, PANEL + LANES)  # [MAX_ROWS], [MAX_ROWS, span]
-    mixed = at(scores, MAX_ROWS * span)  # [MAX_ROWS, d_padded]
-    for i in range(0, PANEL, LANES):
-        store(zeros, i, splat(0.0))
-
-    for t in range(num_tiles):
+    for t in range(first_tile, num_tiles, splits):
         sequence, first, rows = unpack(at(ints(tiles), 3 * t), 3)
         table, position = at(ints(tables), sequence * table_width), ints(positions)[first]
-        blocks = -(-(position + rows) // LANES)
-        # Blocks are scattered, so the processor is told which come next: this tile's keys, its values,
-        # and then the next tile's first keys, or else the next head's.
-        last = t + 1 == num_tiles
-        next_table = at(ints(tables), ints(tiles)[0 if last else 3 * (t + 1)] * table_width)
-
-        for b in range(0, blocks, 4):
-            if b <= position // LANES < b + 4:  # by now, the block that is written has been fetched
-                for r in range(rows):
-                    key = at(queries, (first + r) * stride + heads * d)
-                    _remember(key, at(key, heads * d), d, d_padded, keys, values, table, position + r)
-            more = b + 4 < blocks
-            ahead = _four(keys if more else values, table, b + 4 if more else 0, blocks, 0), LANES
-            x, w = (at(queries, first * stride), stride), (_four(keys, table, b, blocks, 0), LANES)
-            tile(rows, d, x, w, (zeros, 0), (at(scores, b * LANES), span), ahead, None)
-
-        for r in range(rows):
-            sums[r] = _softmax(at(scores, r * span), position + r + 1, blocks * LANES, floats(scale)[0])
-
-        # The later positions of a tile have weight zero in its earlier rows, and so change no bit of them.
-        for b in range(blocks):
-            x, depth = (at(scores, b * LANES), span), min(LANES, position + rows - b * LANES)
-            next_four, quarter = b // 4 * 4 + 4, b % 4 * LANES * LANES
-            if next_four < blocks:
-                ahead = _four(values, table, next_four, blocks, quarter), LANES
-            else:
-                ahead = _four(keys, next_table, 0, table_width, last * d * LANES + quarter), LANES
-            for c in range(0, d_padded, PANEL):
-                w = spaced(at(_block(values, table[b]), c), LANES), d_padded
-                so_far = at(mixed, c), d_padded
-                tile(rows, depth, x, w, so_far if b else (zeros, 0), so_far, ahead, None)
-
-        for r in range(rows):
-            for i in range(d):
-                result[(first + r) * heads * d + i] = mixed[r * d_padded + i] / sums[r]
+        queries = at(floats(qkv), first * stride + head * d)
+        # Blocks are scattered, so the processor is told which come next: the next tile's, or the next head's.
+        last = t + splits >= num_tiles
+        next_sequence, next_row = unpack(at(ints(tiles), 3 * (first_tile if last else t + splits)), 2)
+        next_table = at(ints(tables), next_sequence * table_width)
+        next_keys = at(keys[0], last * d * LANES), keys[1]
+        if writing:
+            next_block, next_offset = divmod(ints(positions)[next_row], LANES)
+            next_value = at(_block(values, next_table[next_block]), (last * LANES + next_offset) * d_padded)
+            prefetch(_block(next_keys, next_table[next_block]), d * LANES)
+            prefetch(next_value, d_padded)
+            for r in range(rows):
+                key = at(queries, r * stride + heads * d)
+                _write(key, at(key, heads * d), d, d_padded, keys, values, table, position + r)
+        else:
+            span, scale, scratch, scratch_stride, out = unpack(at(arguments, 7), 5)
+            tile = rows, position, (queries, stride), (at(floats(out), (first * heads + head) * d), heads * d)
+            sizes, upcoming = (d, d_padded, span), _four(next_keys, next_table, 0, table_width)
+            memory = at(floats(scratch), task * scratch_stride)
+            _attend(tile, sizes, floats(scale)[0], keys, values, table, upcoming, memory)
 
 
 @compiled
-def _remember(
+def _attend(
+    tile: Any, sizes: Any, scale: float, keys: Any, values: Any, table: Any, upcoming: Any, scratch: Any
+) -> None:
+    """Attends with one head of one tile. It prefetches its keys, its values, and then `upcoming`."""
+    (rows, position, queries, (result, result_stride)), (d, d_padded, span) = tile, sizes
+    zeros, sums, scores = (scratch, 0), at(scratch, PANEL), at(scratch, PANEL + LANES)
+    mixed = at(scores, MAX_ROWS * span)  # scores is [MAX_ROWS, span], and this [MAX_ROWS, d_padded]
+    for i in range(0, PANEL, LANES):
+        store(scratch, i, splat(0.0))
+    blocks = -(-(position + rows) // LANES)
+
+    for b in range(0, blocks, 4):
+        ahead = _four(keys, table, b + 4, blocks) if b + 4 < blocks else _four(values, table, 0, blocks)
+        w = _four(keys, table, b, blocks), LANES
+        strips_tile(rows, d, queries, zeros, (at(scores, b * LANES), span), w, ahead)
+
+    for r in range(rows):
+        sums[r] = _softmax(at(scores, r * span), position + r + 1, blocks * LANES, scale)
+
+    # The later positions of a tile have weight zero in its earlier rows, and so change no bit of them.
+    for b in range(blocks):
+        x, depth = (at(scores, b * LANES), span), min(LANES, position + rows - b * LANES)
+        next_four = b // 4 * 4 + 4
+        ahead = _four(values, table, next_four, blocks) if next_four < blocks else upcoming
+        quarter = b % 4 * LANES * LANES
+        ahead = at(ahead[0], quarter), at(ahead[1], quarter), at(ahead[2], quarter), at(ahead[3], quarter)
+        for c in range(0, d_padded, PANEL):
+            v, so_far = at(_block(values, table[b]), c), (at(mixed, c), d_padded)
+            w = (v, at(v, LANES), at(v, 2 * LANES), at(v, 3 * LANES)), d_padded
+            strips_tile(rows, depth, x, so_far if b else zeros, so_far, w, ahead)
+
+    for r in range(rows):
+        divisor, source, target = sums[r], at(mixed, r * d_padded), at(result, r * result_stride)
+        for i in range(d):
+            target[i] = source[i] / divisor
+
+
+@compiled
+def _write(
     key: Any, value: Any, d: int, d_padded: int, keys: Any, values: Any, table: Any, position: int
 ) -> None:
     block, offset = table[position // LANES], position % LANES
     key_slot, value_slot = at(_block(keys, block), offset), at(_block(values, block), offset * d_padded)
     for i in range(d):
         put(key_slot, i * LANES, key[i])
-    for i in range(d_padded):
-        put(value_slot, i, value[i] if i < d else np.float32(0))
+    for i in range(d):
+        put(value_slot, i, value[i])
+    for i in range(d, d_padded):
+        put(value_slot, i, np.float32(0))
 
 
 @compiled
@@ -112,13 +135,13 @@ def _block(blocks: Any, index: int) -> Any:
 
 
 @compiled
-def _four(blocks: Any, table: Any, first: int, count: int, offset: int) -> Any:
-    """A place in each of four blocks. Past the table's `count`, its last block stands in."""
+def _four(blocks: Any, table: Any, first: int, count: int) -> Any:
+    """Returns four blocks in a row. Past the table's `count`, its last block stands in."""
     return (
-        at(_block(blocks, table[first]), offset),
-        at(_block(blocks, table[min(first + 1, count - 1)]), offset),
-        at(_block(blocks, table[min(first + 2, count - 1)]), offset),
-        at(_block(blocks, table[min(first + 3, count - 1)]), offset),
+        _block(blocks, table[first]),
+        _block(blocks, table[min(first + 1, count - 1)]),
+        _block(blocks, table[min(first + 2, count - 1)]),
+        _block(blocks, table[min(first + 3, count - 1)]),
     )
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import numba
 from numba.core import codegen
+from numpy._core._multiarray_umath import __cpu_features__
 
+from gpt2_serve.engine.kernels.cpu.target import Target
 from gpt2_serve.model_files import digest
 
 LANES = 16  # float32 values in a vector: one AVX-512 register, two of AVX2, four of NEON
@@ -19,14 +21,15 @@ ARM = platform.machine() in ("aarch64", "arm64")
 
 # Without fused multiply-add and float16 conversion in hardware, each would be a library call.
 SUPPORTED = ARM or {"+fma", "+f16c"} <= _features
-VECTOR_REGISTERS = 32 if "+avx512f" in _features else 8  # counted in whole vectors
+# LLVM does not report all of an Arm processor's features, so NumPy is asked.
+TARGET = Target.aarch64(__cpu_features__["ASIMDDP"]) if ARM else Target.x86(_features)
 
 # Numba checks only a function's own file for changes, but the kernels are built from one another.
 _CACHE = Path(
     os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache",
     "gpt2-serve",
     "kernels",
-    digest(sorted(Path(__file__).parent.glob("*.py"))),
+    digest(sorted(Path(__file__).parent.glob("*.py"))) + "-dot" * TARGET.dot_product,
 )
 
 

@@ -20,19 +20,20 @@ from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels.cpu import attention, linear, team
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded, padded_width
 from gpt2_serve.engine.kernels.cpu.program import Buffer, Pinned, Program, Recording
-from gpt2_serve.engine.kernels.cpu.quantize import quantize
-from gpt2_serve.engine.kernels.cpu.tile import MAX_ROWS
-from gpt2_serve.engine.kernels.interface import Linear, Norm, stored
+from gpt2_serve.engine.kernels.cpu.quantize import quantize_weights
+from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
+from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, stored
 
 KeysAndValues = tuple[Pinned, Pinned]
 
 CpuStep = int  # its number of rows. The rest of it is in an array at a fixed address.
 
-MOST_REPLAYED_ROWS = 16  # past this, Python is under a fiftieth of a step
+MOST_REPLAYED_ROWS = 32  # past this, Python is under a fiftieth of a step
+TASKS_PER_THREAD = 4  # at least, in attention, so that the threads end together
 
 
 class CpuKernels:
-    """All arithmetic is in float32. The precision is that of the stored matrices.
+    """The precision is that of the stored matrices. Arithmetic is in float32, but for `int8`'s matmuls.
 
     Beside narrow matrices, keys and values are stored in float16: reading them is most of attention.
     """
@@ -69,36 +70,41 @@ class CpuKernels:
 
     def linear(self, weight: Tensor, bias: Tensor, activation: str) -> Linear[Buffer]:
         if self.precision == "int8":
-            rounded, scales = quantize(weight.numpy())
+            rounded, scales = quantize_weights(weight.numpy())
         else:
             rounded, scales = stored(weight, self.precision).numpy(), np.empty((1, 1), np.float32)
         packed = (self.program.keep(linear.pack(part)) for part in (rounded, scales))
-        weights, width = (*packed, rounded.itemsize, len(weight)), padded_width(len(bias))
-        constants = *weights, self._keep(bias), ACTIVATIONS.index(activation)
+        inputs, depth, width = len(weight), len(rounded), padded_width(len(bias))
+        constants = *packed, rounded.itemsize, depth, self._keep(bias), ACTIVATIONS.index(activation)
+        program, panels = self.program, width // PANEL
 
         def layer(x: Buffer, residual: Buffer | None = None) -> Buffer:
-            out = self.program.buffer(x.rows, width)
-            buffers = x.address, x.rows, x.width, residual.address if residual else 0, out.address, width
-            self.program.add(
-                team.LINEAR, width // PANEL, *constants, *buffers, parts=linear.num_tiles(x.rows)
-            )
+            operand = x.address, x.width, 0
+            if self.precision == "int8":
+                integers, row_scales = program.buffer(x.rows, depth // 2), program.buffer(x.rows, 1)
+                program.add(team.QUANTIZE, x.rows, inputs, *operand[:2], integers.address, row_scales.address)
+                operand = integers.address, depth, row_scales.address
+            out, blocks = program.buffer(x.rows, width), linear.row_blocks(x.rows, panels, program.team.threads)
+            rest = x.rows, blocks, residual.address if residual else 0, out.address, width
+            program.add(team.LINEAR, panels * blocks, *constants, *operand, *rest)
             return out
 
         return layer
 
-    def attention(
-        self, config: ModelConfig, scale: float
-    ) -> Callable[[Buffer, CpuStep, KeysAndValues], Buffer]:
+    def attention(self, config: ModelConfig, scale: float) -> Attention[Buffer, CpuStep, KeysAndValues]:
         heads, d, span = config.n_head, config.head_dim, attention.scores_span(config.n_positions)
-        scaling = self._keep(torch.tensor([scale], dtype=torch.float32))
-        constants = heads, d, padded_width(d), span, scaling, self._step.address
+        scaling, program = self._keep(torch.tensor([scale], dtype=torch.float32)), self.program
 
-        def layer(qkv: Buffer, rows: CpuStep, cache: KeysAndValues) -> Buffer:
-            out = self.program.buffer(rows, heads * d)
-            scratch = self.program.buffer(heads, attention.scratch_width(span, padded_width(d)))
-            blocks = cache[0].array.itemsize, *(part.address for part in cache)
-            buffers = qkv.address, qkv.width, scratch.address, scratch.width, out.address
-            self.program.add(team.ATTENTION, heads, *blocks, *constants, *buffers)
+        def layer(qkv: Buffer, rows: CpuStep, cache: KeysAndValues, outputs: Ints | None = None) -> Buffer:
+            splits = min(rows, -(-TASKS_PER_THREAD * program.team.threads // heads))
+            shared = cache[0].array.itemsize, *(part.address for part in cache), heads, d, padded_width(d)
+            step, inputs = self._step.address, (splits, qkv.address, qkv.width)
+            program.add(team.WRITE_CACHE, heads * splits, *shared, step, *inputs)
+            step = step if outputs is None else self._step_with_only(outputs)
+            out = program.buffer(rows, heads * d)
+            scratch = program.buffer(heads * splits, attention.scratch_width(span, padded_width(d)))
+            buffers = scratch.address, scratch.width, out.address
+            program.add(team.ATTENTION, heads * splits, *shared, step, *inputs, span, scaling, *buffers)
             return out
 
         return layer
@@ -193,6 +199,14 @@ class CpuKernels:
 
     def finish(self) -> None:
         self.program.run()
+
+    def _step_with_only(self, rows: Ints) -> int:
+        """Returns the address of a copy of the step that keeps just the tiles with these rows in them."""
+        tiles, step = self._batch[2].array, self._step.array.copy()
+        kept = Pinned(tiles[np.unique(np.searchsorted(tiles[:, 1], rows, "right") - 1)])
+        step[2], step[4] = kept.address, len(kept.array)
+        self._batch += kept, Pinned(step)
+        return self._batch[-1].address
 
     def _keep(self, tensor: Tensor) -> int:
         return self.program.keep(padded(tensor.numpy()))

@@ -1,4 +1,8 @@
-"""Matrix products on packed weights, with the bias, activation and residual fused."""
+"""Matmuls on packed weights, with the bias, activation and residual fused.
+
+A task is one panel of columns for one block of rows. It goes through the panel's weights a slab at a time,
+and all its tiles read that slab from the first-level cache while they prefetch the next.
+"""
 
 from typing import Any
 
@@ -6,76 +10,98 @@ import numpy as np
 
 from gpt2_serve.engine.kernels.cpu.activations import activate
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded
-from gpt2_serve.engine.kernels.cpu.host import LANES, compiled
+from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET, compiled
 from gpt2_serve.engine.kernels.cpu.memory import (
-    advance,
     at,
-    atomic_increment,
     atomic_read,
     bytes_,
+    compare_and_swap,
     floats,
     halves,
+    shorts,
     stack_floats,
     unpack,
 )
-from gpt2_serve.engine.kernels.cpu.tile import GROUP, MAX_ROWS, spaced, tile
-from gpt2_serve.engine.kernels.cpu.vector import load, store
+from gpt2_serve.engine.kernels.cpu.microkernel import FLOAT_SLAB, GROUP, INTEGER_SLAB, MAX_ROWS
+from gpt2_serve.engine.kernels.cpu.tile import packed_tile
+from gpt2_serve.engine.kernels.cpu.vector import fma, load, splat, store
 
-PREFETCH_DISTANCE = 512  # weights
+BLOCK_ROWS = 22 * MAX_ROWS  # the most in one task
+FREE, CLAIMED, FINISHED = range(3)  # a task's states
 
-_TILE_SIZE = MAX_ROWS * PANEL
+_BLOCK_SIZE = BLOCK_ROWS * PANEL
 
 
 def pack(weight: np.ndarray) -> np.ndarray:
-    """[K, N] to [N / LANES, K, LANES]. A panel is four straight runs, which memory serves faster than one."""
-    panels = padded(weight).reshape(len(weight), -1, LANES).transpose(1, 0, 2)
+    """Turns [K, N] into panels [N / PANEL, K, PANEL]. In int8, the terms of one step lie side by side."""
+    terms = TARGET.terms_per_step if weight.dtype == np.int8 else 1
+    panels = padded(weight).reshape(len(weight) // terms, terms, -1, PANEL).transpose(2, 0, 3, 1)
     packed = aligned(*panels.shape, dtype=weight.dtype)
     packed[:] = panels
     return packed
 
 
-def num_tiles(rows: int) -> int:
-    return -(-rows // MAX_ROWS)
+def row_blocks(rows: int, panels: int, threads: int) -> int:
+    """Returns how many blocks to cut the rows into: more than they need, if threads would lack tasks."""
+    return max(-(-rows // BLOCK_ROWS), min(-(-4 * threads // panels), rows // (2 * MAX_ROWS)))
 
 
 @compiled
-def linear(arguments: Any, panel: int, tiles: int, tiles_won: Any, done: Any) -> None:
-    """out = activation(x @ weights + bias) + residual, for one panel of columns. A residual of 0 is none.
+def linear(arguments: Any, task: int, state: Any) -> bool:
+    """Computes a claimed task of out = activation(x @ weights + bias) + residual. A residual of 0 is none.
 
-    Any number of threads may run this at once. Each computes the next tile of rows aside. The first to
-    finish wins it, writes it, counts it as `done` and goes on, and the others give up.
+    Any number of threads may run one task at once, each on its own stack. The first to finish writes the
+    result and returns True, and the others give up.
     """
     weights, scales, itemsize, depth, bias, activation = unpack(arguments, 6)
-    x, rows, x_stride, residual, out, stride = unpack(at(arguments, 6), 6)
-    column, aside = panel * PANEL, stack_floats(_TILE_SIZE)
-    share = -(-LANES // tiles)
-    for i in range(atomic_read(tiles_won), tiles):
-        first, end = i * rows // tiles, (i + 1) * rows // tiles
-        # A single tile streams its weights from memory. Of several, all but the first would find them
-        # cached and leave the memory idle, so each fetches its share of the next panel instead.
-        ahead = PREFETCH_DISTANCE if tiles == 1 else depth * (PANEL + i * share)
-        inputs, start = (at(floats(x), first * x_stride), x_stride), (at(floats(bias), column), 0)
-        task = end - first, depth, inputs, start, aside, ahead, share
-        if itemsize == 1:
-            _multiply(
-                task, at(bytes_(weights), column * depth), at(floats(scales), column * -(-depth // GROUP))
-            )
-        elif itemsize == 2:
-            _multiply(task, at(halves(weights), column * depth), None)
+    x, x_stride, x_scales, all_rows, blocks, residual, out, stride = unpack(at(arguments, 6), 8)
+    column, block, tiles = task // blocks * PANEL, task % blocks, -(-all_rows // MAX_ROWS)
+    first = block * tiles // blocks * MAX_ROWS
+    rows = min((block + 1) * tiles // blocks * MAX_ROWS, all_rows) - first
+    sums, biases = stack_floats(_BLOCK_SIZE), at(floats(bias), column)
+    if itemsize == 1:
+        zeros = stack_floats(PANEL)
+        for c in range(0, PANEL, LANES):
+            store(zeros, c, splat(0.0))
+        inputs = at(shorts(x), first * x_stride), x_stride
+        w = at(bytes_(weights), column * depth), at(floats(scales), column * (depth // GROUP)), INTEGER_SLAB
+        _multiply(rows, depth, inputs, w, zeros, sums, state)
+        for i in range(0, rows * PANEL, LANES):
+            store(sums, i, fma(load(sums, i), floats(x_scales)[first + i // PANEL], load(biases, i % PANEL)))
+    else:
+        unrounded = at(floats(x), first * x_stride), x_stride
+        if itemsize == 2:
+            w16 = at(halves(weights), column * depth), biases, FLOAT_SLAB
+            _multiply(rows, depth, unrounded, w16, biases, sums, state)
         else:
-            _multiply(task, at(floats(weights), column * depth), None)
-        if not advance(tiles_won, i):
-            return
-        activate(aside, (end - first) * PANEL, activation)
-        for row in range(first, end):
-            for c in range(0, PANEL, LANES):
-                y, place = load(aside, (row - first) * PANEL + c), row * stride + column + c
-                store(floats(out), place, y + load(floats(residual), place) if residual else y)
-        atomic_increment(done)
+            w32 = at(floats(weights), column * depth), biases, FLOAT_SLAB
+            _multiply(rows, depth, unrounded, w32, biases, sums, state)
+    activate(sums, rows * PANEL, activation)
+    if not compare_and_swap(state, CLAIMED, FINISHED):
+        return False
+    for row in range(rows):
+        for c in range(0, PANEL, LANES):
+            y, place = load(sums, row * PANEL + c), (first + row) * stride + column + c
+            store(floats(out), place, y + load(floats(residual), place) if residual else y)
+    return True
 
 
 @compiled
-def _multiply(task: Any, w: Any, scales: Any) -> None:
-    rows, depth, x, start, out, ahead, share = task
-    now, later = spaced(w, depth * LANES), spaced(at(w, ahead), depth * LANES)
-    tile(rows, depth, x, (now, LANES), start, (out, PANEL), (later, share), scales)
+def _multiply(rows: int, depth: int, inputs: Any, weights: Any, start: Any, sums: Any, state: Any) -> None:
+    """Fills `sums` [rows, PANEL], unless another thread finishes the task meanwhile."""
+    (x, x_stride), (w, scales, slab) = inputs, weights
+    tiles = -(-rows // MAX_ROWS)
+    # Each tile prefetches its share of the next slab, so that memory is never idle. A slab is 128 steps.
+    share = -(-(slab // FLOAT_SLAB * LANES) // tiles)
+    for k in range(0, depth, slab):
+        if atomic_read(state) == FINISHED:
+            return
+        count, first = min(slab, depth - k), 0
+        for i in range(tiles):
+            size = rows // tiles + (i < rows % tiles)
+            out = at(sums, first * PANEL), PANEL
+            ahead = at(w, (k + slab) * PANEL + i * slab * LANES // tiles), share
+            so_far, tile_inputs = out if k else (start, 0), (at(x, first * x_stride + k), x_stride)
+            slab_scales = at(scales, k // GROUP * PANEL)
+            packed_tile(size, count, tile_inputs, so_far, out, at(w, k * PANEL), ahead, slab_scales)
+            first += size

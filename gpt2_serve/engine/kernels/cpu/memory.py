@@ -1,5 +1,6 @@
 """Raw pointers and atomic operations for compiled code. An operation's arguments are plain integers."""
 
+import time
 from typing import Any
 
 from llvmlite import ir
@@ -7,6 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE
 from gpt2_serve.engine.kernels.cpu.host import ARM
 
 
@@ -24,6 +26,7 @@ def _pointer_to(dtype: Any) -> Any:
 floats = _pointer_to(types.float32)
 halves = _pointer_to(types.uint16)  # Numba has no float16
 bytes_ = _pointer_to(types.int8)
+shorts = _pointer_to(types.int16)
 ints = _pointer_to(types.int32)
 longs = _pointer_to(types.int64)
 
@@ -73,6 +76,23 @@ stack_doubles = _on_stack(types.float64)
 
 
 @intrinsic
+def prefetch(_: Any, pointer: Any, count: Any) -> Any:
+    """Starts to fetch `count` values into the caches. It cannot fault, so it may point past an array."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        start, count = values
+        byte_pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        line = count.type(8 * CACHE_LINE // pointer.dtype.bitwidth)
+        with cgutils.for_range_slice(builder, count.type(0), count, line) as (i, _):
+            address = builder.bitcast(builder.gep(start, [i]), byte_pointer)
+            builder.call(function, [address, word(0), word(3), word(1)])
+
+    return types.void(pointer, types.intp), emit
+
+
+@intrinsic
 def atomic_increment(_: Any, pointer: Any) -> Any:
     """Whoever reads the new value sees all that this thread wrote before."""
 
@@ -83,14 +103,13 @@ def atomic_increment(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def advance(_: Any, pointer: Any, expected: Any) -> Any:
-    """Adds one to a counter if it holds `expected`. Of the threads that try, one is told True."""
+def compare_and_swap(_: Any, pointer: Any, expected: Any, new: Any) -> Any:
+    """Stores `new` if the counter holds `expected`. Of the threads that try, one is told True."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        following = builder.add(values[1], ir.IntType(32)(1))
-        return builder.extract_value(builder.cmpxchg(*values, following, "acq_rel", "acquire"), 1)
+        return builder.extract_value(builder.cmpxchg(*values, "acq_rel", "acquire"), 1)
 
-    return types.boolean(pointer, types.int32), emit
+    return types.boolean(pointer, types.int32, types.int32), emit
 
 
 @intrinsic
@@ -113,5 +132,19 @@ def _call(name: str, *arguments: Any) -> Any:
     return call
 
 
-pause = _call("llvm.aarch64.hint", ir.IntType(32)(1)) if ARM else _call("llvm.x86.sse2.pause")
-nap = _call("usleep", ir.IntType(32)(30))
+# Arm's own hint, YIELD, does nothing on most cores. An instruction barrier does idle them.
+pause = _call("llvm.aarch64.isb", ir.IntType(32)(15)) if ARM else _call("llvm.x86.sse2.pause")
+sleep_briefly = _call("usleep", ir.IntType(32)(30))
+
+
+@intrinsic
+def monotonic_ns(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word, clock = ir.IntType(64), ir.IntType(32)(time.CLOCK_MONOTONIC)
+        timespec = cgutils.alloca_once(builder, word, size=2)
+        kind = ir.FunctionType(clock.type, [clock.type, timespec.type])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "clock_gettime"), [clock, timespec])
+        seconds, nanoseconds = (builder.load(builder.gep(timespec, [word(i)])) for i in range(2))
+        return builder.add(builder.mul(seconds, word(10**9)), nanoseconds)
+
+    return types.int64(), emit

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpt2_serve.engine.kernels.cpu.arrays import aligned
-from gpt2_serve.engine.kernels.cpu.team import Team
+from gpt2_serve.engine.kernels.cpu.team import LINE, Team
 
 Recording = tuple[bytes, int]
 
@@ -74,9 +74,11 @@ class Program:
         self._held.append(pinned)
         return pinned.address
 
-    def add(self, kind: int, tasks: int, *arguments: int, parts: int = 1) -> None:
-        self._words.extend((kind, tasks, parts, len(arguments), *arguments))
-        self._counters += 1 + 2 * tasks
+    def add(self, kind: int, tasks: int, *arguments: int) -> None:
+        if tasks:
+            share = -(-tasks // (self.team.threads * LINE)) * LINE
+            self._words.extend((kind, tasks, share, len(arguments), *arguments))
+            self._counters += LINE + self.team.threads * share
 
     def recording(self) -> Recording:
         """What is queued, for `restore` to queue again."""

@@ -3,7 +3,16 @@
 An operation is cut into tasks that write different outputs. Each thread takes its own share, then whatever
 others have not begun, and moves on when all are done. Ray's processes take a core from a thread many times
 a step, and at a barrier all would wait for it. Here nobody waits for a thread that is between tasks, and
-a tile of a product that is overdue is computed again by whoever is free, with the same bits.
+a matmul's task that is overdue is computed again by whoever is free, with the same bits.
+
+Why that is safe, on Arm's weaker memory model too:
+
+- A task's outputs are stored before the count of tasks done is raised, with release order. Every thread
+  reads that count with acquire order before it starts the next operation.
+- A late thread may read inputs that a later operation is overwriting. It writes only to its stack, and then
+  loses the compare-and-swap that would let it publish its result.
+- Counters are new for each run, and a late thread keeps the program's memory alive. So a program must never
+  free a buffer or a weight.
 """
 
 import contextlib
@@ -17,32 +26,43 @@ from typing import Any
 
 import numpy as np
 
-from gpt2_serve.engine.kernels.cpu import attention, linear, rowwise, sampling
+from gpt2_serve.engine.kernels.cpu import attention, linear, quantize, rowwise, sampling
+from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, aligned
 from gpt2_serve.engine.kernels.cpu.host import compiled, entry_point
+from gpt2_serve.engine.kernels.cpu.linear import CLAIMED, FREE
 from gpt2_serve.engine.kernels.cpu.memory import (
-    advance,
     at,
     atomic_increment,
     atomic_read,
-    nap,
+    compare_and_swap,
+    monotonic_ns,
     pause,
+    sleep_briefly,
     unpack,
 )
 
-EMBED, TAKE, LAYER_NORM, ADD_SHIFT, LINEAR, ATTENTION, SAMPLE, LOGPROBS, DETAILS = range(9)
-HEADER = 4  # an operation is its kind, its tasks, the parts of each, its number of arguments, and then those
-PATIENCE = 600  # spins: about as long as the longest tile takes
-WAITS_AWAKE = 12  # then a thread naps, so that its core can take the one that it is waiting for
+(
+    EMBED, TAKE, LAYER_NORM, ADD_SHIFT, QUANTIZE, LINEAR, WRITE_CACHE, ATTENTION, SAMPLE, LOGPROBS, DETAILS,
+) = range(11)  # fmt: skip
+HEADER = 4  # an operation is its kind, its tasks, its share's counters, its number of arguments, and those
+LINE = CACHE_LINE // 4  # counters
+GRACE_NS = 15_000  # a task is overdue when none has ended for this much longer than one usually takes
+SPIN_NS = 250_000  # after that long a waiting thread sleeps, so that its core can run the one it waits for
 
 _current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 
 
 @compiled
-def _do(kind: int, arguments: Any, task: int) -> None:
+def _do(kind: int, arguments: Any, task: int, state: Any) -> bool:
+    """Runs a claimed task. Returns False if another thread finished it first."""
+    if kind == LINEAR:
+        return bool(linear.linear(arguments, task, state))
     if kind == LAYER_NORM:
         rowwise.layer_norm(arguments, task)
-    elif kind == ATTENTION:
-        attention.attention(arguments, task)
+    elif kind == QUANTIZE:
+        quantize.quantize_row(arguments, task)
+    elif kind in (WRITE_CACHE, ATTENTION):
+        attention.attention(arguments, task, kind == WRITE_CACHE)
     elif kind == EMBED:
         rowwise.embed(arguments, task)
     elif kind == TAKE:
@@ -53,48 +73,60 @@ def _do(kind: int, arguments: Any, task: int) -> None:
         sampling.sample(arguments, task)
     elif kind == LOGPROBS:
         sampling.logprobs(arguments, task)
-    else:
+    elif kind == DETAILS:
         sampling.details(arguments, task)
+    return True
 
 
 @entry_point
-def _work(program: Any, progress: Any, thread: int, threads: int) -> None:
-    """For each operation, `progress` counts the parts done, then each task's claims, then its parts won."""
-    operation, done = at(program, 0), at(progress, 0)
+def _work(program: Any, counters: Any, thread: int, threads: int) -> None:
+    """Runs one thread's part of a program.
+
+    The first cache line of `counters` counts the tasks that were begun twice. Then each operation has a line
+    for its number of tasks done, and whole lines for the states of the tasks in each thread's share.
+    """
+    operation, done = at(program, 0), at(counters, LINE)
     while operation[1]:
-        kind, tasks, parts, length = unpack(operation, HEADER)
-        arguments, claims, parts_won = at(operation, HEADER), at(done, 1), at(done, 1 + tasks)
-        for turn in range(threads):
-            owner = (thread + turn) % threads
-            first, end = owner * tasks // threads, (owner + 1) * tasks // threads
-            for i in range(end - first):
-                task = end - 1 - i if turn else first + i  # another's share is taken from its far end
-                if atomic_read(at(claims, task)) or not advance(at(claims, task), 0):
-                    continue
-                if kind == LINEAR:
-                    linear.linear(arguments, task, parts, at(parts_won, task), done)
-                else:
-                    _do(kind, arguments, task)
-                    atomic_increment(done)
-        waits = 0
-        while _stalled(done, tasks * parts):
-            for task in range(tasks if kind == LINEAR else 0):
-                linear.linear(arguments, task, parts, at(parts_won, task), done)
-            waits += 1
-            if waits > WAITS_AWAKE:
-                nap()
-        operation, done = at(arguments, length), at(parts_won, tasks)
+        kind, tasks, share, length = unpack(operation, HEADER)
+        arguments, began, own = at(operation, HEADER), monotonic_ns(), 0
+        wanted = FREE  # and on a second round, the tasks that are overdue
+        while True:
+            for turn in range(threads):
+                owner = (thread + turn) % threads
+                first, end = owner * tasks // threads, (owner + 1) * tasks // threads
+                for i in range(end - first):
+                    place = end - first - 1 - i if turn else i  # another's share is taken from its far end
+                    state = at(done, LINE + owner * share + place)
+                    if atomic_read(state) != wanted:
+                        continue
+                    if wanted == CLAIMED:
+                        atomic_increment(at(counters, 0))
+                    elif not compare_and_swap(state, FREE, CLAIMED):
+                        continue
+                    own += 1
+                    if _do(kind, arguments, first + place, state):
+                        atomic_increment(done)
+            patience = GRACE_NS + (monotonic_ns() - began) // max(own, 1)
+            if wanted == CLAIMED or kind != LINEAR or not _stalled(done, tasks, patience):
+                break
+            wanted = CLAIMED
+        if _stalled(done, tasks, SPIN_NS + patience):
+            while atomic_read(done) < tasks:
+                sleep_briefly()
+        operation, done = at(arguments, length), at(done, LINE + threads * share)
 
 
 @compiled
-def _stalled(done: Any, goal: int) -> bool:
-    """Waits until `done` reaches the goal, or stops rising."""
-    seen, spins = atomic_read(done), 0
-    while seen < goal and spins < PATIENCE:
+def _stalled(done: Any, goal: int, patience_ns: int) -> bool:
+    """Spins until `done` reaches the goal, or returns True once it has not risen for `patience_ns`."""
+    seen, deadline = np.int32(-1), 0
+    while atomic_read(done) < goal:
+        if atomic_read(done) > seen:
+            seen, deadline = atomic_read(done), monotonic_ns() + patience_ns
+        elif monotonic_ns() > deadline:
+            return True
         pause()
-        now = atomic_read(done)
-        seen, spins = now, spins + 1 if now == seen else 0
-    return bool(seen < goal)
+    return False
 
 
 class Team:
@@ -102,22 +134,21 @@ class Team:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self.repeated_tasks = 0  # that were overdue, and so begun by a second thread
         self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(threads - 1)]
         for inbox in self._inboxes:
             threading.Thread(target=_help, args=[inbox], name="kernels", daemon=True).start()
             weakref.finalize(self, inbox.put, None)
 
-    def run(self, words: np.ndarray, counters: int, memory: object) -> None:
-        """Returns when every task is done.
-
-        A helper may be left behind, reading the inputs of a product that it will then discard. It holds
-        `memory`, the owner of all those inputs, until it has caught up.
-        """
-        shared = words, np.zeros(counters, np.int32)
+    def run(self, words: np.ndarray, num_counters: int, memory: object) -> None:
+        """Returns when every task is done. A helper that is left behind holds `memory` until it catches up."""
+        counters = aligned(LINE + num_counters, dtype=np.int32)
+        counters[:] = 0
         core = _current_core() if _current_core else None
         for helper, inbox in enumerate(self._inboxes, 1):
-            inbox.put(((*shared, helper, self.threads), core, memory))
-        _work(*shared, 0, self.threads)
+            inbox.put(((words, counters, helper, self.threads), core, memory))
+        _work(words, counters, 0, self.threads)
+        self.repeated_tasks += int(counters[0])
 
 
 def _help(inbox: queue.SimpleQueue[Any]) -> None:

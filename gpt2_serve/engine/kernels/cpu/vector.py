@@ -34,29 +34,20 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, numba_type, FLOATS)
 
 
-def emit_load(builder: Any, address: Any) -> Any:
-    """Numba has no float16 arrays, so 16-bit integers stand for them."""
-    if address.type.pointee == ir.IntType(8):
-        narrow = builder.load(
-            builder.bitcast(address, ir.VectorType(ir.IntType(8), LANES).as_pointer()), align=1
-        )
-        return builder.sitofp(narrow, FLOATS)
-    if address.type.pointee == ir.IntType(16):
-        halves = ir.VectorType(ir.HalfType(), LANES)
-        return builder.fpext(builder.load(builder.bitcast(address, halves.as_pointer()), align=2), FLOATS)
+def _emit_load(builder: Any, address: Any) -> Any:
     return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=4)
 
 
-def emit_store(builder: Any, address: Any, vector: Any) -> None:
+def _emit_store(builder: Any, address: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(address, FLOATS.as_pointer()), align=4)
 
 
-def emit_splat(builder: Any, scalar: Any) -> Any:
+def _emit_splat(builder: Any, scalar: Any) -> Any:
     first = builder.insert_element(FLOATS(ir.Undefined), scalar, I32(0))
     return builder.shuffle_vector(first, first, INTS([0] * LANES))
 
 
-def emit_fma(builder: Any, *operands: Any) -> Any:
+def _emit_fma(builder: Any, *operands: Any) -> Any:
     signature = ir.FunctionType(FLOATS, [FLOATS] * 3)
     return builder.call(
         cgutils.get_or_insert_function(builder.module, signature, f"llvm.fma.v{LANES}f32"), operands
@@ -74,7 +65,7 @@ def _emit_add(builder: Any, a: Any, b: Any) -> Any:
 def _as_vectors(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
     """A scalar operand is rounded to float32, and stands for a vector of itself."""
     return [
-        value if kind == VECTOR else emit_splat(builder, context.cast(builder, value, kind, types.float32))
+        value if kind == VECTOR else _emit_splat(builder, context.cast(builder, value, kind, types.float32))
         for kind, value in zip(signature.args, values, strict=True)
     ]
 
@@ -100,7 +91,7 @@ _define_operator(operator.truediv, "fdiv")
 @intrinsic
 def load(_: Any, pointer: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit_load(builder, builder.gep(values[0], [values[1]]))
+        return _emit_load(builder, builder.gep(values[0], [values[1]]))
 
     return VECTOR(pointer, types.intp), emit
 
@@ -108,7 +99,7 @@ def load(_: Any, pointer: Any, offset: Any) -> Any:
 @intrinsic
 def store(_: Any, pointer: Any, offset: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        emit_store(builder, builder.gep(values[0], [values[1]]), values[2])
+        _emit_store(builder, builder.gep(values[0], [values[1]]), values[2])
 
     return types.void(pointer, types.intp, VECTOR), emit
 
@@ -126,6 +117,19 @@ def put(_: Any, pointer: Any, offset: Any, scalar: Any) -> Any:
     return types.void(pointer, types.intp, types.float32), emit
 
 
+@intrinsic(prefer_literal=True)
+def store_bits(_: Any, pointer: Any, offset: Any, vector: Any, shift: Any) -> Any:
+    """Stores some bits of each lane: as many as the pointer's integers have, from bit `shift` up."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.gep(values[0], [values[1]])
+        narrow = ir.VectorType(address.type.pointee, LANES)
+        bits = builder.lshr(builder.bitcast(values[2], INTS), INTS([shift.literal_value] * LANES))
+        builder.store(builder.trunc(bits, narrow), builder.bitcast(address, narrow.as_pointer()), align=1)
+
+    return types.void(pointer, types.intp, VECTOR, shift), emit
+
+
 @intrinsic
 def splat(_: Any, scalar: Any) -> Any:
     return VECTOR(scalar), _lanewise(lambda builder, vector: vector)
@@ -134,7 +138,7 @@ def splat(_: Any, scalar: Any) -> Any:
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, rounded once."""
-    return VECTOR(a, b, c), _lanewise(emit_fma)
+    return VECTOR(a, b, c), _lanewise(_emit_fma)
 
 
 @intrinsic

@@ -14,7 +14,7 @@ from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels.cuda import attention, products, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import FEW_ROWS, Card
-from gpt2_serve.engine.kernels.interface import Linear, Norm, stored
+from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, stored
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 MOST_VOCAB_BLOCK = 4096
@@ -80,12 +80,12 @@ class TritonKernels:
 
         return layer
 
-    def attention(self, config: ModelConfig, scale: float) -> Callable[[Tensor, TritonStep, Tensor], Tensor]:
+    def attention(self, config: ModelConfig, scale: float) -> Attention[Tensor, TritonStep, Tensor]:
         width, d = config.n_embd, config.head_dim
         sizes = {"D": d, "D_PADDED": max(next_power_of_2(d), 16), "CACHE_BLOCK": BLOCK_SIZE}
         sizes |= {"QUERIES": attention.QUERY_TILE, "KEYS": self._card.key_tile}
 
-        def layer(qkv: Tensor, step: TritonStep, cache: Tensor) -> Tensor:
+        def layer(qkv: Tensor, step: TritonStep, cache: Tensor, outputs: Ints | None = None) -> Tensor:
             block = next_power_of_2(width)
             self.launch(attention.write_cache, (len(qkv), 2), qkv, step.slots, cache, width, BLOCK=block)
             out = self._empty(len(qkv), width, dtype=torch.float16)

@@ -1,0 +1,86 @@
+"""Speculative decoding by prompt lookup: drafts a sequence's next tokens from its own earlier text.
+
+The engine computes a draft's rows in the same step as the sequence's last token, and keeps those that equal
+the token it picks. A token's logits and its noise are the same in any step, so drafts change only the speed.
+"""
+
+import sys
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gpt2_serve.engine.sequence import Sequence
+
+MOST_ROWS = 16  # in a step with drafts. Past this, a draft's row costs about what a sure one does
+# How often the token after a match comes again, by the match's length, in GPT-2's text after WikiText prompts.
+GREEDY_PRIOR = (0.25, 0.5, 0.65, 0.75, 0.8, 0.85, 0.85, 0.95)
+SAMPLED_PRIOR = (0.1, 0.25, 0.35, 0.45, 0.5, 0.55, 0.6, 0.75)
+LONGEST_MATCH = len(GREEDY_PRIOR)
+PRIOR_WEIGHT = 4  # guesses
+MEMORY = 0.9  # what a guess weighs against the next of its kind
+ROW_MARGIN = 0.1  # tokens that a row must gain beyond its measured cost, which leaves out a long context
+
+
+class _Lookup:
+    """Guesses one sequence's next tokens, and learns how often it is right. Unsent guesses teach it too."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._text = ""  # a character for each token, since Python searches strings quickly
+        self._chance = list(GREEDY_PRIOR if sequence.sampling.greedy else SAMPLED_PRIOR)
+        self._weight = [float(PRIOR_WEIGHT)] * LONGEST_MATCH
+        self._match = self._source = 0  # the length of the last match, and where what followed it starts
+
+    def guesses(self, tokens: list[int], most: int) -> Iterator[tuple[float, int]]:
+        """Yields the next tokens, each with the chance that it and all before it are right."""
+        self._read(tokens)
+        chance, period = 1.0, len(tokens) - self._source
+        for i in range(most if self._match else 0):
+            chance *= self._chance[min(self._match + i, LONGEST_MATCH) - 1]
+            if chance <= ROW_MARGIN:
+                return
+            yield chance, tokens[self._source + i % period]
+
+    def _read(self, tokens: list[int]) -> None:
+        new = tokens[len(self._text) :]
+        for i, token in enumerate(new if self._match else ()):
+            kind, right = min(self._match + i, LONGEST_MATCH) - 1, token == tokens[self._source + i]
+            self._weight[kind] = MEMORY * self._weight[kind] + 1
+            self._chance[kind] += (right - self._chance[kind]) / self._weight[kind]
+            if not right:
+                break
+        self._text = text = self._text + "".join([chr(token % sys.maxunicode) for token in new])
+        self._match = 0
+        while self._match < LONGEST_MATCH and (found := text.rfind(text[-self._match - 1 :], 0, -1)) >= 0:
+            self._match += 1
+            self._source = found + self._match
+
+
+class Speculator:
+    def __init__(self, step_seconds: dict[int, float]) -> None:
+        """Takes how long a decoding step lasts, for a few numbers of rows. The largest is the most it uses."""
+        rows, seconds = zip(*sorted(step_seconds.items()), strict=True)
+        self._seconds = np.interp(range(rows[-1] + 1), rows, np.maximum.accumulate(seconds)).tolist()
+        self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
+
+    def propose(self, sequences: list[Sequence]) -> None:
+        """Gives a decoding step the drafts that should raise its tokens a second the most, if any do."""
+        room = len(self._seconds) - 1 - len(sequences)
+        guesses = []
+        for sequence in sequences if room > 0 else ():
+            # Less urgent work may not slow the step.
+            if sequence.may_draft and sequence.lane is sequences[0].lane:
+                if sequence not in self._lookups:
+                    self._lookups[sequence] = _Lookup(sequence)
+                most = min(room, sequence.max_length - len(sequence.tokens) - 1)
+                guesses += [(*guess, sequence) for guess in self._lookups[sequence].guesses(sequence.tokens, most)]
+        if not guesses:
+            return
+        guesses.sort(key=lambda guess: -guess[0])  # stable, so each sequence's stay in order
+        expected = float(len(sequences))
+        rates = [expected / self._seconds[len(sequences)]]
+        for rows, (chance, _, _) in enumerate(guesses[:room], len(sequences) + 1):
+            expected += chance - ROW_MARGIN
+            rates.append(expected / self._seconds[rows])
+        for _, token, sequence in guesses[: rates.index(max(rates))]:
+            sequence.draft.append(token)
