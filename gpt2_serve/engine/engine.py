@@ -187,11 +187,13 @@ class Engine:
         else:
             after_block = partial(self._give_way, lane) if gives_way else None
             hidden = self.model.forward(step, self.caches, only, after_block)
-        self.scorer.score_prompts(wanted, hidden, outputs)
+        if wanted.rows:
+            self.scorer.score_prompts(wanted, hidden, outputs)
+            hidden = self.kernels.take(hidden, np.searchsorted(outputs, rows).astype(np.int32))
         if not rows:
             self.kernels.finish()
             return np.empty(0, np.int32), None
-        logits = self.model.logits(hidden, np.searchsorted(outputs, rows).astype(np.int32))
+        logits = self.model.head(hidden)
         return self.kernels.sample(logits, sampling, self.vocab_size), logits
 
     def _record(self, plan: Plan, picks: dict[Sequence, list[int]]) -> None:

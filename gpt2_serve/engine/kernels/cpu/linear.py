@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpt2_serve.engine.kernels.cpu.activations import activate
-from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded
+from gpt2_serve.engine.kernels.cpu.arrays import PANEL, padded
 from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET, compiled
 from gpt2_serve.engine.kernels.cpu.memory import (
     at,
@@ -35,10 +35,7 @@ _BLOCK_SIZE = BLOCK_ROWS * PANEL
 def pack(weight: np.ndarray) -> np.ndarray:
     """Turns [K, N] into panels [N / PANEL, K, PANEL]. In int8, the terms of one step lie side by side."""
     terms = TARGET.terms_per_step if weight.dtype == np.int8 else 1
-    panels = padded(weight).reshape(len(weight) // terms, terms, -1, PANEL).transpose(2, 0, 3, 1)
-    packed = aligned(*panels.shape, dtype=weight.dtype)
-    packed[:] = panels
-    return packed
+    return padded(weight).reshape(len(weight) // terms, terms, -1, PANEL).transpose(2, 0, 3, 1)
 
 
 def row_blocks(rows: int, panels: int, threads: int) -> int:

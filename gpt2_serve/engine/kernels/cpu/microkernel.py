@@ -150,7 +150,9 @@ class _Pass(ABC):
                 ahead = self.at(given["ahead"], given["ahead_stride"], step, offset)
             else:
                 ahead = self.at(given[f"ahead{strip}"], LANES * self.weights.itemsize, step)
-            self.call("llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))  # it cannot fault
+            # A slab goes to the second-level cache, since the first holds the one in use. It cannot fault.
+            locality = I32(2 if self.weights.packed else 3)
+            self.call("llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), locality, I32(1))
         for r in range(self.rows):
             value = builder.load(builder.gep(builder.bitcast(self.inputs[r], scalar.as_pointer()), [step]))
             first = builder.insert_element(ir.VectorType(scalar, self.target.lanes)(None), value, I32(0))

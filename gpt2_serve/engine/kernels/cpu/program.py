@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from gpt2_serve.engine.kernels.cpu.arrays import aligned
+from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, aligned
 from gpt2_serve.engine.kernels.cpu.team import LINE, Team
+
+ARENA_BYTES = 256 << 20  # they double up to this size
 
 Recording = tuple[bytes, int]
 
@@ -48,7 +50,8 @@ class Program:
     def __init__(self, threads: int) -> None:
         self.team = Team(threads)
         self._free: defaultdict[int, list[Pinned]] = defaultdict(list)  # by size, a power of two
-        self._kept: list[Pinned] = []
+        self._arenas: list[np.ndarray] = []
+        self._room = np.empty(0, np.uint8)  # the rest of the last arena
         self.clear()
 
     def clear(self) -> None:
@@ -62,9 +65,19 @@ class Program:
         return Buffer(rows, width, free.pop() if free else Pinned(aligned(size)), free)
 
     def keep(self, array: np.ndarray) -> int:
-        """The address of an array that lives as long as the program does, such as a weight."""
-        self._kept.append(Pinned(array))
-        return self._kept[-1].address
+        """Returns the address of a copy that lives as long as the program does, such as a weight's.
+
+        Copies lie side by side in large arenas, for which NumPy asks Linux for huge pages. In small ones,
+        address translation slows the reading of weights by about a tenth.
+        """
+        size = -(-array.nbytes // CACHE_LINE) * CACHE_LINE
+        if size > len(self._room):
+            kept = sum(map(len, self._arenas))
+            self._arenas.append(aligned(max(size, min(kept, ARENA_BYTES)), dtype=np.uint8))
+            self._room = self._arenas[-1]
+        copy, self._room = np.ndarray(array.shape, array.dtype, self._room), self._room[size:]
+        copy[:] = array
+        return Pinned(copy).address
 
     def hold(self, array: np.ndarray) -> int:
         """The address of an array that operations read or write, which stays alive until they have run."""
