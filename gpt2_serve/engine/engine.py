@@ -38,7 +38,7 @@ class Counters:
 
 class Graphs(Protocol):
     def run(self, batch: Batch, sampling: SamplingBatch) -> tuple[Ints, Any] | None:
-        """Does a whole step in which every row picks a token, and returns the tokens and logits; or declines."""
+        """Does a step in which every row picks a token. Returns the tokens and logits, or declines."""
 
 
 class Engine:

@@ -13,9 +13,9 @@ import numpy as np
 from gpt2_serve.engine.sequence import Sequence
 
 MOST_ROWS = 16  # in a step with drafts. Past this, a draft's row costs about what a sure one does
-# How often the token after a match comes again, by the match's length, in GPT-2's text after WikiText prompts.
-GREEDY_PRIOR = (0.25, 0.5, 0.65, 0.75, 0.8, 0.85, 0.85, 0.95)
-SAMPLED_PRIOR = (0.1, 0.25, 0.35, 0.45, 0.5, 0.55, 0.6, 0.75)
+# How often the token after a match comes again, by the match's length, as GPT-2 continues WikiText.
+GREEDY_PRIOR = (0.3, 0.6, 0.8, 0.85, 0.85, 0.9, 0.9, 0.95)
+SAMPLED_PRIOR = (0.1, 0.3, 0.55, 0.6, 0.65, 0.65, 0.75, 0.85)
 LONGEST_MATCH = len(GREEDY_PRIOR)
 PRIOR_WEIGHT = 4  # guesses
 MEMORY = 0.9  # what a guess weighs against the next of its kind
@@ -58,7 +58,7 @@ class _Lookup:
 
 class Speculator:
     def __init__(self, step_seconds: dict[int, float]) -> None:
-        """Takes how long a decoding step lasts, for a few numbers of rows. The largest is the most it uses."""
+        """Takes a decoding step's time for a few numbers of rows. It never drafts past the largest."""
         rows, seconds = zip(*sorted(step_seconds.items()), strict=True)
         self._seconds = np.interp(range(rows[-1] + 1), rows, np.maximum.accumulate(seconds)).tolist()
         self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
@@ -73,7 +73,9 @@ class Speculator:
                 if sequence not in self._lookups:
                     self._lookups[sequence] = _Lookup(sequence)
                 most = min(room, sequence.max_length - len(sequence.tokens) - 1)
-                guesses += [(*guess, sequence) for guess in self._lookups[sequence].guesses(sequence.tokens, most)]
+                guesses += [
+                    (*guess, sequence) for guess in self._lookups[sequence].guesses(sequence.tokens, most)
+                ]
         if not guesses:
             return
         guesses.sort(key=lambda guess: -guess[0])  # stable, so each sequence's stay in order

@@ -9,7 +9,7 @@ from typing import Any
 
 import numba
 from numba.core import codegen
-from numpy._core._multiarray_umath import __cpu_features__
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from gpt2_serve.engine.kernels.cpu.target import Target
 from gpt2_serve.model_files import digest

@@ -19,9 +19,9 @@ from gpt2_serve.engine.config import ACTIVATIONS, ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels.cpu import attention, linear, team
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded, padded_width
+from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.program import Buffer, Pinned, Program, Recording
 from gpt2_serve.engine.kernels.cpu.quantize import quantize_weights
-from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, stored
 
 KeysAndValues = tuple[Pinned, Pinned]
@@ -84,7 +84,10 @@ class CpuKernels:
                 integers, row_scales = program.buffer(x.rows, depth // 2), program.buffer(x.rows, 1)
                 program.add(team.QUANTIZE, x.rows, inputs, *operand[:2], integers.address, row_scales.address)
                 operand = integers.address, depth, row_scales.address
-            out, blocks = program.buffer(x.rows, width), linear.row_blocks(x.rows, panels, program.team.threads)
+            out, blocks = (
+                program.buffer(x.rows, width),
+                linear.row_blocks(x.rows, panels, program.team.threads),
+            )
             rest = x.rows, blocks, residual.address if residual else 0, out.address, width
             program.add(team.LINEAR, panels * blocks, *constants, *operand, *rest)
             return out
@@ -95,16 +98,16 @@ class CpuKernels:
         heads, d, span = config.n_head, config.head_dim, attention.scores_span(config.n_positions)
         scaling, program = self._keep(torch.tensor([scale], dtype=torch.float32)), self.program
 
-        def layer(qkv: Buffer, rows: CpuStep, cache: KeysAndValues, outputs: Ints | None = None) -> Buffer:
-            splits = min(rows, -(-TASKS_PER_THREAD * program.team.threads // heads))
+        def layer(qkv: Buffer, step: CpuStep, cache: KeysAndValues, outputs: Ints | None = None) -> Buffer:
+            splits = min(qkv.rows, -(-TASKS_PER_THREAD * program.team.threads // heads))
             shared = cache[0].array.itemsize, *(part.address for part in cache), heads, d, padded_width(d)
-            step, inputs = self._step.address, (splits, qkv.address, qkv.width)
-            program.add(team.WRITE_CACHE, heads * splits, *shared, step, *inputs)
-            step = step if outputs is None else self._step_with_only(outputs)
-            out = program.buffer(rows, heads * d)
+            inputs = splits, qkv.address, qkv.width
+            program.add(team.WRITE_CACHE, heads * splits, *shared, self._step.address, *inputs)
+            attending = self._step.address if outputs is None else self._step_with_only(outputs)
+            out = program.buffer(qkv.rows, heads * d)
             scratch = program.buffer(heads * splits, attention.scratch_width(span, padded_width(d)))
-            buffers = scratch.address, scratch.width, out.address
-            program.add(team.ATTENTION, heads * splits, *shared, step, *inputs, span, scaling, *buffers)
+            rest = span, scaling, scratch.address, scratch.width, out.address
+            program.add(team.ATTENTION, heads * splits, *shared, attending, *inputs, *rest)
             return out
 
         return layer

@@ -62,9 +62,7 @@ class Weights:
 
 def registers_per_row(target: Target, rows: int) -> int:
     """The widest pass that fits: its sums, one row of weights, one input and one product."""
-    return next(
-        n for n in (8, 4, 2) if n * target.lanes <= PANEL and (rows + 1) * n + 2 <= target.registers
-    )
+    return next(n for n in (8, 4, 2) if n * target.lanes <= PANEL and (rows + 1) * n + 2 <= target.registers)
 
 
 def define_tile(module: ir.Module, target: Target, weights: Weights) -> ir.Function:
@@ -131,7 +129,9 @@ class _Pass(ABC):
             end = builder.add(first, I64(self.run))
             for slot in self.sums.values():
                 builder.store(self.vector(None), slot)
-            self.emit_run(first, builder.select(builder.icmp_signed("<", end, given["depth"]), end, given["depth"]))
+            self.emit_run(
+                first, builder.select(builder.icmp_signed("<", end, given["depth"]), end, given["depth"])
+            )
             is_first = builder.icmp_signed("==", first, I64(0))
             source = builder.select(is_first, given["start"], given["out"])
             stride = builder.select(is_first, given["start_stride"], given["out_stride"])
@@ -168,7 +168,9 @@ class _Pass(ABC):
         also works out each row's address from the last one's, at every step.
         """
         register = "r" if value.type == POINTER else "w" if self.target.arm else "v"
-        return self.builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], True)
+        return self.builder.asm(
+            ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], True
+        )
 
     def at(self, pointer: Any, stride: Any, index: Any, offset: int = 0) -> Any:
         stride, index = (I64(value) if isinstance(value, int) else value for value in (stride, index))
@@ -179,7 +181,9 @@ class _Pass(ABC):
 
     def call(self, name: str, result: ir.Type, *operands: Any) -> Any:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), operands)
+        return self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, signature, name), operands
+        )
 
     def fma(self, a: Any, b: Any, c: Any) -> Any:
         return self.call(f"llvm.fma.v{self.target.lanes}f32", self.floats, a, b, c)
@@ -206,7 +210,9 @@ class _FloatPass(_Pass):
             address = self.at(given[f"w{column // LANES}"], given["w_stride"], k, column % LANES * size)
         if size == 4:
             return self.load(address, self.floats)
-        return self.builder.fpext(self.load(address, ir.VectorType(ir.HalfType(), self.target.lanes)), self.floats)
+        return self.builder.fpext(
+            self.load(address, ir.VectorType(ir.HalfType(), self.target.lanes)), self.floats
+        )
 
 
 class _IntegerPass(_Pass):
@@ -226,7 +232,9 @@ class _IntegerPass(_Pass):
                 builder.store(builder.shl(builder.load(slot), self.vector([8] * self.target.lanes)), slot)
             with _loop(builder, I64(0), I64(steps)) as i:
                 addresses = {c: self.at(w, terms * PANEL, i, terms * c) for c in self.columns}
-                weights = {c: self.load(address, ir.VectorType(I8, count)) for c, address in addresses.items()}
+                weights = {
+                    c: self.load(address, ir.VectorType(I8, count)) for c, address in addresses.items()
+                }
                 if not by_bytes:
                     weights = {c: builder.sext(v, ir.VectorType(I16, count)) for c, v in weights.items()}
                 step = builder.add(builder.add(first_step, I64(sweep * steps)), i)

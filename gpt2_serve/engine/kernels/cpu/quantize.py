@@ -5,9 +5,19 @@ from typing import Any
 import numpy as np
 
 from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET, compiled
-from gpt2_serve.engine.kernels.cpu.memory import at, bytes_, floats, shorts, unpack
+from gpt2_serve.engine.kernels.cpu.memory import at, bytes_, floats, prefetch, shorts, unpack
 from gpt2_serve.engine.kernels.cpu.microkernel import GROUP
-from gpt2_serve.engine.kernels.cpu.vector import fma, lane_numbers, largest, load, maximum, splat, store_bits, total, where_below
+from gpt2_serve.engine.kernels.cpu.vector import (
+    fma,
+    lane_numbers,
+    largest,
+    load,
+    maximum,
+    splat,
+    store_bits,
+    total,
+    where_below,
+)
 
 LARGEST_INPUT = 127 * 256  # so that an input is also 256 * high + low, in two signed bytes
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the lowest bits
@@ -33,6 +43,7 @@ def quantize_row(arguments: Any, row: int) -> None:
     """
     width, x, stride, out, scales = unpack(arguments, 5)
     values, top, zero_or_nan = at(floats(x), row * stride), splat(1e-20), splat(0.0)
+    prefetch(values, width)  # other cores wrote much of it
     for i in range(0, width, LANES):
         value = _input(values, i, width)
         top = maximum(maximum(value, 0.0 - value), top)

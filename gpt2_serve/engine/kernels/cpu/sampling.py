@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from gpt2_serve.engine.kernels.cpu.host import LANES, compiled
 from gpt2_serve.engine.kernels.cpu.memory import at, floats, ints, stack_doubles, unpack
 from gpt2_serve.engine.kernels.cpu.vector import (
     exp,
     lane_numbers,
+    lanes_between,
     load,
     peak,
     round_up,
@@ -49,9 +51,9 @@ def sample(arguments: Any, r: int) -> None:
     keys = at(ints(scratch), (2 * r + 1) * stride)  # the gaps' bits
     histogram = stack_doubles(_BUCKETS)
     if ints(top_k)[r]:
-        _keep_first(keys, weights, count, float(ints(top_k)[r]), False, histogram)
+        _keep_first((gaps, keys, weights), count, float(ints(top_k)[r]), False, histogram)
     if floats(top_p)[r] < 1:
-        _keep_first(keys, weights, count, floats(top_p)[r] * _sum(weights, count), True, histogram)
+        _keep_first((gaps, keys, weights), count, floats(top_p)[r] * _sum(weights, count), True, histogram)
     for i in range(0, count, LANES):
         store(weights, i, where_below(load(weights, i), floats(min_p)[r], 0.0, load(weights, i)))
     ints(out)[r] = _token_at(weights, count, floats(uniform)[r] * _sum(weights, count))
@@ -108,20 +110,25 @@ def _first_equal(values: Any, count: int, wanted: float) -> int:
 
 
 @compiled
-def _keep_first(keys: Any, weights: Any, count: int, wanted: float, by_weight: bool, histogram: Any) -> None:
+def _keep_first(rows: Any, count: int, wanted: float, by_weight: bool, histogram: Any) -> None:
     """Zeroes all but the fewest tokens, by rising gap, whose number or weight reaches `wanted`.
 
     A radix select: the bits of non-negative floats order as the floats do, so three histograms find the
     last gap to keep, 11 bits at a time.
     """
-    limit = 0
+    gaps, keys, weights = rows
+    limit, highest = 0, np.float32(_gap_past(gaps, weights, count, wanted, by_weight)).view(np.int32)
     for shift in (22, 11, 0):
         for digit in range(_BUCKETS):
             histogram[digit] = 0
-        for token in range(count):
-            digits = keys[token] >> shift
-            if digits >> 11 == limit:
-                histogram[digits & (_BUCKETS - 1)] += weights[token] if by_weight else 1.0
+        low = limit << (shift + 11)
+        high = min(low + (_BUCKETS << shift) - 1, highest)
+        for i in range(0, count, LANES):
+            lanes = lanes_between(keys, i, low, high)
+            while lanes:
+                token = i + trailing_zeros(lanes)
+                histogram[keys[token] >> shift & (_BUCKETS - 1)] += weights[token] if by_weight else 1.0
+                lanes &= lanes - 1
         digit = 0
         while digit < _BUCKETS - 1 and histogram[digit] < wanted:
             wanted -= histogram[digit]
@@ -129,6 +136,20 @@ def _keep_first(keys: Any, weights: Any, count: int, wanted: float, by_weight: b
         limit = limit << 11 | digit
     for token in range(count):
         weights[token] = weights[token] if keys[token] <= limit else np.float32(0)
+
+
+@compiled
+def _gap_past(gaps: Any, weights: Any, count: int, wanted: float, by_weight: bool) -> float:
+    """Returns a gap that is surely past the last to keep, so that most tokens need no histogram."""
+    for bound in (4.0, 6.0, 8.0, 10.0, 12.0, 15.0, 20.0):
+        sums = splat(0.0)
+        for i in range(0, count, LANES):
+            sums = sums + where_below(
+                load(gaps, i), bound, load(weights, i) if by_weight else splat(1.0), 0.0
+            )
+        if total(sums) > 1.002 * wanted:  # by more than these sums' rounding
+            return bound
+    return np.inf
 
 
 @compiled

@@ -141,7 +141,7 @@ class Team:
             weakref.finalize(self, inbox.put, None)
 
     def run(self, words: np.ndarray, num_counters: int, memory: object) -> None:
-        """Returns when every task is done. A helper that is left behind holds `memory` until it catches up."""
+        """Returns when every task is done. A helper left behind holds `memory` until it catches up."""
         counters = aligned(LINE + num_counters, dtype=np.int32)
         counters[:] = 0
         core = _current_core() if _current_core else None

@@ -158,6 +158,22 @@ def where_below(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def lanes_between(_: Any, pointer: Any, offset: Any, low: Any, high: Any) -> Any:
+    """Loads LANES integers, and returns a bit for each: whether low <= value <= high."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        loaded = builder.bitcast(_emit_load(builder, builder.gep(values[0], [values[1]])), INTS)
+        low, high = (
+            builder.bitcast(_emit_splat(builder, builder.bitcast(bound, ir.FloatType())), INTS)
+            for bound in values[2:]
+        )
+        inside = builder.and_(builder.icmp_signed("<=", low, loaded), builder.icmp_signed("<=", loaded, high))
+        return builder.zext(builder.bitcast(inside, ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(pointer, types.intp, types.int32, types.int32), emit
+
+
+@intrinsic
 def lane_numbers(_: Any) -> Any:
     return VECTOR(), _lanewise(lambda builder: FLOATS([float(lane) for lane in range(LANES)]))
 
