@@ -9,6 +9,7 @@ from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
 
 TINY = {"vocab_size": 203, "n_positions": 150, "n_embd": 57, "n_head": 3, "n_layer": 2}
+FREE_ROWS = {1: 1.0, 16: 1.0}  # step times with which every likely draft is worth its row
 
 
 def tiny_model(seed=0, **options):

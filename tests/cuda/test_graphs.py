@@ -15,7 +15,7 @@ from gpt2_serve.engine.kernels.cuda.cards import card_for
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.messages import Sampling
 from tests.cuda.stand_ins import DryKernels, capture_here, kernels_here, record
-from tests.models import engine_of, random_ids, tiny_model
+from tests.models import engine_of, oracle_greedy, random_ids, tiny_model
 
 pytestmark = pytest.mark.triton
 
@@ -70,6 +70,21 @@ def test_replays_on_new_contents_equal_eager_steps_and_padding_touches_no_sequen
     held = eager.scheduler.num_blocks * BLOCK_SIZE
     torch.testing.assert_close(graphed.caches[0][:held], eager.caches[0][:held], atol=0.01, rtol=0)
     assert graphed.caches[0][held].any()  # the padding row's own slot
+
+
+def test_a_draft_is_checked_in_one_replay():
+    oracle = tiny_model(n_layer=1, n_embd=8, n_head=1, n_positions=32, vocab_size=20)
+    engine = with_graphs(engine_of(oracle, kernels_here(), max_running_rows=4), capture_here())
+    prompt = random_ids(14, 0, 20)  # so that the draft crosses into a new block
+    expected = oracle_greedy(oracle, prompt, 5, repetition_penalty=3.0)
+    engine.add([sequence := Sequence(prompt, 5, Sampling(temperature=0, repetition_penalty=3.0))])
+    engine.step()
+    engine.kernels.prepare = None  # which an eager step would call
+    sequence.draft = [*expected[1:3], (expected[3] + 1) % 20]
+    engine.step()
+    assert sequence.generated == expected[:4]
+    engine.step()
+    assert sequence.generated == expected
 
 
 def test_a_step_with_more_edits_than_the_buffers_hold_runs_eagerly():

@@ -2,21 +2,22 @@
 
 import functools
 import os
-import platform
-import subprocess
-import sys
+import random
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpt2_serve.engine.engine import pack
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.kernels.cpu.team import Team
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Lane, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
+from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.messages import Sampling
-from tests.models import all_logits, checkpoint_of, random_ids, tiny_model
+from tests.models import FREE_ROWS, all_logits, checkpoint_of, random_ids, tiny_model
 
 SHAPES = ({}, {"n_embd": 140, "n_head": 2, "n_inner": 333, "activation_function": "silu"})
 
@@ -26,10 +27,11 @@ def model_of(shape, precision):
     return Model(checkpoint_of(tiny_model(**SHAPES[shape])), CpuKernels(precision))
 
 
-def run(model, rows, threads=1, **options):
+def run(model, rows, threads=1, speculator=None, **options):
     """Runs (length, new tokens, seed, step of arrival) rows. Returns each one's logits, tokens and scores."""
     model.kernels.program.team = Team(threads)
     engine = build_engine(model, EngineOptions(**options))
+    engine.speculator = speculator
     for keys, values in engine.caches:  # whatever an earlier sequence left behind must not matter
         keys.array[:] = values.array[:] = float("nan")
     sampling = Sampling(temperature=0.9, top_k=50, top_p=0.9, repetition_penalty=1.2)
@@ -74,7 +76,9 @@ def run(model, rows, threads=1, **options):
 )
 def test_alone_in_any_batch_joined_late_or_in_chunks(rows, budget, max_rows, threads, shape, precision):
     model = model_of(shape, precision)
-    together = run(model, rows, threads, max_step_tokens=budget, max_running_rows=max_rows)
+    together = run(
+        model, rows, threads, Speculator(FREE_ROWS), max_step_tokens=budget, max_running_rows=max_rows
+    )
     assert together == [run(model, [row])[0] for row in rows]
 
 
@@ -131,6 +135,78 @@ def test_a_reused_prefix_changes_no_bit(rows, budget, blocks, retained, rests, p
     assert shared == results(prefix_cache_bytes=0)
 
 
+class Informed:
+    """Drafts what each sequence is known to say next, with a mistake at random."""
+
+    def __init__(self, answers, seed):
+        self.answers, self.random = answers, random.Random(seed)
+
+    def propose(self, sequences):
+        for sequence in sequences:
+            size = min(self.random.randrange(9), sequence.max_length - len(sequence.tokens) - 1)
+            right = (self.answers[sequence.choice][len(sequence.tokens) :] + [0] * size)[:size]
+            sequence.draft = [token if self.random.random() < 0.8 else 1 for token in right]
+
+
+@settings(max_examples=80)
+@given(
+    samplings=st.lists(
+        st.builds(
+            Sampling,
+            temperature=st.sampled_from([0, 0.3, 1]),
+            top_k=st.sampled_from([0, 4]),
+            top_p=st.sampled_from([1, 0.8]),
+            repetition_penalty=st.sampled_from([1, 0.8, 1.3]),
+            presence_penalty=st.sampled_from([0, 0.5]),
+            frequency_penalty=st.sampled_from([0, -0.1, 0.4]),
+            logit_bias=st.sampled_from([(), ((7, 4.0), (8, 6.0))]),
+        ),
+        min_size=1,
+        max_size=4,
+    ),
+    stop_ids=st.sampled_from([frozenset(), frozenset({7, 20})]),
+    min_tokens=st.sampled_from([0, 9]),
+    logprobs=st.sampled_from([None, 203]),
+    seed=st.integers(0, 99),
+    informed=st.booleans(),
+    precision=st.sampled_from(["float32", "float16", "int8"]),
+)
+def test_speculation_changes_no_bit(samplings, seed, informed, precision, **options):
+    def results(speculator):
+        engine = build_engine(model_of(0, precision), EngineOptions())
+        engine.speculator = speculator
+        sequences = [
+            Sequence(random_ids(5 + 9 * i, seed), 40 - 7 * i, sampling, seed, i, **options)
+            for i, sampling in enumerate(samplings)
+        ]
+        engine.run(sequences)
+        # These start from the blocks that the drafts were written to.
+        sequels = [Sequence([*sequence.tokens, 3], 1, logprobs=203) for sequence in sequences]
+        engine.run(sequels)
+        return [(s.tokens, s.scores, s.finish_reason, s.error, s.num_reused) for s in sequences + sequels]
+
+    expected = results(None)
+    answers = [tokens for tokens, *_ in expected]
+    assert results(Informed(answers, seed) if informed else Speculator(FREE_ROWS)) == expected
+
+
+@pytest.mark.parametrize("outputs", [[], [0], [39], [3, 17, 18, 39]], ids=str)
+@pytest.mark.parametrize("precision", ["float16", "int8"])
+def test_the_last_layer_finishes_only_the_rows_that_are_read(precision, outputs):
+    model = model_of(0, precision)
+    kernels, plan = model.kernels, [(Sequence(random_ids(40), 0, blocks=[0, 1, 2]), 40)]
+
+    def forward(outputs):
+        caches = [kernels.cache(model.config, 3) for _ in model.blocks]
+        for keys, values in caches:
+            keys.array[:] = values.array[:] = 0
+        hidden = kernels.read(model.forward(kernels.prepare(pack(plan)), caches, outputs))
+        return hidden, [part.array.tobytes() for cache in caches for part in cache]
+
+    (every, all_cached), (some, cached) = forward(None), forward(np.array(outputs, np.int32))
+    assert (some.tobytes(), cached) == (every[outputs].tobytes(), all_cached)
+
+
 def test_a_step_that_is_given_up_for_a_live_request_changes_no_bit():
     def scores(interrupted):
         engine = build_engine(model_of(0, "float16"), EngineOptions())
@@ -149,35 +225,10 @@ def test_threads_that_lose_their_cores_mid_task_change_no_bit():
     """Large enough, and with threads enough, that products are often overdue and computed twice."""
     model = Model(checkpoint_of(tiny_model(n_embd=600, n_head=6, vocab_size=5000)), CpuKernels("float16"))
     rows = [(5, 140, 0, 0), (2, 100, 1, 7)]
-    assert run(model, rows, threads=2 * os.cpu_count() + 1) == run(model, rows, threads=2) == run(model, rows)
-
-
-SCRIPT = """
-import hashlib, sys
-from gpt2_serve.engine.checkpoint import open_checkpoint
-from gpt2_serve.engine.kernels.cpu.host import VECTOR_REGISTERS
-from gpt2_serve.engine.load import load_engine
-from gpt2_serve.engine.sizing import EngineOptions
-from gpt2_serve.engine.sequence import Lane, Sequence
-engine = load_engine(open_checkpoint(sys.argv[1]), EngineOptions("cpu"))
-rows = [Sequence(list(range(n)), 9, seed=n, logprobs=203, score_prompt=True) for n in range(1, 60, 7)]
-engine.run(rows)
-digest = hashlib.sha256(repr([(row.tokens, row.scores) for row in rows]).encode()).hexdigest()
-print(engine.kernels.name, VECTOR_REGISTERS, digest)
-"""
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for AVX2")
-def test_the_tile_follows_the_host_and_the_bits_do_not(tmp_path):
-    def run_with(**environment):
-        command = [sys.executable, "-c", SCRIPT, tmp_path]
-        return subprocess.check_output(command, env=os.environ | environment, text=True).split()
-
-    tiny_model(n_embd=150, n_head=5).save_pretrained(tmp_path)
-    *_, on_this_host = run_with()
-    assert run_with(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c") == [
-        "numba",
-        "8",
-        on_this_host,
-    ]
-    assert run_with(NUMBA_CPU_NAME="nehalem", NUMBA_CPU_FEATURES="+sse4.2")[0] == "reference"
+    expected = run(model, rows)
+    assert run(model, rows, threads=2) == expected
+    for _ in range(20):
+        assert run(model, rows, threads=2 * os.cpu_count() + 1) == expected
+        if model.kernels.program.team.repeated_tasks:
+            return
+    pytest.fail("no task was computed twice")

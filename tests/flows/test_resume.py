@@ -1,17 +1,21 @@
 """A stream that is cut after any token, any number of times, is the stream that was never cut."""
 
 import asyncio
+import random
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailable
 from gpt2_serve.flows import resume
 from gpt2_serve.flows.resume import ResumingGenerator
 from gpt2_serve.messages import Generation, Options, Prompt, Sampling, Update, join_chunks
 from gpt2_serve.settings import load_settings
 from gpt2_serve.worker.stream import Stream
+from tests.models import FREE_ROWS
 from tests.rig import LocalGenerator
 
 # " a", " b", the two halves of an emoji, and the end of text.
@@ -46,6 +50,18 @@ class Mortal(LocalGenerator):
         return "fp"
 
 
+class EagerDrafts:
+    """Drafts at every step, from so few tokens that many are right."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+
+    def propose(self, sequences):
+        for sequence in sequences:
+            size = min(4, sequence.max_length - len(sequence.tokens) - 1)
+            sequence.draft = self.random.choices([*sequence.tokens[-3:], 257, 50256], k=size)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _no_pause():
     with pytest.MonkeyPatch.context() as patch:
@@ -63,7 +79,7 @@ def collect(replicas, generation, **args):
     return asyncio.run(read())
 
 
-@settings(max_examples=80)
+@settings(max_examples=120)
 @given(
     lives=st.lists(st.integers(0, 25), min_size=1, max_size=4),
     seed=st.integers(0, 99),
@@ -74,9 +90,10 @@ def collect(replicas, generation, **args):
     keep_stop=st.booleans(),
     min_tokens=st.sampled_from([0, 6]),
     logprobs=st.sampled_from([None, 2]),
+    speculation=st.booleans(),
 )
 def test_a_resumed_stream_has_the_same_text_and_digits(
-    tiny_parts, lives, seed, n, echo, temperature, **options
+    tiny_parts, lives, seed, n, echo, temperature, speculation, **options
 ):
     sampling = Sampling(
         temperature, top_p=0.99, repetition_penalty=1.05, frequency_penalty=0.1, logit_bias=BIAS
@@ -84,9 +101,22 @@ def test_a_resumed_stream_has_the_same_text_and_digits(
     prompts = Prompt((64, 8582), seed, echo), Prompt((5,), seed)  # the first ends inside a character
     generation = Generation(prompts, Options(sampling, max_tokens=16, n=n, best_of=n, **options))
     worker = tiny_parts[1]
-    assert collect(Mortal(worker, lives), generation, max_retries=4) == collect(
-        Mortal(worker, []), generation
-    )
+    with mock.patch.object(worker.engine, "speculator", None):
+        expected = collect(Mortal(worker, []), generation)
+    with mock.patch.object(worker.engine, "speculator", EagerDrafts(seed) if speculation else None):
+        assert collect(Mortal(worker, lives), generation, max_retries=4) == expected
+
+
+@pytest.mark.parametrize("stop", [" a a a", "a a a a a a a"])
+def test_tokens_drafted_past_a_stop_string_are_not_sent(tiny_parts, stop):
+    options = Options(Sampling(0, logit_bias=BIAS[:1]), max_tokens=40, stop=(stop,), logprobs=1)
+    generation, worker = Generation((Prompt((257,) * 12),), options), tiny_parts[1]
+    with mock.patch.object(worker.engine, "speculator", None):
+        expected = collect(Mortal(worker, []), generation)
+    accepted = worker.engine.counters.accepted
+    with mock.patch.object(worker.engine, "speculator", Speculator(FREE_ROWS)):
+        assert collect(Mortal(worker, []), generation) == expected
+    assert worker.engine.counters.accepted - accepted > expected[0].num_tokens == stop.count("a")
 
 
 def test_a_request_that_kills_replicas_is_given_up(tiny_parts):

@@ -14,7 +14,8 @@ def steps_for(graph, complete, arrivals, max_tokens):
 
     def send(i):
         time.sleep(arrivals[i])
-        return complete([i], max_tokens=max_tokens, ignore_eos=True).usage.completion_tokens
+        # So hot that it does not repeat itself, and speculation saves no pass.
+        return complete([i], max_tokens=max_tokens, ignore_eos=True, temperature=2).usage.completion_tokens
 
     before = graph.stats()["steps"]
     with ThreadPoolExecutor(len(arrivals)) as pool:
@@ -45,7 +46,7 @@ def test_user_config_changes_the_size_and_the_wait_with_no_restart(graph, comple
 
 
 def test_a_short_request_passes_a_long_one(graph, complete):
-    with complete("a", max_tokens=1000, ignore_eos=True, stream=True) as long:
+    with complete("a", max_tokens=1000, ignore_eos=True, stream=True, temperature=2) as long:
         next(long)
         assert complete("b", max_tokens=3).usage.completion_tokens == 3
         assert graph.stats()["running_rows"] == 1
@@ -54,8 +55,8 @@ def test_a_short_request_passes_a_long_one(graph, complete):
 @pytest.mark.parametrize("options", [{"stream": True}, {}, {"seed": 1}], ids=str)
 def test_a_client_that_hangs_up_frees_its_rows(graph, options):
     wait_for(lambda: graph.stats()["used_blocks"] == 0)
-    before = graph.stats()["steps"]
+    before = graph.stats()["generated"]
     with open_request(graph.port, options | {"n": 2, "max_tokens": 1000, "ignore_eos": True}):
         wait_for(lambda: graph.stats()["running_rows"] == 2)
     wait_for(lambda: graph.stats()["used_blocks"] == 0)
-    assert graph.stats()["steps"] - before < 500
+    assert graph.stats()["generated"] - before < 2 * 500

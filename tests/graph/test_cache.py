@@ -76,7 +76,7 @@ def test_identical_requests_in_flight_are_computed_once_even_if_the_first_leaves
         with open_request(graph.port, body):
             wait_for(lambda: graph.stats()["running_rows"] == 1)
             followers = [pool.submit(post, **body) for _ in range(4)]
-            wait_for(lambda: graph.stats()["steps"] - before["steps"] > 100)
+            wait_for(lambda: graph.stats()["generated"] - before["generated"] > 100)
         assert len({json.dumps(follower.result()[1]) for follower in followers}) == 1
     assert graph.stats()["tokens"] - before["tokens"] == 200
 

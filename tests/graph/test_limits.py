@@ -117,9 +117,9 @@ def test_a_sender_that_stalls_is_closed(graph):
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs TCP_USER_TIMEOUT")
 def test_a_reader_that_stalls_is_closed_and_frees_its_rows(graph):
     options = {"n": 8, "max_tokens": 1000, "logprobs": 20, "ignore_eos": True, "stream": True}
-    before = graph.stats()["steps"]
+    before = graph.stats()["generated"]
     with open_request(graph.port, options, receive_buffer=1024) as connection:
         wait_for(lambda: graph.stats()["running_rows"] == 8)
         wait_for(lambda: graph.stats()["used_blocks"] == 0)
         assert connection.getsockname() not in [found.raddr for found in psutil.net_connections("tcp")]
-    assert graph.stats()["steps"] - before < 1000
+    assert graph.stats()["generated"] - before < 8 * 1000

@@ -82,6 +82,8 @@ def metrics(graph):
         for _ in range(2):  # a miss, then a hit
             body = {"prompt": "What the dashboard shows", "max_tokens": 3, "temperature": 0}
             http.post("/v1/completions", json=body).raise_for_status()
+        body = {"prompt": "a b c " * 9, "temperature": 0}  # which gives speculation something to count
+        http.post("/v1/completions", json=body).raise_for_status()
         http.get("/health/").raise_for_status()
 
     def complete_scrape():

@@ -115,7 +115,7 @@ def test_stop_ends_the_stream_and_the_work_and_continue_goes_on_from_it(ui, grap
 
     assert ui.button("Stop").is_disabled()
     assert ui.button("Continue").is_disabled()
-    before = stats()["steps"]
+    before = stats()["generated"]
     ui.field("Prompt").fill("A long story:")
     ui.field("Tokens to generate").fill("1000")
     ui.sample("Nucleus", Seed=1)
@@ -126,7 +126,7 @@ def test_stop_ends_the_stream_and_the_work_and_continue_goes_on_from_it(ui, grap
     ui.press("Stop")
     assert (ui.status.inner_text(), ui.error.count(), ui.sent["ignore_eos"]) == ("Stopped", 0, True)
     wait_for(lambda: stats()["used_blocks"] == 0)
-    assert stats()["steps"] - before < 1000
+    assert stats()["generated"] - before < 1000
 
     so_far = ui.passage.text_content()
     ui.field("Tokens to generate").fill("5")

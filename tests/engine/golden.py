@@ -1,0 +1,56 @@
+"""Digests of all that the CPU kernels compute for one small model, whose weights are the same anywhere."""
+
+import hashlib
+from functools import partial
+
+import numpy as np
+import torch
+
+from gpt2_serve.engine.checkpoint import Checkpoint
+from gpt2_serve.engine.config import ModelConfig
+from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
+from gpt2_serve.engine.model import Model
+from gpt2_serve.engine.probe import all_logits
+from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.engine.sizing import EngineOptions, build_engine
+from gpt2_serve.messages import Sampling
+
+VOCABULARY, CONTEXT, WIDTH, INNER, LAYERS = 203, 170, 150, 333, 2
+
+
+def checkpoint():
+    shapes = {"wte.weight": (VOCABULARY, WIDTH), "wpe.weight": (CONTEXT, WIDTH)}
+    parts = {"ln_1": (WIDTH,), "attn.c_attn": (WIDTH, 3 * WIDTH), "attn.c_proj": (WIDTH, WIDTH)}
+    parts |= {"ln_2": (WIDTH,), "mlp.c_fc": (WIDTH, INNER), "mlp.c_proj": (INNER, WIDTH)}
+    layers = {f"h.{layer}.{name}": shape for layer in range(LAYERS) for name, shape in parts.items()}
+    for name, shape in (layers | {"ln_f": (WIDTH,)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+
+    def weights(name):
+        # Not a library's random numbers, which may change with its version or the processor.
+        noise = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * np.prod(shapes[name])), "<i2")
+        is_gain = "ln_" in name and name.endswith("weight")
+        return torch.from_numpy((noise / 2**17 + is_gain).astype(np.float32).reshape(shapes[name]))
+
+    sizes = {"vocab_size": VOCABULARY, "n_positions": CONTEXT, "n_embd": WIDTH, "n_inner": INNER}
+    config = ModelConfig(**sizes, n_head=5, n_layer=LAYERS)
+    return Checkpoint("golden", config, {name: partial(weights, name) for name in shapes})
+
+
+def digests(precision):
+    """Returns a digest of the logits, and one of sampled tokens and their scores."""
+    model = Model(checkpoint(), CpuKernels(precision, threads=2))
+    # Steps of 140 rows, and then of every height that a tile has.
+    logits = all_logits(model, [i * i % VOCABULARY for i in range(161)], [140, 141, 143, 146, 150, 155])
+    options = [Sampling(0.9, top_p=0.9, repetition_penalty=1.2), Sampling(top_k=30, min_p=0.01), Sampling(0)]
+    sequences = [
+        Sequence(list(range(n)), 20, options[n % 3], seed=n, logprobs=3, score_prompt=True, detailed=True)
+        for n in range(1, 60, 7)
+    ]
+    build_engine(model, EngineOptions()).run(sequences)
+    results = [(s.tokens, sorted((at, tuple(score)) for at, score in s.scores.items())) for s in sequences]
+    return [hashlib.sha256(data).hexdigest()[:16] for data in (logits.tobytes(), repr(results).encode())]
+
+
+if __name__ == "__main__":
+    print(*(digest for precision in ("float32", "float16", "int8") for digest in digests(precision)))

@@ -1,0 +1,53 @@
+"""The CPU kernels give these very bits on every processor. scripts/check-arm runs this on Arm.
+
+A change to them changes users' seeded texts and scores, and so needs a new version, which is part of the
+fingerprint.
+"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from gpt2_serve.engine.kernels.cpu.host import ARM, TARGET
+from tests.engine.golden import digests
+
+GOLDEN = {
+    "float32": ["0e25c19d10e394bd", "0d8ab185db01d78d"],
+    "float16": ["1d8a957138bdb957", "3e2518cc94270548"],
+    "int8": ["434c872b09350f33", "c315a0f8d8a7d557"],
+}
+AVX2 = "+avx2,+fma,+f16c"
+LOAD = """
+from gpt2_serve.engine.load import load_engine
+from gpt2_serve.engine.sizing import EngineOptions
+from tests.engine.golden import checkpoint
+print(load_engine(checkpoint(), EngineOptions("cpu")).kernels.name)
+"""
+
+
+def run_as(processor, features, *arguments):
+    environment = os.environ | {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    return subprocess.check_output([sys.executable, *arguments], env=environment, text=True).split()
+
+
+@pytest.mark.parametrize("precision", GOLDEN)
+def test_this_host_gives_the_golden_digests(precision):
+    assert digests(precision) == GOLDEN[precision]
+
+
+@pytest.mark.parametrize(
+    ("processor", "features", "lanes"),
+    [("haswell", AVX2, 8), ("skylake-avx512", f"{AVX2},+avx512f,+avx512bw", 16)],
+)
+def test_so_do_the_kernels_of_older_processors(processor, features, lanes):
+    if ARM or TARGET.lanes < lanes:
+        pytest.skip(f"this host cannot run code for {processor}")
+    expected = [digest for pair in GOLDEN.values() for digest in pair]
+    assert run_as(processor, features, "-m", "tests.engine.golden") == expected
+
+
+@pytest.mark.skipif(ARM, reason="it compiles for x86")
+def test_a_processor_without_fused_multiply_add_gets_the_reference_kernels():
+    assert run_as("nehalem", "+sse4.2", "-c", LOAD) == ["reference"]
