@@ -6,7 +6,7 @@ resources:
   - ../../base
 
 images:
-  - {name: gpt2-serve, newTag: 0.1.0-cpu}
+  - {name: gpt2-serve, newTag: 0.2.0-cpu}
 
 configMapGenerator:
   - name: gpt2-serve-settings
