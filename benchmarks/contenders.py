@@ -1,6 +1,8 @@
 """Generation in process, by the engine and by transformers, behind one signature."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,25 +18,47 @@ from gpt2_serve.messages import Sampling
 Contender = Callable[[Workload], list[list[int]]]
 
 
-def on_cpu(model: str, precision: str) -> Engine:
-    options = EngineOptions("cpu", precision, threads=torch.get_num_threads(), prefix_cache_bytes=0)
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def on_cpu(model: str, precision: str, speculation: bool = False) -> Engine:
+    threads = torch.get_num_threads()
+    options = EngineOptions("cpu", precision, threads=threads, prefix_cache_bytes=0, speculation=speculation)
     return load_engine(open_checkpoint(model), options)
+
+
+def steps(engine: Engine, workload: Workload) -> Iterator[list[Sequence]]:
+    """Runs a workload as its clients would send it, and yields all its sequences after each step."""
+    sampling = Sampling(workload.temperature, top_p=workload.top_p)
+    sequences = [Sequence(list(r.prompt), r.new_tokens, sampling, i) for i, r in enumerate(workload.requests)]
+    waiting, free_clients = sequences[::-1], workload.clients
+    while waiting or not engine.scheduler.idle:
+        for _ in range(min(free_clients, len(waiting))):
+            engine.add([waiting.pop()])
+        free_clients = sum(sequence.done for sequence in engine.step())
+        yield sequences
 
 
 def ours(engine: Engine) -> Contender:
     def generate(workload: Workload) -> list[list[int]]:
-        sampling = Sampling(workload.temperature, top_p=workload.top_p)
-        sequences = [
-            Sequence(list(r.prompt), r.new_tokens, sampling, i) for i, r in enumerate(workload.requests)
-        ]
-        waiting, free_clients = sequences[::-1], workload.clients
-        while waiting or not engine.scheduler.idle:
-            for _ in range(min(free_clients, len(waiting))):
-                engine.add([waiting.pop()])
-            free_clients = sum(sequence.done for sequence in engine.step())
+        *_, sequences = steps(engine, workload)
         return [sequence.generated for sequence in sequences]
 
     return generate
+
+
+def in_batches(generate: Contender) -> Contender:
+    """Lets a contender that takes one batch run a workload with more requests than clients."""
+
+    def run(workload: Workload) -> list[list[int]]:
+        size, requests = workload.clients, workload.requests
+        batches = (replace(workload, requests=requests[i : i + size]) for i in range(0, len(requests), size))
+        return [output for batch in batches for output in generate(batch)]
+
+    return run
 
 
 def transformers(model: Any, **options: Any) -> Contender:

@@ -1,102 +1,79 @@
-"""Tokens/s in process on the CPU: the engine against CTranslate2, llama.cpp and transformers."""
+"""Tokens/s in process on the CPU: each precision against the fastest peer with weights as wide or wider."""
 
 import statistics
-import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-import ctranslate2
-import torch
-
-from benchmarks import llama, machine, workloads
-from benchmarks.contenders import Contender, on_cpu, ours, transformers
-from benchmarks.oracle import check
+from benchmarks import workloads
+from benchmarks.contenders import on_cpu, ours
+from benchmarks.oracle import LEAST_AGREEMENT, NEAR_TIE, NEAR_TIE_OF_PEERS, check, judge, near_tie_in
+from benchmarks.peers import Entrant, Setup
 from benchmarks.workloads import Workload
-from gpt2_serve.engine.engine import Engine
-from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.messages import Sampling
-from gpt2_serve.text.vocabulary import load_vocabulary
 
-OURS, PEERS = "gpt2-serve float16", ("CTranslate2 float32", "llama.cpp f32")
-
-
-def ctranslate(model: str) -> Contender:
-    with tempfile.TemporaryDirectory() as folder:
-        ctranslate2.converters.TransformersConverter(model).convert(folder, force=True)
-        generator = ctranslate2.Generator(
-            folder, compute_type="float32", intra_threads=torch.get_num_threads()
-        )
-    name = load_vocabulary(model).tokenizer.id_to_token
-
-    def generate(workload: Workload) -> list[list[int]]:
-        results = generator.generate_batch(
-            [[name(token) for token in request.prompt] for request in workload.requests],
-            max_length=workload.requests[0].new_tokens,
-            end_token=[],
-            include_prompt_in_result=False,  # or it reads the prompt a token at a time
-        )
-        return [result.sequences_ids[0] for result in results]
-
-    return generate
-
-
-def timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+BITS = {"float16": 16, "int8": 8, "float32": 32}
+COMPARED = ("float16", "int8")
 
 
 def compare(
-    model: str, oracle: Any, tokens: list[int], weights: Path, rounds: int, sizes: list[int]
+    model: str, oracle: Any, tokens: list[int], peers: list[Entrant], rounds: int, sizes: list[int]
 ) -> dict[str, dict[str, float]]:
-    """Prints and returns each contender's tokens/s on each workload."""
-    contenders = {f"gpt2-serve {kind}": ours(on_cpu(model, kind)) for kind in ("float16", "int8", "float32")}
-    contenders |= {PEERS[0]: ctranslate(model), "transformers": transformers(oracle)}
-    print(f"| Tokens/s | {' | '.join(contenders)} | {PEERS[1]} | float16 against the faster peer |")
-    print("|---" * (len(contenders) + 3) + "|")
-    speeds = {}
-    for size in sizes:
-        workload, flags = workloads.batch(tokens, size), llama.best_flags(weights, size)
-        check(oracle, PEERS[1], workload, llama.generate(weights, workload, flags))
-        for name, generate in contenders.items():  # also the warm-up
-            check(oracle, name, workload, generate(workload))
-        clocks = {name: partial(timed, partial(generate, workload)) for name, generate in contenders.items()}
-        clocks[PEERS[1]] = partial(llama.batch_seconds, weights, size, flags)
-        times: dict[str, list[float]] = {name: [] for name in clocks}
+    """Prints and returns each entrant's tokens/s on each workload. Those that speculate run `solo` alone."""
+    own: dict[tuple[str, bool], Entrant] = {}
+    for precision, speculates in [*((p, False) for p in BITS), *((p, True) for p in COMPARED)]:
+        name = f"gpt2-serve {precision}{', speculating' * speculates}"
+        setup = Setup.of(ours(on_cpu(model, precision, speculates)))
+        own[precision, speculates] = Entrant(name, BITS[precision], [setup], speculates)
+    near_ties = {entrant: near_tie_in(precision) for (precision, _), entrant in own.items()}
+    entrants = [*own.values(), *peers]
+    first_choices: dict[Entrant, list[bool]] = {entrant: [] for entrant in entrants}
+    speeds: dict[str, dict[Entrant, float]] = {}
+
+    solo = workloads.solo(tokens)
+    for workload in (*(workloads.batch(tokens, size) for size in sizes), workloads.prefill(tokens), solo):
+        chosen = {e: _fastest(e, workload) for e in entrants if workload is solo or not e.speculates}
+        for entrant, setup in chosen.items():
+            outputs = setup.generate(workload)
+            check(oracle, entrant.name, workload, outputs, near_ties.get(entrant, NEAR_TIE_OF_PEERS))
+            first_choices[entrant] += judge(oracle, workload, outputs, NEAR_TIE)[0]
+        times: dict[Entrant, list[float]] = {entrant: [] for entrant in chosen}
         for _ in range(rounds):
-            for name, clock in clocks.items():
-                time.sleep(0.5)  # the last contender's threads spin for a while
-                times[name].append(clock())
-        row = speeds[workload.name] = {
-            name: workload.new_tokens / statistics.median(t) for name, t in times.items()
-        }
-        ratio = row[OURS] / max(row[peer] for peer in PEERS)
-        print(
-            f"| {workload.name} | {' | '.join(f'{v:.1f}' for v in row.values())} | {ratio:.2f}x |", flush=True
-        )
-    return speeds
+            for entrant, setup in chosen.items():
+                time.sleep(0.3)  # the last entrant's threads spin for a while
+                times[entrant].append(setup.seconds(workload))
+        speeds[workload.name] = {e: workload.counted_tokens / statistics.median(t) for e, t in times.items()}
+        print(workload.name, {e.name: [round(each, 2) for each in t] for e, t in times.items()}, flush=True)
+
+    agreement = {entrant: statistics.mean(found) for entrant, found in first_choices.items()}
+    print(
+        f"\n| Tokens/s | {' | '.join(speeds)} | transformers' first choice |\n{'|---' * (len(speeds) + 2)}|"
+    )
+    for entrant in entrants:
+        cells = (f"{row[entrant]:.0f}" if entrant in row else "" for row in speeds.values())
+        print(f"| {entrant.name} | {' | '.join(cells)} | {agreement[entrant]:.1%} |")
+    print("\n| Workload | Ours | The fastest peer | Ratio |\n|---|---|---|---|")
+    for precision in COMPARED:
+        # Against float16, a peer's output must pass the check that float16's does.
+        least = LEAST_AGREEMENT if precision == "float16" else 0
+        fair = [peer for peer in peers if peer.bits >= BITS[precision] and agreement[peer] >= least]
+        plain = [peer for peer in fair if not peer.speculates]
+        races = [(name, False, plain) for name in speeds] + [
+            (solo.name, True, plain),
+            (solo.name, True, fair),
+        ]
+        for name, speculates, rivals in races:
+            row, entrant = speeds[name], own[precision, speculates]
+            rival = max(rivals, key=row.__getitem__)
+            print(
+                f"| {name} | {entrant.name} | {rival.name} | {row[entrant] / row[rival]:.2f}x |", flush=True
+            )
+    return {name: {entrant.name: speed for entrant, speed in row.items()} for name, row in speeds.items()}
 
 
-def decode_seconds(engine: Engine, prompt: list[int]) -> float:
-    """The median of the steps that follow a prompt."""
-    engine.add([sequence := Sequence(prompt, 20, Sampling(temperature=0))])
-    while not sequence.num_generated:
-        engine.step()
-    return statistics.median(timed(engine.step) for _ in range(19))
-
-
-def profile(model: str, tokens: list[int]) -> None:
-    """Prints how near the engine is to the machine's ceilings."""
-    engine = on_cpu(model, "float16")
-    config = engine.model.config
-    body = config.n_layer * config.n_embd * (4 * config.n_embd + 2 * config.inner_dim)
-    early, late = (min(decode_seconds(engine, tokens[:count]) for _ in range(3)) for count in (22, 990))
-    prefill = min(timed(lambda: engine.run([Sequence(tokens[:256], 1)])) for _ in range(5))
-    gb, gflop = 2 * (body + config.n_embd * config.vocab_size) / early / 1e9, 2 * 256 * body / prefill / 1e9
-    most_gb, most_gflop = machine.read_gb_per_s(), machine.gflop_per_s()
-    print(f"Position 32: {1000 * early:.1f} ms; 1,000: {1000 * late:.1f} ms; {late / early:.2f}x")
-    print(f"Batch 1 reads {gb:.1f} GB/s, {gb / most_gb:.0%} of PyTorch's best read, {most_gb:.1f}")
-    print(f"Prefill: {gflop:.0f} GFLOP/s, {gflop / most_gflop:.0%} of its best product, {most_gflop:.0f}")
+def _fastest(entrant: Entrant, workload: Workload) -> Setup:
+    if len(entrant.setups) == 1:
+        return entrant.setups[0]
+    short = replace(workload, requests=workload.requests[: max(workload.clients, 2)])
+    # A short workload is tried twice, since a first run includes warming up.
+    tries = 2 if short.new_tokens < 1000 else 1
+    return min(entrant.setups, key=lambda setup: min(setup.seconds(short) for _ in range(tries)))

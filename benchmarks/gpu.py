@@ -38,7 +38,13 @@ def timed(
 def compare(oracle: Any, device: str, sizes: list[int], rounds: int) -> None:
     engine = load_engine(
         checkpoint_of(oracle),
-        EngineOptions(device, max_running_rows=max(sizes), kv_cache_bytes=2 << 30, prefix_cache_bytes=0),
+        EngineOptions(
+            device,
+            max_running_rows=max(sizes),
+            kv_cache_bytes=2 << 30,
+            prefix_cache_bytes=0,
+            speculation=False,
+        ),
     )
     print(
         f"{engine.kernels.name} kernels, {'with' if engine.graphs else 'no'} CUDA graphs",

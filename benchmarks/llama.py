@@ -1,8 +1,9 @@
-"""llama.cpp as a peer: its weights, its best settings, its server. Its programs must be on PATH."""
+"""llama.cpp as a peer: its weights, its best settings, its server. scripts/install-peers builds it."""
 
 import contextlib
 import json
 import os
+import re
 import subprocess
 import time
 from collections.abc import Iterator
@@ -16,11 +17,16 @@ from benchmarks import machine
 from benchmarks.workloads import Workload
 from gpt2_serve.text.vocabulary import load_vocabulary
 
-SLOT = 256  # tokens: as little as the workloads need
+KINDS = {"F16": 16, "Q8_0": 8}  # and the bits of their weights
 CANDIDATES = (
     ("--flash-attn", "on", "--no-kv-unified"),
     ("--flash-attn", "off", "--no-kv-unified"),
     ("--flash-attn", "on", "--kv-unified"),
+)
+# Its own prompt lookup. The default n-gram, of 12 tokens, is too long for these short texts.
+LOOKUPS = tuple(
+    ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", n, "--spec-ngram-simple-size-m", m)
+    for n, m in (("2", "3"), ("3", "7"))
 )
 NAMES = {"wte": "token_embd", "wpe": "position_embd", "ln_f": "output_norm", "h": "blk"}
 NAMES |= {"ln_1": "attn_norm", "attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output"}
@@ -28,10 +34,10 @@ NAMES |= {"ln_2": "ffn_norm", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}
 
 
 def write_weights(oracle: Any, model: str, folder: Path) -> dict[str, Path]:
-    """Returns the f32 file and the Q8_0 one."""
-    files = {kind: folder / f"{kind}.gguf" for kind in ("f32", "Q8_0")}
+    """Returns a file for each of KINDS."""
+    source, files = folder / "f32.gguf", {kind: folder / f"{kind}.gguf" for kind in KINDS}
     config, bpe = oracle.config, json.loads(load_vocabulary(model).tokenizer.to_str())["model"]
-    writer = gguf.GGUFWriter(files["f32"], "gpt2")
+    writer = gguf.GGUFWriter(source, "gpt2")
     writer.add_block_count(config.n_layer)
     writer.add_context_length(config.n_positions)
     writer.add_embedding_length(config.n_embd)
@@ -55,28 +61,28 @@ def write_weights(oracle: Any, model: str, folder: Path) -> dict[str, Path]:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    subprocess.run(["llama-quantize", files["f32"], files["Q8_0"], "Q8_0"], check=True, capture_output=True)
+    for kind, file in files.items():
+        subprocess.run(["llama-quantize", source, file, kind], check=True, capture_output=True)
     return files
 
 
-def batch_seconds(weights: Path, size: int, flags: tuple[str, ...]) -> float:
-    """The batch workload on its own benchmark, which does not even sample."""
-    sizes = "-npp", "32", "-ntg", "64", "-npl", str(size), "--output-format", "jsonl"
-    command = ["llama-batched-bench", *_common(weights, size, flags), *sizes]
+def batch_seconds(weights: Path, flags: tuple[str, ...], workload: Workload) -> float:
+    """Times a workload's shape on its own benchmark, which does not even sample."""
+    request, batches = workload.requests[0], len(workload.requests) // workload.clients
+    # The first new token comes of the prompt's pass.
+    sizes = "-npp", str(len(request.prompt)), "-ntg", str(request.new_tokens - 1)
+    command = ["llama-batched-bench", *_common(weights, workload, flags), *sizes, "--output-format", "jsonl"]
+    command += ["-npl", ",".join([str(workload.clients)] * batches)]
     output = subprocess.run(command, check=True, capture_output=True, text=True)
-    (line,) = (line for line in (output.stdout + output.stderr).splitlines() if line.startswith("{"))
-    return float(json.loads(line)["t"])
-
-
-def best_flags(weights: Path, size: int) -> tuple[str, ...]:
-    return min(CANDIDATES, key=lambda flags: batch_seconds(weights, size, flags))
+    times = re.findall(r'"t": ([0-9.]+)', output.stdout + output.stderr)
+    return sum(float(times[i]) for i in range(batches))
 
 
 @contextlib.contextmanager
-def server(weights: Path, slots: int, flags: tuple[str, ...]) -> Iterator[str]:
+def server(weights: Path, flags: tuple[str, ...], workload: Workload) -> Iterator[str]:
     """Yields its URL. Prompt caches are off, and so are its default top_k and min_p."""
     port = machine.free_port()
-    command = ["llama-server", *_common(weights, slots, flags), "--parallel", str(slots)]
+    command = ["llama-server", *_common(weights, workload, flags), "--parallel", str(workload.clients)]
     command += ["--host", "127.0.0.1", "--port", str(port), "--offline", "--no-cache-prompt"]
     command += ["--cache-ram", "0", "--samplers", "temperature;top_p"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -91,22 +97,17 @@ def server(weights: Path, slots: int, flags: tuple[str, ...]) -> Iterator[str]:
             process.terminate()
 
 
-def generate(weights: Path, workload: Workload, flags: tuple[str, ...]) -> list[list[int]]:
+def generate(weights: Path, flags: tuple[str, ...], workload: Workload) -> list[list[int]]:
     """A batch workload's tokens, to be checked."""
     body = {"prompt": [request.prompt for request in workload.requests], "temperature": 0, "ignore_eos": True}
     body |= {"n_predict": workload.requests[0].new_tokens, "return_tokens": True}
-    with server(weights, workload.clients, flags) as url:
+    with server(weights, flags, workload) as url:
         replies = httpx.post(f"{url}/completion", json=body, timeout=600, trust_env=False).json()
     return [reply["tokens"] for reply in (replies if isinstance(replies, list) else [replies])]
 
 
-def _common(weights: Path, slots: int, flags: tuple[str, ...]) -> list[str]:
-    return [
-        "--model",
-        str(weights),
-        "--threads",
-        str(os.cpu_count()),
-        "--ctx-size",
-        str(slots * SLOT),
-        *flags,
-    ]
+def _common(weights: Path, workload: Workload, flags: tuple[str, ...]) -> list[str]:
+    """Its context is as small as the workload allows. It comes in multiples of 256 tokens."""
+    longest = max(len(request.prompt) + request.new_tokens for request in workload.requests)
+    context = workload.clients * -(-longest // 256) * 256
+    return ["--model", str(weights), "--threads", str(os.cpu_count()), "--ctx-size", str(context), *flags]

@@ -11,7 +11,8 @@ from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.config import ModelConfig
 
 NEAR_TIE = 0.05  # nats: rounding may swap two tokens this close
-NEAR_TIE_OF = {"int8": 0.2, "Q8_0": 1.0}  # and eight-bit weights these, by the last word of a name
+NEAR_TIE_IN_INT8 = 0.2
+NEAR_TIE_OF_PEERS = 1.0  # with eight-bit weights or bfloat16 arithmetic, which are coarser than `int8`
 LEAST_AGREEMENT = 0.97  # below 1, since text that is tokenized again may split differently
 
 
@@ -28,10 +29,15 @@ def checkpoint_of(oracle: Any) -> Checkpoint:
     )
 
 
+def near_tie_in(precision: str) -> float:
+    return NEAR_TIE_IN_INT8 if precision == "int8" else NEAR_TIE
+
+
 @torch.inference_mode()
-def check(oracle: Any, contender: str, workload: Workload, outputs: list[list[int]]) -> None:
-    """Greedy tokens must be the oracle's first choice; sampled ones in its nucleus, and not all first."""
-    near_tie = NEAR_TIE_OF.get(contender.split()[-1], NEAR_TIE)
+def judge(
+    oracle: Any, workload: Workload, outputs: list[list[int]], near_tie: float
+) -> tuple[list[bool], list[bool]]:
+    """Returns, for each token, whether it is the oracle's first choice, and whether it is in its nucleus."""
     first: list[bool] = []
     in_nucleus: list[bool] = []
     for request, output in zip(workload.requests, outputs, strict=True):
@@ -40,6 +46,14 @@ def check(oracle: Any, contender: str, workload: Workload, outputs: list[list[in
         first += (chosen[:, 0] >= logits.max(dim=1).values - near_tie).tolist()
         likelier = (logits / (workload.temperature or 1)).softmax(dim=1) * (logits > chosen + near_tie)
         in_nucleus += (likelier.sum(dim=1) <= workload.top_p).tolist()
+    return first, in_nucleus
+
+
+def check(
+    oracle: Any, contender: str, workload: Workload, outputs: list[list[int]], near_tie: float = NEAR_TIE
+) -> None:
+    """Greedy tokens must be the oracle's first choice; sampled ones in its nucleus, and not all first."""
+    first, in_nucleus = judge(oracle, workload, outputs, near_tie)
     share_first, share_in_nucleus = sum(first) / len(first), sum(in_nucleus) / len(first)
     if workload.temperature:
         right = share_in_nucleus >= LEAST_AGREEMENT and share_first < 0.9

@@ -1,5 +1,6 @@
-"""Tokens/s of POST /score against a padded transformers loop, and how its time grows with the text."""
+"""Tokens/s of POST /score against the bare engine and transformers, and how its time grows with the text."""
 
+import statistics
 import time
 from typing import Any
 
@@ -8,8 +9,11 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks import machine, workloads
+from benchmarks.contenders import on_cpu, timed
 from benchmarks.oracle import load_oracle
 from benchmarks.servers import running
+from gpt2_serve.engine.engine import Engine
+from gpt2_serve.engine.sequence import Sequence
 
 BATCH = 16
 AGREEMENT = 1e-3
@@ -36,10 +40,32 @@ def score(url: str, texts: list[str]) -> tuple[float, list[dict[str, Any]]]:
     return time.perf_counter() - start, reply.json()["results"]
 
 
+def bare_seconds(engine: Engine, texts: list[list[int]]) -> float:
+    sequences = [Sequence(ids[:-1], 0, score_prompt=True, following=ids[-1:]) for ids in texts]
+    return timed(lambda: engine.run(sequences))
+
+
+def against_the_engine(
+    model: str, precision: str, texts: list[str], ids: list[list[int]], rounds: int
+) -> None:
+    """The server starts anew in each round, so that the engine is timed with no Ray running."""
+    engine, bare, served = on_cpu(model, precision), [], []
+    bare_seconds(engine, ids[:2])
+    for _ in range(rounds):
+        bare.append(bare_seconds(engine, ids))
+        with running(model, precision=precision) as (url, _):
+            score(url, texts[:2])
+            served += [score(url, texts)[0] for _ in range(2)]
+        bare.append(bare_seconds(engine, ids))
+    ours, alone = (sum(len(each) - 1 for each in ids) / statistics.median(times) for times in (served, bare))
+    print(f"{precision}: /score {ours:.0f} tokens/s, the engine {alone:.0f}: {ours / alone:.0%}", flush=True)
+
+
 def main() -> None:
     parser = workloads.parser(__doc__)
-    parser.add_argument("--paragraphs", type=int, default=64)
-    parser.add_argument("--tokens", type=int, default=2048, help="of the shorter long text")
+    parser.add_argument("--paragraphs", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=3, help="against the bare engine; the median counts")
+    parser.add_argument("--tokens", type=int, default=1536, help="of the shorter long text")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokenizer.pad_token = tokenizer.eos_token
@@ -48,6 +74,9 @@ def main() -> None:
     ids = workloads.read_tokens(args.text, args.model, 10 * args.tokens)
     print(f"{args.model} on {machine.describe()}\n")
 
+    marked = tokenizer([tokenizer.bos_token + text for text in paragraphs]).input_ids
+    for precision in ("float16", "int8"):
+        against_the_engine(args.model, precision, paragraphs, marked, args.rounds)
     with running(args.model) as (url, _):
         score(url, paragraphs[:2])
         seconds, results = score(url, paragraphs)

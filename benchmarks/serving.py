@@ -1,11 +1,15 @@
 """Tokens/s over HTTP on loopback: the graph against llama-server, the plain graph, and its own engine."""
 
 import asyncio
+import itertools
 import json
+import math
 import statistics
 import sys
 import time
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,15 +17,17 @@ from typing import Any
 import aiohttp
 
 from benchmarks import llama, workloads
-from benchmarks.contenders import on_cpu, ours
-from benchmarks.engine import timed
-from benchmarks.oracle import check
+from benchmarks.contenders import on_cpu, ours, timed
+from benchmarks.oracle import NEAR_TIE, NEAR_TIE_OF_PEERS, check, near_tie_in
 from benchmarks.servers import memory_gb, running
 from benchmarks.workloads import Request, Workload
 from gpt2_serve.text.vocabulary import load_vocabulary
 
 PLAIN_GRAPH = [sys.executable, "-m", "benchmarks.plain_graph"]
-PAIRS = {"float16": "f32", "int8": "Q8_0"}  # each precision, and llama.cpp's that it is compared with
+PAIRS = {"float16": "F16", "int8": "Q8_0"}  # each precision, and llama.cpp's of the same width
+BARE, LOOKUP = "gpt2-serve float16, bare engine", ", prompt lookup"
+
+Flags = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -75,58 +81,78 @@ async def drive(url: str, workload: Workload, tokenizer: Any) -> Result:
 def compare(
     model: str, oracle: Any, tokens: list[int], weights: dict[str, Path], rounds: int, with_plain: bool
 ) -> dict[str, dict[str, float]]:
-    """Prints and returns each server's tokens/s on each workload. They run one after another."""
-    tokenizer, loads = load_vocabulary(model).tokenizer, (workloads.solo(tokens), workloads.crowd(tokens))
-    results: dict[str, list[Result]] = {}
+    """Prints and returns each server's tokens/s on each workload. In each round they run one at a time."""
+    tokenizer = load_vocabulary(model).tokenizer
+    loads = solo, crowd = workloads.solo(tokens), workloads.crowd(tokens)
+    results: defaultdict[str, defaultdict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
 
-    def measure(name: str, url: str, workload: Workload, rounds: int = rounds) -> None:
+    def run(url: str, workload: Workload) -> Result:
         asyncio.run(drive(url, Workload("warm-up", 2, [Request(tokens[:8], 4)] * 4), tokenizer))
-        found = [asyncio.run(drive(url, workload, tokenizer)) for _ in range(rounds)]
-        result = sorted(found, key=lambda r: r.tokens_per_s)[(rounds - 1) // 2]
-        check(oracle, name, workload, [tokenizer.encode(text).ids for text in result.texts])
-        results.setdefault(name, []).append(result)
-        print(f"{name}, {workload.name}:", *(f"{r.tokens_per_s:.1f}" for r in found), flush=True)
+        return asyncio.run(drive(url, workload, tokenizer))
 
-    bare = ours(on_cpu(model, "float16"))
-    bare_speeds = [
-        w.new_tokens / statistics.median(timed(partial(bare, w)) for _ in range(rounds)) for w in loads
-    ]
-    for precision, kind in PAIRS.items():
-        with running(model, precision=precision) as (url, pid):
-            time.sleep(5)
-            print(
-                "Idle in {}: {:.2f} GB PSS, {:.2f} GB summed RSS".format(precision, *memory_gb(pid)),
-                flush=True,
-            )
-            for workload in loads:
-                measure(f"gpt2-serve {precision}", url, workload)
+    def measure(name: str, url: str, workload: Workload, near_tie: float = NEAR_TIE) -> None:
+        result, found = run(url, workload), results[name][workload.name]
+        if not found:
+            check(oracle, name, workload, [tokenizer.encode(text).ids for text in result.texts], near_tie)
+        found.append(result)
+        print(f"{name}, {workload.name}: {result.tokens_per_s:.1f}", flush=True)
+
+    def best(kind: str, workload: Workload, candidates: Iterable[Flags]) -> Flags:
+        def speed(flags: Flags) -> float:
+            with llama.server(weights[kind], flags, workload) as url:
+                return run(url, replace(workload, requests=workload.requests[:16])).tokens_per_s
+
+        return max(candidates, key=speed)
+
+    rivals: list[tuple[str, str, Workload, Flags]] = []
+    for kind in llama.KINDS:
+        name, flags = f"llama-server {kind}", best(kind, solo, llama.CANDIDATES[:2])
+        rivals.append((name, kind, solo, flags))
+        rivals.append((name, kind, crowd, best(kind, crowd, llama.CANDIDATES)))
+        rivals.append((name + LOOKUP, kind, solo, best(kind, solo, (flags + more for more in llama.LOOKUPS))))
+
+    bare = ours(on_cpu(model, "float16", speculation=True))
+    for _ in range(rounds):
         for workload in loads:
-            flags = llama.best_flags(weights[kind], min(workload.clients, 8))
-            with llama.server(weights[kind], workload.clients, flags) as url:
-                measure(f"llama-server {kind}", url, workload)
+            speed = workload.new_tokens / timed(partial(bare, workload))
+            results[BARE][workload.name].append(Result(speed, math.nan, []))
+        for precision, own_kind in PAIRS.items():
+            with running(model, precision=precision) as (url, pid):
+                time.sleep(5)
+                print("Idle: {:.2f} GB PSS, {:.2f} GB summed RSS".format(*memory_gb(pid)), flush=True)
+                for workload in loads:
+                    measure(f"gpt2-serve {precision}", url, workload, near_tie_in(precision))
+            for name, kind, workload, flags in (rival for rival in rivals if rival[1] == own_kind):
+                with llama.server(weights[kind], flags, workload) as url:
+                    measure(name, url, workload, NEAR_TIE if kind == "F16" else NEAR_TIE_OF_PEERS)
     if with_plain:
         with running(model, PLAIN_GRAPH) as (url, _):
             for workload in loads:
-                measure("the plain graph", url, workload, rounds=1)  # it takes minutes
+                measure("the plain graph", url, workload)  # once: it takes minutes
+    return _report(results, [workload.name for workload in loads])
 
-    print("\n| Tokens/s (median first token) | solo | crowd |\n|---|---|---|")
+
+def _report(
+    results: Mapping[str, Mapping[str, list[Result]]], loads: list[str]
+) -> dict[str, dict[str, float]]:
+    speeds: dict[str, dict[str, float]] = {load: {} for load in loads}
+    print(f"\n| Tokens/s (median first token) | {' | '.join(loads)} |\n|---|---|---|")
     for name, row in results.items():
-        print(
-            f"| {name} | " + " | ".join(f"{r.tokens_per_s:.1f} ({r.first_token_s:.2f} s)" for r in row) + " |"
-        )
-    print("| the bare engine, float16 | {:.1f} | {:.1f} |".format(*bare_speeds))
-    speeds = {name: [result.tokens_per_s for result in row] for name, row in results.items()}
-    rivals = [(precision, f"llama-server {kind}") for precision, kind in PAIRS.items()]
-    for precision, rival in [
-        *rivals,
-        ("float16", "the bare engine"),
-        *[("float16", "the plain graph")] * with_plain,
-    ]:
-        pairs = zip(speeds[f"gpt2-serve {precision}"], speeds.get(rival, bare_speeds), strict=True)
-        print(f"| {precision} against {rival} | " + " | ".join(f"{a / b:.2f}x" for a, b in pairs) + " |")
-    return {
-        f"{w.name}, over HTTP": {name: row[i] for name, row in speeds.items()} for i, w in enumerate(loads)
-    }
+        cells = dict.fromkeys(loads, "")
+        for load, found in row.items():
+            speeds[load][name] = statistics.median(result.tokens_per_s for result in found)
+            wait = statistics.median(result.first_token_s for result in found)
+            cells[load] = f"{speeds[load][name]:.0f}" + ("" if name == BARE else f" ({wait:.2f} s)")
+        print(f"| {name} | {' | '.join(cells.values())} |")
+    print("\n| Workload | Ours | Against | Ratio |\n|---|---|---|---|")
+    for precision, own_kind in PAIRS.items():
+        wide = [f"llama-server {kind}" for kind, bits in llama.KINDS.items() if bits >= llama.KINDS[own_kind]]
+        fields = [wide, [name + LOOKUP for name in wide], [BARE] * (precision == "float16")]
+        for (load, speed), names in itertools.product(speeds.items(), fields):
+            if rival := max(speed.keys() & names, key=speed.__getitem__, default=None):
+                ratio = speed[f"gpt2-serve {precision}"] / speed[rival]
+                print(f"| {load} | gpt2-serve {precision} | {rival} | {ratio:.2f}x |", flush=True)
+    return {f"{load}, over HTTP": speed for load, speed in speeds.items()}
 
 
 def prefix(model: str, tokens: list[int]) -> None:

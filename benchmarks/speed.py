@@ -5,10 +5,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import engine, llama, machine, serving, workloads
+from benchmarks import ceilings, engine, llama, machine, peers, serving, speculation, workloads
 from benchmarks.oracle import load_oracle
 
-PARTS = ("engine", "profile", "http", "plain", "prefix")
+PARTS = ("engine", "profile", "speculation", "http", "prefix")
 
 
 def draw(speeds: dict[str, dict[str, float]], title: str, path: Path) -> None:
@@ -30,8 +30,9 @@ def draw(speeds: dict[str, dict[str, float]], title: str, path: Path) -> None:
 def main() -> None:
     parser = workloads.parser(__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="the median counts")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="plain adds a peer to http")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32], help="sizes, for the engine")
+    parser.add_argument("--plain", action="store_true", help="adds @serve.batch around transformers to http")
     parser.add_argument("--chart", type=Path, help="where to write it, as PNG or SVG")
     args = parser.parse_args()
     tokens, oracle = workloads.read_tokens(args.text, args.model, 20_000), load_oracle(args.model)
@@ -43,11 +44,14 @@ def main() -> None:
             llama.write_weights(oracle, args.model, Path(folder)) if {"engine", "http"} & {*args.only} else {}
         )
         if "engine" in args.only:
-            speeds |= engine.compare(args.model, oracle, tokens, weights["f32"], args.rounds, args.batches)
+            with peers.running(oracle, args.model, weights, Path(folder)) as others:
+                speeds |= engine.compare(args.model, oracle, tokens, others, args.rounds, args.batches)
         if "profile" in args.only:
-            engine.profile(args.model, tokens)
+            ceilings.report(args.model, tokens)
+        if "speculation" in args.only:
+            speculation.compare(args.model, tokens, args.rounds)
         if "http" in args.only:
-            speeds |= serving.compare(args.model, oracle, tokens, weights, args.rounds, "plain" in args.only)
+            speeds |= serving.compare(args.model, oracle, tokens, weights, args.rounds, args.plain)
     if "prefix" in args.only:
         serving.prefix(args.model, tokens)
     if args.chart:

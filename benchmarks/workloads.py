@@ -21,10 +21,16 @@ class Workload:
     requests: list[Request]
     temperature: float = 0.0
     top_p: float = 1.0
+    counts_prompts: bool = False
 
     @property
     def new_tokens(self) -> int:
         return sum(request.new_tokens for request in self.requests)
+
+    @property
+    def counted_tokens(self) -> int:
+        """The tokens that its speed is given in."""
+        return sum(len(r.prompt) for r in self.requests) if self.counts_prompts else self.new_tokens
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -44,6 +50,10 @@ def read_tokens(path: Path, model: str, count: int) -> list[int]:
 
 def batch(tokens: list[int], size: int) -> Workload:
     return Workload(f"batch {size}", size, _passages(tokens, [(32, 64)] * size))
+
+
+def prefill(tokens: list[int]) -> Workload:
+    return Workload("prefill", 2, _passages(tokens, [(512, 1)] * 2), counts_prompts=True)
 
 
 def solo(tokens: list[int]) -> Workload:

@@ -1,0 +1,35 @@
+"""How near the engine is to the machine's ceilings."""
+
+import statistics
+
+from benchmarks import machine
+from benchmarks.contenders import on_cpu, timed
+from gpt2_serve.engine.engine import Engine
+from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.messages import Sampling
+
+
+def decode_seconds(engine: Engine, prompt: list[int]) -> float:
+    """The median of the steps that follow a prompt."""
+    engine.add([sequence := Sequence(prompt, 20, Sampling(temperature=0))])
+    while not sequence.num_generated:
+        engine.step()
+    return statistics.median(timed(engine.step) for _ in range(19))
+
+
+def report(model: str, tokens: list[int]) -> None:
+    engine = on_cpu(model, "float16")
+    config = engine.model.config
+    body = config.n_layer * config.n_embd * (4 * config.n_embd + 2 * config.inner_dim)
+    early, late = (min(decode_seconds(engine, tokens[:count]) for _ in range(3)) for count in (22, 990))
+    prefill = min(timed(lambda: engine.run([Sequence(tokens[:256], 1)])) for _ in range(5))
+    # Of the last layer, a prompt needs only the queries, keys and values.
+    multiplied = body - body // config.n_layer + 3 * config.n_embd**2
+    gb, gflop = (
+        2 * (body + config.n_embd * config.vocab_size) / early / 1e9,
+        2 * 256 * multiplied / prefill / 1e9,
+    )
+    most_gb, most_gflop = machine.read_gb_per_s(), machine.gflop_per_s()
+    print(f"Position 32: {1000 * early:.1f} ms; 1,000: {1000 * late:.1f} ms; {late / early:.2f}x")
+    print(f"Batch 1 reads {gb:.1f} GB/s, {gb / most_gb:.0%} of PyTorch's best read, {most_gb:.1f}")
+    print(f"Prefill: {gflop:.0f} GFLOP/s, {gflop / most_gflop:.0%} of its best product, {most_gflop:.0f}")

@@ -1,0 +1,56 @@
+"""What speculation gains or costs on each workload.
+
+Two engines, one with it and one without, take turns step by step, so the machine's drift falls on both alike.
+"""
+
+import time
+from dataclasses import replace
+
+from benchmarks import workloads
+from benchmarks.contenders import on_cpu, steps
+from benchmarks.workloads import Workload
+from gpt2_serve.engine.engine import Counters, Engine
+
+
+def race(engines: list[Engine], workload: Workload) -> list[float]:
+    """Returns each engine's seconds. The one that is behind takes the next step."""
+    running = {engine: steps(engine, workload) for engine in engines}
+    seconds, texts = dict.fromkeys(engines, 0.0), {}
+    for engine in engines:
+        engine.counters = Counters()
+    while running:
+        engine = min(running, key=lambda engine: engine.counters.tokens)
+        start = time.perf_counter()
+        sequences = next(running[engine], None)
+        seconds[engine] += time.perf_counter() - start
+        if sequences is None:
+            del running[engine]
+        else:
+            texts[engine] = [sequence.tokens for sequence in sequences]
+    if texts[engines[0]] != texts[engines[1]]:
+        raise SystemExit(f"speculation changed the text of {workload.name}")
+    return list(seconds.values())
+
+
+def compare(model: str, tokens: list[int], rounds: int) -> None:
+    solo, four = workloads.solo(tokens), workloads.batch(tokens, 4)
+    loads = [
+        solo,
+        replace(solo, name="solo, sampled as the crowd is", temperature=0.8, top_p=0.95),
+        replace(solo, name="solo, at temperature 1.5", temperature=1.5),
+        four,
+        replace(four, name="batch 4, sampled as the crowd is", temperature=0.8, top_p=0.95),
+        workloads.batch(tokens, 8),
+        workloads.batch(tokens, 32),
+        workloads.crowd(tokens),
+    ]
+    print("\n| Speculation | Precision | Speed with it | Drafted | Accepted |\n|---|---|---|---|---|")
+    for precision in ("float16", "int8"):
+        engines = [on_cpu(model, precision, speculation) for speculation in (False, True)]
+        race(engines, workloads.batch(tokens, 32))  # touches the cache's memory
+        for workload in loads:
+            found = [race(engines, workload) for _ in range(rounds if workload.new_tokens < 1000 else 1)]
+            without, with_it = map(sum, zip(*found, strict=True))
+            counters = engines[1].counters
+            cells = workload.name, precision, f"{without / with_it:.2f}x", counters.drafted, counters.accepted
+            print(f"| {' | '.join(map(str, cells))} |", flush=True)
