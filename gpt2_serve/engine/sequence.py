@@ -83,5 +83,5 @@ class Sequence:
     def stop_at(self, length: int) -> None:
         """Ends the sequence with its first `length` tokens."""
         del self.tokens[length:]
-        self.num_computed = min(self.num_computed, length)
+        self.num_computed = min(self.num_computed, length - 1)
         self.finish_reason = "stop"

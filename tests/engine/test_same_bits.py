@@ -190,6 +190,22 @@ def test_speculation_changes_no_bit(samplings, seed, informed, precision, **opti
     assert results(Informed(answers, seed) if informed else Speculator(FREE_ROWS)) == expected
 
 
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("shape", range(len(SHAPES)))
+def test_prompts_that_are_not_scored_have_the_same_bits_together(shape, threads):
+    """Their last layer runs on a few rows, gathered from rows whose width is no whole number of vectors."""
+    model = model_of(shape, "float16")
+
+    def results(seeds, threads):
+        model.kernels.program.team = Team(threads)
+        sequences = [Sequence(random_ids(7, seed), 2, seed=seed, logprobs=203) for seed in seeds]
+        build_engine(model, EngineOptions()).run(sequences)
+        return [(sequence.tokens, sequence.scores) for sequence in sequences]
+
+    alone = [results([seed], 1)[0] for seed in range(30)]
+    assert all(results(range(30), threads) == alone for _ in range(10))
+
+
 @pytest.mark.parametrize("outputs", [[], [0], [39], [3, 17, 18, 39]], ids=str)
 @pytest.mark.parametrize("precision", ["float16", "int8"])
 def test_the_last_layer_finishes_only_the_rows_that_are_read(precision, outputs):

@@ -24,7 +24,7 @@ assert BLOCK_SIZE == LANES
 
 
 def scores_span(context: int) -> int:
-    """Between rows of scores, which would evict each other if they were 4 KiB apart."""
+    """Returns the stride between rows of scores, which would evict each other if they were 4 KiB apart."""
     return padded_width(context) + LANES
 
 
@@ -69,8 +69,9 @@ def _run_task(arguments: Any, task: int, writing: bool, all_keys: Any, all_value
                 key = at(queries, r * stride + heads * d)
                 _write(key, at(key, heads * d), d, d_padded, keys, values, table, position + r)
         else:
-            span, scale, scratch, scratch_stride, out = unpack(at(arguments, 7), 5)
-            tile = rows, position, (queries, stride), (at(floats(out), (first * heads + head) * d), heads * d)
+            span, scale, scratch, scratch_stride, out, out_stride = unpack(at(arguments, 7), 6)
+            result = at(floats(out), first * out_stride + head * d), out_stride
+            tile = rows, position, (queries, stride), result
             sizes, upcoming = (d, d_padded, span), _four(next_keys, next_table, 0, table_width)
             memory = at(floats(scratch), task * scratch_stride)
             _attend(tile, sizes, floats(scale)[0], keys, values, table, upcoming, memory)

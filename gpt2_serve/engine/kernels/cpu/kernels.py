@@ -104,9 +104,9 @@ class CpuKernels:
             inputs = splits, qkv.address, qkv.width
             program.add(team.WRITE_CACHE, heads * splits, *shared, self._step.address, *inputs)
             attending = self._step.address if outputs is None else self._step_with_only(outputs)
-            out = program.buffer(qkv.rows, heads * d)
+            out = program.buffer(qkv.rows, padded_width(heads * d))
             scratch = program.buffer(heads * splits, attention.scratch_width(span, padded_width(d)))
-            rest = span, scaling, scratch.address, scratch.width, out.address
+            rest = span, scaling, scratch.address, scratch.width, out.address, out.width
             program.add(team.ATTENTION, heads * splits, *shared, attending, *inputs, *rest)
             return out
 

@@ -22,7 +22,7 @@ from gpt2_serve.engine.kernels.cpu.memory import (
     stack_floats,
     unpack,
 )
-from gpt2_serve.engine.kernels.cpu.microkernel import FLOAT_SLAB, GROUP, INTEGER_SLAB, MAX_ROWS
+from gpt2_serve.engine.kernels.cpu.microkernel import FLOAT_SLAB, GROUP, INTEGER_SLAB, MAX_ROWS, RUN
 from gpt2_serve.engine.kernels.cpu.tile import packed_tile
 from gpt2_serve.engine.kernels.cpu.vector import fma, load, splat, store
 
@@ -88,8 +88,9 @@ def _multiply(rows: int, depth: int, inputs: Any, weights: Any, start: Any, sums
     """Fills `sums` [rows, PANEL], unless another thread finishes the task meanwhile."""
     (x, x_stride), (w, scales, slab) = inputs, weights
     tiles = -(-rows // MAX_ROWS)
-    # Each tile prefetches its share of the next slab, so that memory is never idle. A slab is 128 steps.
-    share = -(-(slab // FLOAT_SLAB * LANES) // tiles)
+    # Each tile prefetches its share of the next slab, so that memory is never idle. The slab is
+    # fetched as four streams, which each move on by `share` at every one of a tile's 128 steps.
+    share = -(-(slab * LANES) // (RUN * tiles))
     for k in range(0, depth, slab):
         if atomic_read(state) == FINISHED:
             return

@@ -21,6 +21,7 @@ def embed(arguments: Any, row: int) -> None:
 
 @compiled
 def take(arguments: Any, row: int) -> None:
+    """Copies one row. The stride must be whole vectors."""
     x, rows, stride, out = unpack(arguments, 4)
     source = at(floats(x), ints(rows)[row] * stride)
     for i in range(0, stride, LANES):

@@ -44,8 +44,8 @@ from gpt2_serve.engine.kernels.cpu.memory import (
 (
     EMBED, TAKE, LAYER_NORM, ADD_SHIFT, QUANTIZE, LINEAR, WRITE_CACHE, ATTENTION, SAMPLE, LOGPROBS, DETAILS,
 ) = range(11)  # fmt: skip
-HEADER = 4  # an operation is its kind, its tasks, its share's counters, its number of arguments, and those
-LINE = CACHE_LINE // 4  # counters
+HEADER = 4  # before an operation's arguments: its kind, tasks, counters per thread, and number of arguments
+LINE = CACHE_LINE // 4  # counters in a cache line
 GRACE_NS = 15_000  # a task is overdue when none has ended for this much longer than one usually takes
 SPIN_NS = 250_000  # after that long a waiting thread sleeps, so that its core can run the one it waits for
 
