@@ -73,9 +73,12 @@ def batch_seconds(weights: Path, flags: tuple[str, ...], workload: Workload) -> 
     sizes = "-npp", str(len(request.prompt)), "-ntg", str(request.new_tokens - 1)
     command = ["llama-batched-bench", *_common(weights, workload, flags), *sizes, "--output-format", "jsonl"]
     command += ["-npl", ",".join([str(workload.clients)] * batches)]
-    output = subprocess.run(command, check=True, capture_output=True, text=True)
-    times = re.findall(r'"t": ([0-9.]+)', output.stdout + output.stderr)
-    return sum(float(times[i]) for i in range(batches))
+    for _ in range(5):  # it sometimes exits before its last line is written
+        output = subprocess.run(command, check=True, capture_output=True, text=True)
+        times = re.findall(r'"t": ([0-9.]+)', output.stdout + output.stderr)
+        if len(times) == batches:
+            return sum(map(float, times))
+    raise SystemExit(f"llama-batched-bench gave no time for {workload.name}: {output.stderr}")
 
 
 @contextlib.contextmanager
