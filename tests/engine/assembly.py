@@ -22,7 +22,7 @@ PROCESSORS = [
     Processor("alderlake", Target.x86(["+avx2", "+avxvnni"])),
     Processor("skylake-avx512", Target.x86(AVX512)),
     Processor("sapphirerapids", Target.x86([*AVX512, "+avx512vnni"])),
-    Processor("znver4", Target.x86([*AVX512, "+avx512vnni"])),
+    Processor("znver4", Target.x86([*AVX512, "+avx512vnni", "+sse4a"])),
     Processor("generic", Target.aarch64(dot_product=False)),
     Processor("neoverse-n1", Target.aarch64(dot_product=True)),
     Processor("apple-m1", Target.aarch64(dot_product=True)),

@@ -19,7 +19,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from gpt2_serve.engine.kernels.cpu.arrays import PANEL
+from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL
 from gpt2_serve.engine.kernels.cpu.host import LANES
 from gpt2_serve.engine.kernels.cpu.target import Target
 
@@ -32,6 +32,8 @@ FLOAT_SLAB, INTEGER_SLAB = RUN, 4 * GROUP
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOAT, POINTER = ir.FloatType(), I8.as_pointer()
 STRIPS = PANEL // LANES
+NON_TEMPORAL, TO_L2, TO_L1 = 0, 2, 3  # LLVM's localities of a prefetch
+NON_TEMPORAL_DISTANCE = 6144  # bytes
 _X86_MULTIPLY_PAIRS = {
     128: "llvm.x86.sse2.pmadd.wd",
     256: "llvm.x86.avx2.pmadd.wd",
@@ -143,16 +145,8 @@ class _Pass(ABC):
 
     def emit_step(self, step: Any, weights: dict[int, Any], scalar: ir.Type) -> None:
         """Multiplies the weights by one `scalar` of each row, and adds the products to the sums."""
-        builder, given = self.builder, self.given
-        for strip in (c // LANES for c in self.columns if c % LANES == 0):
-            if self.weights.packed:  # in four streams, which memory serves faster than one
-                offset = strip * self.weights.slab_bytes // STRIPS
-                ahead = self.at(given["ahead"], given["ahead_stride"], step, offset)
-            else:
-                ahead = self.at(given[f"ahead{strip}"], LANES * self.weights.itemsize, step)
-            # A slab goes to the second-level cache, since the first holds the one in use. It cannot fault.
-            locality = I32(2 if self.weights.packed else 3)
-            self.call("llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), locality, I32(1))
+        builder = self.builder
+        self.emit_prefetches(step)
         for r in range(self.rows):
             value = builder.load(builder.gep(builder.bitcast(self.inputs[r], scalar.as_pointer()), [step]))
             first = builder.insert_element(ir.VectorType(scalar, self.target.lanes)(None), value, I32(0))
@@ -160,6 +154,21 @@ class _Pass(ABC):
             for c in self.columns:
                 slot = self.sums[r, c]
                 builder.store(self.pinned(self.multiply_add(x, weights[c], builder.load(slot))), slot)
+
+    def emit_prefetches(self, step: Any) -> None:
+        """A prefetch cannot fault, so it may point past an array."""
+        given, size = self.given, self.weights.itemsize
+        strips = [column // LANES for column in self.columns if column % LANES == 0]
+        if not self.weights.packed:
+            level, places = TO_L1, [self.at(given[f"ahead{i}"], LANES * size, step) for i in strips]
+        elif self.rows == 1 and size > 1 and self.target.non_temporal:
+            lines = range(NON_TEMPORAL_DISTANCE, NON_TEMPORAL_DISTANCE + PANEL * size, CACHE_LINE)
+            level, places = NON_TEMPORAL, [self.at(given["w"], PANEL * size, step, line) for line in lines]
+        else:  # in four streams, which memory serves faster than one. L1 holds the slab that is in use
+            offsets = (i * self.weights.slab_bytes // STRIPS for i in strips)
+            level, places = TO_L2, [self.at(given["ahead"], given["ahead_stride"], step, o) for o in offsets]
+        for place in places:
+            self.call("llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(level), I32(1))
 
     def pinned(self, value: Any) -> Any:
         """Passes a value through an empty assembly statement, which LLVM can neither move nor see through.
