@@ -23,6 +23,7 @@ PROCESSORS = [
     Processor("skylake-avx512", Target.x86(AVX512)),
     Processor("sapphirerapids", Target.x86([*AVX512, "+avx512vnni"])),
     Processor("znver4", Target.x86([*AVX512, "+avx512vnni", "+sse4a"])),
+    Processor("znver5", Target.x86([*AVX512, "+avx512vnni", "+sse4a", "+avx512vp2intersect"])),
     Processor("generic", Target.aarch64(dot_product=False)),
     Processor("neoverse-n1", Target.aarch64(dot_product=True)),
     Processor("apple-m1", Target.aarch64(dot_product=True)),

@@ -157,16 +157,19 @@ class _Pass(ABC):
 
     def emit_prefetches(self, step: Any) -> None:
         """A prefetch cannot fault, so it may point past an array."""
-        given, size = self.given, self.weights.itemsize
+        given, size, bypass = self.given, self.weights.itemsize, self.target.non_temporal
+        short = {"none": False, "one float row": self.rows == 1 and size > 1, "all": self.rows <= 3}[bypass]
         strips = [column // LANES for column in self.columns if column % LANES == 0]
         if not self.weights.packed:
             level, places = TO_L1, [self.at(given[f"ahead{i}"], LANES * size, step) for i in strips]
-        elif self.rows == 1 and size > 1 and self.target.non_temporal:
-            lines = range(NON_TEMPORAL_DISTANCE, NON_TEMPORAL_DISTANCE + PANEL * size, CACHE_LINE)
-            level, places = NON_TEMPORAL, [self.at(given["w"], PANEL * size, step, line) for line in lines]
+        elif short:  # it is usually the only tile to read these weights, so it fetches them as it goes
+            stride = PANEL * (self.target.terms_per_step if size == 1 else size)
+            lines = range(NON_TEMPORAL_DISTANCE, NON_TEMPORAL_DISTANCE + stride, CACHE_LINE)
+            level, places = NON_TEMPORAL, [self.at(given["w"], stride, step, line) for line in lines]
         else:  # in four streams, which memory serves faster than one. L1 holds the slab that is in use
             offsets = (i * self.weights.slab_bytes // STRIPS for i in strips)
-            level, places = TO_L2, [self.at(given["ahead"], given["ahead_stride"], step, o) for o in offsets]
+            places = [self.at(given["ahead"], given["ahead_stride"], step, offset) for offset in offsets]
+            level = NON_TEMPORAL if bypass == "all" else TO_L2
         for place in places:
             self.call("llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(level), I32(1))
 

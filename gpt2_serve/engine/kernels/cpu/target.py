@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -10,14 +11,17 @@ class Target:
     lanes: int  # float32 values in one register
     registers: int
     dot_product: bool  # one instruction multiplies integers and accumulates them: vpdpwssd, or sdot
-    # Weights that are read once should bypass the outer caches. That helps on Zen 4; others are unmeasured.
-    non_temporal: bool = False
+    # For which tiles weights bypass the outer caches. It is measured on Zen 4 and Zen 5, and off elsewhere.
+    non_temporal: Literal["none", "one float row", "all"] = "none"
 
     @classmethod
     def x86(cls, features: Collection[str]) -> "Target":
         """Takes LLVM's names for the features, such as "+avx2"."""
         if "+avx512bw" in features:
-            return cls(False, 16, 32, "+avx512vnni" in features, non_temporal="+sse4a" in features)
+            if "+sse4a" in features:  # which only AMD has
+                zen5 = "+avx512vp2intersect" in features
+                return cls(False, 16, 32, "+avx512vnni" in features, "all" if zen5 else "one float row")
+            return cls(False, 16, 32, "+avx512vnni" in features)
         return cls(False, 8 if "+avx2" in features else 4, 16, "+avxvnni" in features)
 
     @classmethod
