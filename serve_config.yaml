@@ -7,12 +7,9 @@ http_options:
 
 controller_options:
   runtime_env:
-    env_vars:
-      # Lets the proxy close the connection of a reader that stalls.
+    env_vars: # gpt2_serve/cluster/ray_compat.py gives the reasons
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.proxy.middleware
-      # At its default of 0.1, the controller takes a twentieth of a core from the generator.
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
-      # The proxy talks to the ingress as replicas talk to each other, which halves its cost per message.
       RAY_SERVE_PROXY_USE_GRPC: "1"
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
       RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "2147483647"
@@ -23,7 +20,7 @@ applications:
     import_path: deployments.app:build
 
     # The settings: docs/settings.md lists them all. GPT2_SERVE_<NAME> in the environment wins over these.
-    # The builder sizes the Ingress, Tokenizer, Generator and Cache deployments for the cluster that it finds.
+    # The builder sizes each deployment for the cluster that it finds.
     args:
       model: openai-community/gpt2
       device: auto

@@ -6,7 +6,7 @@ import os
 import signal
 from typing import Any
 
-from deployments.private_home import isolate
+from gpt2_serve.cluster.private_home import isolate
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     isolate()
     from ray import serve
 
-    from deployments.local import local_cluster
+    from gpt2_serve.cluster.local import local_cluster
 
     @serve.deployment(ray_actor_options={"num_cpus": os.cpu_count()}, max_ongoing_requests=64)
     class Plain:

@@ -19,7 +19,7 @@ import psutil
 from benchmarks import machine, workloads
 from benchmarks.servers import running
 from benchmarks.serving import send
-from gpt2_serve.api.queue.models import CPU_ROWS
+from gpt2_serve.api.queue.executors import CPU_ROWS
 from gpt2_serve.text.vocabulary import load_vocabulary
 
 Body = dict[str, Any]

@@ -18,8 +18,8 @@ import psutil
 
 from benchmarks import machine
 from benchmarks.soak_requests import MALFORMED, Case, abandon, send, valid_cases
-from deployments.private_home import isolate
 from gpt2_serve.cli.serve_config import our_application, read_serve_config
+from gpt2_serve.cluster.private_home import isolate
 
 LOADS = (1, 2, 4, 4, 2)  # times capacity, for a fifth of the requests each
 VICTIMS = ("Generator", "Tokenizer", "Cache", "Generator")  # one in each of the first four fifths
@@ -150,7 +150,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_DATA_HOME"] = folder
         isolate()
-        from deployments import local
+        from gpt2_serve.cluster import local
 
         save_small_model(folder)
         config = read_serve_config(None, None, port)

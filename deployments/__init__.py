@@ -1,1 +1,1 @@
-"""The Ray Serve graph, and the only code that imports Ray. `deployments.app:build` binds it."""
+"""The Ray Serve graph: thin deployments that wrap `gpt2_serve.services`. `app.build` binds them."""

@@ -1,21 +1,23 @@
 """Binds the graph: Ingress -> Tokenizer, Generator, Cache, Embedder, Pipeline, Jobs."""
 
 import logging
-import os
 from typing import Any
 
 import ray
 from ray import serve
 
 from deployments.cache import Cache
-from deployments.embedder import bind_embedder
+from deployments.embedder import Embedder
 from deployments.generator import Batching, Generator
 from deployments.ingress import Ingress
 from deployments.jobs import bind_jobs
-from deployments.options import DRAIN_S, QUIET, reserving, scaling
-from deployments.pipeline import bind_pipeline
-from deployments.placement import Placement, place_generator
+from deployments.pipeline import Pipeline
 from deployments.tokenizer import Tokenizer
+from gpt2_serve.cluster.on_demand import from_zero
+from gpt2_serve.cluster.options import DRAIN_S, QUIET, reserving, scaling
+from gpt2_serve.cluster.placement import Placement, place_generator
+from gpt2_serve.cluster.ray_compat import SEE_ALL_GPUS, on_kuberay
+from gpt2_serve.flows.forward import task_of
 from gpt2_serve.settings import Settings, environment_warnings, load_settings
 
 logger = logging.getLogger("ray.serve")
@@ -54,24 +56,25 @@ def build(args: dict[str, Any]) -> serve.Application:
         autoscaling_config=scaling(settings.workers, max(settings.workers, light_replicas), target=128),
         graceful_shutdown_timeout_s=DRAIN_S,
     )
-    # KubeRay sets this in every pod. Its workers may join after the graph is built.
-    can_grow = "RAY_CLUSTER_NAME" in os.environ
+    can_grow = on_kuberay()
     backends = {
         "tokenizer": tokenizer.bind(settings),
         "generator": _generator(settings, place_generator(settings, nodes, can_grow), in_flight).bind(
             settings
         ),
         "cache": cache.bind(settings),
-        "embedder": bind_embedder(settings, light_replicas),
+        "embedder": from_zero(Embedder, settings, light_replicas, "gpus_per_embedder"),
     }
     jobs = bind_jobs(settings, backends, several_nodes=can_grow or len(nodes) > 1)
-    return ingress.bind(settings, backends, bind_pipeline(settings, light_replicas), jobs)
+    task_of(settings)  # a task that cannot be run stops the start
+    pipeline = from_zero(Pipeline, settings, light_replicas, "gpus_per_pipeline")
+    return ingress.bind(settings, backends, pipeline, jobs)
 
 
 def _generator(settings: Settings, placement: Placement, in_flight: int) -> serve.Deployment:
     options = reserving(placement.num_cpus, placement.num_gpus)
     if placement.on_gpu and not placement.num_gpus:
-        options["runtime_env"]["env_vars"]["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+        options["runtime_env"]["env_vars"] |= SEE_ALL_GPUS
     return serve.deployment(
         Generator,
         logging_config=QUIET,

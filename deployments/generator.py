@@ -1,25 +1,31 @@
-"""The Generator deployment: `@serve.batch` gathers arrivals, and hands them to the engine together."""
+"""The Generator deployment: the generator service, with `@serve.batch` grouping admissions.
+
+The engine does the model's batching, step by step. `@serve.batch` only lets requests that arrive together
+start in the same step.
+"""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import asdict
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 import ray
+from more_itertools import constrained_batches
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ray import serve
 
-from deployments.metrics import GeneratorMetrics
-from gpt2_serve.errors import ReplicaBroken, ServeError, StartupError
+from gpt2_serve.cluster.calls import returning_errors
+from gpt2_serve.cluster.metrics import GeneratorMetrics
+from gpt2_serve.errors import ServeError, StartupError
 from gpt2_serve.messages import Chunk, Generation, ModelInfo, Scored, Scoring, Update
 from gpt2_serve.settings import Settings
 
 if TYPE_CHECKING:
-    from gpt2_serve.worker.stream import Stream
+    from gpt2_serve.services.generator.stream import Stream
 
 logger = logging.getLogger("ray.serve")
 
-MESSAGE_LOGPROBS = 2048
+MESSAGE_LOGPROBS = 2048  # pickling holds the event loop, so more go in several messages
 
 
 class Batching(BaseModel):
@@ -31,20 +37,15 @@ class Batching(BaseModel):
     batch_wait_timeout_s: float = Field(default=0.002, ge=0, le=60)  # how long the first waits for others
 
 
-def _messages(chunks: list[Chunk]) -> Iterator[tuple[Chunk, ...]]:
-    """Pickling holds the event loop, so many log-probabilities go in several."""
-    start = size = 0
-    for end, chunk in enumerate(chunks, 1):
-        size += len(chunk.logprobs)
-        if size >= MESSAGE_LOGPROBS or end == len(chunks):
-            yield tuple(chunks[start:end])
-            start, size = end, 0
+def _num_logprobs(chunk: Chunk) -> int:
+    return len(chunk.logprobs)
 
 
 class Generator:
     def __init__(self, settings: Settings) -> None:
-        # The builder and the ingress import this module too, and must stay free of torch.
-        from gpt2_serve.worker.worker import Worker
+        # The builder and the ingress import this module too, and must stay free of the engine.
+        from gpt2_serve.services.generator import generator
+        from gpt2_serve.services.generator.engine_thread import EngineThread
 
         reserved = ray.get_runtime_context().get_assigned_resources()
         # Ray gives a replica one thread unless told otherwise. Beside a GPU, the engine counts the cores.
@@ -52,10 +53,12 @@ class Generator:
             settings = settings.model_copy(update={"threads": int(reserved["CPU"])})
         if reserved.get("GPU"):  # which ray_actor_options may have changed
             settings = settings.model_copy(update={"gpus_per_replica": min(reserved["GPU"], 1)})
-        self._worker = Worker(settings)
+        thread = EngineThread(settings)
+        self._metrics = GeneratorMetrics(thread)
+        self._service = generator.Generator(thread, self._run_batch, self._metrics.finished)
         self._threads = settings.threads
         self._batching = Batching()
-        info = self._worker.info
+        info = thread.info
         logger.info(
             f"Serving {settings.model} on {info.device}, with {info.kernels} kernels in {info.precision}"
         )
@@ -63,7 +66,6 @@ class Generator:
             logger.warning("Ray found a GPU that PyTorch cannot use: check its build, and the driver")
         for warning in info.warnings:
             logger.warning(warning)
-        self._metrics = GeneratorMetrics(self._worker)
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         try:
@@ -73,67 +75,53 @@ class Generator:
             raise StartupError(
                 f"invalid user_config {'.'.join(map(str, first['loc']))}: {first['msg']}"
             ) from None
-        self._admit.set_max_batch_size(batching.max_batch_size)  # type: ignore[attr-defined]
-        self._admit.set_batch_wait_timeout_s(batching.batch_wait_timeout_s)  # type: ignore[attr-defined]
+        self._run_batch.set_max_batch_size(batching.max_batch_size)  # type: ignore[attr-defined]
+        self._run_batch.set_batch_wait_timeout_s(batching.batch_wait_timeout_s)  # type: ignore[attr-defined]
 
     @serve.batch(**Batching().model_dump())
-    async def _admit(self, streams: list["Stream"]) -> list["Stream"]:
-        """Returns without waiting for text, so the next arrivals can join the running batch at once."""
-        self._worker.admit(streams)
+    async def _run_batch(self, streams: list["Stream"]) -> list["Stream"]:
+        self._service.run_batch(streams)
         return streams
 
-    # Errors are returned, not raised: Ray would log a refusal as a crash, with its traceback.
     async def stream(
         self, generation: Generation, incremental: bool = True
     ) -> AsyncIterator[Update | ServeError]:
-        stream = self._worker.open(generation, incremental)
         try:
-            await self._admit(stream)
-            async for chunks in stream.read():
-                for part in _messages(chunks):
-                    yield Update(self._worker.info.fingerprint, part, stream.cached_tokens)
-            if not generation.background and not generation.delivered:
-                self._metrics.finished(stream)
+            async with aclosing(self._service.generate(generation, incremental)) as updates:
+                async for update in updates:
+                    for chunks in constrained_batches(
+                        update.chunks, MESSAGE_LOGPROBS, get_len=_num_logprobs, strict=False
+                    ):
+                        yield Update(update.fingerprint, chunks, update.cached_tokens)
         except ServeError as error:
-            yield error
-        finally:
-            self._worker.close(stream)
+            yield error  # as `returning_errors` does
 
     async def complete(self, generation: Generation) -> Update | ServeError:
         (reply,) = [reply async for reply in self.stream(generation, incremental=False)]
         return reply
 
-    async def score(self, scoring: Scoring) -> Scored | ServeError:
-        stream, readings = self._worker.open_scoring(scoring)
-        try:
-            await self._admit(stream)
-            async for _ in stream.read():
-                pass
-        except ServeError as error:
-            return error
-        finally:
-            self._worker.close(stream)
-        return Scored(self._worker.info.fingerprint, tuple(reading.scores for reading in readings))
+    @returning_errors
+    async def score(self, scoring: Scoring) -> Scored:
+        return await self._service.score(scoring)
 
-    async def ping(self) -> ServeError | None:
-        return ReplicaBroken(self._worker.failure) if self._worker.failure else None
+    @returning_errors
+    async def ping(self) -> None:
+        await self._service.ping()
 
     async def info(self) -> ModelInfo:
-        return self._worker.info
+        return await self._service.info()
 
     async def stats(self) -> dict[str, Any]:
-        scheduler = self._worker.engine.scheduler
-        return asdict(self._worker.engine.counters) | {
+        return {
+            **self._service.stats(),
             "replica": serve.get_replica_context().replica_tag,
             "threads": self._threads,
             "batching": self._batching.model_dump(),
-            "running_rows": scheduler.num_running,
-            "used_blocks": scheduler.num_blocks - scheduler.num_free_blocks,
         }
 
     async def check_health(self) -> None:
         try:
-            self._worker.check()
+            self._service.thread.check()
         except RuntimeError as failure:
             logger.error(str(failure))  # Serve names the cause only in the controller's log
             raise

@@ -3,13 +3,11 @@
 from fastapi import FastAPI
 from ray import serve
 
-from deployments.calls import Handle
-from deployments.clients import connect
-from deployments.jobs import JobsClient
-from deployments.pipeline import PipelineClient
-from deployments.proxy import NameStallTimeout
-from deployments.request_log import RequestLog
 from gpt2_serve.api.app import build_app
+from gpt2_serve.cluster.calls import Handle
+from gpt2_serve.cluster.clients import JobsClient, PipelineClient, connect
+from gpt2_serve.cluster.request_log import RequestLog
+from gpt2_serve.cluster.stall_timeout import NameStallTimeout
 from gpt2_serve.settings import Settings
 
 

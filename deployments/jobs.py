@@ -2,18 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 from pydantic import SecretStr
 from ray import serve
 from ray.serve.metrics import Gauge
 
-from deployments.calls import Handle, Method
-from deployments.clients import connect
-from deployments.options import QUIET, reserving
-from gpt2_serve.api.queue.models import EmbedderModel, GeneratorModel
+from gpt2_serve.api.queue.executors import EmbedderModel, GeneratorModel
+from gpt2_serve.cluster.calls import Handle, returning_errors
+from gpt2_serve.cluster.clients import connect
+from gpt2_serve.cluster.options import QUIET, reserving
 from gpt2_serve.errors import ServeError, Unavailable
 from gpt2_serve.jobs.loops import repeat
 from gpt2_serve.settings import Settings
@@ -48,17 +46,15 @@ class Jobs:
         else:
             self._queue.start()
 
+    @returning_errors
     async def call(self, operation: str, *arguments: Any) -> Any:
-        """Runs one of Queue's methods. An error is returned, since Ray would log a refusal as a crash."""
+        """Runs one of Queue's methods."""
         if self._refusal:
-            return Unavailable(self._refusal)
-        try:
-            return await getattr(self._queue, operation)(*arguments)
-        except ServeError as error:
-            return error
+            raise Unavailable(self._refusal)
+        return await getattr(self._queue, operation)(*arguments)
 
     async def _report(self) -> None:
-        """Ray forgets a gauge that is not set again."""
+        """Sets the gauges. Ray forgets a gauge that is not set again."""
         backlog = await self.call("backlog", None)
         self._up.set(int(not isinstance(backlog, ServeError)))
         if not isinstance(backlog, ServeError):
@@ -66,7 +62,7 @@ class Jobs:
                 self._backlog.set(count, {"state": state})
 
     async def __del__(self) -> None:
-        """Serve awaits this when it stops a replica."""
+        """Stops the queue. Serve awaits this when it stops a replica."""
         self._reporting.cancel()
         await self._queue.stop()
 
@@ -88,15 +84,3 @@ def bind_jobs(settings: Settings, backends: dict[str, Any], several_nodes: bool)
         health_check_period_s=2,
     )
     return jobs.bind(settings, backends, refusal)
-
-
-class JobsClient:
-    """Has Queue's methods. Each is safe to repeat, so a call outlives the replica that it reached."""
-
-    def __init__(self, handle: Handle, settings: Settings) -> None:
-        self._call = Method(
-            handle, "call", settings.call_timeout_s + settings.max_wait_s, settings.max_retries
-        )
-
-    def __getattr__(self, operation: str) -> Callable[..., Awaitable[Any]]:
-        return partial(self._call, operation)

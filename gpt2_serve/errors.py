@@ -122,6 +122,10 @@ class ReplicaBroken(ReplicaLost):
     """The replica had broken before the call came, and is about to be replaced."""
 
 
+class ModelChanged(Unavailable):
+    """The replica has other weights than the caller was told of."""
+
+
 class ModelUnavailable(Unavailable):
     """A model that loads on demand could not. The message names it."""
 

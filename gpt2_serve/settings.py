@@ -18,7 +18,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from gpt2_serve.errors import StartupError, quote
 
@@ -110,17 +110,6 @@ class Settings(BaseSettings):
     max_stop_length: PositiveInt = 256
     stall_timeout_s: Seconds = 30
 
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return env_settings, init_settings
-
     @field_validator("model", "tokenizer", "embedding_model", "pipeline_model")
     @classmethod
     def _absolute_folder(cls, source: str | None) -> str | None:
@@ -192,13 +181,17 @@ def _name_of(source: str) -> str:
     return Path(source).name if source.startswith("/") else source
 
 
-def load_settings(args: Mapping[str, Any]) -> Settings:
-    """Validates the application's `args` together with the environment."""
-    for name in args:
+def load_settings(args: Mapping[str, Any], keywords: Mapping[str, Any] | None = None) -> Settings:
+    """Validates the settings. `keywords` win over the environment, and that over the application's `args`."""
+    keywords = keywords or {}
+    for name in (*args, *keywords):
         if name not in Settings.model_fields:
             raise StartupError(f"unknown setting {quote(name)}{_suggestion(str(name))}")
+    sources = args, EnvSettingsSource(Settings)(), keywords
     try:
-        return Settings(**{name: value for name, value in args.items() if value is not None})
+        return Settings(
+            **{name: value for given in sources for name, value in given.items() if value is not None}
+        )
     except ValidationError as error:
         first = error.errors()[0]
         problem = first["msg"].removeprefix("Value error, ")

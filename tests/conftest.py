@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from deployments.private_home import isolate
+from gpt2_serve.cluster.private_home import isolate
 from tests.cuda import DEVICE  # which chooses Triton's mode, before transformers imports Triton
 
 # Before anything imports Ray or Numba.
@@ -68,15 +68,12 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_parts(tiny_folder):
-    """A tokenizer and a worker for the tiny model, in this process."""
+def tiny_thread(tiny_folder):
+    """The tiny model's engine, on its thread in this process."""
+    from gpt2_serve.services.generator.engine_thread import EngineThread
     from gpt2_serve.settings import load_settings
-    from gpt2_serve.worker.worker import Worker
-    from tests.rig import LocalTokenizer
 
-    settings = load_settings(
-        {"model": str(tiny_folder), "device": "cpu", "precision": "float32", "threads": 1}
-    )
-    worker = Worker(settings)
-    yield LocalTokenizer(settings), worker
-    worker.stop()
+    args = {"model": str(tiny_folder), "device": "cpu", "precision": "float32", "threads": 1}
+    thread = EngineThread(load_settings(args))
+    yield thread
+    thread.stop()

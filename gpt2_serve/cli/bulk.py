@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any
 
+from more_itertools import constrained_batches
+
 from gpt2_serve.cli.client import Server
 from gpt2_serve.cli.errors import Failure, Refusal
 from gpt2_serve.cli.output import Output
@@ -50,17 +52,10 @@ def run_table(server: Server, task: Task, table: Table, output: Output, concurre
     return not failed
 
 
-def _batches(passages: Iterable[Passage], most: int) -> Iterator[list[Passage]]:
-    batch: list[Passage] = []
-    size = 0
-    for passage in passages:
-        batch.append(passage)
-        size += sum(len(row.text) for row in passage)
-        if len(batch) == most or size >= CHARACTERS_PER_REQUEST:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _batches(passages: Iterable[Passage], most: int) -> Iterator[tuple[Passage, ...]]:
+    return constrained_batches(
+        passages, CHARACTERS_PER_REQUEST, most, lambda rows: sum(len(row.text) for row in rows), strict=False
+    )
 
 
 def _in_order(sent: Iterable["AsyncResult[Results]"], ahead: int) -> Iterator[Results]:
@@ -73,7 +68,7 @@ def _in_order(sent: Iterable["AsyncResult[Results]"], ahead: int) -> Iterator[Re
         yield waiting.popleft().get()
 
 
-def _run_batch(server: Server, task: Task, batch: list[Passage]) -> Results:
+def _run_batch(server: Server, task: Task, batch: tuple[Passage, ...]) -> Results:
     texts = [[row.text for row in passage if not row.error] for passage in batch]
     answers = iter(_ask(server, task, [text if task.takes_words else text[0] for text in texts if text]))
     results: Results = []

@@ -5,23 +5,16 @@ from typing import Any
 
 import yaml
 
+from gpt2_serve.cluster.ray_compat import CONTROLLER_ENVIRONMENT
 from gpt2_serve.errors import StartupError
 
 IMPORT_PATH = "deployments.app:build"
 
 
 def default_config() -> dict[str, Any]:
-    """As serve_config.yaml, which gives the reasons."""
-    environment = {
-        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.middleware",
-        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-        "RAY_SERVE_PROXY_USE_GRPC": "1",
-        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-        "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": "2147483647",
-    }
     return {
         "http_options": {"host": "127.0.0.1", "port": 8000},
-        "controller_options": {"runtime_env": {"env_vars": environment}},
+        "controller_options": {"runtime_env": {"env_vars": dict(CONTROLLER_ENVIRONMENT)}},
         "applications": [{"name": "gpt2", "route_prefix": "/", "import_path": IMPORT_PATH}],
     }
 

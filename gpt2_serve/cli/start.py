@@ -7,9 +7,9 @@ import socket
 import sys
 from pathlib import Path
 
-from deployments.private_home import isolate
 from gpt2_serve import model_files
 from gpt2_serve.cli.serve_config import our_application, read_serve_config
+from gpt2_serve.cluster.private_home import isolate
 from gpt2_serve.engine.config import read_config
 from gpt2_serve.errors import StartupError
 from gpt2_serve.settings import ENV_PREFIX, Settings, environment_warnings, exposure_warning, load_settings
@@ -32,7 +32,7 @@ def run(config_path: Path | None, flags: dict[str, str], host: str | None, port:
     print(f"Loading {settings.model} ...", flush=True)
     _fetch_model(settings)
     isolate()
-    from deployments import local  # imports Ray, which reads the environment as it loads
+    from gpt2_serve.cluster import local  # imports Ray, which reads the environment as it loads
 
     with contextlib.suppress(KeyboardInterrupt), local.local_cluster() as logs:
         for number in STOP_SIGNALS:  # after Ray has set its own

@@ -12,7 +12,7 @@ from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.scheduler import Plan, Scheduler
 from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, wanted_of_prompts
-from gpt2_serve.engine.sequence import Lane, Sequence
+from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.messages import Sampling
 
@@ -57,7 +57,7 @@ class Engine:
         self.warnings: tuple[str, ...] = ()  # why a faster path is not in use
         self.scorer = Scorer(model, vocab_size)
         self._sampler = Sampler(vocab_size)
-        self._arrived = Lane.QUEUED  # the most urgent lane with work that has not been added yet
+        self._arrived = Priority.QUEUED  # the most urgent priority with work that has not been added yet
         self._allocate_caches()
 
     def add(self, sequences: list[Sequence]) -> None:
@@ -76,12 +76,12 @@ class Engine:
             self.counters.prompt_tokens += sequence.num_prompt
         self.scheduler.add(sequences)
 
-    def interrupt_for(self, lane: Lane) -> None:
+    def interrupt_for(self, priority: Priority) -> None:
         """From any thread: a step of less urgent work alone is given up at its next layer."""
-        self._arrived = min(self._arrived, lane)
+        self._arrived = min(self._arrived, priority)
 
     def forget_interruptions(self) -> None:
-        self._arrived = Lane.QUEUED
+        self._arrived = Priority.QUEUED
 
     def step(self) -> list[Sequence]:
         """Runs one forward pass, and returns the sequences that were in it. Raises if the device fails."""
@@ -179,13 +179,13 @@ class Engine:
             return picked
         wanted = wanted_of_prompts(plan, batch)
         outputs = np.array(sorted({*rows, *wanted.rows}), np.int32)
-        step, lane = self.kernels.prepare(batch), plan[0][0].lane  # the plan's most urgent
-        gives_way = interruptible and lane is not Lane.LIVE and len(batch.tokens) > SHORT_STEP
+        step, priority = self.kernels.prepare(batch), plan[0][0].priority  # the plan's most urgent
+        gives_way = interruptible and priority is not Priority.LIVE and len(batch.tokens) > SHORT_STEP
         only = outputs if len(outputs) < len(batch.tokens) else None
         if only is None and not gives_way:
             hidden = self._forward(step)
         else:
-            after_block = partial(self._give_way, lane) if gives_way else None
+            after_block = partial(self._give_way, priority) if gives_way else None
             hidden = self.model.forward(step, self.caches, only, after_block)
         if wanted.rows:
             self.scorer.score_prompts(wanted, hidden, outputs)
@@ -215,9 +215,9 @@ class Engine:
         counters.steps += 1
         counters.most_rows = max(counters.most_rows, len(plan))
 
-    def _give_way(self, lane: Lane) -> None:
+    def _give_way(self, priority: Priority) -> None:
         self.kernels.finish()
-        if self._arrived < lane:
+        if self._arrived < priority:
             raise _Interrupted
 
 

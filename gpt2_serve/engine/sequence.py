@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpt2_serve.messages import FinishReason, Sampling
 
 
-class Lane(IntEnum):
+class Priority(IntEnum):
     """In falling order of urgency."""
 
     LIVE = 0
@@ -37,7 +37,7 @@ class Sequence:
     first_scored: int = 1  # position, of a scored prompt
     following: list[int] = field(default_factory=list)  # at most one token after it: scored, and never read
     detailed: bool = False
-    lane: Lane = Lane.LIVE
+    priority: Priority = Priority.LIVE
     owner: str = ""  # it shares prefixes only with sequences of the same owner
 
     num_prompt: int = field(init=False)

@@ -69,7 +69,7 @@ class Speculator:
         guesses = []
         for sequence in sequences if room > 0 else ():
             # Less urgent work may not slow the step.
-            if sequence.may_draft and sequence.lane is sequences[0].lane:
+            if sequence.may_draft and sequence.priority is sequences[0].priority:
                 if sequence not in self._lookups:
                     self._lookups[sequence] = _Lookup(sequence)
                 most = min(room, sequence.max_length - len(sequence.tokens) - 1)

@@ -26,7 +26,7 @@ class EmbedRequest:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PoolingConfig:
     """How token states become one vector. Its repr is part of the cache key."""
 
     pooling: tuple[str, ...]  # their results are joined end to end
@@ -37,19 +37,19 @@ class Recipe:
 @dataclass(frozen=True)
 class EmbedderInfo:
     fingerprint: str
-    recipe: Recipe  # the checkpoint's own
+    recipe: PoolingConfig  # the checkpoint's own
     dimensions: int  # of that recipe's vectors
     max_tokens: int
     has_pooler: bool
 
 
 @dataclass(frozen=True)
-class EmbedOrder:
+class EmbedBatch:
     """The texts that the cache lacks, by their places in the request."""
 
     texts: dict[int, str]
     param: str
-    recipe: Recipe
+    recipe: PoolingConfig
     truncate: bool
 
 
@@ -63,7 +63,7 @@ class EmbedderService(Protocol):
     async def info(self) -> EmbedderInfo:
         """The first call starts an embedder, and loads the model."""
 
-    async def embed(self, order: EmbedOrder, fingerprint: str) -> list[Embedding]:
+    async def embed(self, order: EmbedBatch, fingerprint: str) -> list[Embedding]:
         """Fails if the model no longer has that fingerprint."""
 
 
@@ -88,7 +88,7 @@ class EmbedFlow:
         places = {text: place for place, text in reversed(list(enumerate(request.texts)))}
 
         async def compute(texts: list[str]) -> list[Embedding]:
-            order = EmbedOrder({places[t]: t for t in texts}, request.param, recipe, request.truncate)
+            order = EmbedBatch({places[t]: t for t in texts}, request.param, recipe, request.truncate)
             return await self._embedder.embed(order, info.fingerprint)
 
         status, embeddings = await each_cached(
@@ -102,7 +102,7 @@ class EmbedFlow:
                 )
         return status, embeddings
 
-    def _recipe(self, request: EmbedRequest, info: EmbedderInfo) -> Recipe:
+    def _recipe(self, request: EmbedRequest, info: EmbedderInfo) -> PoolingConfig:
         model = self._settings.embedding_name
         if request.dimensions not in (None, info.dimensions):
             raise InvalidRequest(
@@ -110,7 +110,7 @@ class EmbedFlow:
                 f"{info.dimensions}, and are not shortened.",
                 "dimensions",
             )
-        recipe = Recipe(
+        recipe = PoolingConfig(
             (request.pooling,) if request.pooling else info.recipe.pooling,
             info.recipe.dense and not request.pooling,
             info.recipe.normalize if request.normalize is None else request.normalize,

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from more_itertools import constrained_batches
 
 from gpt2_serve.errors import InvalidRequest, Unavailable, quote
 from gpt2_serve.flows.caller import Caller
@@ -13,7 +13,7 @@ from gpt2_serve.flows.checks import check_ids, check_limit
 from gpt2_serve.flows.each_cached import CacheStatus, each_cached
 from gpt2_serve.flows.services import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.flows.windows import Document, tokens_in_windows
-from gpt2_serve.messages import ModelInfo, Scored, Scores, Scoring, Tokens, Window
+from gpt2_serve.messages import ModelInfo, Scored, Scores, Scoring, Tokens
 from gpt2_serve.settings import Settings
 
 # A large request goes in parts, two at a time: a generator then never holds much of it, and never runs dry.
@@ -120,7 +120,9 @@ class ScoreFlow:
     async def _read(self, whole: Scoring, fingerprint: str) -> list[Scores]:
         found: list[Scores] = []
         calls: deque[asyncio.Task[Scored]] = deque()
-        parts = _parts(whole.windows)
+        parts = constrained_batches(
+            whole.windows, PART_TOKENS, PART_WINDOWS, lambda window: len(window.ids), strict=False
+        )
         try:
             while True:
                 # The first part goes alone. Only it may be refused, so that no work is wasted.
@@ -136,15 +138,6 @@ class ScoreFlow:
         finally:
             for call in calls:
                 call.cancel()
-
-
-def _parts(windows: tuple[Window, ...]) -> Iterator[tuple[Window, ...]]:
-    start = size = 0
-    for end, window in enumerate(windows, 1):
-        size += len(window.ids)
-        if size >= PART_TOKENS or end - start == PART_WINDOWS or end == len(windows):
-            yield windows[start:end]
-            start, size = end, 0
 
 
 def _join(windows: list[Scores]) -> Scores:

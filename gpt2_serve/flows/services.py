@@ -1,4 +1,7 @@
-"""What the flows need of the other deployments. Each method raises only this package's errors."""
+"""What the flows need of the services, whether they are in this process or behind Ray handles.
+
+Each method raises only this package's errors.
+"""
 
 from collections.abc import AsyncGenerator
 from typing import Protocol
@@ -13,7 +16,7 @@ class TokenizerService(Protocol):
     async def tokenize(self, texts: list[str], special: bool, with_spans: bool) -> list[Tokens]:
         """`special` adds any tokens that the tokenizer puts round a text. GPT-2's own puts none."""
 
-    async def spell(self, ids: list[int]) -> list[str]:
+    async def ids_to_tokens(self, ids: list[int]) -> list[str]:
         """The tokens as the vocabulary writes them."""
 
     async def decode(self, ids: list[int], skip_special: bool, param: str) -> str:

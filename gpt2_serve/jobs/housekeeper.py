@@ -5,6 +5,8 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator
 
+from more_itertools import constrained_batches
+
 from gpt2_serve.jobs.lines import read_lines
 from gpt2_serve.jobs.loops import log_unexpected, repeat
 from gpt2_serve.jobs.records import CHUNK_BYTES
@@ -59,23 +61,13 @@ class Housekeeper:
             chunks = (database.read(files.chunk, batch.input_file_id, number) for number in numbers)
             # Lengths were checked on upload, under the limit of that day.
             lines = (line for _, line in read_lines(chunks, sys.maxsize - 1))
-            for page in _pages(itertools.islice(lines, loaded, None)):
+            rest = itertools.islice(lines, loaded, None)
+            for page in map(
+                list, constrained_batches(rest, CHUNK_BYTES, batch_steps.PAGE_LINES, strict=False)
+            ):
                 if not database.write(batch_steps.load, batch.id, loaded, page):
                     return
                 loaded += len(page)
                 yield True
         while database.write(batch_steps.write_out, batch.id):
             yield True
-
-
-def _pages(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
-    page: list[bytes] = []
-    size = 0
-    for line in lines:
-        page.append(line)
-        size += len(line)
-        if size >= CHUNK_BYTES or len(page) == batch_steps.PAGE_LINES:
-            yield page
-            page, size = [], 0
-    if page:
-        yield page

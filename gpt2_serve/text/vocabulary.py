@@ -1,6 +1,7 @@
 """Loads a tokenizer as transformers would, with the `tokenizers` library alone."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class Vocabulary:
     named_tokens: dict[str, str | None]  # by role
     files: tuple[Path, ...]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return int(max(self.tokenizer.get_vocab().values())) + 1
 

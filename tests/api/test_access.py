@@ -8,8 +8,9 @@ from starlette.testclient import TestClient
 
 from gpt2_serve.api.access import owner_of
 from gpt2_serve.errors import StartupError
+from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.settings import exposure_warning, load_settings
-from tests.rig import LocalGenerator, app_of, client_of
+from tests.rig import app_of, client_of
 
 GREEDY = {"prompt": "a", "temperature": 0, "max_tokens": 1}
 
@@ -19,8 +20,8 @@ def bearer(key):
 
 
 @pytest.fixture
-def build(tiny_parts):
-    return lambda **args: app_of(load_settings(args), tiny_parts[0], LocalGenerator(tiny_parts[1]))
+def build(tiny_thread):
+    return lambda **args: app_of(load_settings(args), Generator(tiny_thread))
 
 
 def test_every_route_but_health_docs_and_the_page_needs_a_key_even_a_new_one(build):

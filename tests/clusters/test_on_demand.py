@@ -10,11 +10,11 @@ import pytest
 import transformers
 from ray import serve
 
-from deployments import local
 from gpt2_serve.cli.serve_config import read_serve_config
-from tests.hosted.encoders import save_tiny_encoder
-from tests.hosted.test_task import NER, close_to
+from gpt2_serve.cluster import local
 from tests.loopback import ROOT, free_port, wait_for
+from tests.services.hosted.encoders import save_tiny_encoder
+from tests.services.hosted.test_task import NER, close_to
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import httpx
 import pytest
 import ray
 
-from deployments import local
+from gpt2_serve.cluster import local
 from tests.k8s.manifests import container_of, needs_kubectl, render
 from tests.loopback import free_port, wait_for
 from tests.nodes import worker_node

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from deployments.embedder import EmbedderClient
+from gpt2_serve.cluster.clients import EmbedderClient
 from gpt2_serve.errors import ModelUnavailable, StartupError
 from gpt2_serve.settings import Settings
 from tests.deployments.test_app import deployments_on

@@ -1,6 +1,6 @@
 import pytest
 
-from deployments.placement import Placement, place_generator
+from gpt2_serve.cluster.placement import Placement, place_generator
 from gpt2_serve.errors import StartupError
 from gpt2_serve.settings import load_settings
 

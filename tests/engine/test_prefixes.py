@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpt2_serve.engine.sequence import Lane, Sequence
+from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.messages import Sampling
 from tests.models import engine_of, oracle_greedy, random_ids, tiny_model
 
@@ -60,7 +60,7 @@ def test_a_context_is_reused_but_no_token_that_is_scored(engine):
 
 def test_a_choice_does_not_wait_for_one_that_was_cancelled_or_for_queued_work(oracle, kernels):
     engine = engine_of(oracle, kernels, max_step_tokens=16)
-    engine.add([greedy(TEXT[:40], lane=Lane.QUEUED)])
+    engine.add([greedy(TEXT[:40], priority=Priority.QUEUED)])
     engine.step()
     engine.add([first := greedy(TEXT[:40]), second := greedy(TEXT[:40])])
     assert engine.step() == [first]

@@ -12,7 +12,7 @@ from gpt2_serve.engine.kernels.cpu.quantize import LARGEST_INPUT, quantize_weigh
 def multiply(x, weight, bias):
     kernels = CpuKernels("int8", threads=3)
     layer = kernels.linear(torch.from_numpy(weight), torch.from_numpy(bias), "linear")
-    rows = kernels.program.buffer(len(x), -(-x.shape[1] // 16) * 16)
+    rows = kernels.commands.buffer(len(x), -(-x.shape[1] // 16) * 16)
     rows.view()[:] = np.nan  # what lies past a row's end must not matter
     rows.view()[:, : x.shape[1]] = x
     return kernels.read(layer(rows))[:, : len(bias)]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from gpt2_serve.engine.engine import pack
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
-from gpt2_serve.engine.kernels.cpu.team import Team
+from gpt2_serve.engine.kernels.cpu.thread_pool import ThreadPool
 from gpt2_serve.engine.model import Model
-from gpt2_serve.engine.sequence import Lane, Sequence
+from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
 from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.messages import Sampling
@@ -29,7 +29,7 @@ def model_of(shape, precision):
 
 def run(model, rows, threads=1, speculator=None, **options):
     """Runs (length, new tokens, seed, step of arrival) rows. Returns each one's logits, tokens and scores."""
-    model.kernels.program.team = Team(threads)
+    model.kernels.commands.pool = ThreadPool(threads)
     engine = build_engine(model, EngineOptions(**options))
     engine.speculator = speculator
     for keys, values in engine.caches:  # whatever an earlier sequence left behind must not matter
@@ -197,7 +197,7 @@ def test_prompts_that_are_not_scored_have_the_same_bits_together(shape, threads)
     model = model_of(shape, "float16")
 
     def results(seeds, threads):
-        model.kernels.program.team = Team(threads)
+        model.kernels.commands.pool = ThreadPool(threads)
         sequences = [Sequence(random_ids(7, seed), 2, seed=seed, logprobs=203) for seed in seeds]
         build_engine(model, EngineOptions()).run(sequences)
         return [(sequence.tokens, sequence.scores) for sequence in sequences]
@@ -226,9 +226,11 @@ def test_the_last_layer_finishes_only_the_rows_that_are_read(precision, outputs)
 def test_a_step_that_is_given_up_for_a_live_request_changes_no_bit():
     def scores(interrupted):
         engine = build_engine(model_of(0, "float16"), EngineOptions())
-        engine.add([row := Sequence(random_ids(90), 3, lane=Lane.QUEUED, logprobs=1, score_prompt=True)])
+        engine.add(
+            [row := Sequence(random_ids(90), 3, priority=Priority.QUEUED, logprobs=1, score_prompt=True)]
+        )
         if interrupted:
-            engine.interrupt_for(Lane.LIVE)
+            engine.interrupt_for(Priority.LIVE)
             assert (engine.step(), row.num_computed) == ([], 0)
             engine.forget_interruptions()
         engine.run([])
@@ -245,6 +247,6 @@ def test_threads_that_lose_their_cores_mid_task_change_no_bit():
     assert run(model, rows, threads=2) == expected
     for _ in range(20):
         assert run(model, rows, threads=2 * os.cpu_count() + 1) == expected
-        if model.kernels.program.team.repeated_tasks:
+        if model.kernels.commands.pool.repeated_tasks:
             return
     pytest.fail("no task was computed twice")

@@ -41,7 +41,7 @@ def on_device(kernels, logits):
     )
     if kernels.name != "numba":
         return torch.from_numpy(logits).to(kernels.device)
-    buffer = kernels.program.buffer(*logits.shape)
+    buffer = kernels.commands.buffer(*logits.shape)
     buffer.view()[:] = logits
     return buffer
 

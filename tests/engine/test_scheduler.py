@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpt2_serve.engine.scheduler import Scheduler
-from gpt2_serve.engine.sequence import Lane, Sequence
+from gpt2_serve.engine.sequence import Priority, Sequence
 
 
 def sequence(length, new):
@@ -110,13 +110,13 @@ def test_everything_finishes_within_the_limits_and_no_block_is_shared(requests, 
     assert scheduler.num_free_blocks == num_blocks
 
 
-def in_lane(lane, length, new):
-    return Sequence([0] * length, new, lane=lane)
+def in_lane(priority, length, new):
+    return Sequence([0] * length, new, priority=priority)
 
 
 def test_a_text_being_scored_shares_each_step_with_streams_and_holds_up_no_newcomer():
     scheduler = Scheduler(1000, 1, 256)
-    scheduler.add([window := in_lane(Lane.SCORING, 1000, 1)])
+    scheduler.add([window := in_lane(Priority.SCORING, 1000, 1)])
     assert step(scheduler) == {window: 256}
     scheduler.add([stream := sequence(200, 9)])
     assert [step(scheduler) for _ in range(3)] == [{stream: count, window: 64} for count in (192, 8, 1)]
@@ -126,7 +126,7 @@ def test_a_flow_of_completions_does_not_starve_a_window_of_blocks():
     scheduler = Scheduler(10, 8, 800)
     scheduler.add([sequence(1, 5)])
     step(scheduler)
-    scheduler.add([window := in_lane(Lane.SCORING, 150, 1)])
+    scheduler.add([window := in_lane(Priority.SCORING, 150, 1)])
     for _ in range(6):
         scheduler.add([sequence(1, 5)])
         step(scheduler)
@@ -135,7 +135,7 @@ def test_a_flow_of_completions_does_not_starve_a_window_of_blocks():
 
 def test_queued_work_fills_an_idle_engine_and_yields_to_live_requests():
     scheduler = Scheduler(1000, 8, 256)
-    queued = [in_lane(Lane.QUEUED, 2, 99) for _ in range(20)]
+    queued = [in_lane(Priority.QUEUED, 2, 99) for _ in range(20)]
     for row in queued:
         scheduler.add([row])
     assert list(step(scheduler)) == queued[:8]
@@ -148,21 +148,21 @@ def test_queued_work_fills_an_idle_engine_and_yields_to_live_requests():
 def test_queued_work_leaves_half_the_blocks_free():
     scheduler = Scheduler(100, 64, 256)
     for _ in range(30):
-        scheduler.add([in_lane(Lane.QUEUED, 1, 159)])
+        scheduler.add([in_lane(Priority.QUEUED, 1, 159)])
     assert (len(step(scheduler)), scheduler.num_free_blocks) == (5, 50)
 
 
 @given(
     requests=st.lists(
-        st.tuples(st.sampled_from(Lane), st.integers(1, 4), st.integers(1, 90), st.integers(1, 30))
+        st.tuples(st.sampled_from(Priority), st.integers(1, 4), st.integers(1, 90), st.integers(1, 30))
     ),
     max_rows=st.integers(1, 6),
     budget=st.integers(2, 300),
 )
 def test_every_lane_finishes_and_returns_its_blocks(requests, max_rows, budget):
     scheduler, rows = Scheduler(9, max_rows, budget), []
-    for lane, count, length, new in requests:
-        rows += (added := [in_lane(lane, length, new) for _ in range(count)])
+    for priority, count, length, new in requests:
+        rows += (added := [in_lane(priority, length, new) for _ in range(count)])
         scheduler.add(added)
         assert sum(step(scheduler).values()) <= budget
     while not all(row.done for row in rows):

@@ -5,7 +5,7 @@ import torch
 
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.load import load_engine
-from gpt2_serve.engine.sequence import Lane, Sequence
+from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.messages import Sampling
@@ -50,7 +50,9 @@ def test_rows_are_drafted_only_while_they_cost_less_than_they_gain():
 
 
 def test_less_urgent_work_gets_no_draft_beside_a_live_stream():
-    live, queued = (Sequence(list(LOOP), 3, GREEDY, lane=lane) for lane in (Lane.LIVE, Lane.QUEUED))
+    live, queued = (
+        Sequence(list(LOOP), 3, GREEDY, priority=priority) for priority in (Priority.LIVE, Priority.QUEUED)
+    )
     assert drafts(FREE_ROWS, live, queued) == [[5, 6], []]
 
 

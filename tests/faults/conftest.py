@@ -11,9 +11,9 @@ import ray
 from ray import serve
 from transformers import AutoTokenizer
 
-from deployments import local
-from deployments.options import DEDICATED
 from gpt2_serve.cli.serve_config import read_serve_config
+from gpt2_serve.cluster import local
+from gpt2_serve.cluster.options import DEDICATED
 from tests.loopback import ROOT, free_port, wait_for
 from tests.models import tiny_model
 from tests.nodes import worker_node

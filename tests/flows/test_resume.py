@@ -13,17 +13,17 @@ from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailabl
 from gpt2_serve.flows import resume
 from gpt2_serve.flows.resume import ResumingGenerator
 from gpt2_serve.messages import Generation, Options, Prompt, Sampling, Update, join_chunks
+from gpt2_serve.services.generator.generator import Generator
+from gpt2_serve.services.generator.stream import Stream
 from gpt2_serve.settings import load_settings
-from gpt2_serve.worker.stream import Stream
 from tests.models import FREE_ROWS
-from tests.rig import LocalGenerator
 
 # " a", " b", the two halves of an emoji, and the end of text.
 BIAS = ((257, 20.0), (275, 20.0), (8582, 20.0), (25081, 20.0), (50256, 17.0))
 PLAIN = Generation((Prompt((1,)),), Options(max_tokens=5))
 
 
-class Mortal(LocalGenerator):
+class Mortal(Generator):
     """Each call takes the next of `lives`: how many chunks to send before it dies, or an error to raise."""
 
     def __init__(self, worker, lives):
@@ -36,11 +36,11 @@ class Mortal(LocalGenerator):
         life = self.lives.pop(0) if self.lives else None
         if isinstance(life, Exception):
             raise life
-        stream, chunks = self.worker.open(generation, incremental=False), []
+        stream, chunks = self.thread.open(generation, incremental=False), []
         stream.push = lambda chunk: (chunks.append(chunk), Stream.push(stream, chunk))
-        self.worker.admit([stream])
+        self.thread.admit([stream])
         async for _ in stream.read():
-            self.worker.close(stream)
+            self.thread.close(stream)
         for chunk in chunks[:life]:
             yield Update(self.fingerprint(), (chunk,))
         if life is not None:
@@ -93,14 +93,14 @@ def collect(replicas, generation, **args):
     speculation=st.booleans(),
 )
 def test_a_resumed_stream_has_the_same_text_and_digits(
-    tiny_parts, lives, seed, n, echo, temperature, speculation, **options
+    tiny_thread, lives, seed, n, echo, temperature, speculation, **options
 ):
     sampling = Sampling(
         temperature, top_p=0.99, repetition_penalty=1.05, frequency_penalty=0.1, logit_bias=BIAS
     )
     prompts = Prompt((64, 8582), seed, echo), Prompt((5,), seed)  # the first ends inside a character
     generation = Generation(prompts, Options(sampling, max_tokens=16, n=n, best_of=n, **options))
-    worker = tiny_parts[1]
+    worker = tiny_thread
     with mock.patch.object(worker.engine, "speculator", None):
         expected = collect(Mortal(worker, []), generation)
     with mock.patch.object(worker.engine, "speculator", EagerDrafts(seed) if speculation else None):
@@ -108,9 +108,9 @@ def test_a_resumed_stream_has_the_same_text_and_digits(
 
 
 @pytest.mark.parametrize("stop", [" a a a", "a a a a a a a"])
-def test_tokens_drafted_past_a_stop_string_are_not_sent(tiny_parts, stop):
+def test_tokens_drafted_past_a_stop_string_are_not_sent(tiny_thread, stop):
     options = Options(Sampling(0, logit_bias=BIAS[:1]), max_tokens=40, stop=(stop,), logprobs=1)
-    generation, worker = Generation((Prompt((257,) * 12),), options), tiny_parts[1]
+    generation, worker = Generation((Prompt((257,) * 12),), options), tiny_thread
     with mock.patch.object(worker.engine, "speculator", None):
         expected = collect(Mortal(worker, []), generation)
     accepted = worker.engine.counters.accepted
@@ -119,32 +119,32 @@ def test_tokens_drafted_past_a_stop_string_are_not_sent(tiny_parts, stop):
     assert worker.engine.counters.accepted - accepted > expected[0].num_tokens == stop.count("a")
 
 
-def test_a_request_that_kills_replicas_is_given_up(tiny_parts):
-    replicas = Mortal(tiny_parts[1], [1] * 9)
+def test_a_request_that_kills_replicas_is_given_up(tiny_thread):
+    replicas = Mortal(tiny_thread, [1] * 9)
     with pytest.raises(ReplicaLost, match="not tried again"):
         collect(replicas, PLAIN)
     assert replicas.calls == 3
 
 
-def test_a_replica_that_is_broken_or_busy_uses_up_no_retry(tiny_parts):
+def test_a_replica_that_is_broken_or_busy_uses_up_no_retry(tiny_thread):
     lives = [ReplicaBroken("")] * 3 + [2] + [Overloaded(""), ReplicaBroken("")] * 3
-    assert collect(Mortal(tiny_parts[1], lives), PLAIN, max_retries=1)[0].num_tokens == 5
+    assert collect(Mortal(tiny_thread, lives), PLAIN, max_retries=1)[0].num_tokens == 5
 
 
-def test_a_new_request_is_refused_at_once_when_the_server_is_busy(tiny_parts):
+def test_a_new_request_is_refused_at_once_when_the_server_is_busy(tiny_thread):
     with pytest.raises(Overloaded):
-        collect(Mortal(tiny_parts[1], [Overloaded("")]), PLAIN)
+        collect(Mortal(tiny_thread, [Overloaded("")]), PLAIN)
 
 
-def test_the_wait_for_a_replacement_ends(tiny_parts):
-    replicas = Mortal(tiny_parts[1], [1])
+def test_the_wait_for_a_replacement_ends(tiny_thread):
+    replicas = Mortal(tiny_thread, [1])
     replicas.ping = asyncio.Event().wait
     with pytest.raises(Unavailable, match=r"within 0\.05 seconds"):
         collect(replicas, PLAIN, call_timeout_s=0.05)
 
 
-def test_a_stream_is_never_finished_by_another_model(tiny_parts):
-    replicas = Mortal(tiny_parts[1], [1])
+def test_a_stream_is_never_finished_by_another_model(tiny_thread):
+    replicas = Mortal(tiny_thread, [1])
     replicas.fingerprint = lambda: f"fp{replicas.calls}"
     with pytest.raises(Unavailable, match="another model"):
         collect(replicas, PLAIN)

@@ -10,22 +10,33 @@ from starlette.testclient import TestClient
 from transformers import GPT2LMHeadModel
 
 from gpt2_serve.flows import score
+from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.settings import load_settings
 from tests.prose import PROSE
-from tests.rig import LocalGenerator, app_of
+from tests.rig import app_of
 
 BOS, CONTEXT = 50256, 256
 
 
-@pytest.fixture(scope="module")
-def generator(tiny_parts):
-    return LocalGenerator(tiny_parts[1])
+class Recording(Generator):
+    def __init__(self, thread):
+        super().__init__(thread)
+        self.scorings = []
+
+    async def score(self, scoring):
+        self.scorings.append(scoring)
+        return await super().score(scoring)
 
 
 @pytest.fixture(scope="module")
-def post(tiny_parts, generator):
+def generator(tiny_thread):
+    return Recording(tiny_thread)
+
+
+@pytest.fixture(scope="module")
+def post(tiny_thread, generator):
     limits = load_settings({"max_texts": 300, "max_computed_tokens": 30_000, "max_detailed_tokens": 2_000})
-    with TestClient(app_of(limits, tiny_parts[0], generator)) as client:
+    with TestClient(app_of(limits, generator)) as client:
         yield lambda **body: client.post("/score", json=body)
 
 

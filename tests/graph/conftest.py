@@ -9,8 +9,8 @@ import openai
 import pytest
 from ray import serve
 
-from deployments import local
 from gpt2_serve.cli.serve_config import read_serve_config
+from gpt2_serve.cluster import local
 from tests.loopback import ROOT, free_port, wait_for
 
 STALL_TIMEOUT_S = 2

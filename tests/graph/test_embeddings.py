@@ -9,8 +9,8 @@ import pytest
 from ray import serve
 from sentence_transformers import SentenceTransformer
 
-from tests.hosted.encoders import MINILM, TEXTS
 from tests.loopback import wait_for
+from tests.services.hosted.encoders import MINILM, TEXTS
 
 NO_STORE = {"Cache-Control": "no-store"}
 

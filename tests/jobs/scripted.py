@@ -12,7 +12,7 @@ import openai
 import uvicorn
 
 from gpt2_serve.api.app import build_app
-from gpt2_serve.api.queue.models import GeneratorModel
+from gpt2_serve.api.queue.executors import GeneratorModel
 from gpt2_serve.flows.flows import Flows
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.messages import Chunk, Encoded, ModelInfo, Update

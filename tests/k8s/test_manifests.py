@@ -7,8 +7,8 @@ import tomllib
 import pytest
 import ray
 
-from deployments.options import DRAIN_S
 from gpt2_serve import __version__
+from gpt2_serve.cluster.options import DRAIN_S
 from gpt2_serve.settings import Settings
 from tests.k8s.manifests import (
     ALERTS,

@@ -96,7 +96,7 @@ def tokenizer_routes(flows: Flows) -> APIRouter:
         if isinstance(body, CliTokenize):
             ids = (await encode(body.text_input, "text_input", special=False)).ids.tolist()
             return json_reply(
-                {"tokens": await tokenizer.spell(ids), "tokens_ids": ids if body.return_ids else None}
+                {"tokens": await tokenizer.ids_to_tokens(ids), "tokens_ids": ids if body.return_ids else None}
             )
         tokens = await encode(body.inputs, "inputs", special=True, with_spans=True)
         kept = slice(-min(body.parameters.truncate or 0, len(tokens.ids)), None)

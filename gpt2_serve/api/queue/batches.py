@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from gpt2_serve.api.body import Body, documented, read_body
 from gpt2_serve.api.http import caller_of
 from gpt2_serve.api.queue.batch_file import Endpoint
-from gpt2_serve.api.queue.models import model_for
+from gpt2_serve.api.queue.executors import model_for
 from gpt2_serve.api.queue.parameters import (
     ListReply,
     PageQuery,

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from gpt2_serve.api.body import INT_MAX, documented, read_body
 from gpt2_serve.api.http import caller_of, json_reply
 from gpt2_serve.api.openai.request import CompletionBody
-from gpt2_serve.api.queue.models import GeneratorModel
+from gpt2_serve.api.queue.executors import GeneratorModel
 from gpt2_serve.api.queue.parameters import PageQuery, TextFields, documented_query, plausible_id, read_query
 from gpt2_serve.errors import LimitExceeded
 from gpt2_serve.flows.checks import served_name

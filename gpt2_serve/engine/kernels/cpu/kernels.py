@@ -17,10 +17,10 @@ from gpt2_serve.engine.batch import (
 )
 from gpt2_serve.engine.config import ACTIVATIONS, ModelConfig
 from gpt2_serve.engine.head import FoldedHead
-from gpt2_serve.engine.kernels.cpu import attention, linear, team
+from gpt2_serve.engine.kernels.cpu import attention, linear, thread_pool
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded, padded_width
+from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer, Pinned, Recording
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
-from gpt2_serve.engine.kernels.cpu.program import Buffer, Pinned, Program, Recording
 from gpt2_serve.engine.kernels.cpu.quantize import quantize_weights
 from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, stored
 
@@ -44,7 +44,7 @@ class CpuKernels:
 
     def __init__(self, precision: str, threads: int = 1) -> None:
         self.precision = precision
-        self.program = Program(threads)
+        self.commands = CommandBuffer(threads)
         self._step = Pinned(np.zeros(6, np.int64))  # as `prepare` fills it, and the operations unpack it
         self._batch: list[Pinned] = []
 
@@ -52,8 +52,8 @@ class CpuKernels:
         tables, width = (self._keep(tokens), self._keep(positions)), padded_width(tokens.shape[1])
 
         def layer(rows: CpuStep) -> Buffer:
-            out = self.program.buffer(rows, width)
-            self.program.add(team.EMBED, rows, *tables, self._step.address, width, out.address)
+            out = self.commands.buffer(rows, width)
+            self.commands.add(thread_pool.EMBED, rows, *tables, self._step.address, width, out.address)
             return out
 
         return layer
@@ -62,8 +62,8 @@ class CpuKernels:
         constants = len(gain), self._keep(gain), self._keep(bias), self._keep(gain.new_tensor([epsilon]))
 
         def layer(x: Buffer) -> Buffer:
-            out = self.program.buffer(x.rows, x.width)
-            self.program.add(team.LAYER_NORM, x.rows, *constants, x.address, x.width, out.address)
+            out = self.commands.buffer(x.rows, x.width)
+            self.commands.add(thread_pool.LAYER_NORM, x.rows, *constants, x.address, x.width, out.address)
             return out
 
         return layer
@@ -73,41 +73,43 @@ class CpuKernels:
             rounded, scales = quantize_weights(weight.numpy())
         else:
             rounded, scales = stored(weight, self.precision).numpy(), np.empty((1, 1), np.float32)
-        packed = (self.program.keep(linear.pack(part)) for part in (rounded, scales))
+        packed = (self.commands.keep(linear.pack(part)) for part in (rounded, scales))
         inputs, depth, width = len(weight), len(rounded), padded_width(len(bias))
         constants = *packed, rounded.itemsize, depth, self._keep(bias), ACTIVATIONS.index(activation)
-        program, panels = self.program, width // PANEL
+        commands, panels = self.commands, width // PANEL
 
         def layer(x: Buffer, residual: Buffer | None = None) -> Buffer:
             operand = x.address, x.width, 0
             if self.precision == "int8":
-                integers, row_scales = program.buffer(x.rows, depth // 2), program.buffer(x.rows, 1)
-                program.add(team.QUANTIZE, x.rows, inputs, *operand[:2], integers.address, row_scales.address)
+                integers, row_scales = commands.buffer(x.rows, depth // 2), commands.buffer(x.rows, 1)
+                commands.add(
+                    thread_pool.QUANTIZE, x.rows, inputs, *operand[:2], integers.address, row_scales.address
+                )
                 operand = integers.address, depth, row_scales.address
             out, blocks = (
-                program.buffer(x.rows, width),
-                linear.row_blocks(x.rows, panels, program.team.threads),
+                commands.buffer(x.rows, width),
+                linear.row_blocks(x.rows, panels, commands.pool.threads),
             )
             rest = x.rows, blocks, residual.address if residual else 0, out.address, width
-            program.add(team.LINEAR, panels * blocks, *constants, *operand, *rest)
+            commands.add(thread_pool.LINEAR, panels * blocks, *constants, *operand, *rest)
             return out
 
         return layer
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Buffer, CpuStep, KeysAndValues]:
         heads, d, span = config.n_head, config.head_dim, attention.scores_span(config.n_positions)
-        scaling, program = self._keep(torch.tensor([scale], dtype=torch.float32)), self.program
+        scaling, commands = self._keep(torch.tensor([scale], dtype=torch.float32)), self.commands
 
         def layer(qkv: Buffer, step: CpuStep, cache: KeysAndValues, outputs: Ints | None = None) -> Buffer:
-            splits = min(qkv.rows, -(-TASKS_PER_THREAD * program.team.threads // heads))
+            splits = min(qkv.rows, -(-TASKS_PER_THREAD * commands.pool.threads // heads))
             shared = cache[0].array.itemsize, *(part.address for part in cache), heads, d, padded_width(d)
             inputs = splits, qkv.address, qkv.width
-            program.add(team.WRITE_CACHE, heads * splits, *shared, self._step.address, *inputs)
+            commands.add(thread_pool.WRITE_CACHE, heads * splits, *shared, self._step.address, *inputs)
             attending = self._step.address if outputs is None else self._step_with_only(outputs)
-            out = program.buffer(qkv.rows, padded_width(heads * d))
-            scratch = program.buffer(heads * splits, attention.scratch_width(span, padded_width(d)))
+            out = commands.buffer(qkv.rows, padded_width(heads * d))
+            scratch = commands.buffer(heads * splits, attention.scratch_width(span, padded_width(d)))
             rest = span, scaling, scratch.address, scratch.width, out.address, out.width
-            program.add(team.ATTENTION, heads * splits, *shared, attending, *inputs, *rest)
+            commands.add(thread_pool.ATTENTION, heads * splits, *shared, attending, *inputs, *rest)
             return out
 
         return layer
@@ -119,7 +121,9 @@ class CpuKernels:
         def layer(x: Buffer) -> Buffer:
             normal = normalize(x)
             out = project(normal)
-            self.program.add(team.ADD_SHIFT, x.rows, normal.address, x.width, shift, out.address, out.width)
+            self.commands.add(
+                thread_pool.ADD_SHIFT, x.rows, normal.address, x.width, shift, out.address, out.width
+            )
             return out
 
         return layer
@@ -141,7 +145,7 @@ class CpuKernels:
             new.array[places] = old.array[blocks]
 
     def prepare(self, batch: Batch) -> CpuStep:
-        self.program.clear()  # of whatever a step that failed had queued
+        self.commands.clear()  # of whatever a step that failed had queued
         tiles = batch.tiles(MAX_ROWS)
         arrays = batch.tokens, batch.positions, tiles, batch.block_tables
         self._batch = [Pinned(array) for array in arrays]  # alive until the next, since a step may pause
@@ -155,44 +159,59 @@ class CpuKernels:
         def replay(rows: CpuStep) -> Buffer:
             if rows in recordings:
                 recording, hidden = recordings[rows]
-                self.program.restore(recording)
+                self.commands.restore(recording)
                 return hidden
             hidden = forward(rows)
             if rows <= MOST_REPLAYED_ROWS:
-                recordings[rows] = self.program.recording(), hidden
+                recordings[rows] = self.commands.recording(), hidden
             return hidden
 
         return replay
 
     def take(self, x: Buffer, rows: Ints) -> Buffer:
-        out = self.program.buffer(len(rows), x.width)
-        self.program.add(team.TAKE, out.rows, x.address, self.program.hold(rows), x.width, out.address)
+        out = self.commands.buffer(len(rows), x.width)
+        self.commands.add(
+            thread_pool.TAKE, out.rows, x.address, self.commands.hold(rows), x.width, out.address
+        )
         return out
 
     def sample(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> Ints:
-        tokens, scratch = np.empty(logits.rows, np.int32), self.program.buffer(2 * logits.rows, logits.width)
-        arrays = map(self.program.hold, (tokens, *rows))
-        self.program.add(
-            team.SAMPLE, logits.rows, logits.address, logits.width, vocab_size, scratch.address, *arrays
+        tokens, scratch = np.empty(logits.rows, np.int32), self.commands.buffer(2 * logits.rows, logits.width)
+        arrays = map(self.commands.hold, (tokens, *rows))
+        self.commands.add(
+            thread_pool.SAMPLE,
+            logits.rows,
+            logits.address,
+            logits.width,
+            vocab_size,
+            scratch.address,
+            *arrays,
         )
         self.finish()
         return tokens
 
     def logprobs(self, logits: Buffer, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
-        shape, scratch = (logits.rows, num_top), self.program.buffer(logits.rows, logits.width)
+        shape, scratch = (logits.rows, num_top), self.commands.buffer(logits.rows, logits.width)
         found = Logprobs(
             np.empty(logits.rows, np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32)
         )
-        inputs = logits.address, logits.width, vocab_size, scratch.address, self.program.hold(tokens), num_top
-        self.program.add(team.LOGPROBS, logits.rows, *inputs, *map(self.program.hold, found))
+        inputs = (
+            logits.address,
+            logits.width,
+            vocab_size,
+            scratch.address,
+            self.commands.hold(tokens),
+            num_top,
+        )
+        self.commands.add(thread_pool.LOGPROBS, logits.rows, *inputs, *map(self.commands.hold, found))
         self.finish()
         return found
 
     def details(self, logits: Buffer, tokens: Ints, marks: Floats, vocab_size: int) -> Details:
         found = Details(np.empty(logits.rows, np.int32), *np.empty((2, logits.rows), np.float32))
-        scratch, arrays = self.program.buffer(logits.rows, logits.width), (tokens, padded(marks), *found)
+        scratch, arrays = self.commands.buffer(logits.rows, logits.width), (tokens, padded(marks), *found)
         inputs = logits.address, logits.width, vocab_size, scratch.address
-        self.program.add(team.DETAILS, logits.rows, *inputs, *map(self.program.hold, arrays))
+        self.commands.add(thread_pool.DETAILS, logits.rows, *inputs, *map(self.commands.hold, arrays))
         self.finish()
         return found
 
@@ -201,7 +220,7 @@ class CpuKernels:
         return x.view().copy()
 
     def finish(self) -> None:
-        self.program.run()
+        self.commands.run()
 
     def _step_with_only(self, rows: Ints) -> int:
         """Returns the address of a copy of the step that keeps just the tiles with these rows in them."""
@@ -212,4 +231,4 @@ class CpuKernels:
         return self._batch[-1].address
 
     def _keep(self, tensor: Tensor) -> int:
-        return self.program.keep(padded(tensor.numpy()))
+        return self.commands.keep(padded(tensor.numpy()))

@@ -12,7 +12,7 @@ from triton import cdiv, next_power_of_2
 from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Details, Floats, Ints, Logprobs, SamplingBatch
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
-from gpt2_serve.engine.kernels.cuda import attention, products, rowwise, sampling
+from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import FEW_ROWS, Card
 from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, stored
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
@@ -190,7 +190,7 @@ class TritonKernels:
         def multiply(x: Tensor, out: Tensor, addend_kind: str, addend: Tensor, gelu: bool) -> Tensor:
             tile = card.few_rows if len(x) <= FEW_ROWS else card.many_rows
             self.launch(
-                products.product,
+                matmul.product,
                 (cdiv(len(x), tile.rows), cdiv(out.shape[1], tile.columns)),
                 *(x, weight, bias, addend, out, len(x), depth, weight.shape[1], out.shape[1]),
                 ADDEND=addend_kind,

@@ -1,0 +1,141 @@
+"""Clients with the services' methods, which call their deployments over Ray handles."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, cast
+
+from ray.serve.metrics import Counter
+
+from gpt2_serve.cluster.calls import Handle, Method
+from gpt2_serve.cluster.generator_client import GeneratorClient
+from gpt2_serve.cluster.on_demand import OnDemandClient
+from gpt2_serve.errors import ModelChanged
+from gpt2_serve.flows.embed import EmbedBatch, EmbedderInfo, Embedding
+from gpt2_serve.flows.flows import Flows
+from gpt2_serve.flows.forward import Input
+from gpt2_serve.flows.resume import ResumingGenerator
+from gpt2_serve.messages import Encoded, Tokens
+from gpt2_serve.services.embedder import embedder_name
+from gpt2_serve.services.pipeline import pipeline_name
+from gpt2_serve.settings import Settings
+
+logger = logging.getLogger("ray.serve")
+
+CACHE_DEADLINE_S = 2.0
+CACHE_REST_S = 5.0  # after a failure, so that every request need not wait out the deadline
+
+
+def connect(
+    settings: Settings, tokenizer: Handle, generator: Handle, cache: Handle, embedder: Handle
+) -> Flows:
+    resumes = Counter("gpt2_serve_resumes", "Requests taken up again after their generator died.")
+
+    def on_resume() -> None:
+        logger.warning("A request is resumed, since its generator died")
+        resumes.inc()
+
+    return Flows(
+        settings,
+        TokenizerClient(tokenizer, settings),
+        ResumingGenerator(GeneratorClient(generator, settings), settings, on_resume),
+        CacheClient(cache),
+        EmbedderClient(embedder, settings),
+    )
+
+
+class TokenizerClient:
+    def __init__(self, handle: Handle, settings: Settings) -> None:
+        method = partial(Method, handle, deadline_s=settings.call_timeout_s, retries=settings.max_retries)
+        self._encode, self._tokenize = method("encode"), method("tokenize")
+        self._ids_to_tokens, self._decode, self._special_tokens = (
+            method("ids_to_tokens"),
+            method("decode"),
+            method("special_tokens"),
+        )
+
+    async def encode(self, texts: list[str], keep: int) -> list[Encoded]:
+        return cast(list[Encoded], await self._encode(texts, keep))
+
+    async def tokenize(self, texts: list[str], special: bool, with_spans: bool) -> list[Tokens]:
+        return cast(list[Tokens], await self._tokenize(texts, special, with_spans))
+
+    async def ids_to_tokens(self, ids: list[int]) -> list[str]:
+        return cast(list[str], await self._ids_to_tokens(ids))
+
+    async def decode(self, ids: list[int], skip_special: bool, param: str) -> str:
+        return cast(str, await self._decode(ids, skip_special, param))
+
+    async def special_tokens(self) -> dict[str, str | None]:
+        return cast(dict[str, str | None], await self._special_tokens())
+
+
+class CacheClient:
+    def __init__(self, handle: Handle) -> None:
+        self._get = Method(handle, "get", CACHE_DEADLINE_S)
+        self._put = Method(handle, "put", CACHE_DEADLINE_S)
+        self._resting_until = 0.0
+
+    async def get(self, keys: list[str]) -> list[bytes | None]:
+        return await self._call(self._get, keys) or [None] * len(keys)
+
+    async def put(self, entries: dict[str, bytes]) -> None:
+        await self._call(self._put, entries)
+
+    async def _call(self, method: Method, argument: Any) -> Any:
+        if time.monotonic() < self._resting_until:
+            return None
+        try:
+            return await method(argument)
+        except Exception as error:
+            self._resting_until = time.monotonic() + CACHE_REST_S
+            logger.warning(f"The cache did not answer: {type(error).__name__}")
+            return None
+
+
+class EmbedderClient:
+    def __init__(self, handle: Handle, settings: Settings) -> None:
+        client = OnDemandClient(handle, settings, embedder_name(settings))
+        self._describe, self._embed = client.method("info"), client.method("embed")
+        self._info: EmbedderInfo | None = None
+
+    async def info(self) -> EmbedderInfo:
+        """Describes the model. The answer is kept, so that a cache hit does not wake a stopped embedder."""
+        if self._info is None:
+            self._info = await self._describe()
+        return self._info
+
+    async def embed(self, batch: EmbedBatch, fingerprint: str) -> list[Embedding]:
+        try:
+            return cast(list[Embedding], await self._embed(batch, fingerprint))
+        except ModelChanged:
+            self._info = None
+            raise
+
+
+class PipelineClient:
+    def __init__(self, handle: Handle, settings: Settings) -> None:
+        client = OnDemandClient(handle, settings, pipeline_name(settings))
+        self._describe, self._run = client.method("config"), client.method("run")
+        self._config: dict[str, Any] | None = None
+
+    async def config(self) -> dict[str, Any]:
+        if self._config is None:
+            self._config = await self._describe()
+        return self._config
+
+    async def run(self, inputs: list[Input]) -> list[Any]:
+        return cast(list[Any], await self._run(inputs))
+
+
+class JobsClient:
+    """Has Queue's methods. Each is safe to repeat, so a call outlives the replica that it reached."""
+
+    def __init__(self, handle: Handle, settings: Settings) -> None:
+        self._call = Method(
+            handle, "call", settings.call_timeout_s + settings.max_wait_s, settings.max_retries
+        )
+
+    def __getattr__(self, operation: str) -> Callable[..., Awaitable[Any]]:
+        return partial(self._call, operation)

@@ -1,0 +1,72 @@
+"""Runs `serve run` on a new Ray cluster on this machine, and reports whether the graph came up."""
+
+import contextlib
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+import yaml
+from ray import serve
+
+from gpt2_serve.cluster import ray_compat
+from gpt2_serve.errors import StartupError
+
+OBJECT_STORE_BYTES = 256 << 20  # it holds only large messages in flight; the default is 30% of memory
+
+
+@contextlib.contextmanager
+def local_cluster(**options: Any) -> Iterator[Path]:
+    """Yields the folder of Ray's logs. `private_home.isolate` must have run before Ray was imported."""
+    for name, value in ray_compat.LOCAL_TUNING.items():
+        os.environ.setdefault(name, value)
+    context = ray.init(
+        address="local",
+        namespace="serve",
+        object_store_memory=OBJECT_STORE_BYTES,
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        **options,
+    )
+    try:
+        yield ray_compat.logs_folder(context)
+    finally:
+        try:
+            serve.shutdown()
+        finally:
+            ray.shutdown()
+
+
+def deploy(config: dict[str, Any], logs: Path) -> None:
+    """Does `serve run` with a Serve config, and waits until it runs. Alone, that command never says."""
+    logging.getLogger("ray.serve").disabled = True
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(config, file)
+        file.flush()
+        try:
+            ray_compat.serve_run(file.name)
+        except Exception as error:
+            raise StartupError(f"Ray Serve did not start: {error}") from error
+    while not _running(logs):
+        time.sleep(0.25)
+
+
+def _running(logs: Path) -> bool:
+    applications = serve.status().applications.values()
+    for application in applications:
+        messages = "\n".join([application.message, *(d.message for d in application.deployments.values())])
+        # Serve retries a constructor, but what this package refused once it will refuse again.
+        if refusal := ray_compat.startup_error_in(messages):
+            raise StartupError(refusal)
+        if application.status == "DEPLOY_FAILED":
+            cause = messages.strip().splitlines()[-1]
+            raise StartupError(f"the graph did not start: {cause} (logs: {logs / 'serve'})")
+    return bool(applications) and all(application.status == "RUNNING" for application in applications)
+
+
+def describe_generator(application: str) -> Any:
+    return serve.get_deployment_handle("Generator", application).info.remote().result()

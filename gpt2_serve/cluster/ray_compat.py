@@ -1,0 +1,96 @@
+"""Every use of Ray's private APIs and undocumented switches. Check this file when Ray is upgraded.
+
+Importing it does not import Ray, which reads its switches from the environment as it loads.
+"""
+
+import contextlib
+import io
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+# Serve's controller passes these on to the proxies. serve_config.yaml and k8s/base/rayservice.yaml repeat
+# them, and tests check that all agree.
+CONTROLLER_ENVIRONMENT = {
+    # Lets the proxy close the connection of a reader that stalls.
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.middleware",
+    # At its default of 0.1, the controller takes a twentieth of a core from the generator.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    # The proxy talks to the ingress as replicas talk to each other, which halves its cost per message.
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # the default, 4 MiB, is under our limits
+}
+
+# These cut what a message between replicas costs. They need handlers that never block their loop.
+REPLICA_ENVIRONMENT = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+}
+
+# For a replica that reserves no GPU, and must still see them all.
+SEE_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+
+# On a local cluster, Ray's housekeeping takes its time from the generator's cores, so it looks less often.
+LOCAL_TUNING = {
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "30",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "15000",
+    "RAY_worker_niceness": "0",  # at its default of 15, any other program would starve the replicas
+    # A stream's chunks cost a third less over gRPC. But Serve's gRPC would not notice a machine that goes
+    # silent, so clusters of several machines keep to actor calls.
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+}
+
+
+def keep_to_loopback(home: Path) -> None:
+    """Sets the switches that keep a new Ray cluster off the network. `home` must become HOME."""
+    # Without this file, Ray asks the cloud providers' metadata addresses where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    os.environ.update(
+        RAY_ADDRESS="local",  # always a new cluster, whatever `ray start` has left behind
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="disabled:",  # no such scheme, so the report fails before it connects
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this makes the node's address 127.0.0.1
+    )
+
+
+def on_kuberay() -> bool:
+    """Returns whether this is a KubeRay pod. Its cluster can grow after the graph is built."""
+    return "RAY_CLUSTER_NAME" in os.environ
+
+
+def actor_call_handle(handle: Any, method: str) -> Any:
+    """Returns a handle that never uses gRPC, where Serve retries a call that kills its replica for ever."""
+    return handle.options(method_name=method, _by_reference=True)
+
+
+def logs_folder(context: Any) -> Path:
+    """Returns the folder of a cluster's logs, given what `ray.init` returned."""
+    return Path(context.address_info["session_dir"], "logs")
+
+
+def serve_run(config_file: str) -> None:
+    """Does `serve run --non-blocking` in this process, without its output."""
+    from ray.serve.scripts import cli
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        cli(["run", config_file, "--non-blocking"], standalone_mode=False)
+
+
+def startup_error_in(status_message: str) -> str | None:
+    """Returns the message of a constructor's StartupError. Serve reports it only inside a traceback."""
+    found = re.search(r"StartupError: (.+)", status_message)
+    return found[1] if found else None
+
+
+def client_socket(send: Any) -> socket.socket:
+    """Returns a request's socket, given uvicorn's `send`, which the outermost middleware gets."""
+    connection: socket.socket = send.__self__.transport.get_extra_info("socket")
+    return connection

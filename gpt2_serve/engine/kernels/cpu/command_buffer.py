@@ -1,0 +1,107 @@
+"""Queues operations, as a GPU's stream does, and lends them memory.
+
+Between two products Python would run with cold caches while the other threads stood idle, which costs a
+sixth of a step at batch 1. So layers only describe their work, and it all runs when a result is needed.
+"""
+
+import array as compact
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, aligned
+from gpt2_serve.engine.kernels.cpu.thread_pool import LINE, ThreadPool
+
+ARENA_BYTES = 256 << 20  # they double up to this size
+
+Recording = tuple[bytes, int]
+
+
+class Pinned:
+    """A contiguous array, with its address looked up once."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = np.ascontiguousarray(array)
+        self.address: int = self.array.__array_interface__["data"][0]
+
+
+class Buffer:
+    """A float32 matrix that queued operations write.
+
+    Once unreferenced, its memory may be lent to a later operation. That is safe while earlier ones are
+    still queued, because they run in order.
+    """
+
+    __slots__ = ("_free", "_memory", "address", "rows", "width")
+
+    def __init__(self, rows: int, width: int, memory: Pinned, free: list[Pinned]) -> None:
+        self.rows, self.width, self.address = rows, width, memory.address
+        self._memory, self._free = memory, free
+
+    def __del__(self) -> None:
+        self._free.append(self._memory)
+
+    def view(self) -> np.ndarray:
+        return self._memory.array[: self.rows * self.width].reshape(self.rows, self.width)
+
+
+class CommandBuffer:
+    def __init__(self, threads: int) -> None:
+        self.pool = ThreadPool(threads)
+        self._free: defaultdict[int, list[Pinned]] = defaultdict(list)  # by size, a power of two
+        self._arenas: list[np.ndarray] = []
+        self._room = np.empty(0, np.uint8)  # the rest of the last arena
+        self.clear()
+
+    def clear(self) -> None:
+        self._words = compact.array("q")
+        self._counters = 0
+        self._held: list[Any] = []
+
+    def buffer(self, rows: int, width: int) -> Buffer:
+        size = 1 << (rows * width - 1).bit_length()
+        free = self._free[size]
+        return Buffer(rows, width, free.pop() if free else Pinned(aligned(size)), free)
+
+    def keep(self, array: np.ndarray) -> int:
+        """Returns the address of a copy that lives as long as the program does, such as a weight's.
+
+        Copies lie side by side in large arenas, for which NumPy asks Linux for huge pages. In small ones,
+        address translation slows the reading of weights by about a tenth.
+        """
+        size = -(-array.nbytes // CACHE_LINE) * CACHE_LINE
+        if size > len(self._room):
+            kept = sum(map(len, self._arenas))
+            self._arenas.append(aligned(max(size, min(kept, ARENA_BYTES)), dtype=np.uint8))
+            self._room = self._arenas[-1]
+        copy, self._room = np.ndarray(array.shape, array.dtype, self._room), self._room[size:]
+        copy[:] = array
+        return Pinned(copy).address
+
+    def hold(self, array: np.ndarray) -> int:
+        """The address of an array that operations read or write, which stays alive until they have run."""
+        if array.dtype not in (np.int32, np.float32):
+            raise TypeError(f"the kernels take int32 and float32 arrays, not {array.dtype}")
+        pinned = Pinned(array)
+        self._held.append(pinned)
+        return pinned.address
+
+    def add(self, kind: int, tasks: int, *arguments: int) -> None:
+        if tasks:
+            share = -(-tasks // (self.pool.threads * LINE)) * LINE
+            self._words.extend((kind, tasks, share, len(arguments), *arguments))
+            self._counters += LINE + self.pool.threads * share
+
+    def recording(self) -> Recording:
+        """What is queued, for `restore` to queue again."""
+        return self._words.tobytes(), self._counters
+
+    def restore(self, recording: Recording) -> None:
+        self._words, self._counters = compact.array("q", recording[0]), recording[1]
+
+    def run(self) -> None:
+        if self._words:
+            self._words.extend((0, 0))  # an operation with no tasks ends the list
+            self.pool.run(np.frombuffer(self._words, np.int64), self._counters, self)
+        self.clear()

@@ -1,0 +1,168 @@
+"""Runs a list of operations on a team of threads, in one call and with no Python between them.
+
+An operation is cut into tasks that write different outputs. Each thread takes its own share, then whatever
+others have not begun, and moves on when all are done. Ray's processes take a core from a thread many times
+a step, and at a barrier all would wait for it. Here nobody waits for a thread that is between tasks, and
+a matmul's task that is overdue is computed again by whoever is free, with the same bits.
+
+Why that is safe, on Arm's weaker memory model too:
+
+- A task's outputs are stored before the count of tasks done is raised, with release order. Every thread
+  reads that count with acquire order before it starts the next operation.
+- A late thread may read inputs that a later operation is overwriting. It writes only to its stack, and then
+  loses the compare-and-swap that would let it publish its result.
+- Counters are new for each run, and a late thread keeps the program's memory alive. So a program must never
+  free a buffer or a weight.
+"""
+
+import contextlib
+import ctypes
+import os
+import queue
+import sys
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from gpt2_serve.engine.kernels.cpu import attention, linear, quantize, rowwise, sampling
+from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, aligned
+from gpt2_serve.engine.kernels.cpu.host import compiled, entry_point
+from gpt2_serve.engine.kernels.cpu.linear import CLAIMED, FREE
+from gpt2_serve.engine.kernels.cpu.memory import (
+    at,
+    atomic_increment,
+    atomic_read,
+    compare_and_swap,
+    monotonic_ns,
+    pause,
+    sleep_briefly,
+    unpack,
+)
+
+(
+    EMBED, TAKE, LAYER_NORM, ADD_SHIFT, QUANTIZE, LINEAR, WRITE_CACHE, ATTENTION, SAMPLE, LOGPROBS, DETAILS,
+) = range(11)  # fmt: skip
+HEADER = 4  # before an operation's arguments: its kind, tasks, counters per thread, and number of arguments
+LINE = CACHE_LINE // 4  # counters in a cache line
+GRACE_NS = 15_000  # a task is overdue when none has ended for this much longer than one usually takes
+SPIN_NS = 250_000  # after that long a waiting thread sleeps, so that its core can run the one it waits for
+
+_current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
+
+
+@compiled
+def _do(kind: int, arguments: Any, task: int, state: Any) -> bool:
+    """Runs a claimed task. Returns False if another thread finished it first."""
+    if kind == LINEAR:
+        return bool(linear.linear(arguments, task, state))
+    if kind == LAYER_NORM:
+        rowwise.layer_norm(arguments, task)
+    elif kind == QUANTIZE:
+        quantize.quantize_row(arguments, task)
+    elif kind in (WRITE_CACHE, ATTENTION):
+        attention.attention(arguments, task, kind == WRITE_CACHE)
+    elif kind == EMBED:
+        rowwise.embed(arguments, task)
+    elif kind == TAKE:
+        rowwise.take(arguments, task)
+    elif kind == ADD_SHIFT:
+        rowwise.add_shift(arguments, task)
+    elif kind == SAMPLE:
+        sampling.sample(arguments, task)
+    elif kind == LOGPROBS:
+        sampling.logprobs(arguments, task)
+    elif kind == DETAILS:
+        sampling.details(arguments, task)
+    return True
+
+
+@entry_point
+def _work(program: Any, counters: Any, thread: int, threads: int) -> None:
+    """Runs one thread's part of a program.
+
+    The first cache line of `counters` counts the tasks that were begun twice. Then each operation has a line
+    for its number of tasks done, and whole lines for the states of the tasks in each thread's share.
+    """
+    operation, done = at(program, 0), at(counters, LINE)
+    while operation[1]:
+        kind, tasks, share, length = unpack(operation, HEADER)
+        arguments, began, own = at(operation, HEADER), monotonic_ns(), 0
+        wanted = FREE  # and on a second round, the tasks that are overdue
+        while True:
+            for turn in range(threads):
+                owner = (thread + turn) % threads
+                first, end = owner * tasks // threads, (owner + 1) * tasks // threads
+                for i in range(end - first):
+                    place = end - first - 1 - i if turn else i  # another's share is taken from its far end
+                    state = at(done, LINE + owner * share + place)
+                    if atomic_read(state) != wanted:
+                        continue
+                    if wanted == CLAIMED:
+                        atomic_increment(at(counters, 0))
+                    elif not compare_and_swap(state, FREE, CLAIMED):
+                        continue
+                    own += 1
+                    if _do(kind, arguments, first + place, state):
+                        atomic_increment(done)
+            patience = GRACE_NS + (monotonic_ns() - began) // max(own, 1)
+            if wanted == CLAIMED or kind != LINEAR or not _stalled(done, tasks, patience):
+                break
+            wanted = CLAIMED
+        if _stalled(done, tasks, SPIN_NS + patience):
+            while atomic_read(done) < tasks:
+                sleep_briefly()
+        operation, done = at(arguments, length), at(done, LINE + threads * share)
+
+
+@compiled
+def _stalled(done: Any, goal: int, patience_ns: int) -> bool:
+    """Spins until `done` reaches the goal, or returns True once it has not risen for `patience_ns`."""
+    seen, deadline = np.int32(-1), 0
+    while atomic_read(done) < goal:
+        if atomic_read(done) > seen:
+            seen, deadline = atomic_read(done), monotonic_ns() + patience_ns
+        elif monotonic_ns() > deadline:
+            return True
+        pause()
+    return False
+
+
+class ThreadPool:
+    """The caller's thread and `threads - 1` helpers, which sleep between programs."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.repeated_tasks = 0  # that were overdue, and so begun by a second thread
+        self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(threads - 1)]
+        for inbox in self._inboxes:
+            threading.Thread(target=_help, args=[inbox], name="kernels", daemon=True).start()
+            weakref.finalize(self, inbox.put, None)
+
+    def run(self, words: np.ndarray, num_counters: int, memory: object) -> None:
+        """Returns when every task is done. A helper left behind holds `memory` until it catches up."""
+        counters = aligned(LINE + num_counters, dtype=np.int32)
+        counters[:] = 0
+        core = _current_core() if _current_core else None
+        for helper, inbox in enumerate(self._inboxes, 1):
+            inbox.put(((words, counters, helper, self.threads), core, memory))
+        _work(words, counters, 0, self.threads)
+        self.repeated_tasks += int(counters[0])
+
+
+def _help(inbox: queue.SimpleQueue[Any]) -> None:
+    while job := inbox.get():
+        arguments, callers_core = job[:2]
+        if _current_core and _current_core() == callers_core:
+            _leave(callers_core)
+        _work(*arguments)
+        del job
+
+
+def _leave(core: int) -> None:
+    """Linux can keep waking a helper on its caller's core, for seconds, beside an idle one."""
+    cores = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):  # there is no other
+        os.sched_setaffinity(0, cores - {core})
+        os.sched_setaffinity(0, cores)

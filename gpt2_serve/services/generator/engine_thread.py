@@ -1,0 +1,166 @@
+"""Owns the one thread that steps the engine, and lets requests join and leave between its steps."""
+
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from gpt2_serve import heap
+from gpt2_serve.engine.sequence import Priority, Sequence
+from gpt2_serve.errors import GenerationFailed, Overloaded, ReplicaBroken, ReplicaLost
+from gpt2_serve.messages import Generation, Scoring
+from gpt2_serve.services.generator.choice import Choice
+from gpt2_serve.services.generator.load import load
+from gpt2_serve.services.generator.scoring_window import ScoringWindow
+from gpt2_serve.services.generator.stream import Output, Stream
+from gpt2_serve.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+REST_AFTER_S = 10
+
+
+class EngineThread:
+    """The public methods belong to one event loop. All that the engine holds is changed on its thread."""
+
+    def __init__(self, settings: Settings) -> None:
+        """Returns when the model is loaded and warm."""
+        self._settings = settings
+        self._open: set[Stream] = set()
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._owners: dict[Sequence, tuple[Stream, Output]] = {}
+        self._step_began: float | None = None
+        self.step_rows: deque[int] = deque(maxlen=10_000)  # the sizes of steps, for metrics to take
+        self.failure: str | None = None
+        self.engine, self.info, self.vocabulary, self._tokens = load(settings)
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def open(self, generation: Generation, incremental: bool) -> Stream:
+        """Makes a request's stream. Nothing runs until it is admitted, and it must always be closed."""
+        rows = range(len(generation.prompts) * generation.options.best_of)
+        unfinished = (i for i in rows if not generation.delivered or generation.delivered[i] is not None)
+        choices = [Choice(i, generation, self.info.stop_ids, self._tokens) for i in unfinished]
+        return Stream(choices, incremental, accepted=bool(generation.delivered))
+
+    def open_scoring(self, scoring: Scoring) -> tuple[Stream, list[ScoringWindow]]:
+        """As `open`. When the stream has ended, the windows hold their scores."""
+        windows = [
+            ScoringWindow(i, scoring, self.engine.scorer.word_starts) for i in range(len(scoring.windows))
+        ]
+        return Stream(windows, incremental=False, accepted=scoring.accepted), windows
+
+    def admit(self, streams: list[Stream]) -> None:
+        """Hands requests to the engine together, so that they share a step. Those with no room fail."""
+        max_rows, max_tokens = self._settings.max_waiting_rows, self._settings.max_waiting_tokens
+        waiting = {priority: self.waiting([priority]) for priority in {stream.priority for stream in streams}}
+        admitted = []
+        for stream in streams:
+            rows, tokens = waiting[stream.priority]
+            more_rows, more_tokens = _waiting([stream])
+            full = rows and (rows + more_rows > max_rows or tokens + more_tokens > max_tokens)
+            self._open.add(stream)  # before `failure` is read, so that a dying thread cannot miss it
+            if self.failure:
+                stream.fail(ReplicaBroken(self.failure))
+            elif full and not stream.accepted:
+                self._open.remove(stream)
+                stream.fail(
+                    Overloaded(
+                        f"The server is busy: {rows} rows with {tokens} tokens are waiting, and the limits "
+                        f"are {max_rows} and {max_tokens}. Try again shortly."
+                    )
+                )
+            else:
+                waiting[stream.priority] = rows + more_rows, tokens + more_tokens
+                admitted.append(stream)
+        self._inbox.put(partial(self._add, admitted))
+        for stream in admitted:
+            self.engine.interrupt_for(stream.priority)
+
+    def waiting(self, priorities: Iterable[Priority] = Priority) -> tuple[int, int]:
+        """The rows that have not started, and the tokens that they may come to hold."""
+        return _waiting(
+            [stream for priority in priorities for stream in self._open if stream.priority is priority]
+        )
+
+    def close(self, stream: Stream) -> None:
+        """Frees, at the next step, whatever the request still holds."""
+        self._open.discard(stream)
+        self._inbox.put(partial(self._cancel, stream))
+
+    def check(self) -> None:
+        """Raises if the engine has stopped or is stuck. Its requests are then let go, to resume elsewhere."""
+        began, limit = self._step_began, self._settings.stuck_after_s
+        if not self.failure and began and time.monotonic() - began > limit:
+            self._fail(f"The engine is stuck: a step has taken over {limit:g} seconds.")
+        if self.failure:
+            raise RuntimeError(self.failure)
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self.engine.forget_interruptions()  # before the inbox is read, so that none is lost
+                while self.engine.scheduler.idle or not self._inbox.empty():
+                    task = self._next_task()
+                    if task is None:
+                        return
+                    task()
+                self._step_began = time.monotonic()
+                stepped = self.engine.step()
+                for sequence in stepped:
+                    self._deliver(sequence)
+                self._step_began = None
+                if stepped:
+                    self.step_rows.append(len(stepped))
+        except Exception as error:
+            logger.exception("The engine stopped")
+            self._fail(f"The engine stopped: {type(error).__name__}: {error}")
+
+    def _fail(self, reason: str) -> None:
+        self.failure = reason
+        for stream in list(self._open):
+            stream.fail(ReplicaLost(reason))
+
+    def _next_task(self) -> Callable[[], None] | None:
+        try:
+            return self._inbox.get(timeout=REST_AFTER_S)
+        except queue.Empty:
+            self.engine.rest()
+            heap.trim()
+            return self._inbox.get()
+
+    def _add(self, streams: list[Stream]) -> None:
+        for stream in streams:
+            self.engine.add([output.sequence for output in stream.outputs])
+            for output in stream.outputs:
+                self._owners[output.sequence] = stream, output
+                if output.sequence.done:
+                    self._deliver(output.sequence)
+
+    def _cancel(self, stream: Stream) -> None:
+        for output in stream.outputs:
+            if self._owners.pop(output.sequence, None):
+                output.sequence.error = "cancelled"
+
+    def _deliver(self, sequence: Sequence) -> None:
+        stream, output = self._owners[sequence]
+        if sequence.error:
+            stream.fail(GenerationFailed(f"Generation failed: {sequence.error}."))
+        else:
+            for chunk in output.advance():
+                stream.push(chunk)
+        if sequence.done:
+            del self._owners[sequence]
+
+
+def _waiting(streams: list[Stream]) -> tuple[int, int]:
+    sequences = (output.sequence for stream in streams for output in stream.outputs)
+    lengths = [sequence.max_length for sequence in sequences if not sequence.blocks and not sequence.done]
+    return len(lengths), sum(lengths)

@@ -1,0 +1,67 @@
+"""Loads all that a generator needs, and names what it computes with a fingerprint."""
+
+import hashlib
+from dataclasses import fields
+from typing import NamedTuple
+
+from gpt2_serve import __version__, model_files
+from gpt2_serve.engine.checkpoint import open_checkpoint
+from gpt2_serve.engine.engine import Engine
+from gpt2_serve.engine.load import load_engine
+from gpt2_serve.engine.sizing import EngineOptions
+from gpt2_serve.messages import ModelInfo
+from gpt2_serve.settings import Settings
+from gpt2_serve.text.token_bytes import TokenBytes
+from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
+
+
+class Loaded(NamedTuple):
+    engine: Engine
+    info: ModelInfo
+    vocabulary: Vocabulary
+    tokens: TokenBytes
+
+
+def load(settings: Settings) -> Loaded:
+    checkpoint = open_checkpoint(settings.model, settings.revision)
+    vocabulary = load_vocabulary(*settings.tokenizer_source)
+    options = EngineOptions(**{field.name: getattr(settings, field.name) for field in fields(EngineOptions)})
+    engine = load_engine(checkpoint, options, vocabulary.size)
+    folder = model_files.find_config(settings.model, settings.revision)
+    end_ids = vocabulary.end_of_text_ids(folder, engine.vocab_size)
+
+    kernels = engine.kernels
+    tokens = TokenBytes(vocabulary.tokenizer)
+    begins_word = [tokens[token].startswith(b" ") for token in range(checkpoint.config.vocab_size)]
+    if any(begins_word):
+        engine.scorer.word_starts[:] = begins_word
+    start_id = end_ids[0] if end_ids else None
+    known_bos = vocabulary.bos_id is not None and vocabulary.bos_id < engine.vocab_size
+    model_digest = model_files.digest((*checkpoint.files, *vocabulary.files))
+    identity = (
+        model_digest,
+        checkpoint.config,
+        end_ids,
+        kernels.precision,
+        kernels.name,
+        kernels.device.type,
+        __version__,
+    )
+    info = ModelInfo(
+        fingerprint="fp_" + hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest(),
+        context=checkpoint.config.n_positions,
+        vocab_size=engine.vocab_size,
+        start_id=start_id,
+        device=str(kernels.device),
+        kernels=kernels.name,
+        precision=kernels.precision,
+        batch_invariant=kernels.batch_invariant,
+        cuda_graphs=engine.graphs is not None,
+        warnings=engine.warnings,
+        model_digest=model_digest,
+        bos_id=vocabulary.bos_id if known_bos else start_id,
+        stop_ids=frozenset(end_ids),
+        special_ids=vocabulary.special_ids | frozenset(end_ids),
+        config=model_files.read_json(folder / "config.json"),
+    )
+    return Loaded(engine, info, vocabulary, tokens)

@@ -1,0 +1,148 @@
+"""A generator's inside, with no Ray."""
+
+import asyncio
+import contextlib
+import json
+import shutil
+import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from deployments.generator import Generator
+from gpt2_serve import model_files
+from gpt2_serve.errors import GenerationFailed, Overloaded, ReplicaBroken, ReplicaLost
+from gpt2_serve.flows.each_cached import cache_keys
+from gpt2_serve.messages import Generation, Options, Prompt, Sampling
+from gpt2_serve.services.generator.engine_thread import EngineThread
+from gpt2_serve.settings import load_settings
+from gpt2_serve.text import vocabulary
+from tests.loopback import wait_for
+from tests.models import tiny_model
+
+
+@pytest.fixture
+def start(tiny_folder):
+    workers = []
+
+    def load(**args):
+        workers.append(EngineThread(load_settings({"model": str(tiny_folder), "device": "cpu"} | args)))
+        return workers[-1]
+
+    yield load
+    for worker in workers:
+        worker.stop()
+
+
+def run(worker, *generations):
+    """Admits the generations together. Returns each one's chunks, or its error."""
+
+    async def read(stream):
+        try:
+            return [chunk async for chunks in stream.read() for chunk in chunks]
+        finally:
+            worker.close(stream)
+
+    async def main():
+        streams = [worker.open(generation, incremental=False) for generation in generations]
+        worker.admit(streams)
+        return await asyncio.gather(*map(read, streams), return_exceptions=True)
+
+    return asyncio.run(main())
+
+
+def generation(*ids, **options):
+    return Generation((Prompt(ids),), Options(**options))
+
+
+def test_the_fingerprint_follows_the_content_and_not_the_folder(start, tiny_folder, tmp_path):
+    def fingerprint(**args):
+        return start(**{"model": str(tmp_path)} | args).info.fingerprint
+
+    shutil.copytree(tiny_folder, tmp_path, dirs_exist_ok=True)
+    found = [fingerprint(), fingerprint(precision="float32"), fingerprint(kernels="reference")]
+    assert fingerprint(model=str(tiny_folder), threads=1, max_running_rows=3) == found[0]
+    for name, change in (
+        ("config.json", {"layer_norm_epsilon": 1}),
+        ("tokenizer_config.json", {"add_prefix_space": True}),
+    ):
+        (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | change))
+        found.append(fingerprint())
+    tiny_model(1, vocab_size=50257, n_embd=12, n_positions=256, eos_token_id=50256).save_pretrained(
+        tmp_path / "b"
+    )
+    shutil.copy(tmp_path / "b/model.safetensors", tmp_path)
+    found.append(fingerprint())
+    assert len({cache_keys(fingerprint, generation(1).prompts)[0] for fingerprint in found}) == 6
+
+
+def test_a_separate_tokenizer_a_padded_vocabulary_and_another_end_of_text_id(start, tiny_folder, tmp_path):
+    tiny_model(vocab_size=50304, n_embd=12, eos_token_id=13).save_pretrained(tmp_path)
+    worker = start(model=str(tmp_path), tokenizer=str(tiny_folder))
+    assert (worker.info.vocab_size, worker.info.start_id, worker.info.context) == (50257, 13, 150)
+    ((chunk,),) = run(worker, generation(1, sampling=Sampling(logit_bias=((13, 100.0),))))
+    assert (chunk.text, chunk.num_tokens, chunk.finish_reason) == ("", 1, "stop")
+
+
+def test_waiting_work_is_bounded_in_tokens(start):
+    worker = start(max_waiting_tokens=100)
+    large, refused = run(worker, generation(1, max_tokens=200), generation(2))
+    assert (large[0].finish_reason, type(refused)) == ("length", Overloaded)
+    assert worker.engine.counters.steps == 200
+
+
+def test_a_failed_row_fails_its_own_request_alone(start):
+    bad, good = run(start(), generation(99999), generation(1))
+    assert (type(bad), good[0].num_tokens) == (GenerationFailed, 16)
+
+
+@pytest.mark.parametrize(
+    ("message", "fatal"),
+    [
+        ("CUDA error: an illegal memory access was encountered", True),
+        ("Triton Error [CUDA]: unspecified launch failure", True),
+        ("CUDA out of memory. Tried to allocate 2.00 GiB", False),
+    ],
+)
+def test_a_cuda_error_fails_the_health_check(start, message, fatal):
+    def fail(batch):
+        raise RuntimeError(message)
+
+    worker = start()
+    worker.engine.kernels.prepare = fail
+    assert type(run(worker, generation(1))[0]) is (ReplicaLost if fatal else GenerationFailed)
+    replica = SimpleNamespace(_service=SimpleNamespace(thread=worker), _metrics=Mock())
+    with pytest.raises(RuntimeError, match="CUDA") if fatal else contextlib.nullcontext():
+        asyncio.run(Generator.check_health(replica))
+
+
+def test_if_the_engines_thread_dies_no_request_hangs(start):
+    worker = start()
+    worker.engine.step = lambda: 1 / 0
+    assert [type(run(worker, generation(1))[0]) for _ in range(2)] == [ReplicaLost, ReplicaBroken]
+    assert "ZeroDivisionError" in worker.failure
+
+
+def test_the_name_that_queued_work_is_stored_under_never_changes(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(b"weights")
+    for name in vocabulary.FILES:
+        (tmp_path / name).write_text(name)
+    files = [tmp_path / name for name in ("model.safetensors", *vocabulary.FILES)]
+    assert model_files.digest(files) == "e3d9db71e99826fba5634bc4f1b11275"
+
+
+def test_a_stuck_engine_lets_its_requests_go_and_fails_the_health_check(start):
+    worker, release = start(stuck_after_s=0.01), threading.Event()
+    worker.engine.step = lambda: release.wait() and 1 / 0
+
+    async def main():
+        worker.admit([stream := worker.open(generation(1), incremental=False)])
+        with pytest.raises(RuntimeError, match="stuck"):
+            await asyncio.to_thread(wait_for, worker.check)
+        with pytest.raises(ReplicaLost, match="stuck"):
+            await anext(stream.read())
+        worker.close(stream)
+
+    asyncio.run(main())
+    release.set()
