@@ -6,12 +6,12 @@ from benchmarks import machine
 from benchmarks.contenders import on_cpu, timed
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 
 
 def decode_seconds(engine: Engine, prompt: list[int]) -> float:
     """The median of the steps that follow a prompt."""
-    engine.add([sequence := Sequence(prompt, 20, Sampling(temperature=0))])
+    engine.add([sequence := Sequence(prompt, 20, SamplingParams(temperature=0))])
     while not sequence.num_generated:
         engine.step()
     return statistics.median(timed(engine.step) for _ in range(19))

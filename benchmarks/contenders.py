@@ -13,7 +13,7 @@ from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 
 Contender = Callable[[Workload], list[list[int]]]
 
@@ -32,7 +32,7 @@ def on_cpu(model: str, precision: str, speculation: bool = False) -> Engine:
 
 def steps(engine: Engine, workload: Workload) -> Iterator[list[Sequence]]:
     """Runs a workload as its clients would send it, and yields all its sequences after each step."""
-    sampling = Sampling(workload.temperature, top_p=workload.top_p)
+    sampling = SamplingParams(workload.temperature, top_p=workload.top_p)
     sequences = [Sequence(list(r.prompt), r.new_tokens, sampling, i) for i, r in enumerate(workload.requests)]
     waiting, free_clients = sequences[::-1], workload.clients
     while waiting or not engine.scheduler.idle:

@@ -1,4 +1,4 @@
-"""The frozen types that cross between deployments."""
+"""The frozen types that the flows and the services exchange."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -6,45 +6,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2_serve.sampling_params import SamplingParams
+
 FinishReason = Literal["stop", "length"]
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How the next token is picked. Temperature 0 is greedy, and `top_k` 0 is off."""
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-
-    @property
-    def greedy(self) -> bool:
-        return self.temperature == 0 or self.top_k == 1 or self.top_p == 0
-
-
-@dataclass(frozen=True)
-class Options:
-    """What the prompts of one request share. Its repr is part of the cache key."""
-
-    sampling: Sampling = Sampling()
-    max_tokens: int = 16
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    stop: tuple[str, ...] = ()
-    keep_stop: bool = False  # the text ends with the stop string, not before it
-    logprobs: int | None = None  # how many alternatives to report beside each token
-    n: int = 1
-    best_of: int = 1  # rows generated for each prompt; never below n
-    best_first: bool = False  # order the choices by log-probability even if none is dropped
-
-    @property
-    def ranked(self) -> bool:
-        return self.best_first or self.best_of > self.n
 
 
 @dataclass(frozen=True)
@@ -56,13 +20,13 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Generation:
-    """A validated request. Row `p * best_of + i` is candidate i of prompt p."""
+    """A validated request. Sequence `p * num_candidates + i` is candidate i of prompt p."""
 
     prompts: tuple[Prompt, ...]
-    options: Options
+    params: SamplingParams
     background: bool = False  # queued work, which yields to live requests
     owner: str = ""  # prefixes are shared only between requests of one API key
-    # When resumed: the ids that the client has of each row, or None for a row that has finished.
+    # When resumed: the ids that the client has of each sequence, or None for one that has finished.
     delivered: tuple[tuple[int, ...] | None, ...] = ()
 
 
@@ -111,7 +75,7 @@ def join_chunks(chunks: list[Chunk]) -> list[Chunk]:
 
 @dataclass(frozen=True)
 class Update:
-    """One message from a generator: at most one chunk for each row."""
+    """One message from a generator: at most one chunk for each sequence."""
 
     fingerprint: str
     chunks: tuple[Chunk, ...]

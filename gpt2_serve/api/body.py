@@ -37,7 +37,6 @@ def _texts(value: Any) -> tuple[str, ...]:
 
 
 Texts = Annotated[tuple[str, ...], PlainValidator(_texts, json_schema_input_type=str | list[str])]
-INT_MAX = 2**31 - 1
 
 B = TypeVar("B", bound=Body)
 

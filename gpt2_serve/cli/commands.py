@@ -21,38 +21,16 @@ from gpt2_serve.cli.options import (
     Text,
     Url,
 )
+from gpt2_serve.cli.sampling_flags import sampling_body, with_sampling_flags
 from gpt2_serve.cli.terminal import FAILED, exit_status
 
 
-def _sampling(meaning: str, default: str | bool = False, *names: str, **details: Any) -> Any:
-    return typer.Option(*names, help=meaning, show_default=default, **details)
-
-
+@with_sampling_flags
 def generate(
     prompt: Text = None,
     interactive: Annotated[
         bool, typer.Option("--interactive", "-i", help="Ask for one prompt after another.")
     ] = False,
-    max_tokens: Annotated[int, _sampling("The most tokens to generate.", True)] = 100,
-    min_tokens: Annotated[int | None, _sampling("Tokens before anything may stop it.")] = None,
-    temperature: Annotated[float | None, _sampling("0 is greedy.", "1")] = None,
-    top_k: Annotated[int | None, _sampling("Keep this many likeliest tokens.")] = None,
-    top_p: Annotated[float | None, _sampling("Keep the fewest tokens that hold this probability.")] = None,
-    min_p: Annotated[float | None, _sampling("Keep tokens this likely, relative to the likeliest.")] = None,
-    repetition_penalty: Annotated[float | None, _sampling("As in transformers.", "1")] = None,
-    presence_penalty: Annotated[float | None, _sampling("On tokens that were generated.", "0")] = None,
-    frequency_penalty: Annotated[float | None, _sampling("The same, for each time.", "0")] = None,
-    logit_bias: Annotated[list[str] | None, _sampling("ID=BIAS, from -100 to 100. Repeatable.")] = None,
-    seed: Annotated[int | None, _sampling("Makes the text repeatable.", "random")] = None,
-    stop: Annotated[list[str] | None, _sampling(r"End before this; \n is a newline. Repeatable.")] = None,
-    ignore_eos: Annotated[
-        bool, _sampling("Go on past the end of a document.", False, "--ignore-eos")
-    ] = False,
-    n: Annotated[int | None, _sampling("Completions for each prompt.", "1", "--n", "-n", min=1)] = None,
-    best_of: Annotated[int | None, _sampling("Generate this many, and keep the likeliest.", min=1)] = None,
-    truncate_prompt_tokens: Annotated[
-        int | None, _sampling("Keep this many from the prompt's end. -1 keeps what fits.")
-    ] = None,
     file: File = None,
     column: Column = None,
     input_format: Form = None,
@@ -62,31 +40,14 @@ def generate(
     concurrency: Concurrency = DEFAULT_CONCURRENCY,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    **flags: Any,
 ) -> None:
     """Continue a prompt, or each row of a file."""
     from gpt2_serve.cli import client, run, single, tasks
 
     files = Files(file, column, input_format, encoding, output, output_format, concurrency)
-    options = {
-        "max_tokens": max_tokens,
-        "min_tokens": min_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "logit_bias": logit_bias,
-        "seed": seed,
-        "stop": stop,
-        "ignore_eos": ignore_eos or None,
-        "n": n,
-        "best_of": best_of,
-        "truncate_prompt_tokens": truncate_prompt_tokens,
-    }
     with exit_status(), client.Server(url, api_key) as server:
-        task = tasks.generation(options)
+        task = tasks.generation(sampling_body(flags))
         if interactive:
             if files.as_rows or column or input_format or encoding:
                 raise Misuse("--interactive does not go with --file, --output or the options for them.")

@@ -1,12 +1,10 @@
 """What generate, score and embed ask the server, and which fields of its reply they keep."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gpt2_serve.cli.errors import Misuse, Refusal
-from gpt2_serve.errors import quote
 
 Fields = dict[str, Any]
 
@@ -38,12 +36,7 @@ class Task:
 
 
 def generation(options: dict[str, Any]) -> Task:
-    options = _given(options)
     n = options.get("n", 1)
-    if "stop" in options:
-        options["stop"] = [re.sub(r"\\[nt\\]", _unescaped, stop) for stop in options["stop"]]
-    if "logit_bias" in options:
-        options["logit_bias"] = dict(map(_bias, options["logit_bias"]))
 
     def read(reply: Any) -> list[list[Fields]]:
         rows = [
@@ -95,15 +88,3 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 def _pick(result: Any, names: Sequence[str]) -> Fields:
     return {name: result[name] for name in names}
-
-
-def _unescaped(found: re.Match[str]) -> str:
-    return {"n": "\n", "t": "\t", "\\": "\\"}[found[0][1]]
-
-
-def _bias(pair: str) -> tuple[str, float]:
-    try:
-        token, bias = pair.split("=")
-        return str(int(token)), float(bias)
-    except ValueError:
-        raise Misuse(f"--logit-bias should be ID=BIAS, such as 198=-100, not {quote(pair)}.") from None

@@ -57,7 +57,7 @@ class GeneratorClient:
             async with contextlib.aclosing(self._updates(generation, incremental)) as updates:
                 async for update in updates:
                     yield update
-        elif generation.options.logprobs is None:
+        elif generation.params.logprobs is None:
             yield self._checked(await self._while_a_replica_runs(self._complete(generation)))
         else:  # it comes in several messages, since one of this size would hold up both event loops
             parts = [part async for part in self._updates(generation, incremental)]

@@ -14,7 +14,7 @@ from gpt2_serve.engine.scheduler import Plan, Scheduler
 from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, wanted_of_prompts
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.speculation import Speculator
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class Engine:
     def warm_up(self) -> None:
         """Runs every kernel once, so that none is compiled during a request. Raises if one fails."""
         length = min(4, self.model.config.n_positions - 1)
-        sampling = Sampling(top_k=2, top_p=0.9, repetition_penalty=1.1)
+        sampling = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1)
         max_tokens = min(2, self.model.config.n_positions - length)
         sequence = Sequence([0] * length, max_tokens, sampling, logprobs=1, score_prompt=True, detailed=True)
         self.run([sequence])

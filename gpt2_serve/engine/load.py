@@ -18,7 +18,7 @@ from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
 from gpt2_serve.engine.speculation import MOST_ROWS, Speculator
 from gpt2_serve.errors import StartupError
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def _time_steps(engine: Engine) -> dict[int, float]:
     most = max(min(MOST_ROWS, scheduler.max_rows, scheduler.max_step_tokens, context - 1), 1)
     seconds = dict.fromkeys((min(rows, most) for rows in (1, 3, 6, 10, MOST_ROWS)), math.inf)
     for rows in 3 * list(seconds):
-        engine.add([sequence := Sequence([0], rows, Sampling(top_p=0.9), draft=[0] * (rows - 1))])
+        engine.add([sequence := Sequence([0], rows, SamplingParams(top_p=0.9), draft=[0] * (rows - 1))])
         start = time.perf_counter()
         engine.step()
         seconds[rows] = min(seconds[rows], time.perf_counter() - start)

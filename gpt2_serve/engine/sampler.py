@@ -96,7 +96,7 @@ class Sampler:
             np.array(
                 [0 if o.greedy else 1 / min(max(o.temperature, 1e-20), 1e20) for o in options], np.float32
             ),
-            np.array([o.top_k if o.top_k < self._vocab_size else 0 for o in options], np.int32),
+            np.array([o.top_k if 0 < o.top_k < self._vocab_size else 0 for o in options], np.int32),
             np.array([o.top_p for o in options], np.float32),
             np.array([o.min_p for o in options], np.float32),
             np.array(

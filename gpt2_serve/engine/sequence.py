@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from gpt2_serve.messages import FinishReason, Sampling
+from gpt2_serve.messages import FinishReason
+from gpt2_serve.sampling_params import SamplingParams
 
 
 class Priority(IntEnum):
@@ -27,7 +28,7 @@ class Score(NamedTuple):
 class Sequence:
     tokens: list[int]  # the prompt, then what is generated
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     seed: int = 0
     choice: int = 0
     stop_ids: frozenset[int] = frozenset()

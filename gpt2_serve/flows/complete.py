@@ -11,7 +11,8 @@ from gpt2_serve.flows.each_cached import CacheStatus, cache_keys
 from gpt2_serve.flows.services import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.flows.single_flight import SingleFlight
 from gpt2_serve.flows.validation import CompletionRequest, validate
-from gpt2_serve.messages import Chunk, Generation, Options, Prompt, Update, join_chunks
+from gpt2_serve.messages import Chunk, Generation, Prompt, Update, join_chunks
+from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.settings import Settings
 
 Hits = dict[int, list[Chunk]]  # the finished choices of a prompt, by its place in the request
@@ -73,9 +74,9 @@ class CompletionFlow:
         incremental: bool,
         store: CacheService | None,
     ) -> AsyncGenerator[Update, None]:
-        options = generation.options
+        params = generation.params
         # Hits wait for the generator's first update, so that a refusal comes before any text.
-        ready = [replace(c, index=i * options.n + c.index) for i, choices in hits.items() for c in choices]
+        ready = [replace(c, index=i * params.n + c.index) for i, choices in hits.items() for c in choices]
         missing = [i for i in range(len(generation.prompts)) if i not in hits]
         cached_tokens = sum(len(generation.prompts[i].ids) for i in hits)
         if not missing:
@@ -83,22 +84,22 @@ class CompletionFlow:
             return
 
         rest = Generation(
-            tuple(generation.prompts[i] for i in missing), options, caller.background, caller.owner
+            tuple(generation.prompts[i] for i in missing), params, caller.background, caller.owner
         )
-        unfinished = len(missing) * options.n
+        unfinished = len(missing) * params.n
         seen: list[Chunk] = []
         async with aclosing(self._generator.generate(rest, incremental)) as updates:
             async for update in updates:
-                chunks = _best(update.chunks, options)
+                chunks = _best(update.chunks, params)
                 unfinished -= sum(chunk.finish_reason is not None for chunk in chunks)
                 if store:
                     seen += chunks
                     if not unfinished:  # before the last text is sent, so that a repeat of it is a hit
                         keys = _keys(caller, update.fingerprint, rest)
-                        await store.put(await _entries(keys, join_chunks(seen), options.n))
+                        await store.put(await _entries(keys, join_chunks(seen), params.n))
                 for chunk in chunks:
-                    prompt, choice = divmod(chunk.index, options.n)
-                    ready.append(replace(chunk, index=missing[prompt] * options.n + choice))
+                    prompt, choice = divmod(chunk.index, params.n)
+                    ready.append(replace(chunk, index=missing[prompt] * params.n + choice))
                 ready.sort(key=lambda chunk: chunk.index)
                 yield Update(update.fingerprint, tuple(ready), cached_tokens + update.cached_tokens)
                 ready = []
@@ -114,7 +115,7 @@ class CompletionFlow:
 
 
 def _keys(caller: Caller, fingerprint: str, generation: Generation) -> list[str]:
-    return cache_keys((caller.owner, fingerprint, generation.options), generation.prompts)
+    return cache_keys((caller.owner, fingerprint, generation.params), generation.prompts)
 
 
 async def _entries(keys: list[str], choices: list[Chunk], n: int) -> dict[str, bytes]:
@@ -126,12 +127,12 @@ async def _entries(keys: list[str], choices: list[Chunk], n: int) -> dict[str, b
     return entries
 
 
-def _best(chunks: tuple[Chunk, ...], options: Options) -> list[Chunk]:
+def _best(chunks: tuple[Chunk, ...], params: SamplingParams) -> list[Chunk]:
     """Keeps each prompt's n candidates of highest log-probability per token. They arrive whole."""
-    if not options.ranked:
+    if not params.ranked:
         return list(chunks)
     kept: list[Chunk] = []
-    for start in range(0, len(chunks), options.best_of):
-        candidates = chunks[start : start + options.best_of]
-        kept += sorted(candidates, key=lambda c: -c.total_logprob / max(c.num_tokens, 1))[: options.n]
+    for start in range(0, len(chunks), params.num_candidates):
+        candidates = chunks[start : start + params.num_candidates]
+        kept += sorted(candidates, key=lambda c: -c.total_logprob / max(c.num_tokens, 1))[: params.n]
     return [replace(chunk, index=i) for i, chunk in enumerate(kept)]

@@ -8,7 +8,7 @@ from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.checks import check_limit
 from gpt2_serve.flows.flows import Flows
 from gpt2_serve.flows.validation import CompletionRequest
-from gpt2_serve.messages import Options
+from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.settings import Settings
 
 Input = str | dict[str, str]  # a text, or a `text` with its `text_pair`
@@ -34,14 +34,14 @@ def task_of(settings: Settings) -> str:
     return task
 
 
-async def continue_texts(texts: list[str], options: Options, flows: Flows, caller: Caller) -> list[str]:
+async def continue_texts(texts: list[str], params: SamplingParams, flows: Flows, caller: Caller) -> list[str]:
     """Gives each text's continuation. One ends early where it would run past the context."""
     settings, context = flows.settings, (await flows.generator.info()).context
     prompts = await flows.tokenizer.encode(texts, context)
     by_room: dict[int, list[int]] = {}
     computed = 0
     for place, prompt in enumerate(prompts):
-        room = min(options.max_tokens, context - max(prompt.count, 1))
+        room = min(params.max_tokens, context - max(prompt.count, 1))
         if room < 1:
             raise ContextLengthExceeded(
                 f"The model's context is {context} tokens, but inputs[{place}] has {prompt.count}, "
@@ -57,7 +57,7 @@ async def continue_texts(texts: list[str], options: Options, flows: Flows, calle
         for start in range(0, len(places), settings.max_choices):
             part = places[start : start + settings.max_choices]
             request = CompletionRequest(
-                tuple(prompts[place].ids for place in part), replace(options, max_tokens=room)
+                tuple(prompts[place].ids for place in part), replace(params, max_tokens=room)
             )
             async with aclosing((await flows.complete.start(request, caller)).updates) as updates:
                 for chunk in (await anext(updates)).chunks:

@@ -46,7 +46,7 @@ class ResumingGenerator:
                 scoring = replace(scoring, accepted=True)
 
     async def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
-        rows = len(generation.prompts) * generation.options.best_of
+        rows = len(generation.prompts) * generation.params.num_candidates
         delivered: list[list[int] | None] = [[] for _ in range(rows)]
         recovery, fingerprint = self._recovery(), None
         while any(ids is not None for ids in delivered):

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest
 from gpt2_serve.flows.checks import check_ids, check_limit
 from gpt2_serve.flows.services import TokenizerService
-from gpt2_serve.messages import Encoded, Generation, ModelInfo, Options, Prompt
+from gpt2_serve.messages import Encoded, Generation, ModelInfo, Prompt
+from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.settings import Settings
 
 
@@ -15,15 +16,13 @@ class CompletionRequest:
     """What a dialect decodes: values in their ranges, but not yet checked against the model."""
 
     prompts: tuple[str | tuple[int, ...], ...]
-    options: Options
-    seed: int | None = None
+    params: SamplingParams
     echo: bool = False
     stream: bool = False
-    truncate_prompt_tokens: int | None = None  # -1 keeps what fits
 
     @property
     def repeatable(self) -> bool:
-        return self.seed is not None or self.options.sampling.greedy or not self.options.max_tokens
+        return self.params.seed is not None or self.params.greedy or not self.params.max_tokens
 
 
 async def validate(
@@ -33,9 +32,9 @@ async def validate(
     tokenizer: TokenizerService,
     entropy: int | None,
 ) -> Generation:
-    options = request.options
-    _check_options(request, settings)
-    check_ids([token for token, _ in options.sampling.logit_bias], info.vocab_size, "logit_bias")
+    params = request.params
+    _check_params(request, settings)
+    check_ids([token for token, _ in params.logit_bias], info.vocab_size, "logit_bias")
 
     texts = [prompt for prompt in request.prompts if isinstance(prompt, str) and prompt]
     from_text = iter(await tokenizer.encode(texts, info.context) if texts else ())
@@ -48,50 +47,53 @@ async def validate(
             encoded = Encoded(len(given), given)
         prompts.append(_prompt(encoded, request, info, draw))
 
-    if options.sampling.greedy:
-        options = replace(options, best_of=options.n)  # the candidates would all be the same
-    if options.logprobs is not None:
-        tokens = sum(options.max_tokens + len(prompt.ids) * prompt.echo for prompt in prompts)
-        entries = tokens * options.best_of * (options.logprobs + 1)
+    # Requests that must give the same text get the same cache key. Greedy candidates would all be the same.
+    candidates = params.n if params.greedy else params.num_candidates
+    params = replace(
+        params, best_of=candidates, top_k=max(params.top_k, 0), seed=None, truncate_prompt_tokens=None
+    )
+    if params.logprobs is not None:
+        tokens = sum(params.max_tokens + len(prompt.ids) * prompt.echo for prompt in prompts)
+        entries = tokens * params.num_candidates * (params.logprobs + 1)
         check_limit(
             "The number of log-probabilities to compute", entries, settings.max_logprob_entries, "logprobs"
         )
-    return Generation(tuple(prompts), options)
+    return Generation(tuple(prompts), params)
 
 
-def _check_options(request: CompletionRequest, settings: Settings) -> None:
-    options = request.options
-    if options.best_of < options.n:
-        raise InvalidRequest(f"best_of ({options.best_of}) must be at least n ({options.n}).", "best_of")
-    if options.best_of > options.n and request.stream:
+def _check_params(request: CompletionRequest, settings: Settings) -> None:
+    params = request.params
+    if params.num_candidates < params.n:
+        raise InvalidRequest(f"best_of ({params.num_candidates}) must be at least n ({params.n}).", "best_of")
+    if params.num_candidates > params.n and request.stream:
         raise InvalidRequest(
             "best_of above n cannot be streamed: the best is known only at the end.", "best_of"
         )
-    if options.min_tokens > options.max_tokens:
+    if params.min_tokens > params.max_tokens:
         raise InvalidRequest(
-            f"min_tokens ({options.min_tokens}) must be at most max_tokens ({options.max_tokens}).",
+            f"min_tokens ({params.min_tokens}) must be at most max_tokens ({params.max_tokens}).",
             "min_tokens",
         )
-    rows = len(request.prompts) * options.best_of
-    most_rows_from = "best_of" if options.best_of > options.n else "n" if options.n > 1 else "prompt"
+    rows = len(request.prompts) * params.num_candidates
+    most_rows_from = "best_of" if params.num_candidates > params.n else "n" if params.n > 1 else "prompt"
     check_limit("The number of prompts times max(n, best_of)", rows, settings.max_choices, most_rows_from)
-    check_limit("The number of stop strings", len(options.stop), settings.max_stop_strings, "stop")
+    check_limit("The number of stop strings", len(params.stop), settings.max_stop_strings, "stop")
     check_limit(
-        "A stop string's length", max(map(len, options.stop), default=0), settings.max_stop_length, "stop"
+        "A stop string's length", max(map(len, params.stop), default=0), settings.max_stop_length, "stop"
     )
-    check_limit("logprobs", options.logprobs or 0, settings.max_logprobs, "logprobs")
-    biases = len(options.sampling.logit_bias)
+    check_limit("logprobs", params.logprobs or 0, settings.max_logprobs, "logprobs")
+    biases = len(params.logit_bias)
     check_limit("The number of logit_bias entries", biases, settings.max_logit_bias, "logit_bias")
 
 
 def _prompt(encoded: Encoded, request: CompletionRequest, info: ModelInfo, draw: random.Random) -> Prompt:
-    max_tokens = request.options.max_tokens
+    max_tokens = request.params.max_tokens
     check_ids(encoded.ids, info.vocab_size, "prompt")
     count = max(encoded.count, 1)
-    if request.truncate_prompt_tokens == -1:
+    if request.params.truncate_prompt_tokens == -1:
         count = min(count, max(info.context - max_tokens, 1))
-    elif request.truncate_prompt_tokens:
-        count = min(count, request.truncate_prompt_tokens)
+    elif request.params.truncate_prompt_tokens:
+        count = min(count, request.params.truncate_prompt_tokens)
     if count + max_tokens > info.context:
         raise ContextLengthExceeded(
             f"The model's context is {info.context} tokens, but the prompt has {count} and max_tokens is "
@@ -101,8 +103,8 @@ def _prompt(encoded: Encoded, request: CompletionRequest, info: ModelInfo, draw:
 
     # With no seed given, each prompt draws its own: a prompt sent twice in a list is sampled twice.
     # It may be reported, and a JavaScript number holds 53 bits.
-    seed = draw.getrandbits(53) if not request.repeatable else request.seed or 0
-    if request.options.sampling.greedy:
+    seed = draw.getrandbits(53) if not request.repeatable else request.params.seed or 0
+    if request.params.greedy:
         seed = 0
     if encoded.ids:
         return Prompt(encoded.ids[-count:], seed, request.echo)

@@ -13,7 +13,7 @@ from gpt2_serve.engine.batch import BLOCK_SIZE
 from gpt2_serve.engine.gpu.graphs import DecodeGraphs, buckets
 from gpt2_serve.engine.kernels.cuda.cards import card_for
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda.stand_ins import DryKernels, capture_here, kernels_here, record
 from tests.models import engine_of, oracle_greedy, random_ids, tiny_model
 
@@ -39,9 +39,9 @@ def test_buckets_end_at_the_largest_batch(max_rows, expected):
 def test_replays_on_new_contents_equal_eager_steps_and_padding_touches_no_sequence(oracle):
     def generate(engine):
         options = [
-            Sampling(top_k=9, repetition_penalty=1.4),
-            Sampling(temperature=0),
-            Sampling(frequency_penalty=1),
+            SamplingParams(top_k=9, repetition_penalty=1.4),
+            SamplingParams(temperature=0),
+            SamplingParams(frequency_penalty=1),
         ]
         # Rows leave one by one, so the row that pads the bucket of four was a real one a step before.
         sequences = [
@@ -77,7 +77,7 @@ def test_a_draft_is_checked_in_one_replay():
     engine = with_graphs(engine_of(oracle, kernels_here(), max_running_rows=4), capture_here())
     prompt = random_ids(14, 0, 20)  # so that the draft crosses into a new block
     expected = oracle_greedy(oracle, prompt, 5, repetition_penalty=3.0)
-    engine.add([sequence := Sequence(prompt, 5, Sampling(temperature=0, repetition_penalty=3.0))])
+    engine.add([sequence := Sequence(prompt, 5, SamplingParams(temperature=0, repetition_penalty=3.0))])
     engine.step()
     engine.kernels.prepare = None  # which an eager step would call
     sequence.draft = [*expected[1:3], (expected[3] + 1) % 20]
@@ -91,7 +91,7 @@ def test_a_step_with_more_edits_than_the_buffers_hold_runs_eagerly():
     oracle = tiny_model(n_layer=1, n_embd=8, n_head=1, n_positions=8, vocab_size=20)
     engine = with_graphs(engine_of(oracle, kernels_here(), max_running_rows=1), capture_here())
     sequence = Sequence(
-        [1], 2, Sampling(logit_bias=tuple((token, 100.0 * (token == 17)) for token in range(20)))
+        [1], 2, SamplingParams(logit_bias=tuple((token, 100.0 * (token == 17)) for token in range(20)))
     )
     engine.run([sequence])
     assert sequence.generated == [17, 17]

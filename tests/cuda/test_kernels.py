@@ -7,7 +7,7 @@ from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda import DEVICE
 from tests.cuda.stand_ins import kernels_here
 from tests.models import (
@@ -54,7 +54,7 @@ def test_a_batch_generates_through_the_engine_as_transformers_does(oracle):
         Sequence(
             random_ids(length, length, 61),
             4,
-            Sampling(temperature=0, **option),
+            SamplingParams(temperature=0, **option),
             logprobs=2,
             score_prompt=True,
         )
@@ -77,10 +77,10 @@ def test_the_sampler_agrees_with_the_reference_on_every_option_and_many_edits():
     rows, size = (256, 50257) if DEVICE.type == "cuda" else (4, 700)
     logits = torch.randn(rows, -(-size // 16) * 16, generator=torch.Generator().manual_seed(0)) * 6 - 100
     options = [
-        Sampling(temperature=0, repetition_penalty=1.3),
-        Sampling(temperature=0.7, top_k=30, top_p=0.9, repetition_penalty=0.9),
-        Sampling(min_p=0.02, logit_bias=tuple((token, token % 9 - 4.0) for token in range(600))),
-        Sampling(temperature=1.2, top_p=0.5),
+        SamplingParams(temperature=0, repetition_penalty=1.3),
+        SamplingParams(temperature=0.7, top_k=30, top_p=0.9, repetition_penalty=0.9),
+        SamplingParams(min_p=0.02, logit_bias=tuple((token, token % 9 - 4.0) for token in range(600))),
+        SamplingParams(temperature=1.2, top_p=0.5),
     ]
     sampling = Sampler(size).pack(
         [Sequence(random_ids(900, i, size), 1, options[i % 4], i) for i in range(rows)]

@@ -11,7 +11,7 @@ from gpt2_serve.engine.gpu.graphs import DecodeGraphs
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda import DEVICE
 from tests.cuda.stand_ins import capture_here, kernels_here
 from tests.models import checkpoint_of, oracle_greedy, tiny_model
@@ -33,7 +33,7 @@ def start(monkeypatch):
         engine = load.load_gpu_engine(
             checkpoint_of(oracle), DEVICE, EngineOptions(max_running_rows=2, **options), None
         )
-        sequence = Sequence([3, 1, 4], 2, Sampling(temperature=0))
+        sequence = Sequence([3, 1, 4], 2, SamplingParams(temperature=0))
         engine.run([sequence])
         assert sequence.generated == oracle_greedy(oracle, [3, 1, 4], 2)
         warnings = [warning for warning in engine.warnings if "FALLING BACK" in warning]

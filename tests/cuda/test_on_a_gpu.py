@@ -7,7 +7,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda import DEVICE
 from tests.models import all_logits, checkpoint_of, oracle_logits, random_ids
 
@@ -24,7 +24,7 @@ def pair(request):
 
 
 def generate(engine, rows):
-    sampling = Sampling(temperature=0.9, top_k=200, top_p=0.9, repetition_penalty=1.2)
+    sampling = SamplingParams(temperature=0.9, top_k=200, top_p=0.9, repetition_penalty=1.2)
     sequences = [
         Sequence(random_ids(3 + 7 * (i % 40), i, 50257), 5 + i % 20, sampling, i, logprobs=2) for i in rows
     ]

@@ -13,7 +13,7 @@ from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.probe import all_logits
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 
 VOCABULARY, CONTEXT, WIDTH, INNER, LAYERS = 203, 170, 150, 333, 2
 
@@ -42,7 +42,11 @@ def digests(precision):
     model = Model(checkpoint(), CpuKernels(precision, threads=2))
     # Steps of 140 rows, and then of every height that a tile has.
     logits = all_logits(model, [i * i % VOCABULARY for i in range(161)], [140, 141, 143, 146, 150, 155])
-    options = [Sampling(0.9, top_p=0.9, repetition_penalty=1.2), Sampling(top_k=30, min_p=0.01), Sampling(0)]
+    options = [
+        SamplingParams(0.9, top_p=0.9, repetition_penalty=1.2),
+        SamplingParams(top_k=30, min_p=0.01),
+        SamplingParams(0),
+    ]
     sequences = [
         Sequence(list(range(n)), 20, options[n % 3], seed=n, logprobs=3, score_prompt=True, detailed=True)
         for n in range(1, 60, 7)

@@ -10,10 +10,10 @@ from gpt2_serve.engine.scoring import SCORE_SLICE
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 from tests.models import checkpoint_of, engine_of, oracle_greedy, oracle_logits, random_ids, tiny_model
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 def test_a_mixed_batch_in_small_steps_matches_transformers(oracle, kernels):
@@ -33,7 +33,7 @@ def test_a_mixed_batch_in_small_steps_matches_transformers(oracle, kernels):
 def test_repetition_penalty_equals_transformers(kernels, penalty, offset):
     oracle = tiny_model(tie_word_embeddings=False)
     oracle.lm_head.weight.data += offset * oracle.transformer.ln_f.bias.data * 5  # moves every logit alike
-    sequence = Sequence(random_ids(60), 40, Sampling(temperature=0, repetition_penalty=penalty))
+    sequence = Sequence(random_ids(60), 40, SamplingParams(temperature=0, repetition_penalty=penalty))
     engine_of(oracle, kernels).run([sequence])
     assert sequence.generated == oracle_greedy(oracle, random_ids(60), 40, repetition_penalty=penalty)
     assert sequence.generated != oracle_greedy(oracle, random_ids(60), 40)
@@ -41,7 +41,7 @@ def test_repetition_penalty_equals_transformers(kernels, penalty, offset):
 
 def test_bias_and_openai_penalties_match_a_naive_loop(oracle, kernels):
     ids, bias = random_ids(30), {5: 3.0, 9: -100.0, 11: 2.5}
-    sampling = Sampling(0, presence_penalty=0.6, frequency_penalty=0.2, logit_bias=tuple(bias.items()))
+    sampling = SamplingParams(0, presence_penalty=0.6, frequency_penalty=0.2, logit_bias=tuple(bias.items()))
     sequence = Sequence(list(ids), 60, sampling)
     engine_of(oracle, kernels).run([sequence])
     for _ in range(60):
@@ -56,7 +56,7 @@ def test_bias_and_openai_penalties_match_a_naive_loop(oracle, kernels):
 
 @pytest.mark.parametrize("min_tokens", [0, 1, 5])
 def test_only_a_generated_end_of_text_stops_and_not_before_min_tokens(oracle, kernels, min_tokens):
-    sampling = Sampling(logit_bias=((7, 100.0),))
+    sampling = SamplingParams(logit_bias=((7, 100.0),))
     sequence = Sequence([3, 7, 4, 7], 20, sampling, stop_ids=frozenset({7}), min_tokens=min_tokens)
     engine_of(oracle, kernels).run([sequence])
     assert sequence.generated.index(7) == min_tokens == sequence.num_generated - 1
@@ -65,7 +65,7 @@ def test_only_a_generated_end_of_text_stops_and_not_before_min_tokens(oracle, ke
 
 @pytest.mark.parametrize("new", [0, 3])
 def test_prompts_are_scored_in_slices_by_the_models_own_probabilities(oracle, kernels, new):
-    sampling = Sampling(temperature=0.5, top_k=3, logit_bias=((1, 9.0),))
+    sampling = SamplingParams(temperature=0.5, top_k=3, logit_bias=((1, 9.0),))
     sequences = [
         Sequence(random_ids(n), new, sampling, logprobs=n % 4, score_prompt=True) for n in (147, 1, 90)
     ]
@@ -85,7 +85,7 @@ def test_prompts_are_scored_in_slices_by_the_models_own_probabilities(oracle, ke
 
 def test_padding_ids_are_never_generated(oracle):
     engine = load_engine(checkpoint_of(oracle), EngineOptions("cpu"), vocab_size=20)
-    sequence = Sequence([1], 100, Sampling(temperature=5))
+    sequence = Sequence([1], 100, SamplingParams(temperature=5))
     engine.run([sequence])
     assert sequence.num_generated == 100
     assert max(sequence.tokens) == 19
@@ -109,7 +109,7 @@ def test_bad_sequences_fail_alone(kernels):
         "not finite": Sequence([1] * 100 + [13], 5),
         "outside the vocabulary": Sequence([203], 5),
         "longer than": Sequence([1] * 150, 1),
-        "a planted fault": Sequence([1], 5, Sampling(top_k=77)),
+        "a planted fault": Sequence([1], 5, SamplingParams(top_k=77)),
     }
     engine.run([good[0], *bad.values(), good[1]])
     assert all(cause in sequence.error for cause, sequence in bad.items())

@@ -3,7 +3,7 @@
 import pytest
 
 from gpt2_serve.engine.sequence import Priority, Sequence
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 from tests.models import engine_of, oracle_greedy, random_ids, tiny_model
 
 TEXT = random_ids(100)
@@ -20,7 +20,7 @@ def engine(oracle, kernels):
 
 
 def greedy(ids, new=2, **options):
-    return Sequence(list(ids), new, Sampling(temperature=0), **options)
+    return Sequence(list(ids), new, SamplingParams(temperature=0), **options)
 
 
 def test_a_later_prompt_skips_the_full_blocks_that_it_shares(engine, oracle):

@@ -16,7 +16,7 @@ from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
 from gpt2_serve.engine.speculation import Speculator
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 from tests.models import FREE_ROWS, all_logits, checkpoint_of, random_ids, tiny_model
 
 SHAPES = ({}, {"n_embd": 140, "n_head": 2, "n_inner": 333, "activation_function": "silu"})
@@ -34,7 +34,7 @@ def run(model, rows, threads=1, speculator=None, **options):
     engine.speculator = speculator
     for keys, values in engine.caches:  # whatever an earlier sequence left behind must not matter
         keys.array[:] = values.array[:] = float("nan")
-    sampling = Sampling(temperature=0.9, top_k=50, top_p=0.9, repetition_penalty=1.2)
+    sampling = SamplingParams(temperature=0.9, top_k=50, top_p=0.9, repetition_penalty=1.2)
     sequences = [
         Sequence(random_ids(length, seed), new, sampling, seed, logprobs=2, score_prompt=True, detailed=True)
         for length, new, seed, _ in rows
@@ -152,7 +152,7 @@ class Informed:
 @given(
     samplings=st.lists(
         st.builds(
-            Sampling,
+            SamplingParams,
             temperature=st.sampled_from([0, 0.3, 1]),
             top_k=st.sampled_from([0, 4]),
             top_p=st.sampled_from([1, 0.8]),

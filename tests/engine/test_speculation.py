@@ -8,10 +8,10 @@ from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.engine.speculation import Speculator
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 from tests.models import FREE_ROWS, checkpoint_of, engine_of, oracle_greedy, random_ids
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 LOOP = [5, 6, 7] * 5
 
 

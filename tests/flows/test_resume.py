@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,7 +13,8 @@ from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailable
 from gpt2_serve.flows import resume
 from gpt2_serve.flows.resume import ResumingGenerator
-from gpt2_serve.messages import Generation, Options, Prompt, Sampling, Update, join_chunks
+from gpt2_serve.messages import Generation, Prompt, Update, join_chunks
+from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.stream import Stream
 from gpt2_serve.settings import load_settings
@@ -20,7 +22,7 @@ from tests.models import FREE_ROWS
 
 # " a", " b", the two halves of an emoji, and the end of text.
 BIAS = ((257, 20.0), (275, 20.0), (8582, 20.0), (25081, 20.0), (50256, 17.0))
-PLAIN = Generation((Prompt((1,)),), Options(max_tokens=5))
+PLAIN = Generation((Prompt((1,)),), SamplingParams(max_tokens=5))
 
 
 class Mortal(Generator):
@@ -95,11 +97,11 @@ def collect(replicas, generation, **args):
 def test_a_resumed_stream_has_the_same_text_and_digits(
     tiny_thread, lives, seed, n, echo, temperature, speculation, **options
 ):
-    sampling = Sampling(
+    sampling = SamplingParams(
         temperature, top_p=0.99, repetition_penalty=1.05, frequency_penalty=0.1, logit_bias=BIAS
     )
     prompts = Prompt((64, 8582), seed, echo), Prompt((5,), seed)  # the first ends inside a character
-    generation = Generation(prompts, Options(sampling, max_tokens=16, n=n, best_of=n, **options))
+    generation = Generation(prompts, replace(sampling, max_tokens=16, n=n, best_of=n, **options))
     worker = tiny_thread
     with mock.patch.object(worker.engine, "speculator", None):
         expected = collect(Mortal(worker, []), generation)
@@ -109,7 +111,7 @@ def test_a_resumed_stream_has_the_same_text_and_digits(
 
 @pytest.mark.parametrize("stop", [" a a a", "a a a a a a a"])
 def test_tokens_drafted_past_a_stop_string_are_not_sent(tiny_thread, stop):
-    options = Options(Sampling(0, logit_bias=BIAS[:1]), max_tokens=40, stop=(stop,), logprobs=1)
+    options = SamplingParams(0, logit_bias=BIAS[:1], max_tokens=40, stop=(stop,), logprobs=1)
     generation, worker = Generation((Prompt((257,) * 12),), options), tiny_thread
     with mock.patch.object(worker.engine, "speculator", None):
         expected = collect(Mortal(worker, []), generation)

@@ -4,7 +4,7 @@ import pytest
 from ray import serve
 from transformers import GenerationConfig, TextGenerationPipeline
 
-from gpt2_serve.api.huggingface.forward import PIPELINE_OPTIONS
+from gpt2_serve.api.huggingface.forward import PIPELINE_PARAMS
 
 
 def test_the_root_has_the_models_config(http):
@@ -13,8 +13,8 @@ def test_the_root_has_the_models_config(http):
 
 
 def test_the_defaults_are_the_pipelines():
-    theirs, sampling = TextGenerationPipeline._default_generation_config, PIPELINE_OPTIONS.sampling
-    assert (PIPELINE_OPTIONS.max_tokens, sampling.temperature) == (theirs.max_new_tokens, theirs.temperature)
+    theirs, sampling = TextGenerationPipeline._default_generation_config, PIPELINE_PARAMS
+    assert (PIPELINE_PARAMS.max_tokens, sampling.temperature) == (theirs.max_new_tokens, theirs.temperature)
     assert sampling.top_k == GenerationConfig._get_default_generation_params()["top_k"]
 
 

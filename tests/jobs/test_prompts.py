@@ -36,12 +36,12 @@ def test_options_are_honoured_and_a_long_prompt_keeps_its_end(serve):
 
     def run(text="a", **options):
         result = server.result(server.add(text, **options))
-        return result["truncated"], result["completion"], server.generator.seen[-1].options
+        return result["truncated"], result["completion"], server.generator.seen[-1].params
 
-    assert (run()[2].max_tokens, run()[2].sampling.greedy) == (20, True)
-    assert run(top_p=0.9)[2].sampling.temperature == 1
+    assert (run()[2].max_tokens, run()[2].greedy) == (20, True)
+    assert run(top_p=0.9)[2].temperature == 1
     options = run(max_new_tokens=3, stop="x", logit_bias={"7": -2}, temperature=0.5, n=1, model="gpt2")[2]
-    assert (options.max_tokens, options.stop, options.sampling.logit_bias) == (3, ("x",), ((7, -2),))
+    assert (options.max_tokens, options.stop, options.logit_bias) == (3, ("x",), ((7, -2),))
     assert run("a" * 44)[:2] == (False, "A" * 44)
     assert run("b" + "a" * 44)[:2] == (True, "A" * 44)
     assert run("b" * 99 + "a" * 64, max_tokens=0)[:2] == (True, "A" * 64)

@@ -40,5 +40,5 @@ def test_unfinished_work_is_finished_with_its_options_and_seeds(serve):
 
     ran = {"".join(map(chr, each.prompts[0].ids)): each for each in server.generator.seen}
     assert {text: each.prompts[0].seed for text, each in ran.items()} == WRITTEN["seeds"]
-    options = ran["slow prompt"].options
-    assert (options.max_tokens, options.sampling.temperature) == (7, 0.5)
+    options = ran["slow prompt"].params
+    assert (options.max_tokens, options.temperature) == (7, 0.5)

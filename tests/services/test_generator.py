@@ -14,7 +14,8 @@ from deployments.generator import Generator
 from gpt2_serve import model_files
 from gpt2_serve.errors import GenerationFailed, Overloaded, ReplicaBroken, ReplicaLost
 from gpt2_serve.flows.each_cached import cache_keys
-from gpt2_serve.messages import Generation, Options, Prompt, Sampling
+from gpt2_serve.messages import Generation, Prompt
+from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.generator.engine_thread import EngineThread
 from gpt2_serve.settings import load_settings
 from gpt2_serve.text import vocabulary
@@ -53,7 +54,7 @@ def run(worker, *generations):
 
 
 def generation(*ids, **options):
-    return Generation((Prompt(ids),), Options(**options))
+    return Generation((Prompt(ids),), SamplingParams(**options))
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_folder(start, tiny_folder, tmp_path):
@@ -81,7 +82,7 @@ def test_a_separate_tokenizer_a_padded_vocabulary_and_another_end_of_text_id(sta
     tiny_model(vocab_size=50304, n_embd=12, eos_token_id=13).save_pretrained(tmp_path)
     worker = start(model=str(tmp_path), tokenizer=str(tiny_folder))
     assert (worker.info.vocab_size, worker.info.start_id, worker.info.context) == (50257, 13, 150)
-    ((chunk,),) = run(worker, generation(1, sampling=Sampling(logit_bias=((13, 100.0),))))
+    ((chunk,),) = run(worker, generation(1, logit_bias=((13, 100.0),)))
     assert (chunk.text, chunk.num_tokens, chunk.finish_reason) == ("", 1, "stop")
 
 

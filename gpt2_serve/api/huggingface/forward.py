@@ -14,10 +14,10 @@ from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.flows.checks import check_limit
 from gpt2_serve.flows.flows import Flows
 from gpt2_serve.flows.forward import GENERATION, Input, continue_texts, task_of
-from gpt2_serve.messages import Options, Sampling
+from gpt2_serve.sampling_params import SamplingParams
 
 # The text-generation pipeline's defaults, and `generate`'s own top_k.
-PIPELINE_OPTIONS = Options(Sampling(temperature=0.7, top_k=50), max_tokens=256)
+PIPELINE_PARAMS = SamplingParams(temperature=0.7, top_k=50, max_tokens=256)
 
 
 class PipelineService(Protocol):
@@ -93,7 +93,7 @@ def forward_routes(flows: Flows, pipeline: PipelineService) -> APIRouter:
 
         outputs: list[Any]
         if task == GENERATION:
-            endings = await continue_texts(texts, PIPELINE_OPTIONS, flows, caller_of(request))
+            endings = await continue_texts(texts, PIPELINE_PARAMS, flows, caller_of(request))
             outputs = [[{"generated_text": a + b}] for a, b in zip(texts, endings, strict=True)]
         else:
             outputs = await pipeline.run(inputs)

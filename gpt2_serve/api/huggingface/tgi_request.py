@@ -1,13 +1,15 @@
 """Decodes the bodies of Text Generation Inference, with its defaults."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from gpt2_serve.api.body import INT_MAX, Body
+from gpt2_serve.api.body import Body
+from gpt2_serve.api.sampling_fields import sampling_field, sampling_values
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.flows.validation import CompletionRequest
-from gpt2_serve.messages import Options, Sampling
+from gpt2_serve.sampling_params import INT_MAX, SamplingParams
 
 # The flow's names for what it refuses, and this dialect's.
 NAMES = {"max_tokens": "max_new_tokens", "logprobs": "top_n_tokens", "truncate_prompt_tokens": "truncate"}
@@ -16,13 +18,13 @@ NAMES = {"max_tokens": "max_new_tokens", "logprobs": "top_n_tokens", "truncate_p
 class Parameters(Body):
     max_new_tokens: int = Field(100, ge=1, le=INT_MAX)
     do_sample: bool = Field(False, description="A temperature, top_k or top_p turns sampling on too.")
-    temperature: float = Field(1.0, gt=0)
-    top_k: int = Field(0, ge=-1, le=INT_MAX)
-    top_p: float = Field(1.0, gt=0, le=1)
-    repetition_penalty: float = Field(1.0, ge=0.001, le=1000)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    seed: int | None = Field(None, ge=0, lt=2**64)
-    best_of: int = Field(1, ge=1, le=INT_MAX)
+    temperature: float = sampling_field("temperature", ge=None, gt=0, description=None)
+    top_k: int = sampling_field("top_k")
+    top_p: float = sampling_field("top_p", ge=None, gt=0)
+    repetition_penalty: float = sampling_field("repetition_penalty")
+    frequency_penalty: float = sampling_field("frequency_penalty", description=None)
+    seed: int | None = sampling_field("seed", ge=0)
+    best_of: int = sampling_field("best_of", default=1, description=None)
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list, fail_fast=True)
     truncate: int | None = Field(None, ge=1, le=INT_MAX, description="Keep this many tokens from the end.")
     return_full_text: bool | None = Field(None, description="True by default at /, and false elsewhere.")
@@ -34,7 +36,7 @@ class Parameters(Body):
 
     @property
     def samples(self) -> bool:
-        return self.do_sample or self.temperature != 1 or self.top_k > 0 or self.top_p < 1
+        return self.do_sample or self.temperature != 1 or SamplingParams(**sampling_values(self)).filtered
 
     @property
     def detailed(self) -> bool:
@@ -59,26 +61,18 @@ class GenerateBody(Body):
         ):
             if refused:
                 raise InvalidRequest(f"{name} {reason}.", name)
-        sampling = Sampling(
+        params = replace(
+            SamplingParams(**sampling_values(given)),
             temperature=given.temperature if given.samples else 0,
-            top_k=max(given.top_k, 0),
-            top_p=given.top_p,
-            repetition_penalty=given.repetition_penalty,
-            frequency_penalty=given.frequency_penalty,
-        )
-        options = Options(
-            sampling,
             max_tokens=given.max_new_tokens,
             stop=tuple(given.stop),
             keep_stop=True,
             logprobs=given.top_n_tokens if stream or given.detailed else None,
             n=given.best_of,
-            best_of=given.best_of,
             best_first=given.best_of > 1,
+            truncate_prompt_tokens=given.truncate,
         )
-        return CompletionRequest(
-            (self.inputs,), options, given.seed, given.decoder_input_details, stream, given.truncate
-        )
+        return CompletionRequest((self.inputs,), params, given.decoder_input_details, stream)
 
 
 EXAMPLES: dict[str, dict[str, Any]] = {

@@ -27,7 +27,7 @@ async def start_completion(body: CompletionBody, flows: Flows, caller: Caller) -
     first = await anext(completion.updates)
     if not body.stream:
         await completion.updates.aclose()
-    return Encoder(completion, first, flows.settings.names[0], body.logprobs is not None)
+    return Encoder(completion, first, flows.settings.names[0], body.sampling_params().logprobs is not None)
 
 
 def openai_routes(flows: Flows) -> APIRouter:

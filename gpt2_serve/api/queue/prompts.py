@@ -10,16 +10,18 @@ from fastapi import APIRouter, Header, Request, Response
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 from typing_extensions import TypedDict
 
-from gpt2_serve.api.body import INT_MAX, documented, read_body
+from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.http import caller_of, json_reply
 from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.api.queue.executors import GeneratorModel
 from gpt2_serve.api.queue.parameters import PageQuery, TextFields, documented_query, plausible_id, read_query
+from gpt2_serve.api.sampling_fields import sampling_field
 from gpt2_serve.errors import LimitExceeded
 from gpt2_serve.flows.checks import served_name
 from gpt2_serve.flows.flows import Flows
-from gpt2_serve.flows.validation import validate
+from gpt2_serve.flows.validation import CompletionRequest, validate
 from gpt2_serve.jobs.records import NewPrompt, PromptStatus, StoredPrompt, new_id
+from gpt2_serve.sampling_params import FILTERS
 
 if TYPE_CHECKING:
     from gpt2_serve.jobs.queue import Queue
@@ -41,11 +43,11 @@ class PromptBody(CompletionBody):
     model_config = ConfigDict(json_schema_extra=_leave_out)
 
     text: str = Field(description="The prompt. One that is too long keeps its end.")
-    max_tokens: int = Field(20, ge=0, le=INT_MAX, description="The most tokens to generate.")
-    temperature: float = Field(
-        0.0,
-        ge=0,
-        description="0 always picks the likeliest token. 1 if top_k, top_p, min_p or best_of is set.",
+    max_tokens: int = sampling_field("max_tokens", default=20)
+    temperature: float = sampling_field(
+        "temperature",
+        default=0.0,
+        description=f"0 always picks the likeliest token. 1 if {', '.join(FILTERS)} or best_of is set.",
     )
 
     @field_validator(*LEFT_OUT)
@@ -60,13 +62,14 @@ class PromptBody(CompletionBody):
     def as_completion(self) -> dict[str, Any]:
         """The request that is stored. It names no model, since another server may have other names."""
         given = self.model_fields_set - {*LEFT_OUT, "text", "model", "user"}
-        samples = self.top_k > 0 or self.top_p < 1 or self.min_p > 0 or (self.best_of or 1) > 1
+        params = self.sampling_params()
+        samples = params.filtered or params.num_candidates > 1
         fields = {"max_tokens": self.max_tokens, "temperature": float(samples), "truncate_prompt_tokens": -1}
         stored: dict[str, Any] = (
             fields | {name: getattr(self, name) for name in given} | {"prompt": self.text}
         )
         if "logit_bias" in given:
-            stored["logit_bias"] = dict(self.logit_bias)
+            stored["logit_bias"] = dict(params.logit_bias)
         return dict(sorted(stored.items()))
 
 
@@ -147,10 +150,14 @@ async def _accept(body: PromptBody, flows: Flows) -> NewPrompt:
     if body.model is not None:
         served_name(body.model, flows.settings.names)
     info = await flows.generator.info()
-    request = replace(body.decode(), truncate_prompt_tokens=body.truncate_prompt_tokens or -1)
+    params = body.decode().params
+    params = replace(params, truncate_prompt_tokens=params.truncate_prompt_tokens or -1)
     (encoded,) = await flows.tokenizer.encode([body.text], info.context)
-    ids = encoded.ids[:1] * (encoded.count > len(encoded.ids)) + encoded.ids  # one more stands for the rest
-    generation = await validate(replace(request, prompts=(ids,)), info, flows.settings, flows.tokenizer, None)
+    # Only the ids that fit the context came back. If there were more, one is added so that it is too long.
+    ids = encoded.ids[:1] * (encoded.count > len(encoded.ids)) + encoded.ids
+    generation = await validate(
+        CompletionRequest((ids,), params), info, flows.settings, flows.tokenizer, None
+    )
     stored = pydantic_core.to_json(body.as_completion())
     truncated = encoded.count > len(generation.prompts[0].ids)
     return NewPrompt(new_id("prompt-"), GeneratorModel.name_of(info), stored, truncated)

@@ -12,7 +12,7 @@ from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.probe import all_logits
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.messages import Sampling
+from gpt2_serve.sampling_params import SamplingParams
 
 PROBE_TOKENS = 70  # more than one tile of rows, of queries and of keys
 TOLERANCE = 0.03  # of the logits' spread. float16 rounding is about a tenth of that
@@ -62,12 +62,12 @@ def _compare_logits(found: Floats, expected: Floats) -> None:
         raise Mismatch(f"logits differ from the reference kernels' by {error:.1%} of their spread")
 
 
-def _options(row: int, vocab_size: int) -> Sampling:
+def _options(row: int, vocab_size: int) -> SamplingParams:
     return (
-        Sampling(temperature=0.8, top_k=20, top_p=0.9, repetition_penalty=1.3),
-        Sampling(temperature=0, logit_bias=((row % vocab_size, 100.0),)),
-        Sampling(temperature=1.5, min_p=0.01),
-        Sampling(temperature=0),
+        SamplingParams(temperature=0.8, top_k=20, top_p=0.9, repetition_penalty=1.3),
+        SamplingParams(temperature=0, logit_bias=((row % vocab_size, 100.0),)),
+        SamplingParams(temperature=1.5, min_p=0.01),
+        SamplingParams(temperature=0),
     )[row % 4]
 
 
@@ -98,7 +98,7 @@ def _generate(engine: Engine, rows: int, exact: bool) -> list[Sequence]:
         Sequence(
             [(7 * row + i + 1) % size for i in range(2 + row % 3)],
             2,
-            _options(row, size) if exact else Sampling(logit_bias=(((row + 1) % size, 1e4),)),
+            _options(row, size) if exact else SamplingParams(logit_bias=(((row + 1) % size, 1e4),)),
             seed=row,
             logprobs=0,
         )

@@ -12,29 +12,29 @@ class Choice:
         self, index: int, generation: Generation, stop_ids: frozenset[int], tokens: TokenBytes
     ) -> None:
         self._index = index
-        self._options = options = generation.options
+        self._params = params = generation.params
         self._tokens = tokens
         self._decoder = IncrementalDecoder()
-        self._stops = StopMatcher(options.stop, options.keep_stop)
-        prompt = generation.prompts[index // options.best_of]
+        self._stops = StopMatcher(params.stop, params.keep_stop)
+        prompt = generation.prompts[index // params.num_candidates]
         delivered = generation.delivered[index] if generation.delivered else ()
         self._num_read = 0 if prompt.echo else len(prompt.ids)
         self._num_delivered = len(prompt.ids) + len(delivered) if delivered else 0
         self.sequence = Sequence(
             list(prompt.ids),
-            options.max_tokens,
-            options.sampling,
+            params.max_tokens,
+            params,
             prompt.seed,
-            choice=index % options.best_of,
-            stop_ids=frozenset() if options.ignore_eos else stop_ids,
-            min_tokens=options.min_tokens,
-            logprobs=options.logprobs or 0 if options.ranked else options.logprobs,
-            score_prompt=prompt.echo and options.logprobs is not None and not delivered,
+            choice=index % params.num_candidates,
+            stop_ids=frozenset() if params.ignore_eos else stop_ids,
+            min_tokens=params.min_tokens,
+            logprobs=params.logprobs or 0 if params.ranked else params.logprobs,
+            score_prompt=prompt.echo and params.logprobs is not None and not delivered,
             priority=Priority.QUEUED if generation.background else Priority.LIVE,
             owner=generation.owner,
         )
         self.sequence.tokens += delivered or ()
-        if not options.max_tokens and not self.sequence.score_prompt:
+        if not params.max_tokens and not self.sequence.score_prompt:
             self.sequence.finish_reason = "length"  # there is nothing to compute
 
     def advance(self) -> list[Chunk]:
@@ -64,13 +64,13 @@ class Choice:
         if self._stops.stopped:
             sequence.stop_at(end)
         generated = range(max(positions.start, sequence.num_prompt), end)
-        wanted = zip(positions, pieces, strict=True) if self._options.logprobs is not None else ()
+        wanted = zip(positions, pieces, strict=True) if self._params.logprobs is not None else ()
         return Chunk(
             self._index,
             "".join(text for _, text in pieces),
             tuple(sequence.tokens[generated.start : end]),
             tuple(self._entry(position, *piece) for position, piece in wanted),
-            sum(sequence.scores[position].logprob for position in generated) if self._options.ranked else 0.0,
+            sum(sequence.scores[position].logprob for position in generated) if self._params.ranked else 0.0,
             sequence.finish_reason if end == len(sequence.tokens) else None,
         )
 

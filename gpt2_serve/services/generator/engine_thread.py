@@ -41,7 +41,7 @@ class EngineThread:
 
     def open(self, generation: Generation, incremental: bool) -> Stream:
         """Makes a request's stream. Nothing runs until it is admitted, and it must always be closed."""
-        rows = range(len(generation.prompts) * generation.options.best_of)
+        rows = range(len(generation.prompts) * generation.params.num_candidates)
         unfinished = (i for i in rows if not generation.delivered or generation.delivered[i] is not None)
         choices = [Choice(i, generation, self.info.stop_ids, self._tokens) for i in unfinished]
         return Stream(choices, incremental, accepted=bool(generation.delivered))

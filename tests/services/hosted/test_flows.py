@@ -10,7 +10,8 @@ from gpt2_serve.errors import LimitExceeded, ModelChanged, Unavailable
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.embed import EmbedderInfo, Embedding, EmbedFlow, EmbedRequest, PoolingConfig
 from gpt2_serve.flows.forward import continue_texts
-from gpt2_serve.messages import Chunk, Encoded, Options, Update
+from gpt2_serve.messages import Chunk, Encoded, Update
+from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.cache import ENTRY_OVERHEAD, Cache
 from gpt2_serve.settings import Settings
 
@@ -79,7 +80,7 @@ def forward(texts, **settings):
 
     async def start(request, caller):
         async def updates():
-            texts = [f"{bytes(ids).decode()}+{request.options.max_tokens}" for ids in request.prompts]
+            texts = [f"{bytes(ids).decode()}+{request.params.max_tokens}" for ids in request.prompts]
             yield Update("", tuple(Chunk(i, text) for i, text in enumerate(texts)))
 
         assert len(request.prompts) <= flows.settings.max_choices
@@ -91,7 +92,7 @@ def forward(texts, **settings):
         tokenizer=SimpleNamespace(encode=encode),
         complete=SimpleNamespace(start=start),
     )
-    return asyncio.run(continue_texts(texts, Options(max_tokens=4), flows, Caller()))
+    return asyncio.run(continue_texts(texts, SamplingParams(max_tokens=4), flows, Caller()))
 
 
 def test_forward_takes_more_texts_than_one_completion_and_gives_each_its_own_room():
