@@ -1,8 +1,8 @@
 """Calls a server's public API, waits while it is busy, and puts its failures into words."""
 
 import contextlib
+import functools
 import json
-import random
 import ssl
 import threading
 import time
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 import httpx
+import tenacity
 
 from gpt2_serve.cli.errors import Failure, Misuse, Outage, Refusal
 from gpt2_serve.cli.terminal import Notes
@@ -22,7 +23,7 @@ LOOK_TIMEOUT = httpx.Timeout(20, connect=10)
 
 
 class Server:
-    """Threads may share one."""
+    """Calls one server over HTTP. Threads may share it."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
         base = _base_url(url)
@@ -54,32 +55,37 @@ class Server:
         self._http.close()
 
     def look(self, path: str, read: Callable[[Any], T]) -> T:
-        """A GET that is tried once."""
-        with self._exchange():
+        """Sends a GET, once, and returns what `read` makes of the reply."""
+        with self._exchange(can_run_locally=False):
             reply = self._http.get(path, timeout=LOOK_TIMEOUT)
             if not reply.is_success:
                 raise self._failure(reply)
             return read(reply.json())
 
     def post(self, path: str, body: dict[str, Any], read: Callable[[Any], T], patience_s: float = 0) -> T:
-        """A server that goes away has `patience_s` to come back."""
-        deadline, waits = None, _waits()
-        while True:
-            try:
-                with self._exchange(), self._accepted(path, body) as reply:
-                    data = json.loads(reply.read())
-                    self._watch_model(data)
-                    return read(data)
-            except Outage as outage:
-                deadline = deadline or time.monotonic() + patience_s
-                left = deadline - time.monotonic()
-                if left <= 0 or self._closed.is_set():
-                    raise
-                self._notes.once("outage", f"{outage} Trying again for {patience_s:g} s.")
-                self._pause(min(next(waits), left))
+        """Sends a POST, and returns what `read` makes of the reply. An outage is retried for `patience_s`."""
+        deadline = functools.cache(lambda: time.monotonic() + patience_s)  # counted from the first outage
+
+        @tenacity.retry(
+            retry=tenacity.retry_if_exception_type(Outage),
+            stop=lambda _: time.monotonic() >= deadline() or self._closed.is_set(),
+            wait=lambda state: min(_backoff(state), deadline() - time.monotonic()),
+            before_sleep=lambda state: self._notes.once(
+                "outage", f"{_outcome(state).exception()} Trying again for {patience_s:g} s."
+            ),
+            sleep=self._pause,
+            reraise=True,
+        )
+        def attempt() -> T:
+            with self._exchange(), self._accepted(path, body) as reply:
+                data = json.loads(reply.read())
+                self._watch_model(data)
+                return read(data)
+
+        return attempt()
 
     def stream(self, body: dict[str, Any]) -> Iterator[str]:
-        """The pieces of one completion. Closing it hangs up, which stops the server's work."""
+        """Yields the pieces of one completion. Closing it hangs up, which stops the server's work."""
         with self._exchange(), self._accepted("/v1/completions", body | {"stream": True}) as reply:
             for line in reply.iter_lines():
                 if line == "data: [DONE]":
@@ -93,28 +99,36 @@ class Server:
 
     @contextlib.contextmanager
     def _accepted(self, path: str, body: dict[str, Any]) -> Iterator[httpx.Response]:
+        """Opens the reply to a POST, which is sent again for as long as the server answers 429."""
         # As ASCII, so that a lone surrogate gets as far as the server, which refuses it by name.
         content, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
-        for wait in _waits():
-            with self._http.stream("POST", path, content=content, headers=headers) as reply:
-                if reply.is_success:
-                    self._reached = True
-                    yield reply
-                    return
-                reply.read()
-            if reply.status_code != 429:
+
+        @tenacity.retry(
+            retry=tenacity.retry_if_result(lambda reply: reply.status_code == 429),
+            wait=lambda state: _backoff(state) + _retry_after(_outcome(state).result()),
+            before_sleep=lambda _: self._notes.once("busy", "The server is busy. Waiting for room."),
+            sleep=self._pause,
+        )
+        def attempt() -> httpx.Response:
+            request = self._http.build_request("POST", path, content=content, headers=headers)
+            reply = self._http.send(request, stream=True)
+            self._reached |= reply.is_success or reply.status_code == 429
+            if not reply.is_success:
+                reply.read()  # which frees its connection
+            return reply
+
+        with contextlib.closing(attempt()) as reply:
+            if not reply.is_success:
                 raise self._failure(reply)
-            self._reached = True
-            self._notes.once("busy", "The server is busy. Waiting for room.")
-            asked = reply.headers.get("Retry-After", "")
-            self._pause(wait + (min(float(asked), 3600) if asked.isdecimal() else 0))
+            yield reply
 
     def _pause(self, seconds: float) -> None:
         if self._closed.wait(seconds):
             raise Failure("The run has ended.")
 
     @contextlib.contextmanager
-    def _exchange(self) -> Iterator[None]:
+    def _exchange(self, can_run_locally: bool = True) -> Iterator[None]:
+        """Turns a network error, or a reply of the wrong shape, into a Failure that names the cause."""
         try:
             yield
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
@@ -122,9 +136,10 @@ class Server:
                 raise Outage(f"The server at {self.url} has gone away.") from None
             if "SSL" in str(error):
                 raise Failure(f"There is no secure connection to {self.url}: {error}") from None
-            raise Failure(
-                f"No server answers at {self.url}. Start one with `gpt2-serve start`, or give its --url."
-            ) from None
+            advice = "Start one with `gpt2-serve start`, or give its --url."
+            if can_run_locally:
+                advice += " With --local, the command runs in this process and needs no server."
+            raise Failure(f"No server answers at {self.url}. {advice}") from None
         except httpx.TimeoutException:
             raise Failure(f"The server at {self.url} did not answer in time.") from None
         except httpx.RequestError:
@@ -160,12 +175,20 @@ class Server:
                 self._notes.once("model", f"The server's fingerprint changed {change}. Rows may not compare.")
 
 
-def _waits() -> Iterator[float]:
-    """Growing, and uneven so that requests refused together do not return together."""
-    wait = FIRST_WAIT_S
-    while True:
-        yield random.uniform(wait / 2, wait)
-        wait = min(wait * 2, LONGEST_WAIT_S)
+def _backoff(state: tenacity.RetryCallState) -> float:
+    """Returns an exponential back-off. Half is jitter, so that requests refused together spread out."""
+    half = {"multiplier": FIRST_WAIT_S / 2, "max": LONGEST_WAIT_S / 2}
+    return (tenacity.wait_exponential(**half) + tenacity.wait_random_exponential(**half))(state)
+
+
+def _retry_after(reply: httpx.Response) -> float:
+    asked = reply.headers.get("Retry-After", "")
+    return min(float(asked), 3600) if asked.isdecimal() else 0
+
+
+def _outcome(state: tenacity.RetryCallState) -> tenacity.Future:
+    assert state.outcome is not None  # tenacity waits only after an attempt
+    return state.outcome
 
 
 def _base_url(url: str) -> httpx.URL:

@@ -10,8 +10,8 @@ import pytest
 from benchmarks.cli import peak_mb, write_table
 from benchmarks.stand_in import Reply, answer
 from gpt2_serve.cli import bulk, client
-from tests.cli.running import COMMAND, failure, json_rows, refusal
-from tests.loopback import wait_for
+from tests.cli.running import COMMAND, failure, invoke, json_rows, refusal
+from tests.loopback import free_port, wait_for
 
 TEXTS = [f"row {number}" for number in range(200)]
 
@@ -59,6 +59,12 @@ def test_a_refused_row_fails_alone(cli, server, texts, no):
     assert answered(result.stdout) == [None if text in bad else text for text in TEXTS]
     assert {row["text"] for row in json_rows(result.stdout) if row["error"] == "Too long."} == bad
     assert result.exit_code == 3
+
+
+@pytest.mark.parametrize("arguments", ["generate a", "score a", "embed a", "status"])
+def test_with_no_server_the_commands_that_need_none_suggest_local(arguments):
+    line = failure(invoke(f"http://127.0.0.1:{free_port()}", *arguments.split()))
+    assert ("--local" in line) == (arguments != "status")
 
 
 def test_a_refused_option_ends_the_run(cli, server, texts):
