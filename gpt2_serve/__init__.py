@@ -1,3 +1,38 @@
-"""A server for GPT-2 models. The Python modules are internal: docs/api.md lists the public surface."""
+"""Generates, scores and embeds text with GPT-2 models: through `LLM` in this process, or as a server.
+
+The names in `__all__` are public. Every module is internal.
+"""
+
+import importlib
+
+from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, ServeError, StartupError
+
+TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
+if TYPE_CHECKING:
+    from gpt2_serve.llm import LLM
+    from gpt2_serve.results import Choice, Logprobs, TextScore, TokenScore, WordScore
 
 __version__ = "0.2.0"
+__all__ = [
+    "LLM",
+    "Choice",
+    "ContextLengthExceeded",
+    "InvalidRequest",
+    "Logprobs",
+    "ServeError",
+    "StartupError",
+    "TextScore",
+    "TokenScore",
+    "WordScore",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Imports a public class when it is first used."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(".llm" if name == "LLM" else ".results", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from more_itertools import constrained_batches
 
-from gpt2_serve.cli.client import Server
+from gpt2_serve.cli.backend import Backend
 from gpt2_serve.cli.errors import Failure, Refusal
 from gpt2_serve.cli.output import Output
 from gpt2_serve.cli.rows import Row
@@ -24,7 +24,9 @@ BATCHES_PER_THREAD = 3  # those behind a slow one go on, up to this bound on mem
 Results = list[tuple[Row, Fields]]
 
 
-def run_table(server: Server, task: Task, table: Table, output: Output, concurrency: int, bar: bool) -> bool:
+def run_table(
+    backend: Backend, task: Task, table: Table, output: Output, concurrency: int, bar: bool
+) -> bool:
     """Returns whether every row succeeded."""
     done = failed = 0
     first_error = ""
@@ -32,7 +34,7 @@ def run_table(server: Server, task: Task, table: Table, output: Output, concurre
         # Unlike an executor, this pool does not wait for requests in flight after Ctrl-C.
         with ThreadPool(concurrency) as pool, _progress(table.num_rows, bar) as show:
             sent = (
-                pool.apply_async(_run_batch, (server, task, batch))
+                pool.apply_async(_run_batch, (backend, task, batch))
                 for batch in _batches(table.passages(), task.texts_per_request)
             )
             for results in _in_order(sent, concurrency * BATCHES_PER_THREAD):
@@ -68,9 +70,9 @@ def _in_order(sent: Iterable["AsyncResult[Results]"], ahead: int) -> Iterator[Re
         yield waiting.popleft().get()
 
 
-def _run_batch(server: Server, task: Task, batch: tuple[Passage, ...]) -> Results:
+def _run_batch(backend: Backend, task: Task, batch: tuple[Passage, ...]) -> Results:
     texts = [[row.text for row in passage if not row.error] for passage in batch]
-    answers = iter(_ask(server, task, [text if task.takes_words else text[0] for text in texts if text]))
+    answers = iter(_ask(backend, task, [text if task.takes_words else text[0] for text in texts if text]))
     results: Results = []
     for passage, text in zip(batch, texts, strict=True):
         answer = next(answers) if text else []
@@ -84,7 +86,7 @@ def _run_batch(server: Server, task: Task, batch: tuple[Passage, ...]) -> Result
     return results
 
 
-def _ask(server: Server, task: Task, texts: list[str | list[str]]) -> list[list[Fields] | Refusal]:
+def _ask(backend: Backend, task: Task, texts: list[str | list[str]]) -> list[list[Fields] | Refusal]:
     """The server refuses a request whole, so a refused one is halved until the text at fault is alone."""
 
     def read(reply: Any) -> list[list[Fields] | Refusal]:
@@ -95,11 +97,11 @@ def _ask(server: Server, task: Task, texts: list[str | list[str]]) -> list[list[
         return list(answers)
 
     try:
-        return server.post(task.path, task.body(texts), read, PATIENCE_S) if texts else []
+        return backend.post(task.path, task.body(texts), read, PATIENCE_S) if texts else []
     except Refusal as refusal:
         if len(texts) > 1:
             half = len(texts) // 2
-            return _ask(server, task, texts[:half]) + _ask(server, task, texts[half:])
+            return _ask(backend, task, texts[:half]) + _ask(backend, task, texts[half:])
         if task.blames_an_option(refusal):
             raise
         return [refusal]

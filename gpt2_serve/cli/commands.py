@@ -1,9 +1,10 @@
-"""The commands that are clients of a server. Each imports its work when it runs, so that --help is quick."""
+"""The commands that send work, or look at a server. Each imports late, so that --help is quick."""
 
 from typing import Annotated, Any
 
 import typer
 
+from gpt2_serve.cli.backend import Target
 from gpt2_serve.cli.errors import Misuse
 from gpt2_serve.cli.options import (
     DEFAULT_CONCURRENCY,
@@ -11,14 +12,19 @@ from gpt2_serve.cli.options import (
     ApiKey,
     Column,
     Concurrency,
+    Device,
     Encoding,
     File,
     Files,
     Form,
+    Local,
+    ModelName,
     OutputForm,
     OutputPath,
     Pooling,
+    Precision,
     Text,
+    Tokenizer,
     Url,
 )
 from gpt2_serve.cli.sampling_flags import sampling_body, with_sampling_flags
@@ -27,6 +33,7 @@ from gpt2_serve.cli.terminal import FAILED, exit_status
 
 @with_sampling_flags
 def generate(
+    context: typer.Context,
     prompt: Text = None,
     interactive: Annotated[
         bool, typer.Option("--interactive", "-i", help="Ask for one prompt after another.")
@@ -38,25 +45,33 @@ def generate(
     output: OutputPath = None,
     output_format: OutputForm = None,
     concurrency: Concurrency = DEFAULT_CONCURRENCY,
+    local: Local = False,
+    model: ModelName = None,
+    tokenizer: Tokenizer = None,
+    device: Device = None,
+    precision: Precision = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     **flags: Any,
 ) -> None:
     """Continue a prompt, or each row of a file."""
-    from gpt2_serve.cli import client, run, single, tasks
+    from gpt2_serve.cli import run, single, tasks
 
     files = Files(file, column, input_format, encoding, output, output_format, concurrency)
-    with exit_status(), client.Server(url, api_key) as server:
-        task = tasks.generation(sampling_body(flags))
+    target = Target(context, local, model, url, api_key)
+    settings = {"model": model, "tokenizer": tokenizer, "device": device, "precision": precision}
+    with exit_status(), target.open(settings) as backend:
+        task = tasks.generation(sampling_body(flags) | target.fields)
         if interactive:
             if files.as_rows or column or input_format or encoding:
                 raise Misuse("--interactive does not go with --file, --output or the options for them.")
-            single.converse(server, task, prompt)
+            single.converse(backend, task, prompt)
         else:
-            run.run(server, task, prompt, files, single.show_completion, needs_text=False)
+            run.run(backend, task, prompt, files, single.show_completion, needs_text=False)
 
 
 def score(
+    context: typer.Context,
     text: Text = None,
     words: Annotated[bool, typer.Option("--words", help="Give each word's surprisal, a row a word.")] = False,
     group_by: Annotated[
@@ -80,20 +95,34 @@ def score(
     output: OutputPath = None,
     output_format: OutputForm = None,
     concurrency: Concurrency = DEFAULT_CONCURRENCY,
+    local: Local = False,
+    model: ModelName = None,
+    tokenizer: Tokenizer = None,
+    device: Device = None,
+    precision: Precision = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
     """Say how likely a text is, or each row of a file."""
-    from gpt2_serve.cli import client, run, single, tasks
+    from gpt2_serve.cli import run, single, tasks
 
     groups = tuple(group_by or ())
     files = Files(file, column, input_format, encoding, output, output_format, concurrency, groups)
     options = {"bos": bos, "stride": stride, "bow_correction": bow_correction or None}
-    with exit_status(), client.Server(url, api_key) as server:
-        run.run(server, tasks.scoring(options, words, bool(groups)), text, files, single.show_score)
+    target = Target(context, local, model, url, api_key)
+    settings = {"model": model, "tokenizer": tokenizer, "device": device, "precision": precision}
+    with exit_status(), target.open(settings) as backend:
+        run.run(
+            backend,
+            tasks.scoring(options | target.fields, words, bool(groups)),
+            text,
+            files,
+            single.show_score,
+        )
 
 
 def embed(
+    context: typer.Context,
     text: Text = None,
     pooling: Annotated[
         Pooling | None, typer.Option(help="How tokens become one vector.", show_default="the model's")
@@ -109,16 +138,23 @@ def embed(
     output: OutputPath = None,
     output_format: OutputForm = None,
     concurrency: Concurrency = DEFAULT_CONCURRENCY,
+    local: Local = False,
+    model: ModelName = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="cpu")] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
     """Give the vector of a text, or of each row of a file."""
-    from gpt2_serve.cli import client, run, single, tasks
+    from gpt2_serve.cli import run, single, tasks
 
     files = Files(file, column, input_format, encoding, output, output_format, concurrency)
     options = {"pooling": pooling, "normalize": normalize, "truncate": truncate or None}
-    with exit_status(), client.Server(url, api_key) as server:
-        run.run(server, tasks.embedding(options), text, files, single.show_embedding)
+    target = Target(context, local, model, url, api_key)
+    settings: dict[str, Any] = {"embedding_model": model, "device": device}
+    if device:
+        settings["gpus_per_embedder"] = device.strip().lower() not in ("auto", "cpu", "-1")
+    with exit_status(), target.open(settings) as backend:
+        run.run(backend, tasks.embedding(options | target.fields), text, files, single.show_embedding)
 
 
 def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:

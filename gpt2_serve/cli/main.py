@@ -7,6 +7,7 @@ import typer
 
 from gpt2_serve import __version__
 from gpt2_serve.cli import commands
+from gpt2_serve.cli.options import Device, Precision, Tokenizer
 from gpt2_serve.errors import StartupError
 
 # Plain help, since rich takes longer to load than all the rest, and cuts long option names.
@@ -35,16 +36,9 @@ def start(
     model: Annotated[
         str | None, typer.Option(help="A hub id or a folder.", show_default="openai-community/gpt2")
     ] = None,
-    tokenizer: Annotated[
-        str | None, typer.Option(help="A hub id or a folder.", show_default="the model's")
-    ] = None,
-    device: Annotated[
-        str | None, typer.Option(help="auto, cpu, cuda or cuda:N.", show_default="auto")
-    ] = None,
-    precision: Annotated[
-        str | None,
-        typer.Option(help="How weights are stored: float32, float16 or int8.", show_default="float16"),
-    ] = None,
+    tokenizer: Tokenizer = None,
+    device: Device = None,
+    precision: Precision = None,
     task: Annotated[
         str | None, typer.Option(help="The transformers task of /forward.", show_default="text-generation")
     ] = None,

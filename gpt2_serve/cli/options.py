@@ -1,4 +1,4 @@
-"""The options that the client commands share."""
+"""The options that the commands share."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -56,6 +56,17 @@ OutputForm = Annotated[
 Concurrency = Annotated[int, typer.Option(min=1, max=256, help="Requests in flight.")]
 Url = Annotated[str, typer.Option(envvar="GPT2_SERVE_URL", help="The server's address.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="GPT2_SERVE_API_KEY", help="If the server wants one.")]
+Local = Annotated[bool, typer.Option("--local", help="Run in this process, with no server.")]
+ModelName = Annotated[
+    str | None, typer.Option(help="One of the server's models. With --local, a hub id or a folder.")
+]
+
+# These choose how a model is loaded, by `start` or by `--local`.
+Tokenizer = Annotated[str | None, typer.Option(help="A hub id or a folder.", show_default="the model's")]
+Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.", show_default="auto")]
+Precision = Annotated[
+    str | None, typer.Option(help="How weights are stored: float32, float16 or int8.", show_default="float16")
+]
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from gpt2_serve.cli.backend import Backend
 from gpt2_serve.cli.bulk import run_table
-from gpt2_serve.cli.client import Server
 from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.options import Files
 from gpt2_serve.cli.output import Output
@@ -18,11 +18,11 @@ from gpt2_serve.cli.terminal import ROWS_FAILED, tell
 
 
 def run(
-    server: Server,
+    backend: Backend,
     task: Task,
     text: str | None,
     files: Files,
-    show: Callable[[Server, Task, str], None],
+    show: Callable[[Backend, Task, str], None],
     needs_text: bool = True,
 ) -> None:
     files.check(text)
@@ -30,7 +30,7 @@ def run(
     if files.file:
         with open_source(files.file, files.encoding, output) as source:
             table = read_table(source, files.input_format, files.column, files.group_by)
-            _write_rows(server, task, table, files, output)
+            _write_rows(backend, task, table, files, output)
         return
     if text is None:
         text = _piped_text(files.encoding, output)
@@ -39,9 +39,9 @@ def run(
     if needs_text and not text:
         raise Failure("There is no text. Give one, pipe one in, or name a --file.")
     if files.as_rows:
-        _write_rows(server, task, one_text(text), files, output)
+        _write_rows(backend, task, one_text(text), files, output)
     else:
-        show(server, task, text)
+        show(backend, task, text)
 
 
 def _piped_text(encoding: str | None, output: Path | None) -> str:
@@ -54,8 +54,8 @@ def _piped_text(encoding: str | None, output: Path | None) -> str:
     return text
 
 
-def _write_rows(server: Server, task: Task, table: Table, files: Files, path: Path | None) -> None:
+def _write_rows(backend: Backend, task: Task, table: Table, files: Files, path: Path | None) -> None:
     with contextlib.closing(Output(table, task.fields, files.output_format, path)) as output:
         bar = bool(path) or not sys.stdout.isatty()  # rows on the same screen would tear it
-        if not run_table(server, task, table, output, files.concurrency, bar):
+        if not run_table(backend, task, table, output, files.concurrency, bar):
             raise SystemExit(ROWS_FAILED)

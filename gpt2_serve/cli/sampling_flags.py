@@ -38,10 +38,10 @@ _REPEATED: dict[Any, tuple[str, Callable[[list[str]], Any]]] = {
 
 
 def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command a flag for each sampling option, after its second parameter, for its **flags."""
+    """Gives a command a flag for each sampling option, after its third parameter, for its **flags."""
     own = list(inspect.signature(command).parameters.values())[:-1]
     flags = [_parameter(name, option) for name, option in OPTIONS.items() if option.has_flag]
-    command.__signature__ = inspect.Signature([*own[:2], *flags, *own[2:]])  # type: ignore[attr-defined]
+    command.__signature__ = inspect.Signature([*own[:3], *flags, *own[3:]])  # type: ignore[attr-defined]
     return command
 
 

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from gpt2_serve.cli.client import Server
+from gpt2_serve.cli.backend import Backend
 from gpt2_serve.cli.errors import Failure, Refusal
 from gpt2_serve.cli.tasks import Fields, Task
 from gpt2_serve.cli.terminal import printable, tell, write
 
 
-def show_completion(server: Server, task: Task, prompt: str) -> None:
+def show_completion(backend: Backend, task: Task, prompt: str) -> None:
     if max(task.options.get("best_of", 1), task.options.get("n", 1)) > 1:
-        choices = _answer(server, task, prompt)  # their streams would be interleaved
+        choices = _answer(backend, task, prompt)  # their streams would be interleaved
         for number, choice in enumerate(choices, 1):
             if len(choices) > 1:
                 write(f"--- {number} ---\n")
@@ -23,7 +23,7 @@ def show_completion(server: Server, task: Task, prompt: str) -> None:
         return
     started = False
     try:
-        for piece in server.stream(task.body([prompt])):
+        for piece in backend.stream(task.body([prompt])):
             if not started:
                 _show_prompt(prompt)
                 started = True
@@ -33,7 +33,7 @@ def show_completion(server: Server, task: Task, prompt: str) -> None:
             write("\n")
 
 
-def converse(server: Server, task: Task, first: str | None) -> None:
+def converse(backend: Backend, task: Task, first: str | None) -> None:
     """Each line is a prompt of its own. Ctrl-C stops a completion, and at the prompt ends the session."""
     typed = sys.stdin.isatty()
     if typed:
@@ -44,7 +44,7 @@ def converse(server: Server, task: Task, first: str | None) -> None:
     while True:
         try:
             if prompt.strip():
-                show_completion(server, task, prompt)
+                show_completion(backend, task, prompt)
         except Refusal as refusal:
             if not typed or task.blames_an_option(refusal):
                 raise
@@ -64,8 +64,8 @@ def converse(server: Server, task: Task, first: str | None) -> None:
             return
 
 
-def show_score(server: Server, task: Task, text: str) -> None:
-    rows = _answer(server, task, text)
+def show_score(backend: Backend, task: Task, text: str) -> None:
+    rows = _answer(backend, task, text)
     if "word" not in task.fields:
         show_pairs({name: _figure(value) for name, value in rows[0].items()})
         return
@@ -73,8 +73,8 @@ def show_score(server: Server, task: Task, text: str) -> None:
     _show_columns([names, *([_figure(row[name]) for name in names] for row in rows)])
 
 
-def show_embedding(server: Server, task: Task, text: str) -> None:
-    write(json.dumps(_answer(server, task, text)[0]["embedding"]) + "\n")
+def show_embedding(backend: Backend, task: Task, text: str) -> None:
+    write(json.dumps(_answer(backend, task, text)[0]["embedding"]) + "\n")
 
 
 def show_pairs(pairs: dict[str, str]) -> None:
@@ -82,8 +82,8 @@ def show_pairs(pairs: dict[str, str]) -> None:
     write("".join(f"{name:{width}}  {value}\n" for name, value in pairs.items()))
 
 
-def _answer(server: Server, task: Task, text: str) -> list[Fields]:
-    return server.post(task.path, task.body([text]), lambda reply: task.read(reply)[0])
+def _answer(backend: Backend, task: Task, text: str) -> list[Fields]:
+    return backend.post(task.path, task.body([text]), lambda reply: task.read(reply)[0])
 
 
 def _show_prompt(prompt: str) -> None:

@@ -1,5 +1,6 @@
 """Joins the services in one process."""
 
+from gpt2_serve.flows.embed import EmbedFlow
 from gpt2_serve.flows.flows import Flows
 from gpt2_serve.services.cache import Cache
 from gpt2_serve.services.embedder import Embedder
@@ -8,8 +9,25 @@ from gpt2_serve.services.tokenizer import Tokenizer
 from gpt2_serve.settings import Settings
 
 
+class LocalServices:
+    """Holds the services beside the generator. Embedding needs no generator, so one is joined later."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._cache = Cache(settings)
+        self._tokenizer: Tokenizer | None = None
+        self.embedder = Embedder(settings, on_gpu=settings.gpus_per_embedder > 0)
+        self.embed = EmbedFlow(settings, self.embedder, self._cache if settings.cache_bytes else None)
+
+    def flows(self, generator: Generator) -> Flows:
+        self._tokenizer = Tokenizer(generator.thread.vocabulary)
+        return Flows(self._settings, self._tokenizer, generator, self._cache, self.embedder)
+
+    def close(self) -> None:
+        self.embedder.close()
+        if self._tokenizer:
+            self._tokenizer.close()
+
+
 def local_flows(settings: Settings, generator: Generator) -> Flows:
-    """Returns the flows over a loaded generator, with new services for the rest."""
-    return Flows(
-        settings, Tokenizer(generator.thread.vocabulary), generator, Cache(settings), Embedder(settings)
-    )
+    return LocalServices(settings).flows(generator)

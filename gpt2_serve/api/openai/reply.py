@@ -79,7 +79,24 @@ def _top(entry: TokenLogprob) -> dict[str, float] | None:
     return {name: logprob for _, name, logprob in entry.top} | {entry.token: entry.logprob}
 
 
-class Encoder:
+def encode_choice(chunk: Chunk, with_logprobs: bool) -> Choice:
+    logprobs: Logprobs | None = None
+    if with_logprobs:
+        logprobs = {
+            "tokens": [entry.token for entry in chunk.logprobs],
+            "token_logprobs": [entry.logprob for entry in chunk.logprobs],
+            "top_logprobs": [_top(entry) for entry in chunk.logprobs],
+            "text_offset": [entry.offset for entry in chunk.logprobs],
+        }
+    return {
+        "index": chunk.index,
+        "text": chunk.text,
+        "logprobs": logprobs,
+        "finish_reason": chunk.finish_reason,
+    }
+
+
+class ReplyWriter:
     """Encodes one completion, whose first update has arrived."""
 
     def __init__(self, completion: Completion, first: Update, model: str, with_logprobs: bool) -> None:
@@ -122,20 +139,7 @@ class Encoder:
 
     def _choice(self, chunk: Chunk) -> Choice:
         self._generated += chunk.num_tokens
-        logprobs: Logprobs | None = None
-        if self._with_logprobs:
-            logprobs = {
-                "tokens": [entry.token for entry in chunk.logprobs],
-                "token_logprobs": [entry.logprob for entry in chunk.logprobs],
-                "top_logprobs": [_top(entry) for entry in chunk.logprobs],
-                "text_offset": [entry.offset for entry in chunk.logprobs],
-            }
-        return {
-            "index": chunk.index,
-            "text": chunk.text,
-            "logprobs": logprobs,
-            "finish_reason": chunk.finish_reason,
-        }
+        return encode_choice(chunk, self._with_logprobs)
 
     def _usage(self) -> Usage:
         prompt = self._completion.prompt_tokens

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.http import caller_of, json_reply
 from gpt2_serve.api.long_json import long_json_reply
-from gpt2_serve.api.openai.reply import ERRORS, CompletionReply, Encoder, encode_error
+from gpt2_serve.api.openai.reply import ERRORS, CompletionReply, ReplyWriter, encode_error
 from gpt2_serve.api.openai.request import EXAMPLES, CompletionBody, StreamOptions
 from gpt2_serve.api.sse import EventStream
 from gpt2_serve.flows.caller import Caller
@@ -19,7 +19,7 @@ from gpt2_serve.flows.flows import Flows
 MANY_LOGPROBS = 10_000  # encoding more at once would hold up every stream
 
 
-async def start_completion(body: CompletionBody, flows: Flows, caller: Caller) -> Encoder:
+async def start_completion(body: CompletionBody, flows: Flows, caller: Caller) -> ReplyWriter:
     """Returns once the first update has arrived, so that a refusal comes before any status is sent."""
     if body.model is not None:
         served_name(body.model, flows.settings.names)
@@ -27,7 +27,9 @@ async def start_completion(body: CompletionBody, flows: Flows, caller: Caller) -
     first = await anext(completion.updates)
     if not body.stream:
         await completion.updates.aclose()
-    return Encoder(completion, first, flows.settings.names[0], body.sampling_params().logprobs is not None)
+    return ReplyWriter(
+        completion, first, flows.settings.names[0], body.sampling_params().logprobs is not None
+    )
 
 
 def openai_routes(flows: Flows) -> APIRouter:
@@ -49,17 +51,17 @@ def openai_routes(flows: Flows) -> APIRouter:
     async def create_completion(request: Request) -> Response:
         """Continues one or more prompts. The `X-Cache` header says whether the cache answered."""
         body = await read_body(request, CompletionBody, settings)
-        encoder = await start_completion(body, flows, caller_of(request))
+        writer = await start_completion(body, flows, caller_of(request))
         if body.stream:
             return EventStream(
-                encoder.events(body.stream_options or StreamOptions()),
-                {"X-Cache": encoder.cache},
+                writer.events(body.stream_options or StreamOptions()),
+                {"X-Cache": writer.cache},
                 encode_error,
             )
-        if encoder.num_logprobs < MANY_LOGPROBS:
-            return json_reply(encoder.whole(), encoder.cache)
-        whole = await asyncio.to_thread(encoder.whole)
-        return await long_json_reply(whole.pop("choices"), encoder.cache, within=(whole, "choices"))
+        if writer.num_logprobs < MANY_LOGPROBS:
+            return json_reply(writer.whole(), writer.cache)
+        whole = await asyncio.to_thread(writer.whole)
+        return await long_json_reply(whole.pop("choices"), writer.cache, within=(whole, "choices"))
 
     @router.get("/models")
     async def list_models() -> dict[str, Any]:

@@ -100,6 +100,7 @@ class EngineThread:
             raise RuntimeError(self.failure)
 
     def stop(self) -> None:
+        """Returns once the current step has ended, and the thread with it."""
         self._inbox.put(None)
         self._thread.join()
 

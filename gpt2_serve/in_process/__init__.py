@@ -1,0 +1,1 @@
+"""What `LLM` and `--local` stand on: the services on a private event loop, fed from ordinary code."""

@@ -1,0 +1,124 @@
+"""Reads the values that Python callers pass, and refuses a wrong one by its index."""
+
+import numbers
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from typing import Any, Generic, TypeVar
+
+import pydantic_core
+from more_itertools import consume, spy
+
+from gpt2_serve.api.body import B, validate_fields
+from gpt2_serve.errors import InvalidRequest, quote
+
+Item = TypeVar("Item")
+
+Prompt = str | tuple[int, ...]
+
+
+class Inputs(Generic[Item]):
+    """One input or any number, read one at a time.
+
+    A collection is checked whole before any work is done. An iterator can be checked only as it is read.
+    """
+
+    def __init__(self, given: Any, param: str, read: Callable[[Any], Item]) -> None:
+        """`read` checks one item, and returns its plain form. `param` names the argument in errors."""
+        self._param, self._read = param, read
+        if isinstance(given, str):
+            given = [given]
+        # Iterating over these would give keys, column names or byte values.
+        if not _is_sequence(given) or hasattr(given, "columns"):
+            raise InvalidRequest(
+                f"{param} should be a text, or a list, column or iterator of inputs, "
+                f"but is a {type(given).__name__}.",
+                param,
+            )
+        self._given: Iterable[Any] = given
+        self.count = len(given) if isinstance(given, Sized) and not isinstance(given, Iterator) else None
+        if self.count:
+            consume(iter(self))
+
+    def __iter__(self) -> Iterator[Item]:
+        for index, value in enumerate(self._given):
+            try:
+                yield self._read(value)
+            except _Wrong as wrong:
+                raise InvalidRequest(
+                    f"{self._param}[{index}] should be {wrong}, but is {quote(value)}.", self._param
+                ) from None
+
+
+class _Wrong(Exception):
+    """An item is not what it should be. The message says what that is."""
+
+
+def texts(given: Any, param: str) -> Inputs[str]:
+    return Inputs(given, param, _text)
+
+
+def prompts(given: Any) -> Inputs[Prompt]:
+    return Inputs(_nested(given, numbers.Integral), "prompt", _prompt)
+
+
+def word_lists(given: Any) -> Inputs[list[str]]:
+    return Inputs(_nested(given, str), "words", _words)
+
+
+def body_of(shape: type[B], keywords: Mapping[str, Any]) -> B:
+    """Validates keywords as the fields of an HTTP body. Tuples, integer keys and NumPy's values will do."""
+    fields = {}
+    for name, value in keywords.items():
+        try:
+            fields[name] = pydantic_core.from_json(
+                pydantic_core.to_json(value, fallback=lambda v: v.tolist())
+            )
+        except ValueError:
+            raise InvalidRequest(f"{name} cannot be {quote(value)}.", name) from None
+    return validate_fields(fields, shape)
+
+
+def _is_sequence(value: Any) -> bool:
+    return (
+        isinstance(value, Iterable)
+        and not isinstance(value, str | bytes | bytearray | Mapping)
+        and getattr(value, "ndim", 1) > 0
+    )
+
+
+def _nested(given: Any, part: type) -> Any:
+    """Wraps a flat sequence of ids or words in a list, since it is one input."""
+    if not _is_sequence(given) or hasattr(given, "columns"):
+        return given
+    head, whole = spy(given)
+    whole = whole if isinstance(given, Iterator) else given
+    return [list(whole)] if head and isinstance(_plain(head[0]), part) else whole
+
+
+def _plain(value: Any) -> Any:
+    """Turns NumPy's and PyTorch's values into Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise _Wrong("a text")
+    try:
+        value.encode()
+    except UnicodeError:
+        raise _Wrong("valid Unicode, with no half of a surrogate pair") from None
+    return str(value)
+
+
+def _prompt(value: Any) -> Prompt:
+    if isinstance(value, str):
+        return _text(value)
+    ids = tuple(map(_plain, value)) if _is_sequence(value) and isinstance(value, Collection) else ()
+    if set(map(type, ids)) != {int}:
+        raise _Wrong("a text, or a non-empty list of token ids")
+    return ids
+
+
+def _words(value: Any) -> list[str]:
+    if not (_is_sequence(value) and isinstance(value, Collection) and all(isinstance(w, str) for w in value)):
+        raise _Wrong("a list of words")
+    return [_text(word) for word in value]

@@ -1,0 +1,167 @@
+"""Runs the services on an event loop of their own, so that any thread can call them, in a notebook too."""
+
+import asyncio
+import atexit
+import os
+import queue
+import threading
+import warnings
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from concurrent.futures import CancelledError, Future
+from contextlib import aclosing
+from typing import Any, NamedTuple, TypeVar
+
+from gpt2_serve import heap
+from gpt2_serve.errors import Unavailable
+from gpt2_serve.flows.caller import Caller
+from gpt2_serve.flows.complete import Completion
+from gpt2_serve.flows.flows import Flows
+from gpt2_serve.flows.validation import CompletionRequest
+from gpt2_serve.services.generator import generator
+from gpt2_serve.services.generator.engine_thread import EngineThread
+from gpt2_serve.services.local import LocalServices
+from gpt2_serve.settings import Settings, load_settings
+
+Result = TypeVar("Result")
+
+CLOSED = "This LLM is closed. Make a new one."
+FORKED = "An LLM cannot be used in a forked process. Make one in each process, or use threads."
+
+# A server has these limits to protect its other clients. Here, inputs come in small batches anyway.
+_LIFTED = (
+    *("max_body_bytes", "max_texts", "max_computed_tokens", "max_detailed_tokens", "max_logprob_entries"),
+    *("max_waiting_rows", "max_waiting_tokens"),
+)
+MAX_CHOICES = 100_000  # of one prompt: each is a sequence in memory until all have ended
+
+
+def local_settings(keywords: Mapping[str, Any]) -> Settings:
+    """Returns the settings for one process: the keywords', then the environment's, less a server's limits."""
+    given = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in keywords.items()}
+    settings = load_settings({"cache_bytes": 0}, given)
+    return settings.model_copy(update=dict.fromkeys(_LIFTED, 2**62) | {"max_choices": MAX_CHOICES})
+
+
+class BatchLimits(NamedTuple):
+    """What the engine runs at once."""
+
+    sequences: int
+    step_tokens: int
+
+
+class Runtime:
+    def __init__(self, settings: Settings) -> None:
+        """Loads no model."""
+        self.settings = settings
+        self._services: LocalServices | None = LocalServices(settings)
+        self._engine: EngineThread | None = None
+        self._flows: Flows | None = None
+        self._pid = os.getpid()
+        self._loading = threading.Lock()
+        self._submitting = threading.RLock()
+        self._closed = False
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._thread = threading.Thread(target=self._run_loop, name="flows", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    @property
+    def services(self) -> LocalServices:
+        return self._if_open(self._services)
+
+    def flows(self) -> Flows:
+        """Returns the flows. The first call loads the model, on the caller's thread."""
+        self._if_open(self)
+        with self._loading:
+            if not self._flows:
+                services, self._engine = self.services, EngineThread(self.settings)
+                self._flows = services.flows(generator.Generator(self._engine, hold_s=0))
+                for warning in self._engine.info.warnings:
+                    warnings.warn(warning, RuntimeWarning, stacklevel=3)
+            return self._flows
+
+    def batch_limits(self) -> BatchLimits:
+        scheduler = self._if_open(self._engine).engine.scheduler
+        return BatchLimits(scheduler.max_rows, scheduler.max_step_tokens)
+
+    def submit(self, work: Callable[..., Coroutine[Any, Any, Result]], *arguments: Any) -> Future[Result]:
+        """Starts a coroutine on the loop. Cancelling the future cancels it."""
+        self._if_open(self)  # first with no lock, which a fork may have copied while it was held
+        with self._submitting:
+            self._if_open(self)
+            return asyncio.run_coroutine_threadsafe(work(*arguments), self._loop)
+
+    def run(self, work: Callable[..., Coroutine[Any, Any, Result]], *arguments: Any) -> Result:
+        """Runs a coroutine on the loop, and waits for it. Ctrl-C cancels it."""
+        return result_of(self.submit(work, *arguments))
+
+    def stream(self, request: CompletionRequest) -> Generator[str, None, None]:
+        """Checks a request now, and returns its text in pieces. Closing the iterator stops the work."""
+        return self._pieces(self.run(self.flows().complete.start, request, Caller()))
+
+    def begin_closing(self) -> None:
+        """Ends the calls in progress, and lets the threads end. Any thread may call it, the loop's too."""
+        with self._submitting:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def close(self) -> None:
+        """Returns once the threads have ended and the models' memory is free."""
+        if os.getpid() == self._pid:
+            self.begin_closing()
+            self._thread.join()
+
+    def _if_open(self, part: Result | None) -> Result:
+        if os.getpid() != self._pid:
+            raise Unavailable(FORKED)
+        if self._closed or part is None:
+            raise Unavailable(CLOSED)
+        return part
+
+    def _pieces(self, completion: Completion) -> Generator[str, None, None]:
+        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+        async def forward() -> None:
+            async with aclosing(completion.updates) as updates:
+                async for update in updates:
+                    pieces.put("".join(chunk.text for chunk in update.chunks))
+
+        future = self.submit(forward)
+        future.add_done_callback(lambda _: pieces.put(None))
+        try:
+            yield from iter(pieces.get, None)
+            result_of(future)
+        finally:
+            future.cancel()
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._until_closed())
+        self._services = self._engine = self._flows = None
+        heap.trim()
+        atexit.unregister(self.close)
+
+    async def _until_closed(self) -> None:
+        await self._stopping.wait()
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        # The services' threads report to the loop, so they end before it does.
+        with self._loading:
+            if self._engine:
+                self._engine.stop()
+        if self._services:
+            self._services.close()
+
+
+def result_of(future: Future[Result]) -> Result:
+    """Waits for submitted work. If the wait is interrupted, the work is cancelled."""
+    try:
+        return future.result()
+    except CancelledError:
+        raise Unavailable(CLOSED) from None
+    finally:
+        future.cancel()

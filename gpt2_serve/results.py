@@ -1,0 +1,61 @@
+"""What `LLM` returns. The fields are those of the HTTP replies, and a list of any makes a DataFrame."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """Four aligned lists, with an entry for each token. An echoed prompt's first token has None."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """One completion. `index` is the prompt's index times `n`, plus the choice's."""
+
+    index: int
+    text: str
+    finish_reason: Literal["stop", "length"]
+    logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TokenScore:
+    """One token of a scored text. `start` and `end` index the text, and `entropy` is in nats."""
+
+    id: int
+    text: str
+    start: int
+    end: int
+    logprob: float | None
+    rank: int | None
+    entropy: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class WordScore:
+    """One word of a scored text. `start` and `end` index the text."""
+
+    text: str
+    start: int
+    end: int
+    num_tokens: int
+    logprob: float | None
+    surprisal_bits: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class TextScore:
+    """How likely a text is, in nats. `tokens` and `words` are empty unless `detail` asked for them."""
+
+    num_tokens: int
+    logprob: float
+    mean_nll: float | None
+    perplexity: float | None
+    tokens: list[TokenScore]
+    words: list[WordScore]

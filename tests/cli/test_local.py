@@ -1,0 +1,135 @@
+"""`--local`, against the same commands sent to the real application."""
+
+import signal
+import subprocess
+
+import pytest
+from starlette.testclient import TestClient
+
+from benchmarks.stand_in import Reply, answer
+from gpt2_serve.services.generator.generator import Generator
+from gpt2_serve.settings import load_settings
+from tests.cli.running import COMMAND, failure, invoke, json_rows
+from tests.loopback import free_port, wait_for
+from tests.rig import app_of
+from tests.services.hosted.encoders import save_tiny_encoder
+
+ROWS = "id,text\n1,The cat\n1,sat.\n2,é🙂\n3," + " a" * 300 + "\n"
+
+
+@pytest.fixture(scope="module")
+def encoder_folder(tmp_path_factory):
+    return save_tiny_encoder(tmp_path_factory.mktemp("encoder"), "bert")
+
+
+@pytest.fixture
+def local(tiny_folder, encoder_folder):
+    def run(command, *arguments, **options):
+        gpt2 = "--model", tiny_folder, "--precision", "float32"
+        flags = ("--model", encoder_folder) if command == "embed" else gpt2
+        nowhere = f"http://127.0.0.1:{free_port()}"
+        return invoke(nowhere, command, "--local", "--device", "cpu", *flags, *arguments, **options)
+
+    return run
+
+
+@pytest.fixture
+def served(cli, server, tiny_thread, encoder_folder):
+    """Runs a command against a server that has the real application's answers."""
+    settings = load_settings({"embedding_model": str(encoder_folder)})
+    with TestClient(app_of(settings, Generator(tiny_thread))) as client:
+
+        def forward(path, body):
+            reply = client.post(path, json=body)
+            return Reply(reply.json(), reply.status_code)
+
+        server.answer = forward
+        yield cli
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (("generate", "--seed", 1, "-n", 2, "--max-tokens", 5), 3),  # the last row is too long
+        (("score",), 0),
+        (("score", "--group-by", "id", "--bow-correction"), 0),
+        (("embed", "--truncate", "--pooling", "mean"), 0),
+    ],
+)
+def test_a_file_gets_the_rows_that_a_server_gives(local, served, save, arguments, status):
+    file = save("rows.csv", ROWS)
+    ours, theirs = (run(*arguments, "--file", file) for run in (local, served))
+    assert (ours.exit_code, ours.stdout, ours.stderr) == (status, theirs.stdout, theirs.stderr)
+    assert len(ours.stdout.splitlines()) >= 5
+
+
+def test_one_prompt_is_streamed(local, served):
+    options = "Once", "--seed", 4, "--max-tokens", 9
+    (row,) = json_rows(served("generate", *options, "--format", "jsonl").stdout)
+    assert local("generate", *options).stdout == row["completion"] + "\n"
+
+
+def test_embedding_loads_no_gpt2(local):
+    assert local("embed", "a", GPT2_SERVE_MODEL="./missing").stdout.startswith("[")
+
+
+def test_a_failure_is_one_line(local, save):
+    assert "'./missing' does not exist" in failure(local("score", "a", "--model", "./missing"))
+    assert "'./missing' does not exist" in failure(local("embed", "a", "--model", "./missing"))
+    assert "invalid setting precision" in failure(local("score", "a", "--precision", "int4"))
+    assert "top_p should be" in failure(local("generate", "--top-p", 2, "--file", save("rows.csv", ROWS)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("score", "a", "--local", "--url", "http://127.0.0.1:1"), "--url is for a server"),
+        (("embed", "a", "--local", "--api-key", "k"), "--api-key is for a server"),
+        (("generate", "a", "--precision", "int8"), "--precision needs --local"),
+        (("embed", "a", "--device", "cpu"), "--device needs --local"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_refused(cli, arguments, words):
+    result = cli(*arguments)
+    assert (result.exit_code, words in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("command", ["generate", "score", "embed"])
+def test_without_it_the_model_is_one_of_the_servers(cli, server, served, command):
+    assert "'other' is not served here" in failure(
+        served(command, "a", "--model", "other", "--format", "csv")
+    )
+    bodies = []
+    server.answer = lambda path, body: bodies.append(body) or answer(path, body)
+    assert (cli(command, "a", "--model", "gpt2").exit_code, bodies[0]["model"]) == (0, "gpt2")
+
+
+def test_ctrl_c_keeps_the_rows_that_were_written(tiny_folder, save, tmp_path):
+    file, output = save("many.txt", "a b c\n" * 100_000), tmp_path / "out.jsonl"
+    command = [
+        COMMAND,
+        "generate",
+        "--local",
+        "--model",
+        tiny_folder,
+        "--max-tokens",
+        "4",
+        "-f",
+        file,
+        "-o",
+        output,
+    ]
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            wait_for(lambda: output.exists() and output.stat().st_size > 5000, 200)
+            process.send_signal(signal.SIGINT)
+            (line,) = process.communicate(timeout=60)[1].splitlines()
+        finally:
+            process.kill()
+    assert (process.returncode, line.startswith("Interrupted. The first ")) == (130, True)
+    assert all("completion" in row for row in json_rows(output.read_text()))
