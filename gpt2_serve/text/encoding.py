@@ -17,7 +17,7 @@ class Piece(NamedTuple):
 
 
 class TextEncoder:
-    """Configured once and never changed, so that any number of threads can share it."""
+    """Encodes texts in pieces. It never changes, so any number of threads can share it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         """Takes over the tokenizer's post-processor, which adds special tokens and may trim offsets."""
@@ -30,7 +30,7 @@ class TextEncoder:
         self._boundary = _boundary(tokenizer)
 
     def cut(self, text: str, size: int, with_spans: bool = False) -> Iterator[Piece]:
-        """Pieces of about `size` characters that give the tokens of the whole, where it has such places."""
+        """Splits a text into pieces of about `size` characters, only where that changes no token."""
         start = 0
         while self._boundary and (found := self._boundary.search(text, start + size)):
             yield Piece(text[start : found.start()], start, with_spans)
@@ -49,7 +49,7 @@ class TextEncoder:
         ]
 
     def join(self, pieces: Iterable[Tokens], special: bool, with_spans: bool = False) -> Tokens:
-        """With `special`, adds what the tokenizer puts round every text. Those tokens have empty spans."""
+        """Joins a text's pieces. `special` adds the tokens that go round every text, with empty spans."""
         parts = list(pieces)
         if special:
             before, after = (
@@ -61,7 +61,7 @@ class TextEncoder:
 
 
 def _boundary(tokenizer: Tokenizer) -> re.Pattern[str] | None:
-    """GPT-2's pre-tokenizer always splits where whitespace follows anything else."""
+    """Returns a pattern for safe splits. GPT-2's pre-tokenizer splits where whitespace follows the rest."""
     splitter, added = tokenizer.pre_tokenizer, tokenizer.get_added_tokens_decoder().values()
     if not isinstance(splitter, pre_tokenizers.ByteLevel) or not splitter.use_regex or tokenizer.normalizer:
         return None

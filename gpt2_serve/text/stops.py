@@ -39,7 +39,7 @@ class StopMatcher:
 
 
 def _partial(text: str, stop: str, earliest: int) -> int:
-    """The length of the longest end of `text`, from `earliest` on, that is a proper start of `stop`."""
+    """Returns the length of the longest suffix of `text[earliest:]` that is a proper prefix of `stop`."""
     start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -5,7 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tokenizers import SentencePieceBPETokenizer
+from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, SentencePieceBPETokenizer
 from transformers import AutoTokenizer, GPT2Config
 
 from gpt2_serve.errors import StartupError
@@ -71,6 +71,36 @@ def test_a_sentencepiece_vocabulary_keeps_its_spaces(tmp_path):
     vocabulary = load_vocabulary(str(tmp_path))
     tokens = TokenBytes(vocabulary.tokenizer)
     assert b"".join(tokens[token] for token in vocabulary.encode("a great war", 99).ids) == b" a great war"
+
+
+@pytest.mark.parametrize("kind", [BertWordPieceTokenizer, ByteLevelBPETokenizer])
+def test_a_tokenizer_keeps_its_own_steps_beside_a_gpt2_config(tmp_path, kind):
+    trained = kind(lowercase=True)
+    trained.train_from_iterator([PROSE], vocab_size=300, show_progress=False)
+    expected = trained.encode("A GREAT War").ids
+    trained.enable_padding(length=50)
+    trained.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    GPT2Config().save_pretrained(tmp_path)
+    vocabulary = load_vocabulary(str(tmp_path))
+    assert list(vocabulary.encode("A GREAT War", 99).ids) == expected
+    assert (vocabulary.size, set(vocabulary.named_tokens.values())) == (trained.get_vocab_size(), {None})
+
+
+def test_no_id_is_made_up_or_renumbered(tmp_path):
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator([PROSE], vocab_size=300, show_progress=False)
+    trained.save_model(str(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"pad_token": "[PAD]"}')
+    vocabulary = load_vocabulary(str(tmp_path))
+    assert (vocabulary.size, vocabulary.eos_id, vocabulary.special_ids) == (300, None, frozenset())
+
+    (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true}')
+    with pytest.raises(StartupError, match="to every text, but has no such token"):
+        load_vocabulary(str(tmp_path))
+    (tmp_path / "added_tokens.json").write_text('{"<|end|>": 305}')
+    with pytest.raises(StartupError, match="gap in its ids before added token 305"):
+        load_vocabulary(str(tmp_path))
 
 
 def test_the_end_of_text_ids_come_from_the_config_and_the_tokenizer(tmp_path):
