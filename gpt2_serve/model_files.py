@@ -1,12 +1,18 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import hashlib
 import json
+import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from gpt2_serve.errors import StartupError
+
+LARGE_FILE_BYTES = 16 << 20  # from this size, a file's digest is kept on disk
+SETTLED_S = 2  # a file that changed this recently could change again and keep its timestamps
 
 
 def fetch(source: str, revision: str | None, patterns: list[str], role: str = "model") -> Path:
@@ -29,6 +35,14 @@ def fetch(source: str, revision: str | None, patterns: list[str], role: str = "m
             f"{role} {source!r} is not a folder, and could not be fetched from the Hugging Face hub{at}: "
             f"{type(error).__name__}: {cause}"
         ) from error
+
+
+def commit_of(source: str, folder: Path) -> str | None:
+    """Returns the hub commit that `fetch` gave as `folder`, or None for a local model.
+
+    Files fetched at that commit belong together, and the hub need not be asked which commit is the newest.
+    """
+    return None if Path(source).is_dir() else folder.name
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -82,9 +96,31 @@ def _adapter_only(source: str) -> StartupError:
     )
 
 
+def cache_folder(root: str | None = None) -> Path:
+    """Returns the folder for what can be computed again, under `root` or else in the user's cache."""
+    return Path(root or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpt2-serve")
+
+
 def digest(paths: Iterable[Path]) -> str:
+    """Hashes the contents of files, in order."""
     total = hashlib.blake2b(digest_size=16)
     for path in paths:
-        with path.open("rb") as file:
-            total.update(hashlib.file_digest(file, "blake2b").digest())
+        total.update(_file_digest(path))
     return total.hexdigest()
+
+
+def _file_digest(path: Path) -> bytes:
+    """Hashes one file. A large one takes seconds, so its digest is kept until the file changes, as in Git."""
+    with path.open("rb") as file:
+        stat = os.fstat(file.fileno())
+        if stat.st_size < LARGE_FILE_BYTES or time.time() - stat.st_ctime < SETTLED_S:
+            return hashlib.file_digest(file, "blake2b").digest()
+        version = repr((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        note = cache_folder() / "digests" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # missing, damaged or outdated
+            return bytes.fromhex(json.loads(note.read_bytes())[version])
+        found = hashlib.file_digest(file, "blake2b").digest()
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(json.dumps({version: found.hex()}))
+    return found

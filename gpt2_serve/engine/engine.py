@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from gpt2_serve import heap
 from gpt2_serve.engine.batch import Batch, Ints, SamplingBatch, blocks_for
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
@@ -58,6 +59,7 @@ class Engine:
         self.scorer = Scorer(model, vocab_size)
         self._sampler = Sampler(vocab_size)
         self._arrived = Priority.QUEUED  # the most urgent priority with work that has not been added yet
+        self._closed = False
         self._allocate_caches()
 
     def add(self, sequences: list[Sequence]) -> None:
@@ -85,17 +87,10 @@ class Engine:
 
     def step(self) -> list[Sequence]:
         """Runs one forward pass, and returns the sequences that were in it. Raises if the device fails."""
-        plan = self.scheduler.schedule()
-        self._copy_blocks()
-        if plan:
-            if self.speculator and all(sequence.decoding for sequence, _ in plan):
-                self.speculator.propose([sequence for sequence, _ in plan])
-            try:
-                self._run_isolating_failures(plan, interruptible=True)
-            except _Interrupted:  # it has advanced nothing
-                return []
-            self.scheduler.release_done()
-        return [sequence for sequence, _ in plan]
+        if self._closed:
+            raise RuntimeError("the engine is closed")
+        with self.kernels.scope():
+            return self._step()
 
     def run(self, sequences: list[Sequence]) -> None:
         """Steps until the given sequences, each a request of its own, are done."""
@@ -117,11 +112,36 @@ class Engine:
 
     def rest(self) -> None:
         """While idle, gives up the pages of host memory that hold no prefix. A GPU keeps its own."""
-        if self.scheduler.idle and self.kernels.device.type == "cpu":
+        if not self._closed and self.scheduler.idle and self.kernels.device == "cpu":
             kept, earlier = list(self.scheduler.pool.retained), self.caches
             self._allocate_caches()
             for source, target in zip(earlier, self.caches, strict=True):
                 self.kernels.copy_blocks(source, kept, target, kept)
+
+    def close(self) -> None:
+        """Ends the kernels' threads, and frees the weights, the KV cache and the CUDA graphs.
+
+        No step may be running, and none can run afterwards. The counters and the scheduler stay readable.
+        """
+        if not self._closed:
+            self._closed = True
+            self.graphs, self.caches = None, []
+            del self._forward
+            self.model.close()
+            heap.trim()
+
+    def _step(self) -> list[Sequence]:
+        plan = self.scheduler.schedule()
+        self._copy_blocks()
+        if plan:
+            if self.speculator and all(sequence.decoding for sequence, _ in plan):
+                self.speculator.propose([sequence for sequence, _ in plan])
+            try:
+                self._run_isolating_failures(plan, interruptible=True)
+            except _Interrupted:  # it has advanced nothing
+                return []
+            self.scheduler.release_done()
+        return [sequence for sequence, _ in plan]
 
     def _copy_blocks(self) -> None:
         copies, self.scheduler.pool.copies = self.scheduler.pool.copies, []

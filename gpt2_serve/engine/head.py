@@ -15,27 +15,33 @@ Softmax ignores the shift, but the repetition penalty depends on each logit's si
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
+
+from gpt2_serve.engine.batch import Floats
+
+SLICE_ROWS = 64  # are in float64 at a time, so that they stay in the cache
 
 
 @dataclass(frozen=True)
 class FoldedHead:
     """logits = n @ weight + bias + n @ shift, where n is normalized with no gain or bias."""
 
-    weight: Tensor  # [D, V]
-    bias: Tensor  # [V]
-    shift: Tensor  # [D]
+    weight: Floats  # [D, V]
+    bias: Floats  # [V]
+    shift: Floats  # [D]
 
 
-def fold_head(head: Tensor, gain: Tensor, bias: Tensor) -> FoldedHead:
-    """Takes the head [V, D] and the last norm's gain and bias [D]."""
+def fold_head(head: Floats, gain: Floats, bias: Floats) -> FoldedHead:
+    """Folds the last norm's gain and bias [D] into the head [V, D], which it overwrites."""
     # NumPy's own reductions, and no BLAS: these bits must not depend on the number of threads.
-    rows = head.double().numpy()
-    mean_row = rows.mean(axis=0)
-    folded_bias = np.einsum("vd,d->v", rows, bias.double().numpy())
-    rows -= mean_row
-    rows *= gain.numpy()
-    rows -= rows.mean(axis=1, keepdims=True)
-    return FoldedHead(
-        head.new_tensor(rows).T, head.new_tensor(folded_bias), head.new_tensor(mean_row * gain.numpy())
-    )
+    mean_row = head.mean(axis=0, dtype=np.float64)
+    wide_gain, wide_bias = gain.astype(np.float64), bias.astype(np.float64)
+    folded_bias = np.empty(len(head), np.float32)
+    for start in range(0, len(head), SLICE_ROWS):
+        part = slice(start, start + SLICE_ROWS)
+        rows = head[part].astype(np.float64)
+        folded_bias[part] = np.einsum("vd,d->v", rows, wide_bias)
+        rows -= mean_row
+        rows *= wide_gain
+        rows -= rows.mean(axis=1, keepdims=True)
+        head[part] = rows
+    return FoldedHead(head.T, folded_bias, (mean_row * wide_gain).astype(np.float32))

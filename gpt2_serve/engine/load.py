@@ -1,18 +1,19 @@
-"""Builds a warm engine on the device and the kernels that the options and the machine allow."""
+"""Builds a warm engine on the device and the kernels that the options and the machine allow.
 
+PyTorch and Numba are slow to import, so each is imported only on the path that needs it.
+"""
+
+import ctypes
 import logging
 import math
 import os
 import time
+from contextlib import ExitStack
 from typing import Any
-
-import torch
 
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.engine import Counters, Engine
-from gpt2_serve.engine.gpu.load import load_gpu_engine
 from gpt2_serve.engine.kernels.interface import Kernels
-from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
@@ -22,35 +23,60 @@ from gpt2_serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
+GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
+
 
 def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int | None = None) -> Engine:
-    """`vocab_size` is the tokenizer's, where that is smaller than the model's."""
+    """Loads a model and warms it up. `vocab_size` is the tokenizer's, which may be below the model's."""
     device = pick_device(options.device)
-    if options.precision == "int8" and (device.type == "cuda" or options.kernels == "reference"):
+    if options.precision == "int8" and (device != "cpu" or options.kernels == "reference"):
         raise StartupError(
             "precision int8 needs the CPU's own kernels: use float16, or device cpu with kernels auto"
         )
     try:
-        if device.type == "cuda":
-            engine = load_gpu_engine(checkpoint, device, options, vocab_size)
-        else:
-            engine = build_engine(Model(checkpoint, _cpu_kernels(options)), options, vocab_size)
-        engine.warm_up()
-        if options.speculation and engine.kernels.batch_invariant:  # or drafts could change the last bits
-            engine.speculator = Speculator(_time_steps(engine))
+        with ExitStack() as on_failure:
+            if device == "cpu":
+                kernels = _cpu_kernels(options)
+                on_failure.callback(kernels.close)
+                engine = build_engine(Model(checkpoint, kernels), options, vocab_size)
+            else:
+                from gpt2_serve.engine.gpu.load import load_gpu_engine
+
+                engine = load_gpu_engine(checkpoint, device, options, vocab_size)
+            on_failure.callback(engine.close)
+            engine.warm_up()
+            if options.speculation and engine.kernels.batch_invariant:  # or drafts could change the last bits
+                engine.speculator = Speculator(_time_steps(engine))
+            on_failure.pop_all()
     except RuntimeError as error:
         raise StartupError(f"model {checkpoint.source!r} does not run on {device}: {error}") from error
     return engine
 
 
-def pick_device(name: str) -> torch.device:
-    count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not count):
-        return torch.device("cpu")
+def pick_device(name: str) -> str:
+    """Turns the `device` setting into "cpu" or "cuda:N". Raises if it names a GPU that is not there."""
+    if name == "cpu" or (name == "auto" and not _may_have_gpu()):
+        return "cpu"
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "auto" and not count:
+        return "cpu"
     index = int(name.partition(":")[2] or 0)
     if index >= count:
         raise StartupError(f"device is {name}, but PyTorch {torch.__version__} finds {count} CUDA devices")
-    return torch.device("cuda", index)
+    return f"cuda:{index}"
+
+
+def _may_have_gpu() -> bool:
+    """Returns False if PyTorch would surely find no GPU: all are hidden, or there is no driver."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return False
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return any(map(os.path.exists, GPU_DRIVER_FILES))  # PyTorch may have its own path to the library
+    return True
 
 
 def _time_steps(engine: Engine) -> dict[int, float]:
@@ -72,12 +98,13 @@ def _time_steps(engine: Engine) -> dict[int, float]:
 def _cpu_kernels(options: EngineOptions) -> Kernels[Any, Any, Any]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if options.kernels == "auto":
-        from gpt2_serve.engine.kernels.cpu import host  # here, since a GPU machine need not have Numba
+        from gpt2_serve.engine.kernels.cpu import host
         from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 
         if host.SUPPORTED:
             return CpuKernels(options.precision, options.threads or cores)
         logger.warning("This processor lacks FMA or F16C, so the slower reference kernels are used")
-    torch.set_num_threads(options.threads or cores)
+    from gpt2_serve.engine.kernels.reference import ReferenceKernels
+
     # PyTorch's float16 products are many times slower than float32 on most CPUs.
-    return ReferenceKernels(torch.device("cpu"), "float32")
+    return ReferenceKernels("cpu", "float32", options.threads)

@@ -51,15 +51,21 @@ class Model(Generic[Array, Step, Cache]):
         width = config.n_embd
         tokens = checkpoint.tensor("wte.weight", config.vocab_size, width)
         self.embed = kernels.embedding(tokens, checkpoint.tensor("wpe.weight", config.n_positions, width))
-        self.blocks = [Block(checkpoint, kernels, layer) for layer in range(config.n_layer)]
         # As in transformers, a head that the checkpoint holds is used even where the config says "tied".
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.readers
-        head = fold_head(
-            tokens if tied else checkpoint.tensor("lm_head.weight", config.vocab_size, width),
-            checkpoint.tensor("ln_f.weight", width),
-            checkpoint.tensor("ln_f.bias", width),
-        )
-        self.head = kernels.head(head, config.layer_norm_epsilon)
+        if not tied:
+            tokens = checkpoint.tensor("lm_head.weight", config.vocab_size, width)
+        final_norm = checkpoint.tensor("ln_f.weight", width), checkpoint.tensor("ln_f.bias", width)
+        self.head = kernels.head(fold_head(tokens, *final_norm), config.layer_norm_epsilon)
+        del tokens  # before the layers are read, so that loading needs no more memory than serving
+        self.blocks = [Block(checkpoint, kernels, layer) for layer in range(config.n_layer)]
+
+    def close(self) -> None:
+        """Frees the weights, and the kernels' threads and memory. Only `config` and `kernels` remain."""
+        if self.blocks:
+            self.blocks = []
+            del self.embed, self.head
+            self.kernels.close()
 
     def forward(
         self,

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from gpt2_serve.engine.batch import blocks_for
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.engine import Engine
@@ -47,7 +45,7 @@ def build_engine(
     least = per_context * block_bytes
     if options.kv_cache_bytes is not None:
         budget, source = options.kv_cache_bytes, "kv_cache_bytes is"
-    elif device.type == "cuda":
+    elif device.startswith("cuda"):
         budget = gpu_cache_bytes(device, options.gpus_per_replica)
         source = f"a share of {options.gpus_per_replica:g} of the GPU leaves the cache"
     else:
@@ -57,23 +55,27 @@ def build_engine(
     num_blocks = min(budget // block_bytes, max_rows * per_context)
     prefix_bytes = options.prefix_cache_bytes
     if prefix_bytes is None:
-        prefix_bytes = budget if device.type == "cuda" else max(CPU_PREFIX_BYTES, least)
+        prefix_bytes = budget if device.startswith("cuda") else max(CPU_PREFIX_BYTES, least)
     step_tokens = options.max_step_tokens or default_tokens
     scheduler = Scheduler(num_blocks, max_rows, step_tokens, prefix_bytes // block_bytes)
     return Engine(model, scheduler, usable_vocabulary(config, vocab_size))
 
 
-def batch_limits(device: torch.device, kernels: str) -> tuple[int, int]:
+def batch_limits(device: str, kernels: str) -> tuple[int, int]:
     """Rows, and tokens a step. The tokens are about how long a prompt may hold up a stream."""
-    if device.type != "cuda":
+    if not device.startswith("cuda"):
         return 64, 256
     if kernels == "reference":  # its attention copies every row's keys, padded to the longest
         return 64, 1024
+    import torch  # here, since the CPU's own kernels run without it
+
     return (256, 4096) if torch.cuda.get_device_capability(device) >= (8, 0) else (128, 1024)
 
 
-def gpu_cache_bytes(device: torch.device, share: float) -> int:
+def gpu_cache_bytes(device: str, share: float) -> int:
     """What is left of a replica's share, with its weights loaded. Ray does not enforce shares."""
+    import torch
+
     free, total = torch.cuda.mem_get_info(device)
     left = int(share * total) - CUDA_CONTEXT_BYTES - torch.cuda.memory_reserved(device)
     return max(0, int(0.9 * (min(left, free) - WORKING_BYTES)))

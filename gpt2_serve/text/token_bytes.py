@@ -12,21 +12,34 @@ def _byte_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
 
 
+_ALPHABET = _byte_alphabet()
+_LETTERS = frozenset(_ALPHABET)
+
+
 class TokenBytes:
+    """Works out each token's bytes when they are first asked for."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        alphabet = _byte_alphabet()
-        byte_level = tokenizer.decoder is None or isinstance(tokenizer.decoder, decoders.ByteLevel)
-        added = tokenizer.get_added_tokens_decoder()
+        self._tokenizer = tokenizer
+        self._byte_level = tokenizer.decoder is None or isinstance(tokenizer.decoder, decoders.ByteLevel)
+        self._added = frozenset(tokenizer.get_added_tokens_decoder())
         self._bytes: dict[int, bytes] = {}
-        for piece, token in tokenizer.get_vocab().items():
-            if byte_level:
-                plain = token in added or any(letter not in alphabet for letter in piece)
-                self._bytes[token] = piece.encode() if plain else bytes(alphabet[letter] for letter in piece)
-            else:
-                self._bytes[token] = _bytes_within_text(tokenizer, piece)
 
     def __getitem__(self, token: int) -> bytes:
-        return self._bytes.get(token, b"")
+        """Returns a token's bytes, or none for an id that the tokenizer lacks."""
+        if token not in self._bytes:
+            piece = self._tokenizer.id_to_token(token) if 0 <= token < 2**32 else None
+            if piece is None:
+                return b""
+            self._bytes[token] = self._decode(token, piece)
+        return self._bytes[token]
+
+    def begins_word(self, token: int) -> bool:
+        """Returns whether a token's bytes start with a space."""
+        if not self._byte_level:
+            return self[token].startswith(b" ")
+        piece = self._tokenizer.id_to_token(token) or ""
+        return piece.startswith(" " if self._is_plain(token, piece) else "Ġ")
 
     def name(self, token: int) -> str:
         """The token's text. Part of a character is spelt `bytes:\\xf0\\x9f`, so that names stay distinct."""
@@ -35,6 +48,15 @@ class TokenBytes:
             return data.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _is_plain(self, token: int, piece: str) -> bool:
+        """Returns whether a byte-level vocabulary holds this piece as text, and not in its alphabet."""
+        return token in self._added or not _LETTERS.issuperset(piece)
+
+    def _decode(self, token: int, piece: str) -> bytes:
+        if not self._byte_level:
+            return _bytes_within_text(self._tokenizer, piece)
+        return piece.encode() if self._is_plain(token, piece) else bytes(map(_ALPHABET.__getitem__, piece))
 
 
 def _bytes_within_text(tokenizer: Tokenizer, piece: str) -> bytes:

@@ -34,20 +34,18 @@ class Zeros:
     config: ModelConfig
 
     def tensor(self, name, *shape):
-        return torch.zeros(shape)
+        return np.zeros(shape, np.float32)
 
 
 def launches(card):
     kernels = DryKernels(card)
     for width, heads in SHAPES.items():
         config = ModelConfig(n_embd=width, n_head=heads)
-        vocab, block = config.vocab_size, Block(Zeros(config), kernels, 0)
-        embed = kernels.embedding(
-            torch.empty(vocab, width, device="meta"), torch.empty(1024, width, device="meta")
-        )
-        head = kernels.head(
-            FoldedHead(torch.zeros(vocab, width).T, torch.zeros(vocab), torch.zeros(width)), 1e-5
-        )
+        zeros = Zeros(config)
+        vocab, block = config.vocab_size, Block(zeros, kernels, 0)
+        embed = kernels.embedding(zeros.tensor("", 16, width), zeros.tensor("", 16, width))
+        weight, bias, shift = (zeros.tensor("", *shape) for shape in ((vocab, width), (vocab,), (width,)))
+        head = kernels.head(FoldedHead(weight.T, bias, shift), 1e-5)
         for rows in (1, 256):
             numbers = np.arange(rows + 1, dtype=np.int32)
             step = kernels.prepare(Batch(numbers[1:], numbers[1:], numbers, np.zeros((rows, 64), np.int32)))

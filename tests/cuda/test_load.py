@@ -31,7 +31,7 @@ def start(monkeypatch):
             monkeypatch.setattr(load, "triton_kernels", lambda device: kernels)
         monkeypatch.setattr(load, "graph_capture", capture)
         engine = load.load_gpu_engine(
-            checkpoint_of(oracle), DEVICE, EngineOptions(max_running_rows=2, **options), None
+            checkpoint_of(oracle), str(DEVICE), EngineOptions(max_running_rows=2, **options), None
         )
         sequence = Sequence([3, 1, 4], 2, SamplingParams(temperature=0))
         engine.run([sequence])
@@ -140,5 +140,5 @@ def test_replicas_that_share_a_card_all_fit(monkeypatch, replicas):
 @pytest.mark.parametrize(("capability", "limits"), [((7, 5), (128, 1024)), ((9, 0), (256, 4096))], ids=str)
 def test_batch_limits_suit_the_card(monkeypatch, capability, limits):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert sizing.batch_limits(torch.device("cuda"), "triton") == limits
-    assert sizing.batch_limits(torch.device("cuda"), "reference") == (64, 1024)
+    assert sizing.batch_limits("cuda", "triton") == limits
+    assert sizing.batch_limits("cuda", "reference") == (64, 1024)

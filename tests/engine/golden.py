@@ -4,7 +4,6 @@ import hashlib
 from functools import partial
 
 import numpy as np
-import torch
 
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.config import ModelConfig
@@ -30,7 +29,7 @@ def checkpoint():
         # Not a library's random numbers, which may change with its version or the processor.
         noise = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * np.prod(shapes[name])), "<i2")
         is_gain = "ln_" in name and name.endswith("weight")
-        return torch.from_numpy((noise / 2**17 + is_gain).astype(np.float32).reshape(shapes[name]))
+        return (noise / 2**17 + is_gain).astype(np.float32).reshape(shapes[name])
 
     sizes = {"vocab_size": VOCABULARY, "n_positions": CONTEXT, "n_embd": WIDTH, "n_inner": INNER}
     config = ModelConfig(**sizes, n_head=5, n_layer=LAYERS)

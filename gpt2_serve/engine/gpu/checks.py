@@ -76,7 +76,10 @@ def _check_sampling(
 ) -> None:
     """On peaked logits, where rounding does not move the boundary between two tokens past the noise."""
     stride = -(-width // 16) * 16 if kernels.name == "triton" else width  # as served, so the same binary runs
-    logits = (torch.randn(4, stride, generator=torch.Generator().manual_seed(0)) * 5).to(kernels.device)
+    noise = torch.randn(
+        4, stride, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
+    )
+    logits = (noise * 5).to(kernels.device)
     sequences = [Sequence([0], 1, _options(row, vocab_size), seed=row) for row in range(len(logits))]
     rows = Sampler(vocab_size).pack(sequences)
     found, expected = kernels.sample(logits, rows, vocab_size), reference.sample(logits, rows, vocab_size)

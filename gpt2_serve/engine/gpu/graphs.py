@@ -55,9 +55,11 @@ class CudaCapture:
 class _Inputs:
     """Named 4-byte arrays, side by side in one buffer on the host and its twin on the device."""
 
-    def __init__(self, shapes: dict[str, tuple[torch.dtype, tuple[int, ...]]], device: torch.device) -> None:
+    def __init__(self, shapes: dict[str, tuple[torch.dtype, tuple[int, ...]]], device: str) -> None:
         sizes = [-(-math.prod(shape) // 4) * 4 for _, shape in shapes.values()]  # each starts on 16 bytes
-        self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._host = torch.zeros(
+            sum(sizes), dtype=torch.int32, device="cpu", pin_memory=device.startswith("cuda")
+        )
         self._device = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
 
         def views(buffer: Tensor) -> dict[str, Tensor]:
@@ -101,7 +103,7 @@ class DecodeGraphs:
         )
         self._tiles = torch.tensor([(row, row, 1) for row in range(max_rows)], dtype=torch.int32).to(device)
         self._edit_tokens = torch.zeros(max_rows * context, dtype=torch.int32, device=device)
-        self._edit_values = torch.zeros(max_rows * context, 3, device=device)
+        self._edit_values = torch.zeros(max_rows * context, 3, dtype=torch.float32, device=device)
 
         kernels.select_device()
         self._pad(0, max_rows)

@@ -19,15 +19,23 @@ if TYPE_CHECKING:  # these import Triton, whose absence is one more reason to fa
 
 
 def load_gpu_engine(
-    checkpoint: Checkpoint, device: torch.device, options: EngineOptions, vocab_size: int | None
+    checkpoint: Checkpoint, device: str, options: EngineOptions, vocab_size: int | None
 ) -> Engine:
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # cuBLAS must sum in float32
-    model: Model[Any, Any, Any] = Model(checkpoint, ReferenceKernels(device, options.precision))
+    """Builds an engine whose kernels and graphs have been checked on this card."""
+    reference = ReferenceKernels(device, options.precision)
+    with reference.scope():
+        return _load(checkpoint, reference, options, vocab_size)
+
+
+def _load(
+    checkpoint: Checkpoint, reference: ReferenceKernels, options: EngineOptions, vocab_size: int | None
+) -> Engine:
+    model: Model[Any, Any, Any] = Model(checkpoint, reference)
     warnings: list[str] = []
     kernels = None
     if options.kernels == "auto" and options.precision == "float16":
         try:
-            kernels = triton_kernels(device)
+            kernels = triton_kernels(reference.device)
             model = _checked(
                 checkpoint, kernels, model, usable_vocabulary(checkpoint.config, vocab_size), warnings
             )
@@ -50,7 +58,7 @@ def load_gpu_engine(
     return engine
 
 
-def triton_kernels(device: torch.device) -> "TritonKernels":
+def triton_kernels(device: str) -> "TritonKernels":
     from gpt2_serve.engine.kernels.cuda.cards import card_for
     from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
 

@@ -1,15 +1,13 @@
 """What the model asks of a set of kernels.
 
-Each layer is built once from float32 weights, which the kernels store in their own way. A set of kernels
-has three types of its own, which the model only passes along: its arrays, its form of a step's batch,
+Each layer is built once from float32 weights, which the kernels copy and store in their own way. A set of
+kernels has three types of its own, which the model only passes along: its arrays, its form of a step's batch,
 and one layer's key-value cache. Arrays may be wider than the model's sizes, with padding at the end.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
-
-import torch
-from torch import Tensor
 
 from gpt2_serve.engine.batch import Batch, Details, Floats, Ints, Logprobs, SamplingBatch
 from gpt2_serve.engine.config import ModelConfig
@@ -21,6 +19,8 @@ Step = TypeVar("Step")
 Cache = TypeVar("Cache")
 StepIn = TypeVar("StepIn", contravariant=True)
 CacheIn = TypeVar("CacheIn", contravariant=True)
+
+FLOAT16_MAX = 65504
 
 Norm = Callable[[Array], Array]
 
@@ -40,16 +40,16 @@ class Attention(Protocol[Array, StepIn, CacheIn]):
 
 class Kernels(Protocol[Array, Step, Cache]):
     name: str
-    device: torch.device
+    device: str  # "cpu", or as in "cuda:0"
     precision: str
     batch_invariant: bool  # whether a row's results have the same bits in every batch
 
-    def embedding(self, tokens: Tensor, positions: Tensor) -> Callable[[Step], Array]:
+    def embedding(self, tokens: Floats, positions: Floats) -> Callable[[Step], Array]:
         """From the tables [V, D] and [P, D]."""
 
-    def layer_norm(self, gain: Tensor, bias: Tensor, epsilon: float) -> Norm[Array]: ...
+    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Norm[Array]: ...
 
-    def linear(self, weight: Tensor, bias: Tensor, activation: str) -> Linear[Array]:
+    def linear(self, weight: Floats, bias: Floats, activation: str) -> Linear[Array]:
         """From a weight [inputs, outputs]."""
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Array, Step, Cache]: ...
@@ -88,11 +88,14 @@ class Kernels(Protocol[Array, Step, Cache]):
     def finish(self) -> None:
         """Ends a step: layers may only have queued their work, and nothing need have asked for a result."""
 
+    def scope(self) -> AbstractContextManager[object]:
+        """Applies the process's settings that a step needs, and puts the caller's back afterwards."""
 
-def stored(weight: Tensor, precision: str) -> Tensor:
-    """Rounds a float32 weight to the precision that it is kept in."""
-    if precision == "float32":
-        return weight
-    if weight.abs().max() > torch.finfo(torch.float16).max:
+    def close(self) -> None:
+        """Ends the kernels' threads and frees their memory. No layer may be called afterwards."""
+
+
+def check_float16_range(largest: float) -> None:
+    """Raises if a weight of this magnitude cannot be stored in float16."""
+    if largest > FLOAT16_MAX:
         raise StartupError("the model has weights too large for float16: set precision to float32")
-    return weight.half()

@@ -5,7 +5,9 @@ float32. PyTorch picks its algorithms by shape, so a row's last bits can depend 
 """
 
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,9 +19,11 @@ from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Details, Floats, Ints, Lo
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
-from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, stored
+from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, check_float16_range
 
 QUERY_TILE = 128  # prompt rows that attend together; it bounds the padding beside a long prompt
+
+_CUBLAS_FLAG_LOCK = threading.Lock()
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "linear": lambda x: x,
@@ -64,25 +68,28 @@ class ReferenceKernels:
     name = "reference"
     batch_invariant = False
 
-    def __init__(self, device: torch.device, precision: str) -> None:
-        self.device = device
+    def __init__(self, device: torch.device | str, precision: str, threads: int | None = None) -> None:
+        """Steps on the CPU use `threads`, or by default as many as PyTorch has been told to."""
+        self.device = str(device)
+        self._on_gpu = self.device.startswith("cuda")
+        self._threads = threads
         self.precision = precision
         self._dtype = torch.float16 if precision == "float16" else torch.float32
 
-    def embedding(self, tokens: Tensor, positions: Tensor) -> Callable[[TorchStep], Tensor]:
-        tokens, positions = tokens.to(self.device), positions.to(self.device)
-        return lambda step: tokens[step.tokens] + positions[step.positions]
+    def embedding(self, tokens: Floats, positions: Floats) -> Callable[[TorchStep], Tensor]:
+        token_table, position_table = self.upload(tokens), self.upload(positions)
+        return lambda step: token_table[step.tokens] + position_table[step.positions]
 
-    def layer_norm(self, gain: Tensor, bias: Tensor, epsilon: float) -> Norm[Tensor]:
-        gain, bias = gain.to(self.device), bias.to(self.device)
-        return lambda x: F.layer_norm(x, gain.shape, gain, bias, epsilon).to(self._dtype)
+    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Norm[Tensor]:
+        gains, biases = self.upload(gain), self.upload(bias)
+        return lambda x: F.layer_norm(x, gains.shape, gains, biases, epsilon).to(self._dtype)
 
-    def linear(self, weight: Tensor, bias: Tensor, activation: str) -> Linear[Tensor]:
-        weight, bias = (stored(part, self.precision).to(self.device) for part in (weight, bias))
-        activate = ACTIVATIONS[activation]
+    def linear(self, weight: Floats, bias: Floats, activation: str) -> Linear[Tensor]:
+        weights, biases = (self.upload(part, self._dtype) for part in (weight, bias))
+        activate, addmm = ACTIVATIONS[activation], _addmm_in_float32 if self._on_gpu else torch.addmm
 
         def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            y = activate(torch.addmm(bias, x, weight))
+            y = activate(addmm(biases, x, weights))
             return y if residual is None else residual + y
 
         return layer
@@ -102,7 +109,7 @@ class ReferenceKernels:
         return layer
 
     def head(self, head: FoldedHead, epsilon: float) -> Callable[[Tensor], Tensor]:
-        weight, bias, shift = (part.to(self.device) for part in (head.weight, head.bias, head.shift))
+        weight, bias, shift = map(self.upload, (head.weight, head.bias, head.shift))
 
         def layer(x: Tensor) -> Tensor:
             normal = F.layer_norm(x, shift.shape, eps=epsilon)
@@ -149,6 +156,26 @@ class ReferenceKernels:
     def finish(self) -> None:
         """PyTorch has launched everything already."""
 
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._on_gpu:
+                stack.enter_context(torch.cuda.device(self.device))
+            if self._threads and self._threads != torch.get_num_threads():
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(self._threads)
+            yield
+
+    def close(self) -> None:
+        if self._on_gpu:
+            torch.cuda.empty_cache()
+
+    def upload(self, weight: Floats, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Returns a copy of a weight on the device."""
+        if dtype == torch.float16:
+            check_float16_range(max(weight.max(), -weight.min()))
+        return torch.from_numpy(weight).to(self.device, dtype, copy=True)
+
     def _group(self, batch: Batch, tiles: Ints) -> _Group:
         owners, first, count = tiles.T[:, :, None]  # each [N, 1]
         offsets = np.arange(count.max())
@@ -170,3 +197,16 @@ class ReferenceKernels:
 
     def _put(self, indices: np.ndarray) -> Tensor:
         return torch.from_numpy(indices.astype(np.int64)).to(self.device)
+
+
+def _addmm_in_float32(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Multiplies with cuBLAS's sums in float32. That takes a global flag, which is put back."""
+    flags = torch.backends.cuda.matmul
+    with _CUBLAS_FLAG_LOCK:
+        if not flags.allow_fp16_reduced_precision_reduction:
+            return torch.addmm(bias, x, weight)
+        flags.allow_fp16_reduced_precision_reduction = False
+        try:
+            return torch.addmm(bias, x, weight)
+        finally:
+            flags.allow_fp16_reduced_precision_reduction = True

@@ -1,11 +1,12 @@
 """Loads all that a generator needs, and names what it computes with a fingerprint."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from typing import NamedTuple
 
 from gpt2_serve import __version__, model_files
-from gpt2_serve.engine.checkpoint import open_checkpoint
+from gpt2_serve.engine.checkpoint import Checkpoint, open_checkpoint
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sizing import EngineOptions
@@ -24,27 +25,39 @@ class Loaded(NamedTuple):
 
 def load(settings: Settings) -> Loaded:
     checkpoint = open_checkpoint(settings.model, settings.revision)
-    vocabulary = load_vocabulary(*settings.tokenizer_source)
+    source, revision = settings.tokenizer_source
+    if not settings.tokenizer:
+        revision = model_files.commit_of(source, checkpoint.folder)
+    vocabulary = load_vocabulary(source, revision)
     options = EngineOptions(**{field.name: getattr(settings, field.name) for field in fields(EngineOptions)})
-    engine = load_engine(checkpoint, options, vocabulary.size)
-    folder = model_files.find_config(settings.model, settings.revision)
+    with ThreadPoolExecutor(1, "digest") as pool:  # weights that are new here are hashed as they load
+        hashing = pool.submit(model_files.digest, (*checkpoint.files, *vocabulary.files))
+        engine = load_engine(checkpoint, options, vocabulary.size)
+    try:
+        return _describe(checkpoint, engine, vocabulary, hashing.result())
+    except BaseException:
+        engine.close()
+        raise
+
+
+def _describe(checkpoint: Checkpoint, engine: Engine, vocabulary: Vocabulary, model_digest: str) -> Loaded:
+    folder = checkpoint.folder
     end_ids = vocabulary.end_of_text_ids(folder, engine.vocab_size)
 
     kernels = engine.kernels
     tokens = TokenBytes(vocabulary.tokenizer)
-    begins_word = [tokens[token].startswith(b" ") for token in range(checkpoint.config.vocab_size)]
+    begins_word = [tokens.begins_word(token) for token in range(checkpoint.config.vocab_size)]
     if any(begins_word):
         engine.scorer.word_starts[:] = begins_word
     start_id = end_ids[0] if end_ids else None
     known_bos = vocabulary.bos_id is not None and vocabulary.bos_id < engine.vocab_size
-    model_digest = model_files.digest((*checkpoint.files, *vocabulary.files))
     identity = (
         model_digest,
         checkpoint.config,
         end_ids,
         kernels.precision,
         kernels.name,
-        kernels.device.type,
+        kernels.device.partition(":")[0],
         __version__,
     )
     info = ModelInfo(
@@ -52,7 +65,7 @@ def load(settings: Settings) -> Loaded:
         context=checkpoint.config.n_positions,
         vocab_size=engine.vocab_size,
         start_id=start_id,
-        device=str(kernels.device),
+        device=kernels.device,
         kernels=kernels.name,
         precision=kernels.precision,
         batch_invariant=kernels.batch_invariant,

@@ -5,10 +5,12 @@ sixth of a step at batch 1. So layers only describe their work, and it all runs 
 """
 
 import array as compact
+import math
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, aligned
 from gpt2_serve.engine.kernels.cpu.thread_pool import LINE, ThreadPool
@@ -64,18 +66,23 @@ class CommandBuffer:
         free = self._free[size]
         return Buffer(rows, width, free.pop() if free else Pinned(aligned(size)), free)
 
-    def keep(self, array: np.ndarray) -> int:
-        """Returns the address of a copy that lives as long as the program does, such as a weight's.
+    def allocate(self, *shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
+        """Returns an uninitialized array that lives until `close`, for a weight.
 
-        Copies lie side by side in large arenas, for which NumPy asks Linux for huge pages. In small ones,
+        They lie side by side in large arenas, for which NumPy asks Linux for huge pages. In small ones,
         address translation slows the reading of weights by about a tenth.
         """
-        size = -(-array.nbytes // CACHE_LINE) * CACHE_LINE
+        size = -(-math.prod(shape) * np.dtype(dtype).itemsize // CACHE_LINE) * CACHE_LINE
         if size > len(self._room):
             kept = sum(map(len, self._arenas))
             self._arenas.append(aligned(max(size, min(kept, ARENA_BYTES)), dtype=np.uint8))
             self._room = self._arenas[-1]
-        copy, self._room = np.ndarray(array.shape, array.dtype, self._room), self._room[size:]
+        array, self._room = np.ndarray(shape, dtype, self._room), self._room[size:]
+        return array
+
+    def keep(self, array: np.ndarray) -> int:
+        """Returns the address of a copy that lives until `close`."""
+        copy = self.allocate(*array.shape, dtype=array.dtype)
         copy[:] = array
         return Pinned(copy).address
 
@@ -105,3 +112,12 @@ class CommandBuffer:
             self._words.extend((0, 0))  # an operation with no tasks ends the list
             self.pool.run(np.frombuffer(self._words, np.int64), self._counters, self)
         self.clear()
+
+    def close(self) -> None:
+        """Ends the threads, and only then frees the memory that a late one might have been reading."""
+        self.pool.close()
+        self.clear()
+        for free in self._free.values():
+            free.clear()
+        self._free.clear()
+        self._arenas, self._room = [], np.empty(0, np.uint8)

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import codegen
+from numba.core import caching, codegen
+from numba.core.runtime import rtsys
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from gpt2_serve.engine.kernels.cpu.target import Target
-from gpt2_serve.model_files import digest
+from gpt2_serve.model_files import cache_folder, digest
 
 LANES = 16  # float32 values in a vector: one AVX-512 register, two of AVX2, four of NEON
 
@@ -26,11 +27,25 @@ TARGET = Target.aarch64(__cpu_features__["ASIMDDP"]) if ARM else Target.x86(_fea
 
 # Numba checks only a function's own file for changes, but the kernels are built from one another.
 _CACHE = Path(
-    os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache",
-    "gpt2-serve",
+    cache_folder(os.environ.get("NUMBA_CACHE_DIR")),
     "kernels",
     digest(sorted(Path(__file__).parent.glob("*.py"))) + "-dot" * TARGET.dot_product,
 )
+
+
+class _QuickCache(caching.FunctionCache):  # type: ignore[misc]
+    """Loads compiled code without first setting up Numba's compiler.
+
+    That setup imports SciPy and all of Numba's NumPy, which takes longer than reading GPT-2's weights. The
+    kernels need only Numba's runtime. After a miss, the compiler sets itself up.
+    """
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
+        except Exception:  # these are Numba's internals, which a later version may change
+            return super().load_overload(signature, context)
 
 
 def entry_point(function: Callable[..., Any]) -> Any:
@@ -39,7 +54,7 @@ def entry_point(function: Callable[..., Any]) -> Any:
     previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
         with contextlib.suppress(RuntimeError):  # nowhere is writable, so compile at each start
-            dispatcher.enable_caching()
+            dispatcher._cache = _QuickCache(function)
     finally:
         numba.config.CACHE_DIR = previous
     return dispatcher

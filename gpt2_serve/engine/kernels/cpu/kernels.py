@@ -1,10 +1,10 @@
 """The kernel interface on the CPU: each layer packs its weights once, and then queues operations."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import ArrayLike
 
 from gpt2_serve.engine.batch import (
     BLOCK_SIZE,
@@ -22,7 +22,7 @@ from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded, padded_
 from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer, Pinned, Recording
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.quantize import quantize_weights
-from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, stored
+from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, check_float16_range
 
 KeysAndValues = tuple[Pinned, Pinned]
 
@@ -39,7 +39,7 @@ class CpuKernels:
     """
 
     name = "numba"
-    device = torch.device("cpu")
+    device = "cpu"
     batch_invariant = True
 
     def __init__(self, precision: str, threads: int = 1) -> None:
@@ -48,7 +48,7 @@ class CpuKernels:
         self._step = Pinned(np.zeros(6, np.int64))  # as `prepare` fills it, and the operations unpack it
         self._batch: list[Pinned] = []
 
-    def embedding(self, tokens: Tensor, positions: Tensor) -> Callable[[CpuStep], Buffer]:
+    def embedding(self, tokens: Floats, positions: Floats) -> Callable[[CpuStep], Buffer]:
         tables, width = (self._keep(tokens), self._keep(positions)), padded_width(tokens.shape[1])
 
         def layer(rows: CpuStep) -> Buffer:
@@ -58,8 +58,8 @@ class CpuKernels:
 
         return layer
 
-    def layer_norm(self, gain: Tensor, bias: Tensor, epsilon: float) -> Norm[Buffer]:
-        constants = len(gain), self._keep(gain), self._keep(bias), self._keep(gain.new_tensor([epsilon]))
+    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Norm[Buffer]:
+        constants = len(gain), self._keep(gain), self._keep(bias), self._keep([epsilon])
 
         def layer(x: Buffer) -> Buffer:
             out = self.commands.buffer(x.rows, x.width)
@@ -68,14 +68,11 @@ class CpuKernels:
 
         return layer
 
-    def linear(self, weight: Tensor, bias: Tensor, activation: str) -> Linear[Buffer]:
-        if self.precision == "int8":
-            rounded, scales = quantize_weights(weight.numpy())
-        else:
-            rounded, scales = stored(weight, self.precision).numpy(), np.empty((1, 1), np.float32)
-        packed = (self.commands.keep(linear.pack(part)) for part in (rounded, scales))
-        inputs, depth, width = len(weight), len(rounded), padded_width(len(bias))
-        constants = *packed, rounded.itemsize, depth, self._keep(bias), ACTIVATIONS.index(activation)
+    def linear(self, weight: ArrayLike, bias: ArrayLike, activation: str) -> Linear[Buffer]:
+        matrix = np.asarray(weight, np.float32)
+        inputs, width = len(matrix), padded_width(matrix.shape[1])
+        address, scales, itemsize, depth = self._pack(matrix)
+        constants = address, scales, itemsize, depth, self._keep(bias), ACTIVATIONS.index(activation)
         commands, panels = self.commands, width // PANEL
 
         def layer(x: Buffer, residual: Buffer | None = None) -> Buffer:
@@ -98,7 +95,7 @@ class CpuKernels:
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Buffer, CpuStep, KeysAndValues]:
         heads, d, span = config.n_head, config.head_dim, attention.scores_span(config.n_positions)
-        scaling, commands = self._keep(torch.tensor([scale], dtype=torch.float32)), self.commands
+        scaling, commands = self._keep([scale]), self.commands
 
         def layer(qkv: Buffer, step: CpuStep, cache: KeysAndValues, outputs: Ints | None = None) -> Buffer:
             splits = min(qkv.rows, -(-TASKS_PER_THREAD * commands.pool.threads // heads))
@@ -115,7 +112,7 @@ class CpuKernels:
         return layer
 
     def head(self, head: FoldedHead, epsilon: float) -> Callable[[Buffer], Buffer]:
-        normalize = self.layer_norm(torch.ones_like(head.shift), torch.zeros_like(head.shift), epsilon)
+        normalize = self.layer_norm(np.ones_like(head.shift), np.zeros_like(head.shift), epsilon)
         project, shift = self.linear(head.weight, head.bias, "linear"), self._keep(head.shift)
 
         def layer(x: Buffer) -> Buffer:
@@ -222,6 +219,12 @@ class CpuKernels:
     def finish(self) -> None:
         self.commands.run()
 
+    def scope(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def close(self) -> None:
+        self.commands.close()
+
     def _step_with_only(self, rows: Ints) -> int:
         """Returns the address of a copy of the step that keeps just the tiles with these rows in them."""
         tiles, step = self._batch[2].array, self._step.array.copy()
@@ -230,5 +233,22 @@ class CpuKernels:
         self._batch += kept, Pinned(step)
         return self._batch[-1].address
 
-    def _keep(self, tensor: Tensor) -> int:
-        return self.commands.keep(padded(tensor.numpy()))
+    def _pack(self, weight: Floats) -> tuple[int, int, int, int]:
+        """Stores a matmul's weights. Returns their address, their scales' address, item size and depth."""
+        if self.precision == "int8":
+            rounded, scales = quantize_weights(weight)
+            keep = self.commands.keep
+            return keep(linear.pack(rounded)), keep(linear.pack(scales)), rounded.itemsize, len(rounded)
+        if self.precision == "float16":
+            check_float16_range(max(weight.max(), -weight.min()))
+        depth, width = weight.shape
+        panels = self.commands.allocate(padded_width(width) // PANEL, depth, PANEL, dtype=self.precision)
+        linear.pack_floats(weight, panels)
+        return Pinned(panels).address, 0, panels.itemsize, depth
+
+    def _keep(self, values: ArrayLike) -> int:
+        """Stores float32 values with zeros after each row, and returns their address."""
+        *rows, width = np.shape(values)
+        copy = self.commands.allocate(*rows, padded_width(width))
+        copy[..., :width], copy[..., width:] = np.asarray(values), 0
+        return Pinned(copy).address

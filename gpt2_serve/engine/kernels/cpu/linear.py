@@ -10,7 +10,7 @@ import numpy as np
 
 from gpt2_serve.engine.kernels.cpu.activations import activate
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, padded
-from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET, compiled
+from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET, compiled, entry_point
 from gpt2_serve.engine.kernels.cpu.memory import (
     at,
     atomic_read,
@@ -24,7 +24,7 @@ from gpt2_serve.engine.kernels.cpu.memory import (
 )
 from gpt2_serve.engine.kernels.cpu.microkernel import FLOAT_SLAB, GROUP, INTEGER_SLAB, MAX_ROWS, RUN
 from gpt2_serve.engine.kernels.cpu.tile import packed_tile
-from gpt2_serve.engine.kernels.cpu.vector import fma, load, splat, store
+from gpt2_serve.engine.kernels.cpu.vector import fma, load, put, splat, store
 
 BLOCK_ROWS = 22 * MAX_ROWS  # the most in one task
 FREE, CLAIMED, FINISHED = range(3)  # a task's states
@@ -36,6 +36,41 @@ def pack(weight: np.ndarray) -> np.ndarray:
     """Turns [K, N] into panels [N / PANEL, K, PANEL]. In int8, the terms of one step lie side by side."""
     terms = TARGET.terms_per_step if weight.dtype == np.int8 else 1
     return padded(weight).reshape(len(weight) // terms, terms, -1, PANEL).transpose(2, 0, 3, 1)
+
+
+def pack_floats(weight: np.ndarray, panels: np.ndarray) -> None:
+    """Writes `pack(weight)` into float32 or float16 `panels`, many times faster than NumPy converts."""
+    weight = weight if weight.flags.f_contiguous else np.ascontiguousarray(weight)
+    steps = (stride // weight.itemsize for stride in weight.strides)
+    _pack_floats(weight.ctypes.data, *weight.shape, *steps, panels.ctypes.data, panels.itemsize)
+
+
+@entry_point
+def _pack_floats(
+    weight: int, depth: int, width: int, row_step: int, column_step: int, panels: int, itemsize: int
+) -> None:
+    """Goes through the weights in squares, which suits rows and columns alike."""
+    for first in range(0, depth, PANEL):
+        for column in range(0, width, PANEL):
+            count = min(PANEL, width - column)
+            for k in range(first, min(first + PANEL, depth)):
+                source = at(floats(weight), k * row_step + column * column_step)
+                if itemsize == 2:
+                    _pack_row(source, column_step, count, at(halves(panels), column * depth + k * PANEL))
+                else:
+                    _pack_row(source, column_step, count, at(floats(panels), column * depth + k * PANEL))
+
+
+@compiled
+def _pack_row(source: Any, step: int, count: int, target: Any) -> None:
+    if step == 1:  # apart, so that it is compiled to vector instructions
+        for c in range(count):
+            put(target, c, source[c])
+    else:
+        for c in range(count):
+            put(target, c, source[c * step])
+    for c in range(count, PANEL):
+        put(target, c, np.float32(0))
 
 
 def row_blocks(rows: int, panels: int, threads: int) -> int:

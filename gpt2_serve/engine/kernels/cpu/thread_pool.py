@@ -11,8 +11,8 @@ Why that is safe, on Arm's weaker memory model too:
   reads that count with acquire order before it starts the next operation.
 - A late thread may read inputs that a later operation is overwriting. It writes only to its stack, and then
   loses the compare-and-swap that would let it publish its result.
-- Counters are new for each run, and a late thread keeps the program's memory alive. So a program must never
-  free a buffer or a weight.
+- Counters are new for each run, and a late thread keeps the program's memory alive. So no buffer or weight
+  may be freed until `close` has joined the threads.
 """
 
 import contextlib
@@ -136,12 +136,26 @@ class ThreadPool:
         self.threads = threads
         self.repeated_tasks = 0  # that were overdue, and so begun by a second thread
         self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(threads - 1)]
-        for inbox in self._inboxes:
-            threading.Thread(target=_help, args=[inbox], name="kernels", daemon=True).start()
-            weakref.finalize(self, inbox.put, None)
+        self._helpers = [
+            threading.Thread(target=_help, args=[inbox], name="kernels", daemon=True)
+            for inbox in self._inboxes
+        ]
+        weakref.finalize(self, _dismiss, self._inboxes)
+        self._closed = False
+        for helper in self._helpers:
+            helper.start()
+
+    def close(self) -> None:
+        """Ends the helpers, and waits for any that is still in a task."""
+        self._closed = True
+        _dismiss(self._inboxes)
+        for helper in self._helpers:
+            helper.join()
 
     def run(self, words: np.ndarray, num_counters: int, memory: object) -> None:
         """Returns when every task is done. A helper left behind holds `memory` until it catches up."""
+        if self._closed:  # the addresses in `words` may have been freed
+            raise RuntimeError("the kernels are closed")
         counters = aligned(LINE + num_counters, dtype=np.int32)
         counters[:] = 0
         core = _current_core() if _current_core else None
@@ -149,6 +163,11 @@ class ThreadPool:
             inbox.put(((words, counters, helper, self.threads), core, memory))
         _work(words, counters, 0, self.threads)
         self.repeated_tasks += int(counters[0])
+
+
+def _dismiss(inboxes: list[queue.SimpleQueue[Any]]) -> None:
+    for inbox in inboxes:
+        inbox.put(None)
 
 
 def _help(inbox: queue.SimpleQueue[Any]) -> None:

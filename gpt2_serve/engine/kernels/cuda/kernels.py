@@ -1,6 +1,7 @@
 """The kernel interface on a GPU: each layer stores its weights once, and then launches Triton kernels."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import FEW_ROWS, Card
-from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, stored
+from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 MOST_VOCAB_BLOCK = 4096
@@ -33,8 +34,8 @@ class TritonStep(NamedTuple):
 class TritonKernels:
     precision = "float16"
 
-    def __init__(self, device: torch.device, card: Card) -> None:
-        self.device = device
+    def __init__(self, device: torch.device | str, card: Card) -> None:
+        self.device = str(device)
         self.name = "triton+cublas" if card.cublas else "triton"
         self.batch_invariant = not card.cublas
         self._card = card
@@ -44,8 +45,8 @@ class TritonKernels:
         # The compiler would fuse multiplies and adds as it sees fit, which may differ from tile to tile.
         kernel[grid](*arguments, **constants, enable_fp_fusion=False)
 
-    def embedding(self, tokens: Tensor, positions: Tensor) -> Callable[[TritonStep], Tensor]:
-        tables, width = (tokens.to(self.device), positions.to(self.device)), tokens.shape[1]
+    def embedding(self, tokens: Floats, positions: Floats) -> Callable[[TritonStep], Tensor]:
+        tables, width = (self._torch.upload(tokens), self._torch.upload(positions)), tokens.shape[1]
 
         def layer(step: TritonStep) -> Tensor:
             out = self._empty(len(step.tokens), width)
@@ -55,18 +56,18 @@ class TritonKernels:
 
         return layer
 
-    def layer_norm(self, gain: Tensor, bias: Tensor, epsilon: float) -> Norm[Tensor]:
-        gain, bias, width = gain.to(self.device), bias.to(self.device), len(gain)
+    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Norm[Tensor]:
+        gains, biases, width = self._torch.upload(gain), self._torch.upload(bias), len(gain)
 
         def layer(x: Tensor) -> Tensor:
             out = self._empty(*x.shape, dtype=torch.float16)
-            arguments = x, gain, bias, out, width, float(epsilon)
+            arguments = x, gains, biases, out, width, float(epsilon)
             self.launch(rowwise.layer_norm, (len(x),), *arguments, BLOCK=next_power_of_2(width))
             return out
 
         return layer
 
-    def linear(self, weight: Tensor, bias: Tensor, activation: str) -> Linear[Tensor]:
+    def linear(self, weight: Floats, bias: Floats, activation: str) -> Linear[Tensor]:
         if self._card.cublas:
             return self._torch.linear(weight, bias, activation)
         multiply, width, gelu = self._product(weight, bias), len(bias), activation == "gelu_new"
@@ -98,7 +99,7 @@ class TritonKernels:
     def head(self, head: FoldedHead, epsilon: float) -> Callable[[Tensor], Tensor]:
         if self._card.cublas:
             return self._torch.head(head, epsilon)
-        multiply, shift = self._product(head.weight, head.bias), head.shift.to(self.device)
+        multiply, shift = self._product(head.weight, head.bias), self._torch.upload(head.shift)
         width, padded_vocab = len(shift), cdiv(len(head.bias), 16) * 16  # so that every row is aligned
 
         def layer(x: Tensor) -> Tensor:
@@ -121,7 +122,7 @@ class TritonKernels:
 
     def select_device(self) -> None:
         """Triton launches on the calling thread's current device."""
-        if self.device.type == "cuda":
+        if self.device.startswith("cuda"):
             torch.cuda.set_device(self.device)
 
     def prepare(self, batch: Batch) -> TritonStep:
@@ -181,18 +182,24 @@ class TritonKernels:
     def finish(self) -> None:
         """Everything has been launched already."""
 
-    def _product(self, weight: Tensor, bias: Tensor) -> Callable[[Tensor, Tensor, str, Tensor, bool], Tensor]:
+    def scope(self) -> AbstractContextManager[object]:
+        return self._torch.scope()
+
+    def close(self) -> None:
+        self._torch.close()
+
+    def _product(self, weight: Floats, bias: Floats) -> Callable[[Tensor, Tensor, str, Tensor, bool], Tensor]:
         card, (depth, width) = self._card, weight.shape
         padding = 0, -depth % card.k_tile, 0, -width % card.many_rows.columns
-        weight = F.pad(stored(weight, self.precision).T, padding).contiguous().to(self.device)
-        bias = F.pad(bias, padding[2:]).to(self.device)
+        weights = F.pad(self._torch.upload(weight, torch.float16).T, padding).contiguous()
+        biases = F.pad(self._torch.upload(bias), padding[2:])
 
         def multiply(x: Tensor, out: Tensor, addend_kind: str, addend: Tensor, gelu: bool) -> Tensor:
             tile = card.few_rows if len(x) <= FEW_ROWS else card.many_rows
             self.launch(
                 matmul.product,
                 (cdiv(len(x), tile.rows), cdiv(out.shape[1], tile.columns)),
-                *(x, weight, bias, addend, out, len(x), depth, weight.shape[1], out.shape[1]),
+                *(x, weights, biases, addend, out, len(x), depth, weights.shape[1], out.shape[1]),
                 ADDEND=addend_kind,
                 GELU=gelu,
                 ROWS=tile.rows,
