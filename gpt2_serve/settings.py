@@ -100,7 +100,7 @@ class Settings(BaseSettings):
     max_body_bytes: Annotated[ByteSize, Field(gt=0, le=1 << 30)] = ByteSize(8 << 20)
     max_json_depth: Annotated[int, Field(ge=3, le=128)] = 32
     max_choices: PositiveInt = 256
-    max_texts: PositiveInt = 2048  # to score, embed, tokenize or forward
+    max_texts: PositiveInt = 2048  # to score, embed or forward
     max_computed_tokens: PositiveInt = 2_000_000
     max_detailed_tokens: PositiveInt = 300_000
     max_logprob_entries: PositiveInt = 1_000_000

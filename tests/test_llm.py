@@ -6,6 +6,7 @@ import gc
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -382,3 +383,12 @@ first, process = next(stream), psutil.Process()
 print(json.dumps([first[:2], "ray" in sys.modules, process.net_connections(), process.children()]))
 """
     assert run_python(script, tiny_folder) == [" a", False, [], []]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_manuals_examples_run(page, capsys):
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S):
+        exec(example, {})
+    shown = capsys.readouterr().out
+    assert " the world was a place of great beauty and great danger." in shown
+    assert ", 384)" in shown

@@ -63,6 +63,18 @@ def test_the_engines_defaults_are_the_settings_defaults():
     assert defaults == load_settings({}).model_dump(include=set(defaults))
 
 
-def test_the_manual_lists_every_setting():
-    manual = (ROOT / "docs/settings.md").read_text()
-    assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
+def test_the_manual_has_each_setting_in_one_table():
+    def rows_naming(name, page):
+        return len(re.findall(rf"^\| [^|]*`{name}`", page.read_text(), re.M))
+
+    for name in Settings.model_fields:
+        assert rows_naming(name, ROOT / "docs/settings.md") == 1, name
+    for page in set((ROOT / "docs").glob("*.md")) - {ROOT / "docs/settings.md"}:
+        assert not re.search(r"^\| (Setting|Limit) \|", page.read_text(), re.M), page
+
+
+def test_keywords_win_over_the_environment(monkeypatch):
+    monkeypatch.setenv("GPT2_SERVE_THREADS", "2")
+    monkeypatch.setenv("GPT2_SERVE_WORKERS", "2")
+    settings = load_settings({"threads": 1, "workers": 1}, {"threads": 3, "workers": None})
+    assert (settings.threads, settings.workers) == (3, 2)

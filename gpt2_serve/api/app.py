@@ -60,7 +60,10 @@ def build_app(flows: Flows, pipeline: PipelineService, jobs: Any) -> FastAPI:
 
     @app.get("/health", tags=["Server"], responses={503: {"description": "No generator is ready."}})
     async def health() -> JSONResponse:
-        """200 when a generator is ready. `batch_invariant` says whether its answers are free of its load."""
+        """200 when a generator is ready.
+
+        `batch_invariant` says whether a result has the same bits in any batch.
+        """
         if not await generator.is_ready():
             return JSONResponse({"status": "unavailable"}, 503)
         info = await generator.info()

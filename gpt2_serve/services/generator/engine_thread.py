@@ -100,9 +100,10 @@ class EngineThread:
             raise RuntimeError(self.failure)
 
     def stop(self) -> None:
-        """Returns once the current step has ended, and the thread with it."""
+        """Returns once the current step has ended, and the engine's threads and memory are free."""
         self._inbox.put(None)
         self._thread.join()
+        self.engine.close()
 
     def _run(self) -> None:
         try:
