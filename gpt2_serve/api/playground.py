@@ -1,15 +1,19 @@
-"""Serves the playground's static files, from memory and under a strict content security policy."""
+"""Serves the playground's static files under a strict content security policy."""
 
-import hashlib
+import mimetypes
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.responses import HTMLResponse
+from starlette.staticfiles import StaticFiles
 
 from gpt2_serve.errors import NotFound, quote
 
 FOLDER = Path(__file__).parent.parent / "playground"
-# Not from `mimetypes`, whose answers vary with the machine: a browser refuses a module of the wrong type.
-ASSET_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+PAGE = "index.html"
+# A machine's own table of types may differ, and a browser refuses a module of the wrong type.
+TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 POLICY = (
     "default-src 'none'",
     "script-src 'self'",
@@ -32,28 +36,34 @@ HEADERS = {
 
 
 def playground_routes() -> APIRouter:
+    """Returns routes over StaticFiles. A mount would give the request log no route pattern."""
     router = APIRouter(prefix="/playground", include_in_schema=False)
-    page = (FOLDER / "index.html").read_bytes()
-    assets = {path.name: path.read_bytes() for path in FOLDER.iterdir() if path.suffix in ASSET_TYPES}
+    files = StaticFiles(directory=FOLDER)
+    for suffix, media_type in TYPES.items():
+        mimetypes.add_type(media_type, suffix)
+
+    async def serve(request: Request, name: str) -> Response:
+        try:
+            response = await files.get_response(name, request.scope)
+        except HTTPException:
+            raise NotFound(f"The playground has no file {quote(name)}.") from None
+        response.headers.update(HEADERS)
+        return response
 
     @router.api_route("", methods=["GET", "HEAD"])
     async def show_page(request: Request) -> Response:
+        response = await serve(request, PAGE)
         # Links are relative, so that the page works under a proxy's path prefix. A trailing slash, which
         # only the raw path still has, changes what they are relative to.
-        in_folder = request.scope.get("raw_path", b"").endswith(b"/")
-        return _file(request, page.replace(b'="./', b'="../') if in_folder else page, "text/html")
+        if response.status_code == 200 and request.scope.get("raw_path", b"").endswith(b"/"):
+            page = (FOLDER / PAGE).read_bytes().replace(b'="./', b'="../')
+            return HTMLResponse(page, headers=HEADERS | {"ETag": response.headers["etag"]})
+        return response
 
     @router.api_route("/{name}", methods=["GET", "HEAD"])
     async def show_asset(request: Request, name: str) -> Response:
-        if name not in assets:
+        if name == PAGE:  # its links would not work from here
             raise NotFound(f"The playground has no file {quote(name)}.")
-        return _file(request, assets[name], ASSET_TYPES[Path(name).suffix])
+        return await serve(request, name)
 
     return router
-
-
-def _file(request: Request, content: bytes, media_type: str) -> Response:
-    headers = HEADERS | {"ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"'}
-    if headers["ETag"] in request.headers.get("if-none-match", ""):
-        return Response(status_code=304, headers=headers)
-    return Response(content, headers=headers, media_type=media_type)

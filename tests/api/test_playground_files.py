@@ -1,9 +1,12 @@
 """How the playground's files are served. What they do is tested in a browser, in tests/graph."""
 
+import mimetypes
+
 import pytest
 from fastapi import FastAPI
 from starlette.testclient import TestClient
 
+from gpt2_serve.api.app import OptionalTrailingSlash
 from gpt2_serve.api.playground import FOLDER, playground_routes
 from gpt2_serve.errors import NotFound
 
@@ -11,6 +14,8 @@ from gpt2_serve.errors import NotFound
 @pytest.fixture(scope="module")
 def client():
     app = FastAPI()
+    app.add_middleware(OptionalTrailingSlash)
+    mimetypes.add_type("text/plain", ".js")  # as on some machines
     app.include_router(playground_routes())
     return TestClient(app)
 
@@ -34,7 +39,43 @@ def test_a_browser_checks_its_copy_and_keeps_it_while_it_is_current(client):
     assert client.get("/playground/api.js", headers=held).status_code == 200
 
 
-@pytest.mark.parametrize("name", ["missing.js", "%2e%2e", "..%5csettings.py", "main.js%00"])
+@pytest.mark.parametrize(
+    ("path", "media_type"),
+    [
+        ("", "text/html"),
+        ("/", "text/html"),
+        ("/main.js", "text/javascript"),
+        ("/page.css", "text/css"),
+        ("/icon.svg", "image/svg+xml"),
+    ],
+)
+def test_get_head_and_304_agree_on_their_headers(client, path, media_type):
+    url = f"/playground{path}"
+    got, head = client.get(url), client.head(url)
+    assert got.headers["content-type"].partition(";")[0] == media_type
+    assert (head.headers, head.content) == (got.headers, b"")
+    unchanged = client.get(url, headers={"If-None-Match": got.headers["etag"]})
+    assert unchanged.status_code == 304
+    assert unchanged.headers["content-security-policy"] == got.headers["content-security-policy"]
+
+
+def test_links_follow_a_trailing_slash(client):
+    assert 'src="../playground/main.js"' in client.get("/playground/").text
+
+
+def test_the_request_log_gets_a_route_pattern(client):
+    patterns = []
+
+    async def logged(scope, receive, send):
+        await client.app(scope, receive, send)
+        patterns.append(scope["route"].path)
+
+    for path in ("/playground/", "/playground/main.js"):
+        TestClient(logged).get(path)
+    assert patterns == ["/playground", "/playground/{name}"]
+
+
+@pytest.mark.parametrize("name", ["missing.js", "index.html", "%2e%2e", "..%5csettings.py", "main.js%00"])
 def test_no_other_file_is_served(client, name):
     with pytest.raises(NotFound, match="The playground has no file"):
         client.get(f"/playground/{name}")
