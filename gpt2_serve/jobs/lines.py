@@ -1,8 +1,9 @@
-"""JSON Lines: reads them as people save them, and writes those of a batch's output and error files."""
+"""Reads the lines of a batch's input file, and writes those of its output and error files."""
 
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,20 +16,19 @@ from gpt2_serve.jobs.records import new_id
 def read_lines(chunks: Iterable[bytes], max_bytes: int) -> Iterator[tuple[int, bytes]]:
     """Yields each line that is not blank, in UTF-8, with the number that an editor gives it."""
     stream = io.BufferedReader(_Joined(chunks))
-    encoding = json.detect_encoding(stream.peek(4)[:4])
-    # Bad bytes become lone surrogates and fail below, where their line is known.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    text = io.TextIOWrapper(stream, encoding, errors)
+    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]))
     for number in itertools.count(1):
         try:
             if not (line := text.readline(max_bytes + 1)):
                 return
-            # Files that were joined have a byte-order mark in the middle, and `copy` ends them in Ctrl-Z.
-            data = line.strip("\ufeff\x1a \t\n").encode()
-        except UnicodeError:
+        except UnicodeDecodeError as error:
+            # Text is decoded a buffer at a time, so the fault may be some lines ahead.
+            ahead = len(re.findall("\r\n?|\n", error.object[: error.start].decode(error.encoding)))
             raise InvalidRequest(
-                f"Line {number} is not text in UTF-8 or UTF-16. Save the file as UTF-8.", "file"
+                f"Line {number + ahead} is not text in UTF-8 or UTF-16. Save the file as UTF-8.", "file"
             ) from None
+        # Files that were joined have a byte-order mark in the middle, and `copy` ends them in Ctrl-Z.
+        data = line.strip("\ufeff\x1a \t\n").encode()
         if max(len(data), len(line.removesuffix("\n"))) > max_bytes:
             raise LimitExceeded(f"Line {number} is longer than the limit of {max_bytes:d} bytes.", "file")
         if b"\0" in data:  # a line in another encoding than its file's
@@ -40,12 +40,12 @@ def read_lines(chunks: Iterable[bytes], max_bytes: int) -> Iterator[tuple[int, b
 
 
 def reply_line(request_line: bytes, status: int, body: object) -> bytes:
-    """For a request that ran, or that its route refused."""
+    """Returns the line for a request that ran, or that its route refused."""
     return _line(request_line, {"status_code": status, "request_id": new_id("req_"), "body": body}, None)
 
 
 def error_line(request_line: bytes, code: str, message: str) -> bytes:
-    """For a request that has no reply."""
+    """Returns the line for a request that has no reply."""
     return _line(request_line, None, {"code": code, "message": message})
 
 
@@ -60,6 +60,8 @@ def _line(request_line: bytes, response: object, error: object) -> bytes:
 
 
 class _Joined(io.RawIOBase):
+    """Presents chunks of bytes as one stream."""
+
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = iter(chunks)
         self._rest = memoryview(b"")

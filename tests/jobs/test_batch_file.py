@@ -83,6 +83,15 @@ def test_a_file_that_is_empty_binary_cut_or_too_long_is_refused(data, words):
         check_file([data], SETTINGS)
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("number", [2, 1000])
+def test_bytes_that_are_not_text_are_named_by_their_line(newline, encoding, number):
+    lines = [line()] * (number - 1) + ['"\ud800"', line()]
+    with pytest.raises(InvalidRequest, match=f"^Line {number} is not text"):
+        list(read_lines([newline.join(lines).encode(encoding, "surrogatepass")], 300))
+
+
 @given(st.text() | st.just("\n\r\x85\u2028\u2029\x0c\x00"))
 def test_an_output_line_stays_one_line(text):
     (written,) = reply_line(line(text).encode(), 200, {"text": text}).decode().splitlines()

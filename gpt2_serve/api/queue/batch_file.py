@@ -1,4 +1,4 @@
-"""The lines of a batch's input file."""
+"""Validates the lines of a batch's input file."""
 
 from collections.abc import Iterable
 from typing import Any, Literal

@@ -100,7 +100,10 @@ async def _form(request: Request, settings: Settings) -> FormData:
 
 
 async def _gathered(parts: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
-    """The parser waits for a thread at each write, and Ray holds in memory all that arrives meanwhile."""
+    """Joins small parts into large ones.
+
+    The parser waits for a thread at each write, and Ray holds in memory all that arrives meanwhile.
+    """
     gathered = bytearray()
     async for part in parts:
         gathered += part
