@@ -1,10 +1,9 @@
-"""A file or standard input, as lines that can be read many times, whatever its encoding."""
+"""Opens a file or standard input as lines of text that can be read many times."""
 
-import codecs
 import contextlib
 import io
+import math
 import os
-import re
 import shutil
 import stat
 import sys
@@ -13,16 +12,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+import charset_normalizer
+
 from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.terminal import Notes
 from gpt2_serve.errors import quote
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # these UTF-16 and UTF-32 need a byte-order mark
+UNMARKED = ["utf_16_le", "utf_16_be"]
+MAX_CHAOS = 0.4  # charset_normalizer's measure of how garbled a reading is
+SAMPLE_BYTES = 4096
+
+_ADVICE = "Give its --encoding, such as cp1252, cp1250, cp1251, mac-roman, shift-jis or utf-16-le."
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook, a document or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Office file",
@@ -31,67 +32,97 @@ _NOT_TEXT = {
     b"%PDF-": "a PDF",
     b"{\\rtf": "rich text",
 }
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# What Cyrillic, Greek, East Asian and old Mac text often look like when read as Windows-1252. Central
-# European and Turkish text mostly turns into other Western letters, which only a reader can tell.
-_NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f\xa0‘’“”„«»…–—•]{4}|(?:[ƒ‚].){2}|[a-z][À-ÖØ-ÞŠŽŒŸ‡ˆ˜ƒ]|[a-z][³¹¿±¶¼][a-z]|\ufffd"
-)
 
 
 class Source:
+    """Decodes a seekable file, in the encoding given or else in the one detected."""
+
     def __init__(self, name: str, file: IO[bytes], encoding: str | None) -> None:
         self.name = name
         self.notes = Notes()
         self._descriptor = file.fileno()
-        self._encoding = encoding or self._marked_encoding(os.pread(self._descriptor, 4096, 0))
+        self._encoding = encoding or _detect_encoding(name, file)
+        if not encoding and self._encoding == "windows-1252":
+            self._refuse_utf8_lines()
+        if not encoding and self._encoding != "utf-8":
+            self._note_encoding()
 
     def lines(self) -> Iterator[str]:
-        """From the start, each ending in a plain newline but perhaps the last. One pass at a time."""
+        """Yields the lines from the start, with plain newlines. Only one pass may run at a time."""
         os.lseek(self._descriptor, 0, os.SEEK_SET)
-        encoding, errors = (self._encoding, "strict") if self._encoding else ("utf-8", "surrogateescape")
-        with open(self._descriptor, encoding=encoding, errors=errors, closefd=False) as file:
+        with open(self._descriptor, encoding=self._encoding, closefd=False) as file:
             try:
-                for number, line in enumerate(file, 1):
-                    line = line.lstrip("\ufeff")  # on any line, since files get joined
-                    yield self._western(number, line) if _UNDECODED.search(line) else line
-            except UnicodeError:
-                raise Failure(f"{self.name} is not valid {encoding}. Give its --encoding.") from None
+                for line in file:
+                    yield line.lstrip("\ufeff")  # on any line, since files get joined
+            except UnicodeError as error:
+                raise Failure(f"{self.name} is not valid {self._encoding}{_near(error)}. {_ADVICE}") from None
 
-    def _marked_encoding(self, start: bytes) -> str | None:
-        """None is UTF-8, with Windows-1252 for the lines that are not."""
-        for mark, kind in _NOT_TEXT.items():
-            if start.startswith(mark):
-                raise Failure(f"{self.name} is {kind}. Save it as CSV or as plain text.")
-        for mark, encoding in _MARKS.items():
-            if start.startswith(mark):
-                return encoding
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        if max(even, odd) > len(start) / 8 and max(even, odd) > 4 * min(even, odd):
-            return "utf-16-le" if odd > even else "utf-16-be"
-        return None
-
-    def _western(self, number: int, line: str) -> str:
-        text = line.encode("utf-8", "surrogateescape").decode("cp1252", "replace")
-        if _DECODED.search(line) or _NOT_WESTERN.search(text):
-            raise Failure(
-                f"Line {number} of {self.name} is not UTF-8, and does not read as Windows-1252. "
-                "Give its --encoding, such as cp1252, cp1250, cp1251, mac-roman or shift-jis."
-            )
-        start = next(index for index, character in enumerate(text) if not character.isascii())
-        shown = text[max(0, start - 15) : start + 35].strip()
+    def _note_encoding(self) -> None:
+        """Names the encoding and quotes the first text that depends on it, so that a wrong guess shows."""
+        line = next((line for line in self.lines() if not line.isascii()), "")
+        start = next((index for index, character in enumerate(line) if not character.isascii()), 0)
+        example = f", as in {quote(line[max(0, start - 15) : start + 35].strip())}" if line else ""
         self.notes.once(
             "encoding",
-            f"Line {number} is not UTF-8. Such lines are read as Windows-1252: {quote(shown)}. "
-            "If those are the wrong letters, give the file's --encoding, such as cp1250.",
+            f"{self.name} is read as {self._encoding}{example}. If that is wrong, give its --encoding.",
         )
-        return text
+
+    def _refuse_utf8_lines(self) -> None:
+        """Stops at a line of UTF-8, as in joined files, which Windows-1252 would garble with no error."""
+        for number, line in enumerate(self.lines(), 1):
+            with contextlib.suppress(UnicodeError):
+                if not line.encode("cp1252").decode().isascii():
+                    raise Failure(
+                        f"Line {number} of {self.name} is UTF-8, but other lines are not. "
+                        "Save the whole file in one encoding, or give its --encoding."
+                    )
+
+
+def _detect_encoding(name: str, file: IO[bytes]) -> str:
+    """Returns the name of the file's encoding, or refuses the file."""
+    start = os.pread(file.fileno(), 8, 0)
+    for signature, kind in _NOT_TEXT.items():
+        if start.startswith(signature):
+            raise Failure(f"{name} is {kind}. Save it as CSV or as plain text.")
+    sample = _sample(file)
+    # Almost any bytes pass as unmarked UTF-16, but a file that really is has NULs.
+    unmarked = UNMARKED if b"\0" in sample.rstrip(b"\0") else []
+    # With no threshold, every encoding that decodes the sample is listed. The library's own threshold and
+    # ranking both turn down some valid UTF-8, such as a short table with a euro sign.
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=ENCODINGS + unmarked, threshold=math.inf, preemptive_behaviour=False
+    )
+    if any(match.encoding == "utf_8" and (not unmarked or match.chaos < MAX_CHAOS) for match in matches):
+        return "utf-8"
+    best = matches.best()
+    if best is None or not (best.bom or best.chaos < MAX_CHAOS):
+        raise Failure(f"{name} does not read as UTF-8, UTF-16, UTF-32 or Windows-1252. {_ADVICE}")
+    return best.encoding.replace("_", "-").replace("cp", "windows-")
+
+
+def _sample(file: IO[bytes]) -> bytes:
+    """Returns the file's first block that is not ASCII, however far in, or else its first block."""
+    file.seek(0)
+    blocks = iter(lambda: file.read(SAMPLE_BYTES), b"")
+    sample = bytearray(next((block for block in blocks if not block.isascii()), b""))
+    # Read on to bytes that end a character in every candidate, since half of one would rule its own out.
+    while sample[-2:-1] >= b"\xc0" or sample[-1:] >= b"\x80":
+        if not (more := file.read(4)):
+            break
+        sample += more
+    return bytes(sample) or os.pread(file.fileno(), SAMPLE_BYTES, 0)
+
+
+def _near(error: UnicodeError) -> str:
+    if not isinstance(error, UnicodeDecodeError):
+        return ""
+    around = error.object[max(0, error.start - 24) : error.start + 24]
+    return f" near {quote(around.decode(error.encoding, 'replace'))}"
 
 
 @contextlib.contextmanager
 def open_source(path: Path, encoding: str | None, output: Path | None) -> Iterator[Source]:
-    """`-` is standard input. A pipe is copied to disk, since a file is checked whole before any is sent."""
+    """Opens a path, or standard input for `-`. A pipe is copied to disk, since it is read several times."""
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except LookupError:

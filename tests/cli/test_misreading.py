@@ -1,7 +1,12 @@
 """Files that have a plausible wrong reading."""
 
-import pytest
+import tracemalloc
 
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from gpt2_serve.cli.source import SAMPLE_BYTES, open_source
 from tests.cli.running import csv_rows, failure, json_rows
 
 
@@ -68,6 +73,60 @@ def test_a_guessed_encoding_is_shown(read):
     assert "Dobrý den, pøeji hezký veèer" in notes
     assert "--encoding" in notes
     assert read("a.csv", content, "--encoding", "cp1250")[0][0].endswith("přeji hezký večer")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "note"),
+    [
+        ("cp1252", "read as windows-1252, as in 'The café'"),
+        ("mac-roman", "read as windows-1252, as in 'The cafŽ'. If that is wrong, give its --encoding."),
+        ("utf-16", "read as utf-16,"),
+        ("utf-16-le", "read as utf-16-le,"),
+        ("utf-32", "read as utf-32,"),
+    ],
+)
+def test_any_encoding_but_utf8_is_named_unless_it_was_given(read, encoding, note):
+    content = "The café".encode(encoding)
+    assert note in read("a.txt", content)[1]
+    assert read("a.txt", content, "--encoding", encoding) == (["The café"], "")
+
+
+def decoded(path, content):
+    path.write_bytes(content)
+    with open_source(path, None, None) as source:
+        return "".join(source.lines())
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+@example("id,text\n1,5 €\n2,Another plain line here\n")
+@example("£5\n")
+@example("Hyvää päivää\n")
+@example("x→y≤z∑∫ 🙂 ┌─┐ a&&b||c")
+@example("# coding: cp1252\né")
+@example("One text has a \0 in it, as a damaged export may.\nThe café is shut.\n")
+def test_valid_utf8_is_read_as_utf8_however_odd(tmp_path_factory, text):
+    assert decoded(tmp_path_factory.getbasetemp() / "odd.txt", text.encode()) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("character", "é中😊")
+def test_the_sample_does_not_end_inside_a_character(tmp_path, encoding, character):
+    for offset in range(4):
+        text = "a" * offset + character * SAMPLE_BYTES + "\nand more\n"
+        assert decoded(tmp_path / "a.txt", text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_accent_after_megabytes_of_ascii_is_found_in_little_memory(tmp_path, encoding):
+    path = tmp_path / "a.txt"
+    path.write_bytes((b"A plain line. " * 70 + b"\n") * 8000 + "The café".encode(encoding))
+    tracemalloc.start()
+    try:
+        with open_source(path, None, None) as source:
+            assert [line for line in source.lines() if not line.isascii()] == ["The café"]
+        assert tracemalloc.get_traced_memory()[1] < 2 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("above", [[], ["Write a poem", "Tell me a joke"]])
