@@ -1,4 +1,8 @@
-"""Reads CSV and TSV: finds the separator and the header, and puts each cell under its column's name."""
+"""Reads CSV and TSV: finds the separator and the header, and puts each cell under its column's name.
+
+csv.Sniffer cannot do the finding: it takes the commas of prose for separators, and knows nothing of titles.
+Here the header is looked for under each separator, with the help of the column names that are wanted.
+"""
 
 import csv
 import re
@@ -32,7 +36,7 @@ class Layout:
 
 
 def find_layout(source: Source, names: Collection[str]) -> Layout | None:
-    """The likeliest reading of the file's start. None if the file is empty."""
+    """Returns the likeliest separator and header, or None if the file is empty."""
     csv.field_size_limit(LONGEST_CELL)
     sample = list(islice(source.lines(), SAMPLE_LINES))
     wanted = set(map(fold, names))
@@ -46,7 +50,7 @@ def find_layout(source: Source, names: Collection[str]) -> Layout | None:
 
 
 def _layouts(sample: list[str], separator: str, wanted: set[str]) -> Iterator[Layout]:
-    """Each record that could be the header: none above it looks like a row of the same table."""
+    """Yields a layout for each record that could be the header: none above it looks like a row."""
     found = [record for record in records(sample, separator) if record.filled]
     for index, header in enumerate(found):
         above, below, width = found[:index], found[index + 1 :], len(header.cells)
@@ -68,7 +72,7 @@ def _layouts(sample: list[str], separator: str, wanted: set[str]) -> Iterator[La
 
 
 def is_table(layout: Layout, source: Source) -> bool:
-    """For a file whose name does not say. Prose has commas too, so the evidence must be strong."""
+    """Returns whether a file with no telling name is a table. Prose has commas too, so this is strict."""
     if layout.separator == NO_SEPARATOR:
         return layout.named and not layout.above
     if layout.named:
@@ -79,7 +83,10 @@ def is_table(layout: Layout, source: Source) -> bool:
 
 
 def _is_prose(layout: Layout, source: Source) -> bool:
-    """A sentence may hold a column's name between commas. Unlike most headers, it has a space after each."""
+    """Returns whether the header is really a sentence that holds a column's name between commas.
+
+    Unlike most headers, a sentence has a space after each comma.
+    """
     header, below, separator = layout.header, layout.below, layout.separator
     written = header.written[0].strip()
     if (
@@ -105,6 +112,8 @@ def _is_prose(layout: Layout, source: Source) -> bool:
 
 
 class DelimitedRows:
+    """Iterates over the rows below a header, any number of times."""
+
     def __init__(self, source: Source, layout: Layout, names: Collection[str]) -> None:
         self._source, self._layout = source, layout
         self._quoting = find_quoting(source, layout.header, layout.separator)
@@ -158,8 +167,8 @@ class DelimitedRows:
         return records_below(self._source, self._layout.header, self._layout.separator, self._quoting)
 
     def _is_header(self, record: Record) -> bool:
-        """As where files were joined. In a file of one column, its name may also be a text."""
-        if len(self._names) == 1:
+        """Returns whether a record repeats the header, as in joined files."""
+        if len(self._names) == 1:  # the column's name may also be a text
             return False
         if record.cells == self._layout.header.cells:
             return True
@@ -167,7 +176,7 @@ class DelimitedRows:
         return len(ours & theirs) > 1 and (ours <= theirs or theirs <= ours)
 
     def _names_under(self, header: Record) -> list[str]:
-        """The file's columns, in the order of a later header."""
+        """Returns the file's columns, in the order of a later header."""
         ours, theirs = self._heading, _heading(header)
         if theirs == ours:
             return self._names
@@ -183,7 +192,7 @@ class DelimitedRows:
 
 
 def _heading(record: Record) -> list[str]:
-    """The cells as names to compare, up to the last that holds something."""
+    """Returns the cells as names to compare, up to the last that holds something."""
     names = [fold(cell) for cell in record.cells]
     while names and not names[-1]:
         names.pop()

@@ -15,13 +15,13 @@ _BETWEEN = re.compile(r"[\s,\[\]]*")
 
 
 def is_json(source: Source) -> bool:
-    """For a file whose name does not say."""
+    """Returns whether the file starts as JSON objects do."""
     start = "".join(line[:80] for _, line in islice(_lines(source), 3))
     return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', start))
 
 
 def json_rows(source: Source, column: str) -> Iterator[Row]:
-    """A bare string is a row with that one column."""
+    """Yields a row for each value. A bare string becomes a row with only `column`."""
     first = next((line.strip() for _, line in _lines(source)), "")
     if first == "{" or first.startswith("["):
         yield from _document(source, column)
@@ -45,7 +45,7 @@ def _lines(source: Source) -> Iterator[tuple[int, str]]:
 
 
 def _document(source: Source, column: str) -> Iterator[Row]:
-    """Values that span lines. Unlike the other formats, this holds the file's text in memory."""
+    """Yields values that may span lines. Unlike the other formats, this holds the file's text in memory."""
     text = "".join("\n" if FENCE.fullmatch(line) else line for line in source.lines())
     decoder = json.JSONDecoder(strict=False)
     line, start, end = 1, 0, 0

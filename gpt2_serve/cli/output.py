@@ -38,7 +38,7 @@ class Output:
             self._as_csv = suffix in (".csv", ".tsv") or table.format == InputFormat.csv
 
     def write(self, results: Iterable[tuple[Row, Fields]]) -> None:
-        """In one piece, so that a run that is cut short leaves whole rows."""
+        """Writes the rows in one piece, so that a run that is cut short leaves whole rows."""
         lines = [
             self._line(row.cells | {name: fields.get(field) for field, name in self._names.items()})
             for row, fields in results
@@ -81,7 +81,7 @@ def _cell(value: Any) -> str:
 
 
 def _names_beside(columns: Sequence[str], fields: Sequence[str]) -> dict[str, str]:
-    """The input's columns keep their names."""
+    """Returns each result field's name in the output. The input's columns keep theirs."""
     taken = set(map(fold, columns))
     renamed = {field: unused_name(field, columns) for field in fields if field in taken}
     if renamed:

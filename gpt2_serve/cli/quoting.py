@@ -1,11 +1,14 @@
-"""Splits lines into cells, and works out what a file's quotes mean so that none swallows rows."""
+"""Parses records with the csv module, and chooses a file's quoting so that no stray quote swallows rows."""
 
 import csv
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import chain
+
+from more_itertools import peekable, side_effect
 
 from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.rows import FENCE
@@ -35,36 +38,28 @@ class Record:
 
 
 def records(lines: Iterable[str], separator: str, quoting: Quoting = Quoting.DOUBLED) -> Iterator[Record]:
-    """Where quoting fails, the record's first line is split as it stands, and the next is read afresh."""
-    unread = iter(lines)
-    again: deque[str] = deque()
-    taken: list[str] = []
-    escape = "\\" if quoting is Quoting.BACKSLASH else None
-
-    def feed() -> Iterator[str]:
-        while (line := again.popleft() if again else next(unread, None)) is not None:
-            taken.append(line)
-            yield _OWN_BACKSLASH.sub(r"\\\\", line) if escape else line
-
-    number = 1
-    while next(feed(), None) is not None:
-        first = taken[0]
-        cells, stray = _split(first, separator), False
+    """Yields each record. One whose quotes do not parse is cut to its first line, with them as text."""
+    unread, number = peekable(lines), 1
+    for first in unread:
+        record = Record(number, _split(first, separator), [first], stray_quote=False)
         if quoting is not Quoting.NONE and '"' in first:
-            again.appendleft(taken.pop())
-            reader = csv.reader(
-                feed(), delimiter=separator, escapechar=escape, skipinitialspace=True, strict=True
-            )
+            rest = side_effect(record.written.append, unread)
             try:
-                cells = next(reader)
+                record.cells = _parse(chain([first], rest), separator, quoting)
             except csv.Error:
-                again.extendleft(reversed(taken[1:]))
-                del taken[1:]
-                stray = True
+                unread.prepend(*record.written[1:])
+                record.written, record.stray_quote = [first], True
         if not FENCE.fullmatch(first):
-            yield Record(number, cells, taken.copy(), stray)
-        number += len(taken)
-        taken.clear()
+            yield record
+        number += len(record.written)
+
+
+def _parse(lines: Iterable[str], separator: str, quoting: Quoting) -> list[str]:
+    """Returns the first record's cells, and takes only that record's lines."""
+    escape = "\\" if quoting is Quoting.BACKSLASH else None
+    if escape:
+        lines = (_OWN_BACKSLASH.sub(r"\\\\", line) for line in lines)
+    return next(csv.reader(lines, delimiter=separator, escapechar=escape, skipinitialspace=True, strict=True))
 
 
 def records_below(source: Source, header: Record, separator: str, quoting: Quoting) -> Iterator[Record]:
@@ -73,7 +68,7 @@ def records_below(source: Source, header: Record, separator: str, quoting: Quoti
 
 
 def find_quoting(source: Source, header: Record, separator: str) -> Quoting:
-    """One for the whole file, since a single row can often be read in more than one way."""
+    """Chooses one quoting for the whole file, since a single row can often be read in several ways."""
 
     def faults(quoting: Quoting) -> int:
         below = records_below(source, header, separator, quoting)
@@ -93,7 +88,10 @@ def find_quoting(source: Source, header: Record, separator: str) -> Quoting:
 
 
 def _quotes_are_text(source: Source, header: Record) -> bool:
-    """Much TSV is never quoted. There, a word that opens a quotation would join its row to later ones."""
+    """Returns whether a TSV file's quotes belong to its texts, or refuses a file that could be either.
+
+    Much TSV is never quoted. There, a word that opens a quotation would join its row to later ones.
+    """
     width = len(header.cells)
     first: dict[str, int] = {}  # the first line with each kind of evidence
     balance: Counter[int] = Counter()  # by column: bare cells, less cells in quotes
@@ -124,7 +122,11 @@ def _quotes_are_text(source: Source, header: Record) -> bool:
 
 
 def _evidence(record: Record, width: int) -> str | None:
-    """What reading one record of TSV as quoted says of the file."""
+    """Classifies a record of TSV by comparing its quoted reading with its lines split at every tab.
+
+    "escaped" and "paragraphs" (one cell over several lines) need quoting. "stray" and "rows" (whole rows
+    joined into one) rule it out. "enclosed" and "perhaps rows" fit both. None means that the readings agree.
+    """
     if record.stray_quote:
         return "stray"
     lines = [_split(line, "\t") for line in record.written if line.strip()]

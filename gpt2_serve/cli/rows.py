@@ -1,4 +1,4 @@
-"""A row of input, and how its text and its columns are found."""
+"""Defines a row of input, normalizes its text, and matches column names."""
 
 import re
 import unicodedata
@@ -30,7 +30,7 @@ def fold(name: str) -> str:
 
 
 def find_column(columns: Sequence[str], names: Sequence[str], option: str, source: str) -> str:
-    """The one column that has one of these names, in any letter case."""
+    """Returns the one column that has one of these names, in any letter case."""
     if len(names) == 1 and names[0] in columns:
         return names[0]
     found = [column for column in columns if fold(column) in map(fold, names)]
@@ -50,7 +50,7 @@ def listing(columns: Sequence[str], most: int = 40) -> str:
 
 
 def unused_name(name: str, taken: Iterable[str]) -> str:
-    """Letter case does not tell names apart, as it does not in SQL or a spreadsheet."""
+    """Returns `name`, numbered if it is taken. Letter case is ignored, as in SQL or a spreadsheet."""
     folded = set(map(fold, taken))
     choices = (f"{name}_{number}" if number > 1 else name for number in range(1, len(folded) + 2))
     return next(choice for choice in choices if fold(choice) not in folded)

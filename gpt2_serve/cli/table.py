@@ -1,4 +1,4 @@
-"""The input of a run. It is read once to find its columns and faults, and again as its rows are sent."""
+"""Reads a run's input: once to find its columns and faults, and again as its rows are sent."""
 
 import contextlib
 import json
@@ -100,7 +100,7 @@ def _count(rows: Iterable[Row]) -> tuple[list[str], int]:
 
 
 def _with_text(row: Row, column: str, exact: bool, source: Source) -> Row:
-    """A program wrote a JSON string, and meant its spaces."""
+    """Sets the row's text or its error. An `exact` text, as JSON has, keeps its spaces and accents."""
     value = row.cells.get(column)
     if isinstance(value, str):
         row.text = row.cells[column] = value if exact else tidy(value)
@@ -121,7 +121,7 @@ def _group(row: Row, keys: Sequence[str]) -> list[str]:
 
 
 def _grouped(rows: Iterable[Row], keys: Sequence[str]) -> Iterator[Passage]:
-    """A row that cannot be read stays in its place, and does not end the text round it."""
+    """Groups neighbouring rows by their keys. A bad row keeps its place, and does not end its group."""
     passage: Passage = []
     current = None
     for row in rows:
@@ -140,7 +140,7 @@ def _grouped(rows: Iterable[Row], keys: Sequence[str]) -> Iterator[Passage]:
 
 
 def _check_groups(passages: Iterable[Passage], keys: Sequence[str], source: str) -> None:
-    """A group that comes back may be one text out of order, or the same text read again."""
+    """Refuses a group that comes back, which may be one text out of order, or the same text read again."""
     with contextlib.closing(sqlite3.connect("")) as seen:  # a temporary file, so that memory does not grow
         seen.execute("CREATE TABLE seen (name TEXT PRIMARY KEY) WITHOUT ROWID")
         for first in (passage[0] for passage in passages if not passage[0].error):
