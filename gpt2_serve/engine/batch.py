@@ -6,10 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2_serve.sampling_params import FILTERS
+
 BLOCK_SIZE = 16  # positions in one block of the key-value cache
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+
+# The index of each column of SamplingBatch.params. Kernels look theirs up by name.
+SAMPLING_COLUMNS = {name: i for i, name in enumerate(("inverse_temperature", "uniform", *FILTERS))}
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -46,17 +51,24 @@ class Batch:
 
 
 class SamplingBatch(NamedTuple):
-    """How each of R rows picks its token. The steps apply in the order of the fields."""
+    """Tells each of R rows of logits how to pick its token.
+
+    The logit edits apply first, then the temperature, and then the filters in the order of FILTERS. A filter
+    keeps the tokens that tie with the last one that it keeps. The other two columns of `params` are:
+
+    - inverse_temperature: 0 picks the largest logit, and the lowest id among equals;
+    - uniform: a point in [0, 1) of the cumulative distribution, in the order of ids.
+    """
 
     # Row r's edits are edit_starts[r] to edit_starts[r + 1], at most one for each token.
     edit_starts: Ints  # [R + 1]
     edit_tokens: Ints  # [E]
     edit_values: Floats  # [E, 3]: add a bias, apply a repetition penalty, subtract a penalty
-    inverse_temperature: Floats  # [R]; 0 picks the largest logit, and the lowest id among equals
-    top_k: Ints  # [R]; 0 is off. Tokens that tie with the last one kept are kept, for top_p too
-    top_p: Floats  # [R]
-    min_p: Floats  # [R]
-    uniform: Floats  # [R] in [0, 1): picks from the cumulative distribution, in the order of ids
+    params: Floats  # [R, len(SAMPLING_COLUMNS)]
+
+    def column(self, name: str) -> Floats:
+        """Returns a view [R] of one column of `params`."""
+        return self.params[:, SAMPLING_COLUMNS[name]]
 
 
 class Logprobs(NamedTuple):

@@ -57,7 +57,7 @@ class Engine:
         self.speculator: Speculator | None = None
         self.warnings: tuple[str, ...] = ()  # why a faster path is not in use
         self.scorer = Scorer(model, vocab_size)
-        self._sampler = Sampler(vocab_size)
+        self._sampler = Sampler()
         self._arrived = Priority.QUEUED  # the most urgent priority with work that has not been added yet
         self._closed = False
         self._allocate_caches()

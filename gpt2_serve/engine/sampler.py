@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpt2_serve.engine.batch import SamplingBatch
+from gpt2_serve.engine.batch import SAMPLING_COLUMNS, SamplingBatch
 from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.sampling_params import FILTERS
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -69,8 +70,7 @@ class _Edits:
 
 
 class Sampler:
-    def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
+    def __init__(self) -> None:
         self._edits: WeakKeyDictionary[Sequence, _Edits] = WeakKeyDictionary()
 
     def pack(self, sequences: list[Sequence]) -> SamplingBatch:
@@ -86,24 +86,22 @@ class Sampler:
                 tokens.append(edited)
                 values.append(how)
                 starts.append(starts[-1] + len(edited))
-        rows = [(s, len(s.tokens) + i) for s in sequences for i in range(1 + len(s.draft))]
-        options = [sequence.sampling for sequence, _ in rows]
+        rows = [_columns(s, len(s.tokens) + i) for s in sequences for i in range(1 + len(s.draft))]
+        params = np.array(rows, np.float32).reshape(len(rows), len(SAMPLING_COLUMNS))
         return SamplingBatch(
-            np.array(starts, np.int32),
-            np.concatenate(tokens),
-            np.concatenate(values),
-            # Bounded, so that its product with any difference of logits is a number.
-            np.array(
-                [0 if o.greedy else 1 / min(max(o.temperature, 1e-20), 1e20) for o in options], np.float32
-            ),
-            np.array([o.top_k if 0 < o.top_k < self._vocab_size else 0 for o in options], np.int32),
-            np.array([o.top_p for o in options], np.float32),
-            np.array([o.min_p for o in options], np.float32),
-            np.array(
-                [0 if s.sampling.greedy else uniform(s.seed, s.choice, position) for s, position in rows],
-                np.float32,
-            ),
+            np.array(starts, np.int32), np.concatenate(tokens), np.concatenate(values), params
         )
+
+
+def _columns(sequence: Sequence, position: int) -> list[float]:
+    """Returns the row of `SamplingBatch.params` that picks the token at `position`."""
+    sampling = sequence.sampling
+    values = {name: getattr(sampling, name) for name in FILTERS} | {"inverse_temperature": 0, "uniform": 0}
+    if not sampling.greedy:
+        # Bounded, so that its product with any difference of logits is a number.
+        values["inverse_temperature"] = 1 / min(max(sampling.temperature, 1e-20), 1e20)
+        values["uniform"] = uniform(sequence.seed, sequence.choice, position)
+    return [values[name] for name in SAMPLING_COLUMNS]
 
 
 def _has_edits(sequence: Sequence) -> bool:

@@ -99,7 +99,7 @@ def test_bad_sequences_fail_alone(kernels):
     sample = kernels.sample
 
     def fail_on_one_row(logits, rows, size):
-        if 77 in rows.top_k:
+        if 77 in rows.column("top_k"):
             raise ValueError("a planted fault")
         return sample(logits, rows, size)
 

@@ -81,7 +81,7 @@ def _check_sampling(
     )
     logits = (noise * 5).to(kernels.device)
     sequences = [Sequence([0], 1, _options(row, vocab_size), seed=row) for row in range(len(logits))]
-    rows = Sampler(vocab_size).pack(sequences)
+    rows = Sampler().pack(sequences)
     found, expected = kernels.sample(logits, rows, vocab_size), reference.sample(logits, rows, vocab_size)
     if not np.array_equal(found, expected):
         raise Mismatch(f"the sampler picked {found.tolist()}, and the reference {expected.tolist()}")

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Ints, SamplingBatch, blocks_for
+from gpt2_serve.engine.batch import BLOCK_SIZE, SAMPLING_COLUMNS, Batch, Ints, SamplingBatch, blocks_for
 from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels, TritonStep
 from gpt2_serve.engine.model import Model
 
@@ -22,8 +22,6 @@ Outputs = tuple[Tensor, Tensor]  # tokens, and the logits that they were picked 
 Capture = Callable[
     [Callable[[], Outputs]], tuple[Callable[[], None], Outputs]
 ]  # gives a replay, and its outputs
-
-_OPTIONS = ("inverse_temperature", "top_k", "top_p", "min_p", "uniform")
 
 
 def buckets(max_rows: int) -> list[int]:
@@ -91,11 +89,10 @@ class DecodeGraphs:
         self._spare_block = len(caches[0]) // BLOCK_SIZE - 1
         self.buckets = buckets(max_rows)
         device, context = kernels.device, model.config.n_positions
-        ints, floats = (torch.int32, (max_rows,)), (torch.float32, (max_rows,))
         self._inputs = _Inputs(
-            dict.fromkeys(("tokens", "positions", "slots"), ints)
-            | {name: ints if name == "top_k" else floats for name in _OPTIONS}
+            dict.fromkeys(("tokens", "positions", "slots"), (torch.int32, (max_rows,)))
             | {
+                "params": (torch.float32, (max_rows, len(SAMPLING_COLUMNS))),
                 "edit_starts": (torch.int32, (max_rows + 1,)),
                 "tables": (torch.int32, (max_rows, blocks_for(context))),
             },
@@ -119,7 +116,7 @@ class DecodeGraphs:
         )
         logits = self._model.head(self._model.forward(step, self._caches))
         edits = self._inputs.device["edit_starts"], self._edit_tokens, self._edit_values
-        sampling = [*edits, *(given[name] for name in _OPTIONS)]
+        sampling = [*edits, given["params"]]
         return self._kernels.sample_on_device(logits, sampling, self._vocab_size), logits
 
     def run(self, batch: Batch, sampling: SamplingBatch) -> tuple[Ints, Tensor] | None:
@@ -138,8 +135,7 @@ class DecodeGraphs:
         )
         host["tables"][:rows, : batch.block_tables.shape[1]] = batch.block_tables[batch.owners()]
         host["edit_starts"][: rows + 1] = sampling.edit_starts
-        for name in _OPTIONS:
-            host[name][:rows] = getattr(sampling, name)
+        host["params"][:rows] = sampling.params
         self._pad(rows, bucket)
 
         self._kernels.select_device()
@@ -154,7 +150,7 @@ class DecodeGraphs:
     def _pad(self, rows: int, bucket: int) -> None:
         """A padding row is greedy, and is token 0 at position 0 of a block that no sequence holds."""
         host = self._inputs.host
-        for name in ("tokens", "positions", "inverse_temperature"):
+        for name in ("tokens", "positions", "params"):
             host[name][rows:bucket] = 0
         host["slots"][rows:bucket] = self._spare_block * BLOCK_SIZE
         host["tables"][rows:bucket, 0] = self._spare_block

@@ -4,32 +4,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpt2_serve.engine.batch import Details, Floats, Ints, Logprobs, SamplingBatch
+from gpt2_serve.engine.batch import SAMPLING_COLUMNS, Details, Floats, Ints, Logprobs, SamplingBatch
 
 _ONE = 2.0**40  # weights are summed as integers: exactly, in whatever order the device adds them
 
 
 def sample(logits: Tensor, rows: SamplingBatch) -> Ints:
-    def column(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(logits.device)[:, None]
+    """Picks a token for each row, or -1 if its logits are not finite."""
+    params, vocab_size = torch.from_numpy(rows.params).to(logits.device), logits.shape[1]
+
+    def column(name: str) -> Tensor:
+        return params[:, SAMPLING_COLUMNS[name], None]
 
     finite = logits.sum(dim=1).isfinite()
     logits = _edited(logits.where(finite[:, None], 0), rows)
     peak, picked = logits.max(dim=1, keepdim=True)
-    if rows.inverse_temperature.any():
+    if rows.column("inverse_temperature").any():
         gaps = (peak - logits).abs()  # abs() turns -0.0, whose bits would sort last, into 0.0
-        inverse_temperature = column(rows.inverse_temperature)
+        inverse_temperature = column("inverse_temperature")
         relative = (-gaps * inverse_temperature.clamp(min=1e-20)).exp()  # the likeliest token has 1
         weights = (relative * _ONE).long()
-        if rows.top_k.any():
-            counts = column(rows.top_k).long()
-            weights *= _within(gaps, torch.ones_like(weights), counts.where(counts > 0, logits.shape[1]))
-        if (rows.top_p < 1).any():
-            wanted = weights.sum(dim=1, keepdim=True) * column(rows.top_p).double()
+        if (rows.column("top_k") > 0).any():
+            counts = column("top_k").long().clamp(max=vocab_size)
+            weights *= _within(gaps, torch.ones_like(weights), counts.where(counts > 0, vocab_size))
+        if (rows.column("top_p") < 1).any():
+            wanted = weights.sum(dim=1, keepdim=True) * column("top_p").double()
             weights *= _within(gaps, weights, wanted.ceil().long().clamp(min=1))
-        weights *= relative >= column(rows.min_p)
+        weights *= relative >= column("min_p")
         cumulative = weights.cumsum(dim=1)
-        point = (cumulative[:, -1:] * column(rows.uniform).double()).long()
+        point = (cumulative[:, -1:] * column("uniform").double()).long()
         picked = torch.searchsorted(cumulative, point, right=True).where(inverse_temperature > 0, picked)
     return picked[:, 0].where(finite, -1).int().cpu().numpy()
 

@@ -1,6 +1,7 @@
 """What this processor offers, and how the kernels are compiled and cached for it."""
 
 import contextlib
+import hashlib
 import os
 import platform
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from numba.core import caching, codegen
 from numba.core.runtime import rtsys
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
+from gpt2_serve.engine.batch import SAMPLING_COLUMNS
 from gpt2_serve.engine.kernels.cpu.target import Target
 from gpt2_serve.model_files import cache_folder, digest
 
@@ -25,11 +27,13 @@ SUPPORTED = ARM or {"+fma", "+f16c"} <= _features
 # LLVM does not report all of an Arm processor's features, so NumPy is asked.
 TARGET = Target.aarch64(__cpu_features__["ASIMDDP"]) if ARM else Target.x86(_features)
 
-# Numba checks only a function's own file for changes, but the kernels are built from one another.
+# Numba checks only a function's own file for changes, but the kernels are built from one another, and
+# have the sampling columns' places compiled in.
 _CACHE = Path(
     cache_folder(os.environ.get("NUMBA_CACHE_DIR")),
     "kernels",
     digest(sorted(Path(__file__).parent.glob("*.py"))) + "-dot" * TARGET.dot_product,
+    hashlib.sha256(repr(SAMPLING_COLUMNS).encode()).hexdigest()[:8],
 )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from gpt2_serve.engine.batch import SAMPLING_COLUMNS
 from gpt2_serve.engine.kernels.cpu.host import LANES, compiled
 from gpt2_serve.engine.kernels.cpu.memory import at, floats, ints, stack_doubles, unpack
 from gpt2_serve.engine.kernels.cpu.vector import (
@@ -21,14 +22,22 @@ from gpt2_serve.engine.kernels.cpu.vector import (
     where_below,
 )
 
+NUM_COLUMNS = len(SAMPLING_COLUMNS)
+INVERSE_TEMPERATURE = SAMPLING_COLUMNS["inverse_temperature"]
+UNIFORM = SAMPLING_COLUMNS["uniform"]
+TOP_K = SAMPLING_COLUMNS["top_k"]
+TOP_P = SAMPLING_COLUMNS["top_p"]
+MIN_P = SAMPLING_COLUMNS["min_p"]
+
 _BUCKETS = 1 << 11
 
 
 @compiled
 def sample(arguments: Any, r: int) -> None:
-    """`scratch` has two rows for each row of logits. The arguments after `out` are a SamplingBatch's."""
+    """Picks row r's token. `scratch` has two rows for each row of logits."""
     logits, stride, vocab_size, scratch, out = unpack(arguments, 5)
-    starts, tokens, edits, inverse_temperature, top_k, top_p, min_p, uniform = unpack(at(arguments, 5), 8)
+    starts, tokens, edits, all_params = unpack(at(arguments, 5), 4)  # a SamplingBatch
+    params = at(floats(all_params), r * NUM_COLUMNS)
     row, count = at(floats(scratch), 2 * r * stride), round_up(vocab_size)
     if not _copy_row(at(floats(logits), r * stride), vocab_size, row):
         ints(out)[r] = -1
@@ -40,23 +49,23 @@ def sample(arguments: Any, r: int) -> None:
         row[token] = (logit * repetition if logit < 0 else logit / repetition) - penalty
 
     best = peak(row, count)
-    if floats(inverse_temperature)[r] == 0:
+    if params[INVERSE_TEMPERATURE] == 0:
         ints(out)[r] = _first_equal(row, count, best)
         return
     gaps, weights = at(row, stride), row
     for i in range(0, count, LANES):
         gap = best - load(row, i) + 0.0  # adding 0 turns -0, whose bits would sort last, into 0
         store(gaps, i, gap)
-        store(weights, i, exp(gap * -floats(inverse_temperature)[r]))  # the likeliest token has 1
+        store(weights, i, exp(gap * -params[INVERSE_TEMPERATURE]))  # the likeliest token has 1
     keys = at(ints(scratch), (2 * r + 1) * stride)  # the gaps' bits
     histogram = stack_doubles(_BUCKETS)
-    if ints(top_k)[r]:
-        _keep_first((gaps, keys, weights), count, float(ints(top_k)[r]), False, histogram)
-    if floats(top_p)[r] < 1:
-        _keep_first((gaps, keys, weights), count, floats(top_p)[r] * _sum(weights, count), True, histogram)
+    if 0 < params[TOP_K] < vocab_size:
+        _keep_first((gaps, keys, weights), count, np.float64(params[TOP_K]), False, histogram)
+    if params[TOP_P] < 1:
+        _keep_first((gaps, keys, weights), count, params[TOP_P] * _sum(weights, count), True, histogram)
     for i in range(0, count, LANES):
-        store(weights, i, where_below(load(weights, i), floats(min_p)[r], 0.0, load(weights, i)))
-    ints(out)[r] = _token_at(weights, count, floats(uniform)[r] * _sum(weights, count))
+        store(weights, i, where_below(load(weights, i), params[MIN_P], 0.0, load(weights, i)))
+    ints(out)[r] = _token_at(weights, count, params[UNIFORM] * _sum(weights, count))
 
 
 @compiled

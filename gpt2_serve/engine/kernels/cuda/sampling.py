@@ -3,20 +3,25 @@
 import triton
 import triton.language as tl
 
+from gpt2_serve.engine.batch import SAMPLING_COLUMNS
+
+NUM_COLUMNS = tl.constexpr(len(SAMPLING_COLUMNS))
+INVERSE_TEMPERATURE = tl.constexpr(SAMPLING_COLUMNS["inverse_temperature"])
+UNIFORM = tl.constexpr(SAMPLING_COLUMNS["uniform"])
+TOP_K = tl.constexpr(SAMPLING_COLUMNS["top_k"])
+TOP_P = tl.constexpr(SAMPLING_COLUMNS["top_p"])
+MIN_P = tl.constexpr(SAMPLING_COLUMNS["min_p"])
+
 
 @triton.jit
 def sample(
     logits: tl.tensor,
     scratch: tl.tensor,  # shaped as logits
     out: tl.tensor,
-    edit_starts: tl.tensor,  # from here to `uniform`, a SamplingBatch
+    edit_starts: tl.tensor,  # from here to `all_params`, a SamplingBatch
     edit_tokens: tl.tensor,
     edit_values: tl.tensor,
-    inverse_temperature: tl.tensor,
-    top_k: tl.tensor,
-    top_p: tl.tensor,
-    min_p: tl.tensor,
-    uniform: tl.tensor,
+    all_params: tl.tensor,
     stride: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -28,17 +33,18 @@ def sample(
     _edit(row, edit_tokens, edit_values, tl.load(edit_starts + r), tl.load(edit_starts + r + 1))
     tl.debug_barrier()
     peak, token = _likeliest(row, VOCAB, BLOCK)
-    coldness = tl.load(inverse_temperature + r)
-    if finite & (coldness > 0):
+    params = all_params + r * NUM_COLUMNS
+    inverse_temperature = tl.load(params + INVERSE_TEMPERATURE)
+    if finite & (inverse_temperature > 0):
         limit = tl.full((), 0x7F7FFFFF, tl.int32)  # the bits of the widest gap below the peak that is kept
-        count, share, least = tl.load(top_k + r), tl.load(top_p + r), tl.load(min_p + r)
-        if count > 0:  # at infinite temperature every token weighs 1
-            limit = _cut_off(row, peak, 0.0, limit, count.to(tl.float32), VOCAB, BLOCK)
-        if share < 1:
-            wanted = share * _mass(row, peak, coldness, limit, 0.0, VOCAB, BLOCK)
-            limit = _cut_off(row, peak, coldness, limit, wanted, VOCAB, BLOCK)
-        point = tl.load(uniform + r) * _mass(row, peak, coldness, limit, least, VOCAB, BLOCK)
-        token = _token_at(row, peak, coldness, limit, least, point, VOCAB, BLOCK)
+        top_k, top_p, min_p = tl.load(params + TOP_K), tl.load(params + TOP_P), tl.load(params + MIN_P)
+        if (top_k > 0) & (top_k < VOCAB):  # at infinite temperature every token weighs 1
+            limit = _cut_off(row, peak, 0.0, limit, top_k, VOCAB, BLOCK)
+        if top_p < 1:
+            wanted = top_p * _mass(row, peak, inverse_temperature, limit, 0.0, VOCAB, BLOCK)
+            limit = _cut_off(row, peak, inverse_temperature, limit, wanted, VOCAB, BLOCK)
+        point = tl.load(params + UNIFORM) * _mass(row, peak, inverse_temperature, limit, min_p, VOCAB, BLOCK)
+        token = _token_at(row, peak, inverse_temperature, limit, min_p, point, VOCAB, BLOCK)
     tl.store(out + r, tl.where(finite, token, -1))
 
 
@@ -129,31 +135,31 @@ def _weights(
     row: tl.tensor,
     i: tl.tensor,
     peak: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temperature: tl.tensor,
     limit: tl.tensor,
-    least: tl.tensor,
+    min_p: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> tl.tensor:
     """Probabilities relative to the likeliest token's, and 0 for those that are filtered out."""
     gaps = tl.abs(peak - tl.load(row + i, i < VOCAB, other=-float("inf")))
     kept = gaps.to(tl.int32, bitcast=True) <= limit  # non-negative floats order as their bits do
-    weights = tl.exp(-tl.where(kept, gaps, 0.0) * coldness)
-    return tl.where(kept & (weights >= least), weights, 0.0)
+    weights = tl.exp(-tl.where(kept, gaps, 0.0) * inverse_temperature)
+    return tl.where(kept & (weights >= min_p), weights, 0.0)
 
 
 @triton.jit
 def _mass(
     row: tl.tensor,
     peak: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temperature: tl.tensor,
     limit: tl.tensor,
-    least: tl.tensor,
+    min_p: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
-        sums += _weights(row, start + tl.arange(0, BLOCK), peak, coldness, limit, least, VOCAB)
+        sums += _weights(row, start + tl.arange(0, BLOCK), peak, inverse_temperature, limit, min_p, VOCAB)
     return tl.sum(sums, 0)
 
 
@@ -161,7 +167,7 @@ def _mass(
 def _cut_off(
     row: tl.tensor,
     peak: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temperature: tl.tensor,
     high: tl.tensor,
     wanted: tl.tensor,
     VOCAB: tl.constexpr,
@@ -171,7 +177,7 @@ def _cut_off(
     low = tl.full((), 0, tl.int32)
     while low < high:
         middle = low + (high - low) // 2
-        enough = _mass(row, peak, coldness, middle, 0.0, VOCAB, BLOCK) >= wanted
+        enough = _mass(row, peak, inverse_temperature, middle, 0.0, VOCAB, BLOCK) >= wanted
         high = tl.where(enough, middle, high)
         low = tl.where(enough, low, middle + 1)
     return high
@@ -181,9 +187,9 @@ def _cut_off(
 def _token_at(
     row: tl.tensor,
     peak: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temperature: tl.tensor,
     limit: tl.tensor,
-    least: tl.tensor,
+    min_p: tl.tensor,
     point: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -193,7 +199,7 @@ def _token_at(
     picked = tl.full((BLOCK,), -1, tl.int32)
     for start in range(0, VOCAB, BLOCK):
         i = start + tl.arange(0, BLOCK)
-        weights = _weights(row, i, peak, coldness, limit, least, VOCAB)
+        weights = _weights(row, i, peak, inverse_temperature, limit, min_p, VOCAB)
         picked = tl.where((weights > 0) & (below + (tl.cumsum(weights, 0) - weights) <= point), i, picked)
         below += tl.sum(weights, 0)
     return tl.max(picked, 0)
