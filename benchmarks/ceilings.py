@@ -32,4 +32,4 @@ def report(model: str, tokens: list[int]) -> None:
     most_gb, most_gflop = machine.read_gb_per_s(), machine.gflop_per_s()
     print(f"Position 32: {1000 * early:.1f} ms; 1,000: {1000 * late:.1f} ms; {late / early:.2f}x")
     print(f"Batch 1 reads {gb:.1f} GB/s, {gb / most_gb:.0%} of PyTorch's best read, {most_gb:.1f}")
-    print(f"Prefill: {gflop:.0f} GFLOP/s, {gflop / most_gflop:.0%} of its best product, {most_gflop:.0f}")
+    print(f"Prefill: {gflop:.0f} GFLOP/s, {gflop / most_gflop:.0%} of its best matmul, {most_gflop:.0f}")

@@ -4,7 +4,7 @@ import ctypes
 
 
 def trim() -> None:
-    """glibc otherwise keeps hundreds of megabytes after a large request. Other C libraries have no need."""
+    """Makes glibc release its free pages: it keeps hundreds of megabytes after a large request."""
     malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if malloc_trim:
         malloc_trim(0)

@@ -1,4 +1,4 @@
-"""What one step hands to the kernels: plain arrays, with the tokens of all sequences packed flat."""
+"""Holds what one step hands to the kernels: plain arrays, with the tokens of all sequences packed flat."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gpt2_serve.sampling_params import FILTERS
 
-BLOCK_SIZE = 16  # positions in one block of the key-value cache
+BLOCK_SIZE = 16  # positions in one block of the paged KV cache
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -23,28 +23,30 @@ def blocks_for(num_tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Batch:
+    """The T tokens of a step, from S sequences. Each token is one row of the model's matrices."""
+
     tokens: Ints  # [T]
     positions: Ints  # [T], consecutive within a sequence
     starts: Ints  # [S + 1]: sequence s owns rows starts[s] to starts[s + 1]
     block_tables: Ints  # [S, B]: position p of sequence s lives in block [s, p // BLOCK_SIZE]
 
-    def owners(self) -> NDArray[np.intp]:
-        """[T]: the sequence of each row."""
+    def sequence_of_rows(self) -> NDArray[np.intp]:
+        """Returns the sequence [T] that each row belongs to."""
         return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
 
     def slots(self) -> Ints:
-        """[T]: where each token's key and value go, as block * BLOCK_SIZE + offset."""
-        blocks = self.block_tables[self.owners(), self.positions // BLOCK_SIZE]
+        """Returns the cache slot [T] of each row's key and value, as block * BLOCK_SIZE + offset."""
+        blocks = self.block_tables[self.sequence_of_rows(), self.positions // BLOCK_SIZE]
         return (blocks * BLOCK_SIZE + self.positions % BLOCK_SIZE).astype(np.int32)
 
-    def tiles(self, most_rows: int) -> Ints:
-        """[N, 3]: (sequence, first row, rows) for runs of one sequence's rows, which attend together."""
+    def tiles(self, max_rows: int) -> Ints:
+        """Cuts each sequence into tiles of rows that attend together: [N, (sequence, first row, rows)]."""
         starts = self.starts.tolist()
         return np.array(
             [
-                (sequence, row, min(most_rows, starts[sequence + 1] - row))
+                (sequence, row, min(max_rows, starts[sequence + 1] - row))
                 for sequence in range(len(starts) - 1)
-                for row in range(starts[sequence], starts[sequence + 1], most_rows)
+                for row in range(starts[sequence], starts[sequence + 1], max_rows)
             ],
             np.int32,
         )
@@ -72,12 +74,16 @@ class SamplingBatch(NamedTuple):
 
 
 class Logprobs(NamedTuple):
+    """The log-probability of each row's token, and its top K log-probabilities."""
+
     chosen: Floats  # [R]
     top_ids: Ints  # [R, K], most likely first
     top: Floats  # [R, K]
 
 
 class Details(NamedTuple):
+    """What a detailed score adds to a log-probability."""
+
     rank: Ints  # [R]: one more than the number of tokens that are likelier than the row's
     entropy: Floats  # [R]
     marked: Floats  # [R]: the log-probability of all the marked tokens together

@@ -1,7 +1,7 @@
-"""The blocks of the key-value cache: which are free, which are shared, and which hold a known prefix.
+"""Prefix caching over a paged KV cache: which blocks are free, which are shared, and which are cached.
 
 A block's keys and values depend only on the tokens up to its end, so sequences that start alike can share
-it, and no bit of their results changes. A block is named by a hash of those tokens and of their owner.
+it, and no bit of their results changes. Its block hash covers those tokens, salted with their owner.
 Full blocks are shared. The block where a prompt ends is still being written, so it is copied.
 """
 
@@ -14,81 +14,86 @@ from gpt2_serve.engine.sequence import Sequence
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, most_retained: int) -> None:
-        """Up to `most_retained` blocks that nobody holds are kept for their prefixes. 0 shares nothing."""
-        self._most_retained = most_retained
-        self._free = list(reversed(range(num_blocks)))  # a stack, so an idle server touches few pages
-        self._holders = [0] * num_blocks
-        self._named: dict[bytes, int] = {}
-        self._names: defaultdict[int, list[bytes]] = defaultdict(list)
-        self.retained: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+    """Allocates blocks. A cached block whose ref count is 0 is evictable: it stays until room is needed."""
+
+    def __init__(self, num_blocks: int, max_evictable: int) -> None:
+        """Starts with every block free. A `max_evictable` of 0 turns prefix caching off."""
+        self._max_evictable = max_evictable
+        self._free_blocks = list(reversed(range(num_blocks)))  # a stack, so an idle server touches few pages
+        self._ref_count = [0] * num_blocks
+        self._block_of_hash: dict[bytes, int] = {}
+        # A block has a hash from when its prompt ended inside it, and another once it is full.
+        self._hashes_of_block: defaultdict[int, list[bytes]] = defaultdict(list)
+        self.evictable: OrderedDict[int, None] = OrderedDict()  # the least recently used first
         self.copies: list[tuple[int, int]] = []  # from, to: for the engine to make before the next step
 
     @property
     def num_free(self) -> int:
-        return len(self._free) + len(self.retained)
+        return len(self._free_blocks) + len(self.evictable)
 
-    def known(self, sequence: Sequence) -> int:
-        """How many of the sequence's first blocks are here."""
-        if self._most_retained and not sequence.block_names:
-            sequence.block_names = _names(sequence, sequence.num_reusable)
-        names = sequence.block_names
-        return next((i for i, name in enumerate(names) if name not in self._named), len(names))
+    def match_prefix(self, sequence: Sequence) -> int:
+        """Returns the number of cached blocks that match the sequence's prefix."""
+        if self._max_evictable and not sequence.block_hashes:
+            sequence.block_hashes = _hash_blocks(sequence, sequence.num_reusable)
+        hashes = sequence.block_hashes
+        return next((i for i, each in enumerate(hashes) if each not in self._block_of_hash), len(hashes))
 
     def allocate(self, sequence: Sequence) -> None:
-        """Gives it blocks for its whole answer, and skips the tokens that they already hold."""
-        found = [self._named[name] for name in sequence.block_names[: self.known(sequence)]]
-        sequence.num_computed = sequence.num_reused = min(len(found) * BLOCK_SIZE, sequence.num_reusable)
-        sequence.blocks = found[: sequence.num_computed // BLOCK_SIZE]
-        shared = len(sequence.blocks)
+        """Gives a sequence blocks for its whole answer, and counts its cached prefix as computed."""
+        num_matched = self.match_prefix(sequence)
+        cached = [self._block_of_hash[block_hash] for block_hash in sequence.block_hashes[:num_matched]]
+        sequence.num_computed = sequence.num_reused = min(num_matched * BLOCK_SIZE, sequence.num_reusable)
+        sequence.blocks = cached[: sequence.num_computed // BLOCK_SIZE]
+        num_shared = len(sequence.blocks)
         for block in sequence.blocks:
-            self.retained.pop(block, None)
-        sequence.blocks += [self._take() for _ in range(blocks_for(sequence.max_length) - shared)]
+            self.evictable.pop(block, None)
+        sequence.blocks += [self._take() for _ in range(blocks_for(sequence.max_length) - num_shared)]
         for block in sequence.blocks:
-            self._holders[block] += 1
-        self.copies += zip(found[shared:], sequence.blocks[shared:], strict=False)
+            self._ref_count[block] += 1
+        self.copies += zip(cached[num_shared:], sequence.blocks[num_shared:], strict=False)
 
-    def publish(self, sequence: Sequence) -> None:
-        """Offers the blocks of its prompt that have been computed."""
+    def cache_blocks(self, sequence: Sequence) -> None:
+        """Adds the computed blocks of a sequence's prompt to the prefix cache."""
         whole = sequence.num_computed >= sequence.num_reusable
-        self._name(sequence, sequence.block_names[: None if whole else sequence.num_computed // BLOCK_SIZE])
+        self._cache(sequence, sequence.block_hashes[: None if whole else sequence.num_computed // BLOCK_SIZE])
 
-    def release(self, sequence: Sequence) -> None:
-        if self._most_retained and sequence.max_tokens:  # a client may go on from the text that it was sent
-            self._name(sequence, _names(sequence, sequence.num_computed // BLOCK_SIZE * BLOCK_SIZE))
+    def free(self, sequence: Sequence) -> None:
+        """Takes back a finished sequence's blocks. Those that are cached and unshared become evictable."""
+        if self._max_evictable and sequence.max_tokens:  # a client may go on from the text that it was sent
+            self._cache(sequence, _hash_blocks(sequence, sequence.num_computed // BLOCK_SIZE * BLOCK_SIZE))
         for block in reversed(sequence.blocks):  # so that a prefix outlasts what follows it
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_count[block] -= 1
+            if self._ref_count[block]:
                 continue
-            if block in self._names:
-                self.retained[block] = None
+            if block in self._hashes_of_block:
+                self.evictable[block] = None
             else:
-                self._free.append(block)
+                self._free_blocks.append(block)
         sequence.blocks = []
-        while len(self.retained) > self._most_retained:
-            self._free.append(self._evict())
+        while len(self.evictable) > self._max_evictable:
+            self._free_blocks.append(self._evict())
 
-    def _name(self, sequence: Sequence, names: list[bytes]) -> None:
-        for name, block in zip(names, sequence.blocks, strict=False):
-            if name not in self._named:
-                self._named[name] = block
-                self._names[block].append(name)
+    def _cache(self, sequence: Sequence, hashes: list[bytes]) -> None:
+        for block_hash, block in zip(hashes, sequence.blocks, strict=False):
+            if block_hash not in self._block_of_hash:
+                self._block_of_hash[block_hash] = block
+                self._hashes_of_block[block].append(block_hash)
 
     def _take(self) -> int:
-        return self._free.pop() if self._free else self._evict()
+        return self._free_blocks.pop() if self._free_blocks else self._evict()
 
     def _evict(self) -> int:
-        block, _ = self.retained.popitem(last=False)
-        for name in self._names.pop(block):
-            del self._named[name]
+        block, _ = self.evictable.popitem(last=False)
+        for block_hash in self._hashes_of_block.pop(block):
+            del self._block_of_hash[block_hash]
         return block
 
 
-def _names(sequence: Sequence, count: int) -> list[bytes]:
-    """Of the blocks of its first `count` tokens."""
-    names, digest = [], hashlib.sha256(hashlib.sha256(sequence.owner.encode()).digest())
-    tokens = array("i", sequence.tokens[:count])
-    for start in range(0, count, BLOCK_SIZE):
+def _hash_blocks(sequence: Sequence, num_tokens: int) -> list[bytes]:
+    """Returns the hash of each block of a sequence's first tokens. The last block may be part full."""
+    hashes, digest = [], hashlib.sha256(hashlib.sha256(sequence.owner.encode()).digest())
+    tokens = array("i", sequence.tokens[:num_tokens])
+    for start in range(0, num_tokens, BLOCK_SIZE):
         digest.update(tokens[start : start + BLOCK_SIZE])
-        names.append(digest.digest())
-    return names
+        hashes.append(digest.digest())
+    return hashes

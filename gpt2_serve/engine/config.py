@@ -1,4 +1,4 @@
-"""The shape of a GPT-2, read from its config.json. Imports no torch, so a start can fail fast."""
+"""Reads the shape of a GPT-2 from its config.json. Imports no torch, so a start can fail fast."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path

@@ -12,18 +12,18 @@ from gpt2_serve.engine.batch import Batch, Ints, SamplingBatch, blocks_for
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.scheduler import Plan, Scheduler
-from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, wanted_of_prompts
+from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, prompt_rows_to_score
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-SHORT_STEP = 16  # tokens: no use interrupting
+SHORT_STEP = 16  # a step of up to this many tokens is not worth interrupting
 
 
 class _Interrupted(Exception):
-    pass
+    """A step was given up for more urgent work."""
 
 
 @dataclass
@@ -43,15 +43,18 @@ class Graphs(Protocol):
 
 
 class Engine:
-    """Not thread-safe: one thread adds sequences and steps. To cancel a sequence, set its `error`."""
+    """Runs sequences to their end, a step at a time.
+
+    It is not thread-safe: one thread adds sequences and steps. To cancel a sequence, set its `error`.
+    """
 
     def __init__(self, model: Model[Any, Any, Any], scheduler: Scheduler, vocab_size: int) -> None:
-        """Only ids below `vocab_size` are generated: a model's vocabulary may be padded."""
+        """Allocates the KV cache. Only ids below `vocab_size` are generated, since a model may be padded."""
         self.model = model
         self.kernels = model.kernels
         self.scheduler = scheduler
         self.vocab_size = vocab_size
-        self.block_bytes = len(model.blocks) * self.kernels.block_bytes(model.config)
+        self.block_bytes = len(model.layers) * self.kernels.block_bytes(model.config)
         self.counters = Counters()
         self.graphs: Graphs | None = None
         self.speculator: Speculator | None = None
@@ -79,7 +82,7 @@ class Engine:
         self.scheduler.add(sequences)
 
     def interrupt_for(self, priority: Priority) -> None:
-        """From any thread: a step of less urgent work alone is given up at its next layer."""
+        """Gives up, at its next layer, a step that holds only less urgent work. Any thread may call it."""
         self._arrived = min(self._arrived, priority)
 
     def forget_interruptions(self) -> None:
@@ -110,13 +113,15 @@ class Engine:
             raise RuntimeError(sequence.error)
         self.counters = Counters()
 
-    def rest(self) -> None:
-        """While idle, gives up the pages of host memory that hold no prefix. A GPU keeps its own."""
+    def release_memory(self) -> None:
+        """Frees the KV cache's pages that hold no cached prefix, if idle. A GPU keeps its memory."""
         if not self._closed and self.scheduler.idle and self.kernels.device == "cpu":
-            kept, earlier = list(self.scheduler.pool.retained), self.caches
+            kept, earlier = list(self.scheduler.pool.evictable), self.caches
             self._allocate_caches()
             for source, target in zip(earlier, self.caches, strict=True):
                 self.kernels.copy_blocks(source, kept, target, kept)
+
+    rest = release_memory
 
     def close(self) -> None:
         """Ends the kernels' threads, and frees the weights, the KV cache and the CUDA graphs.
@@ -152,12 +157,12 @@ class Engine:
 
     def _allocate_caches(self) -> None:
         self.caches = [
-            self.kernels.cache(self.model.config, self.scheduler.num_blocks) for _ in self.model.blocks
+            self.kernels.cache(self.model.config, self.scheduler.num_blocks) for _ in self.model.layers
         ]
         self._forward = self.kernels.replayed(partial(self.model.forward, caches=self.caches))
 
     def _run_isolating_failures(self, plan: Plan, interruptible: bool = False) -> None:
-        """A step that fails has advanced nothing, so its halves can be run again to find the bad row."""
+        """Runs a step. One that fails has advanced nothing, so it is bisected to find the bad sequence."""
         try:
             self._run(plan, interruptible)
             return
@@ -176,6 +181,7 @@ class Engine:
             self._run_isolating_failures(half)
 
     def _run(self, plan: Plan, interruptible: bool) -> None:
+        """Computes a planned step, samples for the sequences past their prefill, and records it."""
         batch = pack(plan)
         caught_up = [i for i, (s, count) in enumerate(plan) if s.num_computed + count == len(s.tokens)]
         picking = [i for i in caught_up if plan[i][0].max_tokens]
@@ -197,16 +203,16 @@ class Engine:
         only_decoding = len(rows) == len(batch.tokens)
         if only_decoding and self.graphs and (picked := self.graphs.run(batch, sampling)):
             return picked
-        wanted = wanted_of_prompts(plan, batch)
+        wanted = prompt_rows_to_score(plan, batch)
         outputs = np.array(sorted({*rows, *wanted.rows}), np.int32)
         step, priority = self.kernels.prepare(batch), plan[0][0].priority  # the plan's most urgent
-        gives_way = interruptible and priority is not Priority.LIVE and len(batch.tokens) > SHORT_STEP
+        may_interrupt = interruptible and priority is not Priority.LIVE and len(batch.tokens) > SHORT_STEP
         only = outputs if len(outputs) < len(batch.tokens) else None
-        if only is None and not gives_way:
+        if only is None and not may_interrupt:
             hidden = self._forward(step)
         else:
-            after_block = partial(self._give_way, priority) if gives_way else None
-            hidden = self.model.forward(step, self.caches, only, after_block)
+            after_layer = partial(self._raise_if_interrupted, priority) if may_interrupt else None
+            hidden = self.model.forward(step, self.caches, only, after_layer)
         if wanted.rows:
             self.scorer.score_prompts(wanted, hidden, outputs)
             hidden = self.kernels.take(hidden, np.searchsorted(outputs, rows).astype(np.int32))
@@ -217,6 +223,7 @@ class Engine:
         return self.kernels.sample(logits, sampling, self.vocab_size), logits
 
     def _record(self, plan: Plan, picks: dict[Sequence, list[int]]) -> None:
+        """Advances each sequence by its computed and its new tokens, and caches its prompt's blocks."""
         counters = self.counters
         for sequence, count in plan:
             tokens = picks.get(sequence, [])
@@ -227,7 +234,7 @@ class Engine:
             in_prompt = sequence.num_computed < sequence.num_reusable
             sequence.num_computed += count
             if in_prompt:
-                self.scheduler.pool.publish(sequence)
+                self.scheduler.pool.cache_blocks(sequence)
             for token in tokens:
                 _append(sequence, token)
             counters.tokens += count
@@ -235,32 +242,36 @@ class Engine:
         counters.steps += 1
         counters.most_rows = max(counters.most_rows, len(plan))
 
-    def _give_way(self, priority: Priority) -> None:
+    def _raise_if_interrupted(self, priority: Priority) -> None:
         self.kernels.finish()
         if self._arrived < priority:
             raise _Interrupted
 
 
 def pack(plan: Plan) -> Batch:
+    """Lays out a plan's tokens and drafts as the flat arrays that the kernels read."""
     tokens: list[int] = []
     positions: list[int] = []
     starts = [0]
     width = blocks_for(max(s.num_computed + count + len(s.draft) for s, count in plan))
     tables = np.zeros((len(plan), width), np.int32)
-    for row, (sequence, count) in enumerate(plan):
+    for i, (sequence, count) in enumerate(plan):
         first = sequence.num_computed
         tokens += sequence.tokens[first : first + count] + sequence.draft
         positions += range(first, first + count + len(sequence.draft))
         starts.append(len(tokens))
         blocks = sequence.blocks[:width]
-        tables[row, : len(blocks)] = blocks
+        tables[i, : len(blocks)] = blocks
     return Batch(
         np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), tables
     )
 
 
 def device_failed(error: Exception) -> bool:
-    """After a CUDA error every later call may fail, unless it was a lack of memory or a failed capture."""
+    """Returns whether an error leaves the GPU unusable.
+
+    Any CUDA error may, but for a lack of memory or a failed capture.
+    """
     signs = ("CUDA error", "[CUDA]", "CUBLAS_STATUS")  # from PyTorch, Triton and cuBLAS
     return any(sign in str(error) for sign in signs) and "captur" not in str(error)
 

@@ -17,7 +17,7 @@ from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
-from gpt2_serve.engine.speculation import MOST_ROWS, Speculator
+from gpt2_serve.engine.speculation import MAX_DRAFT_STEP_ROWS, Speculator
 from gpt2_serve.errors import StartupError
 from gpt2_serve.sampling_params import SamplingParams
 
@@ -40,7 +40,7 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int 
                 on_failure.callback(kernels.close)
                 engine = build_engine(Model(checkpoint, kernels), options, vocab_size)
             else:
-                from gpt2_serve.engine.gpu.load import load_gpu_engine
+                from gpt2_serve.engine.kernels.cuda.load import load_gpu_engine
 
                 engine = load_gpu_engine(checkpoint, device, options, vocab_size)
             on_failure.callback(engine.close)
@@ -82,8 +82,8 @@ def _may_have_gpu() -> bool:
 def _time_steps(engine: Engine) -> dict[int, float]:
     """Returns the seconds that a decoding step takes here, by its rows, for those that drafts may fill."""
     scheduler, context = engine.scheduler, engine.model.config.n_positions
-    most = max(min(MOST_ROWS, scheduler.max_rows, scheduler.max_step_tokens, context - 1), 1)
-    seconds = dict.fromkeys((min(rows, most) for rows in (1, 3, 6, 10, MOST_ROWS)), math.inf)
+    most = max(min(MAX_DRAFT_STEP_ROWS, scheduler.max_rows, scheduler.max_step_tokens, context - 1), 1)
+    seconds = dict.fromkeys((min(rows, most) for rows in (1, 3, 6, 10, MAX_DRAFT_STEP_ROWS)), math.inf)
     for rows in 3 * list(seconds):
         engine.add([sequence := Sequence([0], rows, SamplingParams(top_p=0.9), draft=[0] * (rows - 1))])
         start = time.perf_counter()
@@ -106,5 +106,5 @@ def _cpu_kernels(options: EngineOptions) -> Kernels[Any, Any, Any]:
         logger.warning("This processor lacks FMA or F16C, so the slower reference kernels are used")
     from gpt2_serve.engine.kernels.reference import ReferenceKernels
 
-    # PyTorch's float16 products are many times slower than float32 on most CPUs.
+    # PyTorch's float16 matmuls are many times slower than float32 on most CPUs.
     return ReferenceKernels("cpu", "float32", options.threads)

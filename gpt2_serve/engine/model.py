@@ -9,7 +9,9 @@ from gpt2_serve.engine.head import fold_head
 from gpt2_serve.engine.kernels.interface import Array, Cache, Kernels, Linear, Norm, Step
 
 
-class Block(Generic[Array, Step, Cache]):
+class Layer(Generic[Array, Step, Cache]):
+    """One transformer layer: attention and an MLP, each after a layer norm."""
+
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Array, Step, Cache], layer: int) -> None:
         config = checkpoint.config
         width, inner = config.n_embd, config.inner_dim
@@ -33,7 +35,7 @@ class Block(Generic[Array, Step, Cache]):
         self.mlp_out = linear("mlp.c_proj", inner, width)
 
     def __call__(self, x: Array, step: Step, cache: Cache, outputs: Ints | None = None) -> Array:
-        """With `outputs`, caches every row's keys and values, but finishes and returns only those rows."""
+        """Runs the layer. With `outputs`, it caches all keys and values, but finishes only those rows."""
         qkv = self.qkv(self.attention_norm(x))  # [T, 3D]
         mixed = self.attention(qkv, step, cache, outputs)  # [T, D]
         if outputs is not None:
@@ -58,12 +60,12 @@ class Model(Generic[Array, Step, Cache]):
         final_norm = checkpoint.tensor("ln_f.weight", width), checkpoint.tensor("ln_f.bias", width)
         self.head = kernels.head(fold_head(tokens, *final_norm), config.layer_norm_epsilon)
         del tokens  # before the layers are read, so that loading needs no more memory than serving
-        self.blocks = [Block(checkpoint, kernels, layer) for layer in range(config.n_layer)]
+        self.layers = [Layer(checkpoint, kernels, layer) for layer in range(config.n_layer)]
 
     def close(self) -> None:
         """Frees the weights, and the kernels' threads and memory. Only `config` and `kernels` remain."""
-        if self.blocks:
-            self.blocks = []
+        if self.layers:
+            self.layers = []
             del self.embed, self.head
             self.kernels.close()
 
@@ -72,19 +74,19 @@ class Model(Generic[Array, Step, Cache]):
         step: Step,
         caches: list[Cache],
         outputs: Ints | None = None,
-        after_block: Callable[[], None] | None = None,
+        after_layer: Callable[[], None] | None = None,
     ) -> Array:
         """Caches the keys and values of the step's tokens, and returns their hidden states [T, D].
 
         With `outputs`, it returns those rows alone, and the last layer skips the rest.
         """
         x = self.embed(step)
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x = block(x, step, cache, outputs if block is self.blocks[-1] else None)
-            if after_block:
-                after_block()
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, step, cache, outputs if layer is self.layers[-1] else None)
+            if after_layer:
+                after_layer()
         return x
 
     def logits(self, hidden: Array, rows: Ints) -> Array:
-        """[R, V] in float32, for the given rows alone: the head is a third of a token's cost."""
+        """Returns float32 logits [R, V] for the given rows alone: the head is a third of a token's cost."""
         return self.head(self.kernels.take(hidden, rows))

@@ -13,9 +13,9 @@ from gpt2_serve.engine.sequence import Sequence
 
 
 def all_logits(model: Model[Any, Any, Any], tokens: list[int], cuts: Iterable[int] = ()) -> Floats:
-    """[len(tokens), V]: the logits after each token. A new step starts at each of the `cuts`."""
+    """Returns the logits [len(tokens), V] after each token. A new step starts at each of the `cuts`."""
     kernels, num_blocks = model.kernels, blocks_for(len(tokens))
-    caches = [kernels.cache(model.config, num_blocks) for _ in model.blocks]
+    caches = [kernels.cache(model.config, num_blocks) for _ in model.layers]
     blocks = list(reversed(range(num_blocks)))
     parts = []
     for start, end in itertools.pairwise(sorted({0, *cuts, len(tokens)})):

@@ -15,20 +15,23 @@ from gpt2_serve.sampling_params import FILTERS
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """The noise behind one token: a multiple of 2**-24 in [0, 1), and a function of these three alone."""
+    """Returns one token's noise: a multiple of 2**-24 in [0, 1), and a function of these three alone."""
     digest = hashlib.blake2b(b"%d %d %d" % (seed, choice, position), digest_size=3).digest()
     return int.from_bytes(digest, "little") / (1 << 24)
 
 
-class _Edits:
-    """The logits of one sequence that differ from the model's. Each new token costs one update."""
+class _LogitsProcessor:
+    """Applies one sequence's logit bias, penalties and `min_tokens`, as sparse edits of its logits.
+
+    It keeps the edits from step to step, so each new token costs one update.
+    """
 
     def __init__(self, sequence: Sequence) -> None:
         self._bias = dict(sequence.sampling.logit_bias)
         self._prompt = set(sequence.tokens[: sequence.num_prompt])
         self._counts: Counter[int] = Counter()
         self._num_read = 0
-        self._rows: dict[int, int] = {}
+        self._index: dict[int, int] = {}  # of each edited token, in the two arrays
         size = sequence.max_length + len(self._bias) + len(sequence.stop_ids)
         self._tokens = np.empty(size, np.int32)
         self._values = np.empty((size, 3), np.float32)
@@ -49,11 +52,11 @@ class _Edits:
         self._counts.update(new)
         for token in (*new, *sequence.stop_ids):
             self._write(sequence, token)
-        return self._tokens[: len(self._rows)], self._values[: len(self._rows)]
+        return self._tokens[: len(self._index)], self._values[: len(self._index)]
 
-    def _fork(self) -> "_Edits":
+    def _fork(self) -> "_LogitsProcessor":
         fork = copy.copy(self)
-        fork._counts, fork._rows = self._counts.copy(), self._rows.copy()
+        fork._counts, fork._index = self._counts.copy(), self._index.copy()
         fork._tokens, fork._values = self._tokens.copy(), self._values.copy()
         return fork
 
@@ -64,27 +67,27 @@ class _Edits:
         penalty = sampling.presence_penalty + count * sampling.frequency_penalty if count else 0.0
         if token in sequence.stop_ids and self._num_read < sequence.min_tokens:
             penalty = math.inf
-        row = self._rows.setdefault(token, len(self._rows))
-        self._tokens[row] = token
-        self._values[row] = self._bias.get(token, 0.0), repetition, penalty
+        i = self._index.setdefault(token, len(self._index))
+        self._tokens[i] = token
+        self._values[i] = self._bias.get(token, 0.0), repetition, penalty
 
 
 class Sampler:
     def __init__(self) -> None:
-        self._edits: WeakKeyDictionary[Sequence, _Edits] = WeakKeyDictionary()
+        self._processors: WeakKeyDictionary[Sequence, _LogitsProcessor] = WeakKeyDictionary()
 
     def pack(self, sequences: list[Sequence]) -> SamplingBatch:
         """Gives each sequence a row for its next token, and one more for each token of its draft."""
         starts, tokens, values = [0], [np.empty(0, np.int32)], [np.empty((0, 3), np.float32)]
         for sequence in sequences:
-            if not _has_edits(sequence):
+            if not _needs_processor(sequence):
                 starts += starts[-1:] * (1 + len(sequence.draft))
                 continue
-            if sequence not in self._edits:
-                self._edits[sequence] = _Edits(sequence)
-            for edited, how in self._edits[sequence].current(sequence):
+            if sequence not in self._processors:
+                self._processors[sequence] = _LogitsProcessor(sequence)
+            for edited, edit_values in self._processors[sequence].current(sequence):
                 tokens.append(edited)
-                values.append(how)
+                values.append(edit_values)
                 starts.append(starts[-1] + len(edited))
         rows = [_columns(s, len(s.tokens) + i) for s in sequences for i in range(1 + len(s.draft))]
         params = np.array(rows, np.float32).reshape(len(rows), len(SAMPLING_COLUMNS))
@@ -104,7 +107,7 @@ def _columns(sequence: Sequence, position: int) -> list[float]:
     return [values[name] for name in SAMPLING_COLUMNS]
 
 
-def _has_edits(sequence: Sequence) -> bool:
+def _needs_processor(sequence: Sequence) -> bool:
     sampling = sequence.sampling
     return bool(
         sampling.logit_bias

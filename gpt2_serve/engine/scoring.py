@@ -7,7 +7,7 @@ import numpy as np
 from gpt2_serve.engine.batch import Batch, Ints
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.scheduler import Plan
-from gpt2_serve.engine.sequence import Score, Sequence
+from gpt2_serve.engine.sequence import Sequence, TokenLogprobs
 
 SCORE_SLICE = 96  # prompt rows whose logits exist at once: 19 MB, where a whole context's take 206 MB
 NOT_FINITE = "the model's logits are not finite; if its activations overflow float16, use precision float32"
@@ -15,16 +15,17 @@ NOT_FINITE = "the model's logits are not finite; if its activations overflow flo
 Targets = list[tuple[Sequence, int]]  # whose token each row of logits predicts, and at which position
 
 
-class Wanted(NamedTuple):
-    """Tokens to score, with the rows that predict them."""
+class ScoreRows(NamedTuple):
+    """The tokens to score in a step, with the rows that predict them."""
 
     rows: list[int]
     tokens: list[int]
     targets: Targets
 
 
-def wanted_of_prompts(plan: Plan, batch: Batch) -> Wanted:
-    wanted = Wanted([], [], [])
+def prompt_rows_to_score(plan: Plan, batch: Batch) -> ScoreRows:
+    """Finds the prompt tokens whose log-probabilities this step computes."""
+    wanted = ScoreRows([], [], [])
     for (sequence, count), start in zip(plan, batch.starts.tolist(), strict=False):
         if sequence.score_prompt and sequence.num_computed < sequence.num_prompt:
             # The row at position p predicts the token at p + 1.
@@ -45,7 +46,7 @@ class Scorer:
 
     def score_picked(self, sequences: list[Sequence], picks: list[list[int]], logits: Any) -> None:
         """Scores the tokens that each sequence is about to gain. `logits` has rows for the drafts too."""
-        wanted, row = Wanted([], [], []), 0
+        wanted, row = ScoreRows([], [], []), 0
         for sequence, tokens in zip(sequences, picks, strict=True):
             for i, token in enumerate(tokens if sequence.logprobs is not None else ()):
                 wanted.rows.append(row + i)
@@ -56,8 +57,8 @@ class Scorer:
             taken = self._model.kernels.take(logits, np.array(wanted.rows, np.int32))
             self._score(taken, np.array(wanted.tokens, np.int32), wanted.targets)
 
-    def score_prompts(self, wanted: Wanted, hidden: Any, outputs: Ints) -> None:
-        """`hidden` holds the rows `outputs` of the batch."""
+    def score_prompts(self, wanted: ScoreRows, hidden: Any, outputs: Ints) -> None:
+        """Scores prompt tokens, a slice at a time. `hidden` holds the rows `outputs` of the batch."""
         rows = np.searchsorted(outputs, wanted.rows).astype(np.int32)
         for start in range(0, len(rows), SCORE_SLICE):
             part = slice(start, start + SCORE_SLICE)
@@ -66,14 +67,16 @@ class Scorer:
 
     def _score(self, logits: Any, tokens: Ints, targets: Targets) -> None:
         kernels, width = self._model.kernels, self._model.config.vocab_size
-        most = min(max(sequence.logprobs or 0 for sequence, _ in targets), self._vocab_size)
-        chosen, top_ids, top = (part.tolist() for part in kernels.logprobs(logits, tokens, most, width))
+        num_top = min(max(sequence.logprobs or 0 for sequence, _ in targets), self._vocab_size)
+        chosen, top_ids, top = (part.tolist() for part in kernels.logprobs(logits, tokens, num_top, width))
         details: list[Any] = []
         if any(sequence.detailed for sequence, _ in targets):
             found = kernels.details(logits, tokens, self.word_starts, width)
             details = list(zip(*(part.tolist() for part in found), strict=True))
         for i, (sequence, position) in enumerate(targets):
-            rivals = tuple(zip(top_ids[i], top[i], strict=True))[: sequence.logprobs or 0]
-            sequence.scores[position] = Score(chosen[i], rivals, *(details[i] if sequence.detailed else ()))
+            top_logprobs = tuple(zip(top_ids[i], top[i], strict=True))[: sequence.logprobs or 0]
+            sequence.scores[position] = TokenLogprobs(
+                chosen[i], top_logprobs, *(details[i] if sequence.detailed else ())
+            )
         for i in np.flatnonzero(~np.isfinite(chosen)).tolist():
             targets[i][0].error = NOT_FINITE

@@ -1,4 +1,4 @@
-"""One row of work: a prompt, and the tokens generated after it."""
+"""Tracks one sequence: a prompt, the tokens generated after it, and its place in the KV cache."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -9,14 +9,16 @@ from gpt2_serve.sampling_params import SamplingParams
 
 
 class Priority(IntEnum):
-    """In falling order of urgency."""
+    """A request's scheduling priority, from the most urgent to the least."""
 
     LIVE = 0
     SCORING = 1
     QUEUED = 2
 
 
-class Score(NamedTuple):
+class TokenLogprobs(NamedTuple):
+    """One token's log-probability, and the top log-probabilities at its position."""
+
     logprob: float
     top: tuple[tuple[int, float], ...]  # (id, log-probability), most likely first
     rank: int = 0  # from here on, only for a `detailed` sequence
@@ -33,22 +35,22 @@ class Sequence:
     choice: int = 0
     stop_ids: frozenset[int] = frozenset()
     min_tokens: int = 0
-    logprobs: int | None = None  # None scores no token; k scores each, with k alternatives
+    logprobs: int | None = None  # None scores no token; k scores each, with k top log-probabilities
     score_prompt: bool = False
-    first_scored: int = 1  # position, of a scored prompt
+    first_scored: int = 1  # the position from which a prompt is scored
     following: list[int] = field(default_factory=list)  # at most one token after it: scored, and never read
     detailed: bool = False
     priority: Priority = Priority.LIVE
-    owner: str = ""  # it shares prefixes only with sequences of the same owner
+    owner: str = ""  # the tenant, which salts its block hashes: no prefix is shared between owners
 
     num_prompt: int = field(init=False)
     num_computed: int = 0  # tokens whose keys and values are in the cache
-    num_reused: int = 0  # of its prompt, that another sequence computed
-    blocks: list[int] = field(default_factory=list)
-    block_names: list[bytes] = field(default_factory=list)  # of its reusable tokens
+    num_reused: int = 0  # prompt tokens that came from the prefix cache
+    blocks: list[int] = field(default_factory=list)  # its block table
+    block_hashes: list[bytes] = field(default_factory=list)  # of its reusable tokens
     draft: list[int] = field(default_factory=list)  # guesses at its next tokens, for the coming step to check
     may_draft: bool = True
-    scores: dict[int, Score] = field(default_factory=dict)  # by the position of the token scored
+    scores: dict[int, TokenLogprobs] = field(default_factory=dict)  # by the position of the token scored
     finish_reason: FinishReason | None = None
     error: str | None = None
 
@@ -70,7 +72,7 @@ class Sequence:
 
     @property
     def num_reusable(self) -> int:
-        """The first tokens of its prompt, whose logits it does not need."""
+        """How many prompt tokens may come from the prefix cache: those whose logits it does not need."""
         return (min(self.first_scored, self.num_prompt) if self.score_prompt else self.num_prompt) - 1
 
     @property

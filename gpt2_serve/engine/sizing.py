@@ -1,4 +1,4 @@
-"""Sizes an engine's batch and key-value cache for its device."""
+"""Sizes an engine's batch and KV cache for its device."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ WORKING_BYTES = 1 << 30  # for activations, logits and graphs
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """The settings of the same names. None is "what suits the device"."""
+    """The engine's part of the settings, under the same names. None is "what suits the device"."""
 
     device: str = "auto"
     precision: str = "float16"
@@ -36,6 +36,7 @@ class EngineOptions:
 def build_engine(
     model: Model[Any, Any, Any], options: EngineOptions, vocab_size: int | None = None
 ) -> Engine:
+    """Gives a model a scheduler and a KV cache, within the options and the device's memory."""
     config, device = model.config, model.kernels.device
     default_rows, default_tokens = batch_limits(device, model.kernels.name)
     max_rows = options.max_running_rows or default_rows
@@ -62,7 +63,7 @@ def build_engine(
 
 
 def batch_limits(device: str, kernels: str) -> tuple[int, int]:
-    """Rows, and tokens a step. The tokens are about how long a prompt may hold up a stream."""
+    """Returns the default running sequences and token budget, which bounds a prefill's delay of streams."""
     if not device.startswith("cuda"):
         return 64, 256
     if kernels == "reference":  # its attention copies every row's keys, padded to the longest
@@ -73,7 +74,7 @@ def batch_limits(device: str, kernels: str) -> tuple[int, int]:
 
 
 def gpu_cache_bytes(device: str, share: float) -> int:
-    """What is left of a replica's share, with its weights loaded. Ray does not enforce shares."""
+    """Returns what is left of a replica's share, with its weights loaded. Ray does not enforce shares."""
     import torch
 
     free, total = torch.cuda.mem_get_info(device)

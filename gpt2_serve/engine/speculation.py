@@ -12,13 +12,13 @@ import numpy as np
 
 from gpt2_serve.engine.sequence import Sequence
 
-MOST_ROWS = 16  # in a step with drafts. Past this, a draft's row costs about what a sure one does
+MAX_DRAFT_STEP_ROWS = 16  # in a step with drafts. Past this, a draft's row costs about what a sure one does
 # How often the token after a match comes again, by the match's length, as GPT-2 continues WikiText.
 GREEDY_PRIOR = (0.3, 0.6, 0.8, 0.85, 0.85, 0.9, 0.9, 0.95)
 SAMPLED_PRIOR = (0.1, 0.3, 0.55, 0.6, 0.65, 0.65, 0.75, 0.85)
 LONGEST_MATCH = len(GREEDY_PRIOR)
 PRIOR_WEIGHT = 4  # guesses
-MEMORY = 0.9  # what a guess weighs against the next of its kind
+DECAY = 0.9  # what a guess weighs against the next of its kind
 ROW_MARGIN = 0.1  # tokens that a row must gain beyond its measured cost, which leaves out a long context
 
 
@@ -45,7 +45,7 @@ class _Lookup:
         new = tokens[len(self._text) :]
         for i, token in enumerate(new if self._match else ()):
             kind, right = min(self._match + i, LONGEST_MATCH) - 1, token == tokens[self._source + i]
-            self._weight[kind] = MEMORY * self._weight[kind] + 1
+            self._weight[kind] = DECAY * self._weight[kind] + 1
             self._chance[kind] += (right - self._chance[kind]) / self._weight[kind]
             if not right:
                 break
@@ -57,8 +57,10 @@ class _Lookup:
 
 
 class Speculator:
+    """Chooses the drafts of each decode step."""
+
     def __init__(self, step_seconds: dict[int, float]) -> None:
-        """Takes a decoding step's time for a few numbers of rows. It never drafts past the largest."""
+        """Takes a decode step's time for a few numbers of rows. It never drafts past the largest."""
         rows, seconds = zip(*sorted(step_seconds.items()), strict=True)
         self._seconds = np.interp(range(rows[-1] + 1), rows, np.maximum.accumulate(seconds)).tolist()
         self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()

@@ -1,4 +1,4 @@
-"""The bytes that each token stands for, and its name in log-probabilities."""
+"""Finds the bytes that each token stands for, and its name in log-probabilities."""
 
 import re
 
@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """GPT-2 spells printable Latin-1 bytes as themselves, and the rest as U+0100 onward."""
+    """Maps GPT-2's letters to bytes: printable Latin-1 is itself, and the rest are U+0100 onward."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
@@ -42,7 +42,7 @@ class TokenBytes:
         return piece.startswith(" " if self._is_plain(token, piece) else "Ġ")
 
     def name(self, token: int) -> str:
-        """The token's text. Part of a character is spelt `bytes:\\xf0\\x9f`, so that names stay distinct."""
+        """Returns a token's text. Part of a character is spelt `bytes:\\xf0\\x9f`, to keep names distinct."""
         data = self[token]
         try:
             return data.decode() or f"token_id:{token}"
@@ -60,7 +60,7 @@ class TokenBytes:
 
 
 def _bytes_within_text(tokenizer: Tokenizer, piece: str) -> bytes:
-    """For SentencePiece and WordPiece vocabularies, whose decoders treat a text's first piece apart."""
+    """Decodes a SentencePiece or WordPiece token after another: a text's first is treated apart."""
     if fallback := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", piece):
         return bytes.fromhex(fallback[1])
     text: str = tokenizer.decoder.decode(["a", piece])

@@ -20,7 +20,7 @@ from gpt2_serve.engine.batch import Batch
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels.cuda.cards import card_for
-from gpt2_serve.engine.model import Block
+from gpt2_serve.engine.model import Layer
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
 from tests.cuda.stand_ins import DryKernels
@@ -42,7 +42,7 @@ def launches(card):
     for width, heads in SHAPES.items():
         config = ModelConfig(n_embd=width, n_head=heads)
         zeros = Zeros(config)
-        vocab, block = config.vocab_size, Block(zeros, kernels, 0)
+        vocab, block = config.vocab_size, Layer(zeros, kernels, 0)
         embed = kernels.embedding(zeros.tensor("", 16, width), zeros.tensor("", 16, width))
         weight, bias, shift = (zeros.tensor("", *shape) for shape in ((vocab, width), (vocab,), (width,)))
         head = kernels.head(FoldedHead(weight.T, bias, shift), 1e-5)

@@ -7,8 +7,8 @@ import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from gpt2_serve.engine.gpu.graphs import CudaCapture
 from gpt2_serve.engine.kernels.cuda.cards import card_for
+from gpt2_serve.engine.kernels.cuda.graphs import CudaCapture
 from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
 from tests.cuda import DEVICE
 

@@ -17,7 +17,7 @@ KERNELS = {
     "embed",
     "layer_norm",
     "head_norm",
-    "product",
+    "matmul",
     "write_cache",
     "attend",
     "sample",
@@ -47,8 +47,8 @@ def test_each_fits_the_shared_memory_and_spills_nothing(compiled, arch):
 
 
 @pytest.mark.parametrize("arch", ["80", "89", "90"])
-def test_every_tile_of_a_product_sums_with_the_same_instruction(compiled, arch):
+def test_every_tile_of_a_matmul_sums_with_the_same_instruction(compiled, arch):
     used = {
-        tuple(found["instructions"]) for found in compiled[arch] if found["kernel"] in ("product", "attend")
+        tuple(found["instructions"]) for found in compiled[arch] if found["kernel"] in ("matmul", "attend")
     }
     assert used == {("mma.sync.aligned.m16n8k16",)}

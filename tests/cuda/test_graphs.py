@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpt2_serve.engine.batch import BLOCK_SIZE
-from gpt2_serve.engine.gpu.graphs import DecodeGraphs, buckets
 from gpt2_serve.engine.kernels.cuda.cards import card_for
+from gpt2_serve.engine.kernels.cuda.graphs import DecodeGraphs, buckets
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda.stand_ins import DryKernels, capture_here, kernels_here, record

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from gpt2_serve.engine import sizing
-from gpt2_serve.engine.gpu import load
-from gpt2_serve.engine.gpu.graphs import DecodeGraphs
+from gpt2_serve.engine.kernels.cuda import load
+from gpt2_serve.engine.kernels.cuda.graphs import DecodeGraphs
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError

@@ -5,6 +5,7 @@ import collections
 import pytest
 import torch
 
+from gpt2_serve.engine import load
 from gpt2_serve.engine.load import load_engine, pick_device
 from gpt2_serve.engine.scoring import SCORE_SLICE
 from gpt2_serve.engine.sequence import Sequence
@@ -137,10 +138,11 @@ def test_the_cache_budget_must_hold_one_context(oracle, kernels):
     ],
 )
 def test_a_gpu_is_taken_when_there_is_one(monkeypatch, name, gpus, expected):
+    monkeypatch.setattr(load, "_may_have_gpu", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     if expected:
-        assert str(pick_device(name)) == expected
+        assert pick_device(name) == expected
     else:
         with pytest.raises(StartupError, match=r"device is cuda, but PyTorch .* finds 0 CUDA devices"):
             pick_device(name)

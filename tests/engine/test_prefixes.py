@@ -25,7 +25,7 @@ def greedy(ids, new=2, **options):
 
 def test_a_later_prompt_skips_the_full_blocks_that_it_shares(engine, oracle):
     engine.run([greedy(TEXT[:60])])
-    engine.rest()
+    engine.release_memory()
     engine.run([later := greedy(TEXT[:40] + TEXT[70:])])
     assert (later.num_reused, engine.counters.tokens) == (32, 61 + 71 - 32)
     assert later.generated == oracle_greedy(oracle, TEXT[:40] + TEXT[70:], 2)

@@ -105,11 +105,11 @@ def test_a_generated_token_has_the_logits_that_it_would_have_in_a_prompt(precisi
     ),
     budget=st.integers(1, 200),
     blocks=st.integers(10, 40),
-    retained=st.integers(1, 40),
-    rests=st.booleans(),
+    evictable=st.integers(1, 40),
+    releases=st.booleans(),
     precision=st.sampled_from(["float16", "int8"]),
 )
-def test_a_reused_prefix_changes_no_bit(rows, budget, blocks, retained, rests, precision):
+def test_a_reused_prefix_changes_no_bit(rows, budget, blocks, evictable, releases, precision):
     model = model_of(0, precision)
     size = model.config.n_layer * model.kernels.block_bytes(model.config)
 
@@ -124,14 +124,16 @@ def test_a_reused_prefix_changes_no_bit(rows, budget, blocks, retained, rests, p
         for step in range(31):
             engine.add([s for s, (*_, arrival) in zip(sequences, rows, strict=True) if arrival == step])
             engine.step()
-            if rests:
-                engine.rest()
+            if releases:
+                engine.release_memory()
         engine.run([])
         assert engine.scheduler.num_free_blocks == engine.scheduler.num_blocks
-        assert len(engine.scheduler.pool.retained) <= retained
+        assert len(engine.scheduler.pool.evictable) <= evictable
         return [(sequence.error, sequence.tokens, sequence.scores) for sequence in sequences]
 
-    shared = results(max_step_tokens=budget, kv_cache_bytes=blocks * size, prefix_cache_bytes=retained * size)
+    shared = results(
+        max_step_tokens=budget, kv_cache_bytes=blocks * size, prefix_cache_bytes=evictable * size
+    )
     assert shared == results(prefix_cache_bytes=0)
 
 
@@ -213,7 +215,7 @@ def test_the_last_layer_finishes_only_the_rows_that_are_read(precision, outputs)
     kernels, plan = model.kernels, [(Sequence(random_ids(40), 0, blocks=[0, 1, 2]), 40)]
 
     def forward(outputs):
-        caches = [kernels.cache(model.config, 3) for _ in model.blocks]
+        caches = [kernels.cache(model.config, 3) for _ in model.layers]
         for keys, values in caches:
             keys.array[:] = values.array[:] = 0
         hidden = kernels.read(model.forward(kernels.prepare(pack(plan)), caches, outputs))
@@ -240,7 +242,7 @@ def test_a_step_that_is_given_up_for_a_live_request_changes_no_bit():
 
 
 def test_threads_that_lose_their_cores_mid_task_change_no_bit():
-    """Large enough, and with threads enough, that products are often overdue and computed twice."""
+    """Large enough, and with threads enough, that matmuls are often overdue and computed twice."""
     model = Model(checkpoint_of(tiny_model(n_embd=600, n_head=6, vocab_size=5000)), CpuKernels("float16"))
     rows = [(5, 140, 0, 0), (2, 100, 1, 7)]
     expected = run(model, rows)

@@ -110,13 +110,13 @@ def test_everything_finishes_within_the_limits_and_no_block_is_shared(requests, 
     assert scheduler.num_free_blocks == num_blocks
 
 
-def in_lane(priority, length, new):
+def with_priority(priority, length, new):
     return Sequence([0] * length, new, priority=priority)
 
 
 def test_a_text_being_scored_shares_each_step_with_streams_and_holds_up_no_newcomer():
     scheduler = Scheduler(1000, 1, 256)
-    scheduler.add([window := in_lane(Priority.SCORING, 1000, 1)])
+    scheduler.add([window := with_priority(Priority.SCORING, 1000, 1)])
     assert step(scheduler) == {window: 256}
     scheduler.add([stream := sequence(200, 9)])
     assert [step(scheduler) for _ in range(3)] == [{stream: count, window: 64} for count in (192, 8, 1)]
@@ -126,7 +126,7 @@ def test_a_flow_of_completions_does_not_starve_a_window_of_blocks():
     scheduler = Scheduler(10, 8, 800)
     scheduler.add([sequence(1, 5)])
     step(scheduler)
-    scheduler.add([window := in_lane(Priority.SCORING, 150, 1)])
+    scheduler.add([window := with_priority(Priority.SCORING, 150, 1)])
     for _ in range(6):
         scheduler.add([sequence(1, 5)])
         step(scheduler)
@@ -135,7 +135,7 @@ def test_a_flow_of_completions_does_not_starve_a_window_of_blocks():
 
 def test_queued_work_fills_an_idle_engine_and_yields_to_live_requests():
     scheduler = Scheduler(1000, 8, 256)
-    queued = [in_lane(Priority.QUEUED, 2, 99) for _ in range(20)]
+    queued = [with_priority(Priority.QUEUED, 2, 99) for _ in range(20)]
     for row in queued:
         scheduler.add([row])
     assert list(step(scheduler)) == queued[:8]
@@ -148,7 +148,7 @@ def test_queued_work_fills_an_idle_engine_and_yields_to_live_requests():
 def test_queued_work_leaves_half_the_blocks_free():
     scheduler = Scheduler(100, 64, 256)
     for _ in range(30):
-        scheduler.add([in_lane(Priority.QUEUED, 1, 159)])
+        scheduler.add([with_priority(Priority.QUEUED, 1, 159)])
     assert (len(step(scheduler)), scheduler.num_free_blocks) == (5, 50)
 
 
@@ -159,10 +159,10 @@ def test_queued_work_leaves_half_the_blocks_free():
     max_rows=st.integers(1, 6),
     budget=st.integers(2, 300),
 )
-def test_every_lane_finishes_and_returns_its_blocks(requests, max_rows, budget):
+def test_every_priority_finishes_and_returns_its_blocks(requests, max_rows, budget):
     scheduler, rows = Scheduler(9, max_rows, budget), []
     for priority, count, length, new in requests:
-        rows += (added := [in_lane(priority, length, new) for _ in range(count)])
+        rows += (added := [with_priority(priority, length, new) for _ in range(count)])
         scheduler.add(added)
         assert sum(step(scheduler).values()) <= budget
     while not all(row.done for row in rows):

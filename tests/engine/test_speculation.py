@@ -1,7 +1,7 @@
 """When drafts are made, and what they cost. That they change no bit is in test_same_bits.py."""
 
+import numpy as np
 import pytest
-import torch
 
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.load import load_engine
@@ -83,7 +83,7 @@ def test_a_rejected_token_that_overflows_fails_nothing(oracle):
     kernels, expected = CpuKernels("float16"), oracle_greedy(oracle, [1, 2], 9)
     embedding = kernels.embedding
     kernels.embedding = lambda tokens, positions: embedding(
-        tokens.index_fill(0, torch.tensor([13]), torch.inf), positions
+        np.where(np.arange(len(tokens))[:, None] == 13, np.inf, tokens), positions
     )
     engine, sequence = engine_of(oracle, kernels), Sequence([1, 2], 9, GREEDY)
     engine.add([sequence])

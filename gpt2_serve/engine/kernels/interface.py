@@ -1,8 +1,8 @@
-"""What the model asks of a set of kernels.
+"""Defines what the model asks of a set of kernels.
 
 Each layer is built once from float32 weights, which the kernels copy and store in their own way. A set of
 kernels has three types of its own, which the model only passes along: its arrays, its form of a step's batch,
-and one layer's key-value cache. Arrays may be wider than the model's sizes, with padding at the end.
+and one layer's KV cache. Arrays may be wider than the model's sizes, with padding at the end.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ Norm = Callable[[Array], Array]
 
 class Linear(Protocol[Array]):
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
-        """activation(x @ weight + bias) + residual"""
+        """Returns activation(x @ weight + bias) + residual."""
 
 
 class Attention(Protocol[Array, StepIn, CacheIn]):
@@ -45,45 +45,46 @@ class Kernels(Protocol[Array, Step, Cache]):
     batch_invariant: bool  # whether a row's results have the same bits in every batch
 
     def embedding(self, tokens: Floats, positions: Floats) -> Callable[[Step], Array]:
-        """From the tables [V, D] and [P, D]."""
+        """Builds the embedding layer from the tables [V, D] and [P, D]."""
 
     def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Norm[Array]: ...
 
     def linear(self, weight: Floats, bias: Floats, activation: str) -> Linear[Array]:
-        """From a weight [inputs, outputs]."""
+        """Builds a linear layer from a weight [inputs, outputs]."""
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Array, Step, Cache]: ...
 
     def head(self, head: FoldedHead, epsilon: float) -> Callable[[Array], Array]:
-        """The layer takes hidden states [R, D] before the last norm, and gives float32 logits [R, V]."""
+        """Builds the layer from hidden states [R, D], before the last norm, to float32 logits [R, V]."""
 
     def block_bytes(self, config: ModelConfig) -> int:
-        """The size of one block of one layer's cache."""
+        """Returns the size of one block of one layer's cache."""
 
     def cache(self, config: ModelConfig, num_blocks: int) -> Cache: ...
 
-    def copy_blocks(self, source: Cache, blocks: list[int], target: Cache, places: list[int]) -> None:
-        """Reads all the blocks before it writes any."""
+    def copy_blocks(self, source: Cache, blocks: list[int], target: Cache, targets: list[int]) -> None:
+        """Copies blocks within a cache or between two. It reads them all before it writes any."""
 
     def prepare(self, batch: Batch) -> Step:
         """Does once what every layer needs of a batch."""
 
     def replayed(self, forward: Callable[[Step], Array]) -> Callable[[Step], Array]:
-        """`forward`, or a function that repeats its kernels without running its Python."""
+        """Returns `forward`, or a function that repeats its kernels without running its Python."""
 
-    def take(self, x: Array, rows: Ints) -> Array: ...
+    def take(self, x: Array, rows: Ints) -> Array:
+        """Gathers rows."""
 
     def sample(self, logits: Array, rows: SamplingBatch, vocab_size: int) -> Ints:
         """Picks an id below `vocab_size` for each row, or -1 if its logits are not finite. Keeps `logits`."""
 
     def logprobs(self, logits: Array, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
-        """The log-softmax of each row at its token, and at its most likely ones."""
+        """Returns each row's log-probability of its token, and its top log-probabilities."""
 
     def details(self, logits: Array, tokens: Ints, marks: Floats, vocab_size: int) -> Details:
-        """`marks` [V] is 1 for the tokens whose probability is summed, and 0 for the rest."""
+        """Returns each row's rank and entropy, and the log-probability of the tokens whose mark is 1."""
 
     def read(self, x: Array) -> Floats:
-        """A copy on the host, for tests and benchmarks."""
+        """Returns a copy on the host, for tests and benchmarks."""
 
     def finish(self) -> None:
         """Ends a step: layers may only have queued their work, and nothing need have asked for a result."""

@@ -1,6 +1,6 @@
 """The kernels in plain PyTorch: the standard that the others are checked against, and a GPU path.
 
-Products and attention run in the chosen precision. The residual stream, the norms and the head stay in
+Matmuls and attention run in the chosen precision. The residual stream, the norms and the head stay in
 float32. PyTorch picks its algorithms by shape, so a row's last bits can depend on its batch.
 """
 
@@ -61,7 +61,7 @@ class TorchStep:
     tokens: Tensor
     positions: Tensor
     slots: Tensor
-    groups: list[_Group]  # decoding rows, and prompt rows
+    groups: list[_Group]  # decode rows, and prefill rows
 
 
 class ReferenceKernels:
@@ -124,8 +124,8 @@ class ReferenceKernels:
         shape = (num_blocks * BLOCK_SIZE, 2, config.n_head, config.head_dim)
         return torch.empty(shape, dtype=self._dtype, device=self.device)
 
-    def copy_blocks(self, source: Tensor, blocks: list[int], target: Tensor, places: list[int]) -> None:
-        target.unflatten(0, (-1, BLOCK_SIZE))[places] = source.unflatten(0, (-1, BLOCK_SIZE))[blocks]
+    def copy_blocks(self, source: Tensor, blocks: list[int], target: Tensor, targets: list[int]) -> None:
+        target.unflatten(0, (-1, BLOCK_SIZE))[targets] = source.unflatten(0, (-1, BLOCK_SIZE))[blocks]
 
     def prepare(self, batch: Batch) -> TorchStep:
         tiles = batch.tiles(QUERY_TILE)
@@ -154,7 +154,7 @@ class ReferenceKernels:
         return x.cpu().numpy()
 
     def finish(self) -> None:
-        """PyTorch has launched everything already."""
+        """Does nothing: PyTorch has launched everything already."""
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -177,14 +177,14 @@ class ReferenceKernels:
         return torch.from_numpy(weight).to(self.device, dtype, copy=True)
 
     def _group(self, batch: Batch, tiles: Ints) -> _Group:
-        owners, first, count = tiles.T[:, :, None]  # each [N, 1]
+        sequences, first, count = tiles.T[:, :, None]  # each [N, 1]
         offsets = np.arange(count.max())
         query_rows = first + np.minimum(offsets, count - 1)
         positions = batch.positions[query_rows]
         # Padding repeats the tile's own last key. Any other slot might hold a NaN, which no mask hides.
         every = np.arange(positions.max() + 1)
         read = np.minimum(every, positions[:, -1:])
-        key_slots = batch.block_tables[owners, read // BLOCK_SIZE] * BLOCK_SIZE + read % BLOCK_SIZE
+        key_slots = batch.block_tables[sequences, read // BLOCK_SIZE] * BLOCK_SIZE + read % BLOCK_SIZE
         mask = self._put(every) <= self._put(positions)[:, None, :, None]
         real = np.flatnonzero(offsets < count)
         return _Group(

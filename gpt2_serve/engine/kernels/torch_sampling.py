@@ -55,8 +55,8 @@ def details(logits: Tensor, tokens: Ints, marks: Floats) -> Details:
 
 def _edited(logits: Tensor, rows: SamplingBatch) -> Tensor:
     if len(rows.edit_tokens):
-        owners = np.repeat(np.arange(len(logits)), np.diff(rows.edit_starts))
-        where = tuple(torch.from_numpy(np.stack([owners, rows.edit_tokens])).to(logits.device))
+        edited_rows = np.repeat(np.arange(len(logits)), np.diff(rows.edit_starts))
+        where = tuple(torch.from_numpy(np.stack([edited_rows, rows.edit_tokens])).to(logits.device))
         bias, repetition, penalty = torch.from_numpy(rows.edit_values).to(logits.device).T
         values = logits[where] + bias
         logits[where] = torch.where(values < 0, values * repetition, values / repetition) - penalty

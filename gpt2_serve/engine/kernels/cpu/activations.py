@@ -17,7 +17,7 @@ _GELU_SCALE = -2 * math.sqrt(2 / math.pi)
 
 @compiled
 def activate(values: Any, count: int, kind: int) -> None:
-    """In place. `kind` is an index into ACTIVATIONS."""
+    """Applies an activation in place. `kind` is an index into ACTIVATIONS."""
     if kind == GELU_NEW:  # GPT-2's own: x / 2 * (1 + tanh(u)), which is x * sigmoid(2u)
         for i in range(0, count, LANES):
             x = load(values, i)

@@ -1,4 +1,4 @@
-"""Arrays as the kernels need them: aligned, and with rows padded to whole panels."""
+"""Makes arrays as the kernels need them: aligned, and with rows padded to whole panels."""
 
 import math
 
@@ -16,13 +16,13 @@ def padded_width(width: int) -> int:
 
 
 def aligned(*shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
-    """Uninitialized, and starting on a cache line: a vector that straddles two is loaded twice."""
+    """Returns an uninitialized array on a cache line: a vector that straddles two is loaded twice."""
     memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % CACHE_LINE)
 
 
 def padded(array: np.ndarray) -> np.ndarray:
-    """A copy, with zeros after each row."""
+    """Returns a copy, with zeros after each row."""
     width = array.shape[-1]
     result = aligned(*array.shape[:-1], padded_width(width), dtype=array.dtype)
     result[..., :width] = array

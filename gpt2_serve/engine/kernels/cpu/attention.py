@@ -1,4 +1,4 @@
-"""Causal attention over the block cache. Prompts and new tokens take one path, a tile of rows at a time.
+"""Causal attention over the paged KV cache. Prefill and decode take one path, a tile of rows at a time.
 
 A block holds LANES positions of each head. Keys are stored [blocks, heads, d, LANES], and values
 [blocks, heads, LANES, d padded], which makes each block the weights of a small matmul. Blocks are read in
@@ -29,7 +29,7 @@ def scores_span(context: int) -> int:
 
 
 def scratch_width(span: int, d_padded: int) -> int:
-    """What one task needs: zeros, sums, and a tile's scores and mixed values."""
+    """Returns the floats that one task needs: zeros, sums, and a tile's scores and mixed values."""
     return PANEL + LANES + MAX_ROWS * (span + d_padded)
 
 

@@ -1,6 +1,6 @@
-"""Queues operations, as a GPU's stream does, and lends them memory.
+"""A command buffer: it queues operations, as a GPU's stream does, and lends them memory.
 
-Between two products Python would run with cold caches while the other threads stood idle, which costs a
+Between two matmuls Python would run with cold caches while the other threads stood idle, which costs a
 sixth of a step at batch 1. So layers only describe their work, and it all runs when a result is needed.
 """
 
@@ -87,7 +87,7 @@ class CommandBuffer:
         return Pinned(copy).address
 
     def hold(self, array: np.ndarray) -> int:
-        """The address of an array that operations read or write, which stays alive until they have run."""
+        """Returns the address of an array that operations use, and keeps it alive until they have run."""
         if array.dtype not in (np.int32, np.float32):
             raise TypeError(f"the kernels take int32 and float32 arrays, not {array.dtype}")
         pinned = Pinned(array)
@@ -95,13 +95,14 @@ class CommandBuffer:
         return pinned.address
 
     def add(self, kind: int, tasks: int, *arguments: int) -> None:
+        """Queues one operation, which the threads share as `tasks` tasks."""
         if tasks:
             share = -(-tasks // (self.pool.threads * LINE)) * LINE
             self._words.extend((kind, tasks, share, len(arguments), *arguments))
             self._counters += LINE + self.pool.threads * share
 
     def recording(self) -> Recording:
-        """What is queued, for `restore` to queue again."""
+        """Returns what is queued, for `restore` to queue again."""
         return self._words.tobytes(), self._counters
 
     def restore(self, recording: Recording) -> None:

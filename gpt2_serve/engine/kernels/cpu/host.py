@@ -1,4 +1,4 @@
-"""What this processor offers, and how the kernels are compiled and cached for it."""
+"""Finds what this processor offers, and compiles and caches the kernels for it."""
 
 import contextlib
 import hashlib
@@ -53,7 +53,7 @@ class _QuickCache(caching.FunctionCache):  # type: ignore[misc]
 
 
 def entry_point(function: Callable[..., Any]) -> Any:
-    """For a function that Python calls. It is compiled on first use, and kept on disk."""
+    """Compiles a function that Python calls, on first use, and keeps the result on disk."""
     dispatcher = numba.njit(function, nogil=True, error_model="numpy")
     previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
@@ -65,5 +65,5 @@ def entry_point(function: Callable[..., Any]) -> Any:
 
 
 def compiled(function: Callable[..., Any]) -> Any:
-    """For functions that only compiled code calls."""
+    """Compiles a function that only other compiled code calls."""
     return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)

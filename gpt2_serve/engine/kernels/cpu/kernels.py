@@ -28,14 +28,15 @@ KeysAndValues = tuple[Pinned, Pinned]
 
 CpuStep = int  # its number of rows. The rest of it is in an array at a fixed address.
 
-MOST_REPLAYED_ROWS = 32  # past this, Python is under a fiftieth of a step
+MAX_REPLAYED_ROWS = 32  # past this, Python is under a fiftieth of a step
 TASKS_PER_THREAD = 4  # at least, in attention, so that the threads end together
 
 
 class CpuKernels:
-    """The precision is that of the stored matrices. Arithmetic is in float32, but for `int8`'s matmuls.
+    """Runs the model on Numba kernels and a thread pool.
 
-    Beside narrow matrices, keys and values are stored in float16: reading them is most of attention.
+    The precision is that of the stored matrices. Arithmetic is in float32, but for `int8`'s matmuls. Unless
+    the precision is `float32`, the KV cache is in float16: reading it is most of attention.
     """
 
     name = "numba"
@@ -129,17 +130,17 @@ class CpuKernels:
         return sum(part.array.nbytes for part in self.cache(config, 1))
 
     def cache(self, config: ModelConfig, num_blocks: int) -> KeysAndValues:
-        """The operating system gives it memory only as blocks come into use."""
+        """Allocates one layer's KV cache. The system gives it memory only as blocks come into use."""
         heads, d = config.n_head, config.head_dim
         dtype = np.float32 if self.precision == "float32" else np.float16
         keys = aligned(num_blocks, heads, d, BLOCK_SIZE, dtype=dtype)
         return Pinned(keys), Pinned(aligned(num_blocks, heads, BLOCK_SIZE, padded_width(d), dtype=dtype))
 
     def copy_blocks(
-        self, source: KeysAndValues, blocks: list[int], target: KeysAndValues, places: list[int]
+        self, source: KeysAndValues, blocks: list[int], target: KeysAndValues, targets: list[int]
     ) -> None:
         for old, new in zip(source, target, strict=True):
-            new.array[places] = old.array[blocks]
+            new.array[targets] = old.array[blocks]
 
     def prepare(self, batch: Batch) -> CpuStep:
         self.commands.clear()  # of whatever a step that failed had queued
@@ -150,7 +151,10 @@ class CpuKernels:
         return len(batch.tokens)
 
     def replayed(self, forward: Callable[[CpuStep], Buffer]) -> Callable[[CpuStep], Buffer]:
-        """A forward pass starts a step, so no other buffer is in use that a recording might overwrite."""
+        """Records the command buffer of each small batch size, and replays it, as a CUDA graph would.
+
+        A forward pass starts a step, so no other buffer is in use that a recording might overwrite.
+        """
         recordings: dict[int, tuple[Recording, Buffer]] = {}
 
         def replay(rows: CpuStep) -> Buffer:
@@ -159,7 +163,7 @@ class CpuKernels:
                 self.commands.restore(recording)
                 return hidden
             hidden = forward(rows)
-            if rows <= MOST_REPLAYED_ROWS:
+            if rows <= MAX_REPLAYED_ROWS:
                 recordings[rows] = self.commands.recording(), hidden
             return hidden
 

@@ -49,7 +49,7 @@ def pack_floats(weight: np.ndarray, panels: np.ndarray) -> None:
 def _pack_floats(
     weight: int, depth: int, width: int, row_step: int, column_step: int, panels: int, itemsize: int
 ) -> None:
-    """Goes through the weights in squares, which suits rows and columns alike."""
+    """Packs the weights a square at a time, which suits row-major and column-major sources alike."""
     for first in range(0, depth, PANEL):
         for column in range(0, width, PANEL):
             count = min(PANEL, width - column)

@@ -33,7 +33,7 @@ longs = _pointer_to(types.int64)
 
 @intrinsic
 def at(_: Any, source: Any, offset: Any) -> Any:
-    """A pointer `offset` elements past another, or into a contiguous array, which it does not keep alive."""
+    """Points `offset` elements past a pointer, or into a contiguous array, which it does not keep alive."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         is_array = isinstance(source, types.Array)
@@ -45,7 +45,7 @@ def at(_: Any, source: Any, offset: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def unpack(_: Any, pointer: Any, count: Any) -> Any:
-    """The first `count` values, as a tuple."""
+    """Loads the first `count` values, as a tuple."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         items = [
@@ -59,7 +59,7 @@ def unpack(_: Any, pointer: Any, count: Any) -> Any:
 def _on_stack(dtype: Any) -> Any:
     @intrinsic(prefer_literal=True)
     def allocate(_: Any, count: Any) -> Any:
-        """Room for `count` values until the caller returns. Tasks use no heap, so none can fail."""
+        """Reserves `count` values until the caller returns. Tasks use no heap, so none can fail."""
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             slot = cgutils.alloca_once(builder, context.get_value_type(dtype), size=count.literal_value)
@@ -94,7 +94,7 @@ def prefetch(_: Any, pointer: Any, count: Any) -> Any:
 
 @intrinsic
 def atomic_increment(_: Any, pointer: Any) -> Any:
-    """Whoever reads the new value sees all that this thread wrote before."""
+    """Adds one to a counter. Whoever reads the new value sees all that this thread wrote before."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.atomic_rmw("add", values[0], ir.IntType(32)(1), "acq_rel")

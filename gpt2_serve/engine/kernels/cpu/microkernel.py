@@ -54,7 +54,10 @@ class Weights:
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        """Strides are in bytes. The memory at `ahead` is prefetched, `ahead_stride` further at each step."""
+        """The names of the tile function's parameters.
+
+        Strides are in bytes. The memory at `ahead` is prefetched, `ahead_stride` further at each step.
+        """
         shared = "rows", "depth", "x", "x_stride", "start", "start_stride", "out", "out_stride"
         if self.packed:
             return *shared, "w", "ahead", "ahead_stride", "scales"
@@ -63,7 +66,7 @@ class Weights:
 
 
 def registers_per_row(target: Target, rows: int) -> int:
-    """The widest pass that fits: its sums, one row of weights, one input and one product."""
+    """Returns the widest pass that fits: its sums, one row of weights, one input and one product."""
     return next(n for n in (8, 4, 2) if n * target.lanes <= PANEL and (rows + 1) * n + 2 <= target.registers)
 
 
@@ -156,7 +159,7 @@ class _Pass(ABC):
                 builder.store(self.pinned(self.multiply_add(x, weights[c], builder.load(slot))), slot)
 
     def emit_prefetches(self, step: Any) -> None:
-        """A prefetch cannot fault, so it may point past an array."""
+        """Prefetches the weights of a later step. A prefetch cannot fault, so it may point past an array."""
         given, size, bypass = self.given, self.weights.itemsize, self.target.non_temporal
         short = {"none": False, "one float row": self.rows == 1 and size > 1, "all": self.rows <= 3}[bypass]
         strips = [column // LANES for column in self.columns if column % LANES == 0]
@@ -202,6 +205,8 @@ class _Pass(ABC):
 
 
 class _FloatPass(_Pass):
+    """Multiplies float32 inputs by float32 or float16 weights."""
+
     run, element = RUN, FLOAT
 
     def emit_run(self, first: Any, end: Any) -> None:
@@ -228,7 +233,9 @@ class _FloatPass(_Pass):
 
 
 class _IntegerPass(_Pass):
-    """Arm's sdot multiplies only bytes. With it a run goes over its weights twice: with the inputs' high
+    """Multiplies 16-bit inputs by int8 weights.
+
+    Arm's sdot multiplies only bytes. With it a run goes over its weights twice: with the inputs' high
     bytes, and then with their low ones.
     """
 
@@ -268,7 +275,7 @@ class _IntegerPass(_Pass):
 
 @contextmanager
 def _loop(builder: Any, first: Any, end: Any, step: int = 1) -> Iterator[Any]:
-    """A loop that runs at least once, and that LLVM does not unroll."""
+    """Emits a loop that runs at least once, and that LLVM does not unroll."""
     before, body = builder.block, builder.append_basic_block("loop")
     builder.branch(body)
     builder.position_at_end(body)

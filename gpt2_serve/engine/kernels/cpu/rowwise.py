@@ -48,7 +48,7 @@ def layer_norm(arguments: Any, row: int) -> None:
 
 @compiled
 def add_shift(arguments: Any, row: int) -> None:
-    """logits += normal @ shift"""
+    """Adds the folded head's shift to one row: logits += normal @ shift."""
     normal, stride, shift, logits, logits_stride = unpack(arguments, 5)
     values, result = at(floats(normal), row * stride), at(floats(logits), row * logits_stride)
     sums = splat(0.0)

@@ -70,6 +70,7 @@ def sample(arguments: Any, r: int) -> None:
 
 @compiled
 def logprobs(arguments: Any, r: int) -> None:
+    """Fills row r of a Logprobs."""
     logits, stride, vocab_size, scratch, tokens, num_top, chosen, top_ids, top = unpack(arguments, 9)
     row, count = at(floats(scratch), r * stride), round_up(vocab_size)
     finite = _copy_row(at(floats(logits), r * stride), vocab_size, row)
@@ -83,6 +84,7 @@ def logprobs(arguments: Any, r: int) -> None:
 
 @compiled
 def details(arguments: Any, r: int) -> None:
+    """Fills row r of a Details."""
     logits, stride, vocab_size, scratch, tokens, marks, rank, entropy, marked = unpack(arguments, 9)
     row, count = at(floats(scratch), r * stride), round_up(vocab_size)
     _copy_row(at(floats(logits), r * stride), vocab_size, row)
@@ -102,7 +104,7 @@ def details(arguments: Any, r: int) -> None:
 
 @compiled
 def _copy_row(source: Any, vocab_size: int, row: Any) -> bool:
-    """Pads the copy with -inf. Returns whether the rest of it is finite."""
+    """Copies a row of logits, and pads it with -inf. Returns whether the logits are finite."""
     sums = splat(0.0)
     for i in range(0, vocab_size, LANES):
         sums = sums + where_below(lane_numbers(), vocab_size - i, load(source, i), 0.0)
@@ -171,7 +173,7 @@ def _sum(weights: Any, count: int) -> float:
 
 @compiled
 def _token_at(weights: Any, count: int, point: float) -> int:
-    """The first token whose cumulative weight passes `point`. Rounding never picks one with no weight."""
+    """Returns the first token whose cumulative weight passes `point`, and never one with no weight."""
     below = 0.0
     for i in range(0, count, LANES):
         part = total(load(weights, i))
@@ -197,16 +199,16 @@ def _log_sum_exp(values: Any, count: int) -> float:
 
 
 @compiled
-def _most_likely(row: Any, count: int, log_sum: float, places: int, ids: Any, top: Any) -> None:
-    """An insertion sort into the few places there are. Among equals the lower id comes first."""
-    for i in range(places):
+def _most_likely(row: Any, count: int, log_sum: float, num_top: int, ids: Any, top: Any) -> None:
+    """Finds the top log-probabilities by insertion sort. Among equals the lower id comes first."""
+    for i in range(num_top):
         ids[i], top[i] = 0, -np.inf
     for token in range(count):
-        if row[token] > top[places - 1]:
-            i = places - 1
+        if row[token] > top[num_top - 1]:
+            i = num_top - 1
             while i and row[token] > top[i - 1]:
                 ids[i], top[i] = ids[i - 1], top[i - 1]
                 i -= 1
             ids[i], top[i] = token, row[token]
-    for i in range(places):
+    for i in range(num_top):
         top[i] = top[i] - log_sum

@@ -1,4 +1,4 @@
-"""Runs a list of operations on a team of threads, in one call and with no Python between them.
+"""Runs a command buffer on a work-stealing thread pool, in one call and with no Python between them.
 
 An operation is cut into tasks that write different outputs. Each thread takes its own share, then whatever
 others have not begun, and moves on when all are done. Ray's processes take a core from a thread many times
@@ -11,8 +11,8 @@ Why that is safe, on Arm's weaker memory model too:
   reads that count with acquire order before it starts the next operation.
 - A late thread may read inputs that a later operation is overwriting. It writes only to its stack, and then
   loses the compare-and-swap that would let it publish its result.
-- Counters are new for each run, and a late thread keeps the program's memory alive. So no buffer or weight
-  may be freed until `close` has joined the threads.
+- Counters are new for each run, and a late thread keeps the command buffer's memory alive. So no buffer or
+  weight may be freed until `close` has joined the threads.
 """
 
 import contextlib
@@ -79,24 +79,36 @@ def _do(kind: int, arguments: Any, task: int, state: Any) -> bool:
 
 
 @entry_point
-def _work(program: Any, counters: Any, thread: int, threads: int) -> None:
-    """Runs one thread's part of a program.
+def _work(commands: Any, counters: Any, thread: int, threads: int) -> None:
+    """Runs one thread's part of a command buffer.
 
-    The first cache line of `counters` counts the tasks that were begun twice. Then each operation has a line
-    for its number of tasks done, and whole lines for the states of the tasks in each thread's share.
+    `commands` holds one operation after another, each a HEADER and then its arguments, and ends with one
+    that has no tasks. `counters` starts at zero, and is laid out so that threads seldom share a cache line:
+
+        one line            how many tasks were begun twice
+        for each operation:
+            one line        `done`: how many of its tasks are finished
+            for each thread, `share` counters: the state of each of its tasks, FREE, CLAIMED or FINISHED
+
+    For each operation, a thread:
+
+    1. claims FREE tasks by compare-and-swap and runs them: its own share first, then the others' shares;
+    2. in a matmul, spins while `done` rises. If it stops for longer than a task takes, some thread has lost
+       its core, so this one also runs every task that is still CLAIMED. The first to finish each one wins;
+    3. waits until `done` reaches the number of tasks: spinning at first, and then sleeping.
     """
-    operation, done = at(program, 0), at(counters, LINE)
+    operation, done = at(commands, 0), at(counters, LINE)
     while operation[1]:
         kind, tasks, share, length = unpack(operation, HEADER)
         arguments, began, own = at(operation, HEADER), monotonic_ns(), 0
         wanted = FREE  # and on a second round, the tasks that are overdue
         while True:
-            for turn in range(threads):
-                owner = (thread + turn) % threads
+            for offset in range(threads):
+                owner = (thread + offset) % threads
                 first, end = owner * tasks // threads, (owner + 1) * tasks // threads
                 for i in range(end - first):
-                    place = end - first - 1 - i if turn else i  # another's share is taken from its far end
-                    state = at(done, LINE + owner * share + place)
+                    index = end - first - 1 - i if offset else i  # it steals from a share's far end
+                    state = at(done, LINE + owner * share + index)
                     if atomic_read(state) != wanted:
                         continue
                     if wanted == CLAIMED:
@@ -104,25 +116,25 @@ def _work(program: Any, counters: Any, thread: int, threads: int) -> None:
                     elif not compare_and_swap(state, FREE, CLAIMED):
                         continue
                     own += 1
-                    if _do(kind, arguments, first + place, state):
+                    if _do(kind, arguments, first + index, state):
                         atomic_increment(done)
-            patience = GRACE_NS + (monotonic_ns() - began) // max(own, 1)
-            if wanted == CLAIMED or kind != LINEAR or not _stalled(done, tasks, patience):
+            spin_limit = GRACE_NS + (monotonic_ns() - began) // max(own, 1)
+            if wanted == CLAIMED or kind != LINEAR or not _stalled(done, tasks, spin_limit):
                 break
             wanted = CLAIMED
-        if _stalled(done, tasks, SPIN_NS + patience):
+        if _stalled(done, tasks, SPIN_NS + spin_limit):
             while atomic_read(done) < tasks:
                 sleep_briefly()
         operation, done = at(arguments, length), at(done, LINE + threads * share)
 
 
 @compiled
-def _stalled(done: Any, goal: int, patience_ns: int) -> bool:
-    """Spins until `done` reaches the goal, or returns True once it has not risen for `patience_ns`."""
+def _stalled(done: Any, goal: int, spin_limit_ns: int) -> bool:
+    """Spins until `done` reaches the goal, or returns True once it has not risen for `spin_limit_ns`."""
     seen, deadline = np.int32(-1), 0
     while atomic_read(done) < goal:
         if atomic_read(done) > seen:
-            seen, deadline = atomic_read(done), monotonic_ns() + patience_ns
+            seen, deadline = atomic_read(done), monotonic_ns() + spin_limit_ns
         elif monotonic_ns() > deadline:
             return True
         pause()
@@ -130,7 +142,7 @@ def _stalled(done: Any, goal: int, patience_ns: int) -> bool:
 
 
 class ThreadPool:
-    """The caller's thread and `threads - 1` helpers, which sleep between programs."""
+    """The caller's thread and `threads - 1` helpers, which sleep between command buffers."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -153,7 +165,7 @@ class ThreadPool:
             helper.join()
 
     def run(self, words: np.ndarray, num_counters: int, memory: object) -> None:
-        """Returns when every task is done. A helper left behind holds `memory` until it catches up."""
+        """Runs every task of a command buffer. A helper left behind holds `memory` until it catches up."""
         if self._closed:  # the addresses in `words` may have been freed
             raise RuntimeError("the kernels are closed")
         counters = aligned(LINE + num_counters, dtype=np.int32)
@@ -180,7 +192,7 @@ def _help(inbox: queue.SimpleQueue[Any]) -> None:
 
 
 def _leave(core: int) -> None:
-    """Linux can keep waking a helper on its caller's core, for seconds, beside an idle one."""
+    """Moves this helper off its caller's core, where Linux can keep waking it beside an idle one."""
     cores = os.sched_getaffinity(0)
     with contextlib.suppress(OSError):  # there is no other
         os.sched_setaffinity(0, cores - {core})

@@ -137,19 +137,19 @@ def splat(_: Any, scalar: Any) -> Any:
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """a * b + c, rounded once."""
+    """Returns a * b + c, rounded once."""
     return VECTOR(a, b, c), _lanewise(_emit_fma)
 
 
 @intrinsic
 def maximum(_: Any, a: Any, b: Any) -> Any:
-    """Gives b where either is NaN."""
+    """Returns the larger of each pair of lanes, or b where either is NaN."""
     return VECTOR(a, b), _lanewise(_emit_maximum)
 
 
 @intrinsic
 def where_below(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-    """then if a < b else otherwise"""
+    """Returns `then if a < b else otherwise`, lane by lane."""
     return VECTOR(a, b, then, otherwise), _lanewise(
         lambda builder, a, b, then, otherwise: builder.select(
             builder.fcmp_ordered("<", a, b), then, otherwise
@@ -213,7 +213,7 @@ _LN2_LOW = float(np.log(2)) - _LN2_HIGH
 
 @compiled
 def exp(x: Any) -> Any:
-    """To about 2e-7. It is 0 below -60, so that no product of it is subnormal, and saturates above 60."""
+    """Returns e**x to about 2e-7: 0 below -60, so that no product is subnormal, and saturated above 60."""
     bounded = where_below(60.0, x, 60.0, maximum(-60.0, x))
     shifted = fma(bounded, 1.4426950408889634, _ROUNDER)
     n = shifted - _ROUNDER
@@ -230,7 +230,7 @@ def round_up(count: int) -> int:
 
 @compiled
 def peak(values: Any, count: int) -> Any:
-    """The largest of `count` values, a whole number of vectors."""
+    """Returns the largest of `count` values, a whole number of vectors."""
     best = load(values, 0)
     for i in range(LANES, count, LANES):
         best = maximum(load(values, i), best)

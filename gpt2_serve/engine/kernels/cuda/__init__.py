@@ -1,8 +1,10 @@
-"""The GPU kernels, in Triton.
+"""The GPU path: Triton kernels, CUDA graphs, and the checks and fallbacks at start.
 
-Weights and the inputs of products are float16. Sums, the residual stream, norm statistics and logits are
+Weights and the inputs of matmuls are float16. Sums, the residual stream, norm statistics and logits are
 float32. As on the CPU, a row's sums keep one order in any batch: no sum is split among programs, and the
-tiles along each sum (a product's K, attention's keys, the vocabulary) are fixed for a card.
+tiles along each sum (a matmul's K, attention's keys, the vocabulary) are fixed for a card.
 
 No argument that varies from step to step is specialized on, so nothing compiles after the warm-up.
+A *program* is Triton's word for one instance of a kernel. `load` and `checks` import no Triton, so that
+its absence is only a reason to fall back.
 """

@@ -1,4 +1,4 @@
-"""The block cache, [slots, 2, heads, d], and causal attention over it."""
+"""The paged KV cache, [slots, 2, heads, d], and causal attention over it."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ QUERY_TILE = 16  # the least that tensor cores take, so a decoding row runs the 
 def write_cache(
     qkv: tl.tensor, slots: tl.tensor, cache: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """A program is one row's key or its value."""
+    """Stores a step's keys and values in their slots. A program is one row's key or its value."""
     row, part, i = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     slot = tl.load(slots + row).to(tl.int64)
     values = tl.load(qkv + (3 * row + 1 + part) * width + i, i < width)
@@ -34,7 +34,7 @@ def attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A program is one head of one tile. Keys beyond a row's position change no bit of it."""
+    """Attends with one head of one tile in each program. Keys beyond a row's position change no bit of it."""
     tile = tiles + 3 * tl.program_id(0)
     table = tables + tl.load(tile) * table_width
     first, count = tl.load(tile + 1), tl.load(tile + 2)

@@ -1,4 +1,4 @@
-"""What suits each generation of card."""
+"""Chooses the tile sizes that suit each generation of card."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Card:
     few_rows: Tile  # narrow, so that enough programs read the weights at once
     many_rows: Tile
     key_tile: int
-    cublas: bool = False  # for the products. Its choice of algorithm, and so its bits, depend on the batch
+    cublas: bool = False  # for the matmuls. Its choice of algorithm, and so its bits, depend on the batch
 
 
 def card_for(capability: tuple[int, int]) -> Card:

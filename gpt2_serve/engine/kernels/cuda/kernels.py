@@ -18,7 +18,7 @@ from gpt2_serve.engine.kernels.cuda.cards import FEW_ROWS, Card
 from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 
-MOST_VOCAB_BLOCK = 4096
+MAX_VOCAB_BLOCK = 4096
 
 
 class TritonStep(NamedTuple):
@@ -70,7 +70,7 @@ class TritonKernels:
     def linear(self, weight: Floats, bias: Floats, activation: str) -> Linear[Tensor]:
         if self._card.cublas:
             return self._torch.linear(weight, bias, activation)
-        multiply, width, gelu = self._product(weight, bias), len(bias), activation == "gelu_new"
+        multiply, width, gelu = self._matmul(weight, bias), len(bias), activation == "gelu_new"
         afterwards = ACTIVATIONS["linear" if gelu else activation]
 
         def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -99,7 +99,7 @@ class TritonKernels:
     def head(self, head: FoldedHead, epsilon: float) -> Callable[[Tensor], Tensor]:
         if self._card.cublas:
             return self._torch.head(head, epsilon)
-        multiply, shift = self._product(head.weight, head.bias), self._torch.upload(head.shift)
+        multiply, shift = self._matmul(head.weight, head.bias), self._torch.upload(head.shift)
         width, padded_vocab = len(shift), cdiv(len(head.bias), 16) * 16  # so that every row is aligned
 
         def layer(x: Tensor) -> Tensor:
@@ -114,14 +114,14 @@ class TritonKernels:
         return self._torch.block_bytes(config)
 
     def cache(self, config: ModelConfig, num_blocks: int) -> Tensor:
-        """With one block more, for the rows that pad a graph's batch."""
+        """Allocates one block more than asked, for the rows that pad a graph's batch."""
         return self._torch.cache(config, num_blocks + 1)
 
-    def copy_blocks(self, source: Tensor, blocks: list[int], target: Tensor, places: list[int]) -> None:
-        self._torch.copy_blocks(source, blocks, target, places)
+    def copy_blocks(self, source: Tensor, blocks: list[int], target: Tensor, targets: list[int]) -> None:
+        self._torch.copy_blocks(source, blocks, target, targets)
 
     def select_device(self) -> None:
-        """Triton launches on the calling thread's current device."""
+        """Makes this the calling thread's current device, which is where Triton launches."""
         if self.device.startswith("cuda"):
             torch.cuda.set_device(self.device)
 
@@ -137,7 +137,7 @@ class TritonKernels:
         return TritonStep(*map(self._put, arrays))
 
     def replayed(self, forward: Callable[[TritonStep], Tensor]) -> Callable[[TritonStep], Tensor]:
-        """The engine's CUDA graphs do this, and take in the head and the sampler too."""
+        """Returns `forward` as it is: the CUDA graphs replay it, with the head and the sampler."""
         return forward
 
     def take(self, x: Tensor, rows: Ints) -> Tensor:
@@ -180,7 +180,7 @@ class TritonKernels:
         return self._torch.read(x)
 
     def finish(self) -> None:
-        """Everything has been launched already."""
+        """Does nothing: everything has been launched already."""
 
     def scope(self) -> AbstractContextManager[object]:
         return self._torch.scope()
@@ -188,7 +188,7 @@ class TritonKernels:
     def close(self) -> None:
         self._torch.close()
 
-    def _product(self, weight: Floats, bias: Floats) -> Callable[[Tensor, Tensor, str, Tensor, bool], Tensor]:
+    def _matmul(self, weight: Floats, bias: Floats) -> Callable[[Tensor, Tensor, str, Tensor, bool], Tensor]:
         card, (depth, width) = self._card, weight.shape
         padding = 0, -depth % card.k_tile, 0, -width % card.many_rows.columns
         weights = F.pad(self._torch.upload(weight, torch.float16).T, padding).contiguous()
@@ -197,7 +197,7 @@ class TritonKernels:
         def multiply(x: Tensor, out: Tensor, addend_kind: str, addend: Tensor, gelu: bool) -> Tensor:
             tile = card.few_rows if len(x) <= FEW_ROWS else card.many_rows
             self.launch(
-                matmul.product,
+                matmul.matmul,
                 (cdiv(len(x), tile.rows), cdiv(out.shape[1], tile.columns)),
                 *(x, weights, biases, addend, out, len(x), depth, weights.shape[1], out.shape[1]),
                 ADDEND=addend_kind,
@@ -216,9 +216,9 @@ class TritonKernels:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def _put(self, array: np.ndarray) -> Tensor:
-        """An empty tensor has no address to give a kernel."""
+        """Copies an array to the device. An empty one gets an element, so that it has an address."""
         return torch.from_numpy(array if array.size else np.zeros(1, array.dtype)).to(self.device)
 
 
 def _over_vocabulary(vocab_size: int) -> dict[str, int]:
-    return {"VOCAB": vocab_size, "BLOCK": min(next_power_of_2(vocab_size), MOST_VOCAB_BLOCK), "num_warps": 16}
+    return {"VOCAB": vocab_size, "BLOCK": min(next_power_of_2(vocab_size), MAX_VOCAB_BLOCK), "num_warps": 16}

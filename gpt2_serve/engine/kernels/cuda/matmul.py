@@ -1,11 +1,11 @@
-"""The matrix product, with its bias, GELU, residual and the head's shift fused."""
+"""The matmul, with its bias, GELU, residual and the head's shift fused."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def product(
+def matmul(
     x: tl.tensor,  # [num_rows, depth]
     weight: tl.tensor,  # [width, depth], both padded with zeros to whole tiles
     bias: tl.tensor,

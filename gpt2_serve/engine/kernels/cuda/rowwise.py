@@ -54,7 +54,7 @@ def head_norm(
     epsilon: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The folded head's input, and each row's shift, which is taken before the rounding."""
+    """Computes the folded head's input, and each row's shift, which is taken before the rounding."""
     row, i = tl.program_id(0), tl.arange(0, BLOCK)
     normal = _normalized(x + row * width, width, epsilon, BLOCK)
     tl.store(out + row * width + i, normal.to(tl.float16), i < width)

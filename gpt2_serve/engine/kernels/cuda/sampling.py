@@ -52,7 +52,7 @@ def sample(
 def log_sum_exp(
     logits: tl.tensor, out: tl.tensor, stride: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """PyTorch's own may sum a row in an order that depends on its alignment, and so on its place."""
+    """Sums each row in a fixed order. PyTorch's order may depend on a row's alignment, and so its index."""
     row = logits + tl.program_id(0) * stride
     peak, _ = _likeliest(row, VOCAB, BLOCK)
     sums = tl.zeros((BLOCK,), tl.float32)
@@ -94,7 +94,7 @@ def details(
 
 @triton.jit
 def _copy(source: tl.tensor, row: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """Returns whether the row is finite."""
+    """Copies a row of logits, and returns whether it is finite."""
     sizes = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
         i = start + tl.arange(0, BLOCK)
@@ -118,7 +118,7 @@ def _edit(row: tl.tensor, tokens: tl.tensor, values: tl.tensor, start: tl.tensor
 
 @triton.jit
 def _likeliest(row: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The largest logit, and the lowest id that has it."""
+    """Returns the largest logit, and the lowest id that has it."""
     best = tl.full((BLOCK,), -float("inf"), tl.float32)
     ids = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, VOCAB, BLOCK):
@@ -140,7 +140,7 @@ def _weights(
     min_p: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> tl.tensor:
-    """Probabilities relative to the likeliest token's, and 0 for those that are filtered out."""
+    """Returns probabilities relative to the likeliest token's, and 0 for those that are filtered out."""
     gaps = tl.abs(peak - tl.load(row + i, i < VOCAB, other=-float("inf")))
     kept = gaps.to(tl.int32, bitcast=True) <= limit  # non-negative floats order as their bits do
     weights = tl.exp(-tl.where(kept, gaps, 0.0) * inverse_temperature)
@@ -173,7 +173,7 @@ def _cut_off(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The lowest limit whose tokens weigh `wanted`, by bisection: nothing is sorted."""
+    """Finds the lowest limit whose tokens weigh `wanted`, by bisection: nothing is sorted."""
     low = tl.full((), 0, tl.int32)
     while low < high:
         middle = low + (high - low) // 2
@@ -194,7 +194,7 @@ def _token_at(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The last token with weight whose share starts at or before `point`. The first's starts at exactly 0."""
+    """Returns the last token with weight whose share starts at or before `point`. The first starts at 0."""
     below = tl.full((), 0.0, tl.float32)
     picked = tl.full((BLOCK,), -1, tl.int32)
     for start in range(0, VOCAB, BLOCK):

@@ -1,4 +1,4 @@
-"""What a replica checks before it trusts its kernels and its graphs. They also compile every kernel."""
+"""Checks the kernels and the graphs on this card before they are used, which also compiles them all."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ class Mismatch(Exception):
 
 
 def check_kernels(model: Model[Any, Any, Any], reference: Model[Any, Any, Any], vocab_size: int) -> bool:
-    """Raises unless the kernels agree with the reference. Returns whether their bits ignore the batch."""
+    """Raises unless the kernels agree with the reference. Returns whether they are batch-invariant."""
     random = np.random.default_rng(0)
     tokens = random.integers(vocab_size, size=min(PROBE_TOKENS, model.config.n_positions)).tolist()
     expected = all_logits(reference, tokens)
@@ -54,7 +54,7 @@ def check_graphs(engine: Engine, sizes: list[int]) -> None:
 
 
 def _compare_logits(found: Floats, expected: Floats) -> None:
-    """The shift of a whole row can be far larger than its spread, so the two are judged apart."""
+    """Raises if logits differ. A row's shift can be far larger than its spread, so each is judged apart."""
     difference, spread = found - expected, expected.std(axis=1)
     shift_error = abs(difference.mean(axis=1)) / (abs(expected.mean(axis=1)) + spread)
     error = np.max([difference.std(axis=1) / spread, shift_error])
@@ -74,7 +74,7 @@ def _options(row: int, vocab_size: int) -> SamplingParams:
 def _check_sampling(
     kernels: Kernels[Any, Any, Any], reference: Kernels[Any, Any, Any], vocab_size: int, width: int
 ) -> None:
-    """On peaked logits, where rounding does not move the boundary between two tokens past the noise."""
+    """Compares the samplers on peaked logits, where rounding cannot change the token that is picked."""
     stride = -(-width // 16) * 16 if kernels.name == "triton" else width  # as served, so the same binary runs
     noise = torch.randn(
         4, stride, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
@@ -95,7 +95,7 @@ def _check_sampling(
 
 
 def _generate(engine: Engine, rows: int, exact: bool) -> list[Sequence]:
-    """Where bits may differ, so might a sampled token, and so a bias dictates it."""
+    """Generates a small batch. Where bits may differ a sampled token might too, so a bias dictates it."""
     size = engine.vocab_size
     sequences = [
         Sequence(

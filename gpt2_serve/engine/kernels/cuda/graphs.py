@@ -19,13 +19,12 @@ from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels, TritonStep
 from gpt2_serve.engine.model import Model
 
 Outputs = tuple[Tensor, Tensor]  # tokens, and the logits that they were picked from
-Capture = Callable[
-    [Callable[[], Outputs]], tuple[Callable[[], None], Outputs]
-]  # gives a replay, and its outputs
+# Captures a step. It returns a function that replays it, and the tensors that each replay fills.
+Capture = Callable[[Callable[[], Outputs]], tuple[Callable[[], None], Outputs]]
 
 
 def buckets(max_rows: int) -> list[int]:
-    """Past 16 rows, where a row starts to cost, padding is under a third of a bucket."""
+    """Returns the batch sizes that get a graph. Past 16 rows, padding is under a third of a bucket."""
     sizes = {1, 2, 4, 8, *(factor << shift for factor in (2, 3) for shift in range(3, max_rows.bit_length()))}
     return sorted({size for size in sizes if size < max_rows} | {max_rows})
 
@@ -71,7 +70,7 @@ class _Inputs:
         self.device = views(self._device)
 
     def upload(self) -> None:
-        """The host's side is not written again until the step's tokens have come back."""
+        """Starts the copy to the device. The host's side must not change until the step has ended."""
         self._device.copy_(self._host, non_blocking=True)
 
 
@@ -109,7 +108,7 @@ class DecodeGraphs:
         self._graphs = {rows: capture(partial(self.step, rows)) for rows in reversed(self.buckets)}
 
     def step(self, rows: int) -> Outputs:
-        """What a graph holds. It may depend on nothing but `rows` and the contents of the fixed buffers."""
+        """Runs what a graph captures. It may depend only on `rows` and the fixed buffers' contents."""
         given = {name: array[:rows] for name, array in self._inputs.device.items()}
         step = TritonStep(
             given["tokens"], given["positions"], given["slots"], self._tiles[:rows], given["tables"]
@@ -120,7 +119,7 @@ class DecodeGraphs:
         return self._kernels.sample_on_device(logits, sampling, self._vocab_size), logits
 
     def run(self, batch: Batch, sampling: SamplingBatch) -> tuple[Ints, Tensor] | None:
-        """For a batch in which every row picks a token. Returns None if its edits overflow their buffers.
+        """Replays a step in which every row picks a token, or returns None if its edits do not fit.
 
         Each token of a draft runs as a sequence of its own, over the same blocks.
         """
@@ -133,7 +132,7 @@ class DecodeGraphs:
             batch.positions,
             batch.slots(),
         )
-        host["tables"][:rows, : batch.block_tables.shape[1]] = batch.block_tables[batch.owners()]
+        host["tables"][:rows, : batch.block_tables.shape[1]] = batch.block_tables[batch.sequence_of_rows()]
         host["edit_starts"][: rows + 1] = sampling.edit_starts
         host["params"][:rows] = sampling.params
         self._pad(rows, bucket)
@@ -148,7 +147,7 @@ class DecodeGraphs:
         return np.array(tokens[:rows].cpu().numpy()), logits
 
     def _pad(self, rows: int, bucket: int) -> None:
-        """A padding row is greedy, and is token 0 at position 0 of a block that no sequence holds."""
+        """Fills a bucket with greedy rows of token 0, at position 0 of a block that no sequence holds."""
         host = self._inputs.host
         for name in ("tokens", "positions", "params"):
             host[name][rows:bucket] = 0

@@ -7,14 +7,14 @@ import torch
 
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.engine import Engine, device_failed
-from gpt2_serve.engine.gpu.checks import check_graphs, check_kernels
+from gpt2_serve.engine.kernels.cuda.checks import check_graphs, check_kernels
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sizing import EngineOptions, build_engine, usable_vocabulary
 from gpt2_serve.errors import StartupError
 
 if TYPE_CHECKING:  # these import Triton, whose absence is one more reason to fall back
-    from gpt2_serve.engine.gpu.graphs import Capture
+    from gpt2_serve.engine.kernels.cuda.graphs import Capture
     from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
 
 
@@ -66,7 +66,7 @@ def triton_kernels(device: str) -> "TritonKernels":
 
 
 def graph_capture() -> "Capture":
-    from gpt2_serve.engine.gpu.graphs import CudaCapture
+    from gpt2_serve.engine.kernels.cuda.graphs import CudaCapture
 
     return CudaCapture()
 
@@ -86,7 +86,7 @@ def _checked(
 
 
 def _add_graphs(engine: Engine, kernels: "TritonKernels") -> None:
-    from gpt2_serve.engine.gpu.graphs import DecodeGraphs
+    from gpt2_serve.engine.kernels.cuda.graphs import DecodeGraphs
 
     max_rows = engine.scheduler.max_rows
     graphs = DecodeGraphs(engine.model, kernels, engine.caches, engine.vocab_size, max_rows, graph_capture())
@@ -100,7 +100,7 @@ def _release_memory() -> None:
 
 
 def _fallback(failed: str, instead: str, setting: str, error: Exception) -> str:
-    """The warning to give. After a CUDA error this process can run nothing more, so the start stops."""
+    """Returns the warning for a fallback. Raises after a CUDA error, which leaves the process unusable."""
     cause = f"{failed} failed ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
     if device_failed(error):
         raise StartupError(f"{cause}. Set `{setting}` to run without them") from error

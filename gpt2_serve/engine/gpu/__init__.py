@@ -1,1 +1,0 @@
-"""Running on a GPU: CUDA graphs, the checks at start, and falling back when one fails."""
