@@ -15,7 +15,7 @@ Pooling = Literal["pooler", "cls", "mean"]
 
 @dataclass(frozen=True)
 class EmbedRequest:
-    """What a dialect decodes. None stands for the checkpoint's own choice."""
+    """A request for vectors, in any dialect. None stands for the checkpoint's own choice."""
 
     texts: tuple[str, ...]
     param: str  # the field that the texts came in
@@ -27,29 +27,29 @@ class EmbedRequest:
 
 @dataclass(frozen=True)
 class PoolingConfig:
-    """How token states become one vector. Its repr is part of the cache key."""
+    """Says how token states become one vector. Its repr is part of the cache key."""
 
-    pooling: tuple[str, ...]  # their results are joined end to end
-    dense: bool  # whether the checkpoint's dense layers follow
+    modes: tuple[str, ...]  # their results are concatenated
+    dense: bool  # whether the checkpoint's layers after its pooling follow
     normalize: bool
 
 
 @dataclass(frozen=True)
 class EmbedderInfo:
     fingerprint: str
-    recipe: PoolingConfig  # the checkpoint's own
-    dimensions: int  # of that recipe's vectors
+    pooling: PoolingConfig  # the checkpoint's own
+    dimensions: int  # of the vectors that it gives
     max_tokens: int
     has_pooler: bool
 
 
 @dataclass(frozen=True)
 class EmbedBatch:
-    """The texts that the cache lacks, by their places in the request."""
+    """The texts that the cache lacks, by their indices in the request."""
 
     texts: dict[int, str]
     param: str
-    recipe: PoolingConfig
+    pooling: PoolingConfig
     truncate: bool
 
 
@@ -61,15 +61,15 @@ class Embedding(NamedTuple):
 
 class EmbedderService(Protocol):
     async def info(self) -> EmbedderInfo:
-        """The first call starts an embedder, and loads the model."""
+        """Describes the model. The first call starts an embedder, and loads it."""
 
-    async def embed(self, order: EmbedBatch, fingerprint: str) -> list[Embedding]:
-        """Fails if the model no longer has that fingerprint."""
+    async def embed(self, batch: EmbedBatch, fingerprint: str) -> list[Embedding]:
+        """Returns the texts' vectors, or fails if the model no longer has that fingerprint."""
 
 
-def too_long(param: str, place: int, text: str, count: int, limit: int) -> ContextLengthExceeded:
+def too_long(param: str, index: int, text: str, count: int, limit: int) -> ContextLengthExceeded:
     return ContextLengthExceeded(
-        f"The embedding model reads {limit} tokens, but {param}[{place}] has {count}: {quote(text)}. "
+        f"The embedding model reads {limit} tokens, but {param}[{index}] has {count}: {quote(text)}. "
         "Shorten it, or set truncate to true.",
         param,
     )
@@ -84,25 +84,25 @@ class EmbedFlow:
     async def run(self, request: EmbedRequest, caller: Caller) -> tuple[CacheStatus, list[Embedding]]:
         check_limit("The number of texts", len(request.texts), self._settings.max_texts, request.param)
         info = await self._embedder.info()
-        recipe = self._recipe(request, info)
-        places = {text: place for place, text in reversed(list(enumerate(request.texts)))}
+        pooling = self._pooling_config(request, info)
+        indices = {text: index for index, text in reversed(list(enumerate(request.texts)))}
 
         async def compute(texts: list[str]) -> list[Embedding]:
-            order = EmbedBatch({places[t]: t for t in texts}, request.param, recipe, request.truncate)
-            return await self._embedder.embed(order, info.fingerprint)
+            batch = EmbedBatch({indices[t]: t for t in texts}, request.param, pooling, request.truncate)
+            return await self._embedder.embed(batch, info.fingerprint)
 
         status, embeddings = await each_cached(
-            self._cache, caller, (info.fingerprint, recipe), request.texts, compute
+            self._cache, caller, (info.fingerprint, pooling), request.texts, compute
         )
         # `truncate` is not in the key, so that it costs no hits. A hit may thus be a text that was cut.
-        for place, embedding in enumerate(() if request.truncate else embeddings):
+        for index, embedding in enumerate(() if request.truncate else embeddings):
             if embedding.whole_tokens > info.max_tokens:
                 raise too_long(
-                    request.param, place, request.texts[place], embedding.whole_tokens, info.max_tokens
+                    request.param, index, request.texts[index], embedding.whole_tokens, info.max_tokens
                 )
         return status, embeddings
 
-    def _recipe(self, request: EmbedRequest, info: EmbedderInfo) -> PoolingConfig:
+    def _pooling_config(self, request: EmbedRequest, info: EmbedderInfo) -> PoolingConfig:
         model = self._settings.embedding_name
         if request.dimensions not in (None, info.dimensions):
             raise InvalidRequest(
@@ -110,13 +110,13 @@ class EmbedFlow:
                 f"{info.dimensions}, and are not shortened.",
                 "dimensions",
             )
-        recipe = PoolingConfig(
-            (request.pooling,) if request.pooling else info.recipe.pooling,
-            info.recipe.dense and not request.pooling,
-            info.recipe.normalize if request.normalize is None else request.normalize,
+        pooling = PoolingConfig(
+            (request.pooling,) if request.pooling else info.pooling.modes,
+            info.pooling.dense and not request.pooling,
+            info.pooling.normalize if request.normalize is None else request.normalize,
         )
-        if "pooler" in recipe.pooling and not info.has_pooler:
+        if "pooler" in pooling.modes and not info.has_pooler:
             raise InvalidRequest(
                 f'{model} has no pooler weights. Call /embed with pooling "mean" or "cls".', "pooling"
             )
-        return recipe
+        return pooling

@@ -9,21 +9,24 @@ from gpt2_serve.services.hosted.runner import Batcher, ModelRunner
 from gpt2_serve.settings import Settings
 
 if TYPE_CHECKING:
-    from gpt2_serve.services.hosted.encoder import Encoder
+    from gpt2_serve.services.hosted.encoder import SentenceEncoder
 
 
 def embedder_name(settings: Settings) -> str:
     return f"The embedding model {settings.embedding_name}"
 
 
-def _load(source: str, on_gpu: bool) -> "Encoder":
-    from gpt2_serve.services.hosted.encoder import Encoder  # only a process that embeds imports torch
+def _load(source: str, on_gpu: bool | str) -> "SentenceEncoder":
+    from gpt2_serve.services.hosted.encoder import SentenceEncoder  # only a process that embeds imports torch
 
-    return Encoder(source, on_gpu)
+    return SentenceEncoder(source, on_gpu)
 
 
 class Embedder:
-    def __init__(self, settings: Settings, on_gpu: bool = False, batcher: Batcher | None = None) -> None:
+    def __init__(
+        self, settings: Settings, on_gpu: bool | str = False, batcher: Batcher | None = None
+    ) -> None:
+        """Loads nothing yet. `on_gpu` may also name a device, such as "cuda:1"."""
         self._name = embedder_name(settings)
         self.runner = ModelRunner(self._name, partial(_load, settings.embedding_model, on_gpu), settings)
         self._batcher = batcher
@@ -37,8 +40,8 @@ class Embedder:
             encoder = await self.runner.model()
             if encoder.info.fingerprint != fingerprint:  # its vectors must not mix with the old model's
                 raise ModelChanged(f"{self._name} has changed since it was last loaded. Try again.")
-            rows = await self.runner.prepare(sizes, partial(encoder.row, batch), batch.param)
-            return await self.runner.in_turns(rows, self._batcher)
+            inputs = await self.runner.tokenize(sizes, partial(encoder.tokenize, batch), batch.param)
+            return await self.runner.run_in_chunks(inputs, self._batcher)
 
     def close(self) -> None:
         self.runner.close()

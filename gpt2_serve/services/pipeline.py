@@ -10,7 +10,7 @@ from gpt2_serve.services.hosted.runner import Batcher, ModelRunner
 from gpt2_serve.settings import Settings
 
 if TYPE_CHECKING:
-    from gpt2_serve.services.hosted.task import Task
+    from gpt2_serve.services.hosted.task import TaskPipeline
 
 
 def pipeline_name(settings: Settings) -> str:
@@ -20,14 +20,17 @@ def pipeline_name(settings: Settings) -> str:
     return f"The {settings.task} model {Path(source).name if source.startswith('/') else source}"
 
 
-def _load(settings: Settings, on_gpu: bool) -> "Task":
-    from gpt2_serve.services.hosted.task import Task  # only a process that runs it imports torch
+def _load(settings: Settings, on_gpu: bool | str) -> "TaskPipeline":
+    from gpt2_serve.services.hosted.task import TaskPipeline  # only a process that runs it imports torch
 
-    return Task(task_of(settings), settings.pipeline_model, on_gpu)
+    return TaskPipeline(task_of(settings), settings.pipeline_model, on_gpu)
 
 
 class Pipeline:
-    def __init__(self, settings: Settings, on_gpu: bool = False, batcher: Batcher | None = None) -> None:
+    def __init__(
+        self, settings: Settings, on_gpu: bool | str = False, batcher: Batcher | None = None
+    ) -> None:
+        """Loads nothing yet. `on_gpu` may also name a device, such as "cuda:1"."""
         self.runner = ModelRunner(pipeline_name(settings), partial(_load, settings, on_gpu), settings)
         self._batcher = batcher
         self._max_entries = settings.max_logprob_entries
@@ -42,10 +45,12 @@ class Pipeline:
         }
         with self.runner.holding(sizes):
             task = await self.runner.model()
-            rows = await self.runner.prepare(sizes, lambda index: task.row(inputs[index], index), "inputs")
-            entries = sum(row.content.entries for row in rows)
+            items = await self.runner.tokenize(
+                sizes, lambda index: task.tokenize(inputs[index], index), "inputs"
+            )
+            entries = sum(item.content.entries for item in items)
             check_limit("The number of values in the reply", entries, self._max_entries, "inputs")
-            return await self.runner.in_turns(rows, self._batcher)
+            return await self.runner.run_in_chunks(items, self._batcher)
 
     def close(self) -> None:
         self.runner.close()

@@ -1,94 +1,121 @@
-"""A BERT-family encoder that turns texts into vectors, as sentence-transformers or BERT's pooler does."""
+"""Turns texts into vectors, with the modules that sentence-transformers loads or with BERT's pooler.
+
+The library's `encode` pads a batch and pools it whole, so a vector's last digits would depend on its
+neighbours. Here the transformer runs on texts of one length, and the other modules on one text at a time.
+"""
 
 import hashlib
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import sentence_transformers
 import torch
 import transformers
-from tokenizers import normalizers
+from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
 from torch import Tensor, nn
 
 from gpt2_serve import __version__
 from gpt2_serve.errors import InternalError, InvalidRequest, ServeError, StartupError
 from gpt2_serve.flows.embed import EmbedBatch, EmbedderInfo, Embedding, PoolingConfig, too_long
 from gpt2_serve.model_files import digest
-from gpt2_serve.services.hosted.pretrained import PROBE, load_pretrained, most_tokens, place
-from gpt2_serve.services.hosted.runner import Row
-from gpt2_serve.services.hosted.sentence_files import read_sentence_files
+from gpt2_serve.services.hosted import pretrained
+from gpt2_serve.services.hosted.runner import TokenizedInput
+from gpt2_serve.services.hosted.sentence_checkpoint import fetch_checkpoint
+from gpt2_serve.services.hosted.torch_state import one_thread, quiet_loading
+
+POOLER = PoolingConfig(("pooler",), dense=False, normalize=False)
+VECTOR = "sentence_embedding"  # its key among the features that the modules pass along
 
 
-class Text(NamedTuple):
+class EncoderInput(NamedTuple):
     ids: list[int]
-    whole_tokens: int
-    recipe: PoolingConfig
+    whole_tokens: int  # before truncation
+    pooling: PoolingConfig
 
 
-class Encoder:
-    def __init__(self, source: str, on_gpu: bool = False) -> None:
-        sentence = read_sentence_files(source)
-        pretrained = load_pretrained(sentence.encoder, None, transformers.AutoModel, may_lack="pooler.")
-        self._model, self._tokenizer = pretrained.model, pretrained.encoder
+class SentenceEncoder:
+    def __init__(self, source: str, on_gpu: bool | str = False) -> None:
+        folder, files = fetch_checkpoint(source)
+        with quiet_loading():
+            loaded: Any = sentence_transformers.SentenceTransformer(
+                str(folder),
+                device="cpu",
+                trust_remote_code=False,
+                local_files_only=True,
+                model_kwargs={"dtype": torch.float32},
+            )
+        self._model = loaded.transformers_model
         if self._model.config.is_encoder_decoder:
             raise StartupError(f"it is a {type(self._model).__name__}, and not an encoder alone")
-        self._dense, self._prompt = sentence.dense, sentence.prompt
-        if sentence.lower_case:
-            steps = (normalizers.Lowercase(), self._tokenizer.normalizer)
-            self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        special = self._tokenizer.encode(PROBE).special_tokens_mask
-        self._opening, self._closing = special.index(0), special[::-1].index(0)
-        self._keeps_end = pretrained.tokenizer.truncation_side == "left"
+        # sentence-transformers drops the report of missing weights, but transformers marks those it loaded.
+        weights = self._model.named_parameters()
+        missing = [name for name, weight in weights if not getattr(weight, "_is_hf_initialized", False)]
+        pretrained.check_weights(source, self._model, missing, needs_pooler=False)
+        has_pooler = getattr(self._model, "pooler", None) is not None and not missing
 
-        runner = place(pretrained, on_gpu, self._dense)
-        self._device, self.batches, self.turn_tokens = runner.device, runner.batches, runner.turn_tokens
-        self._max_tokens = most_tokens(pretrained, sentence.max_tokens)
-        has_pooler = getattr(self._model, "pooler", None) is not None and not pretrained.missing
-        usable = sentence.recipe
-        if "pooler" in usable.pooling and not has_pooler:
-            usable = PoolingConfig(("cls",), dense=False, normalize=False)
-        (sample,) = self.run([self.row(EmbedBatch({0: PROBE}, "", usable, truncate=True), 0)])
+        self._set_up_tokenizer(source, loaded)
+        own = self._set_up_pooling(loaded)
+        default = own if (folder / "modules.json").is_file() else POOLER
+        self._placement = pretrained.Placement(self._model, self._tokenizer, on_gpu, self._head)
+        self.can_batch, self.chunk_tokens = self._placement.can_batch, self._placement.chunk_tokens
 
-        path = runner.kernels, str(runner.device), torch.__version__, transformers.__version__, __version__
-        identity = digest([*pretrained.files, *sentence.files]), path
-        self.info = EmbedderInfo(
-            hashlib.sha256(repr(identity).encode()).hexdigest()[:32],
-            sentence.recipe,
-            len(sample.vector) // 4,
-            self._max_tokens,
-            has_pooler,
+        probe = EmbedBatch({0: pretrained.PROBE}, "", default if has_pooler else own, truncate=True)
+        (sample,) = self.run([self.tokenize(probe, 0)])
+        versions = torch.__version__, transformers.__version__, sentence_transformers.__version__, __version__
+        identity = digest(files), self._placement.kernels_name, self._placement.device.type, versions
+        fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        self.info = EmbedderInfo(fingerprint, default, len(sample.vector) // 4, self._max_tokens, has_pooler)
+
+    def _set_up_tokenizer(self, source: str, loaded: Any) -> None:
+        self._tokenizer = pretrained.thread_safe_tokenizer(source, loaded.tokenizer)
+        self._max_tokens = pretrained.max_input_tokens(self._model, loaded.tokenizer)
+        special = self._tokenizer.encode(pretrained.PROBE).special_tokens_mask
+        self._num_opening, self._num_closing = special.index(0), special[::-1].index(0)
+        self._truncates_left = loaded.tokenizer.truncation_side == "left"
+        self._prompt: str = loaded.prompts.get(loaded.default_prompt_name) or ""
+        self._prompt_length = 0  # in tokens, which pooling leaves out if the checkpoint says so
+        if self._prompt and not loaded[1].include_prompt:
+            self._prompt_length = loaded.preprocess([""], prompt=self._prompt)["prompt_length"]
+
+    def _set_up_pooling(self, loaded: Any) -> PoolingConfig:
+        """Splits the modules into the parts that a request can replace. Returns the checkpoint's choice."""
+        _, pooling, *head = loaded
+        modes = (pooling.pooling_mode,) if isinstance(pooling.pooling_mode, str) else pooling.pooling_mode
+        self._poolings = {
+            choice: Pooling(pooling.embedding_dimension, choice, pooling.include_prompt)
+            for choice in (modes, ("cls",), ("mean",))
+        }
+        # truncate_dim shortens a vector after the last module, so it then no longer has length 1.
+        self._truncate_dim: int | None = loaded.truncate_dim or None
+        last = head[-1] if head and not self._truncate_dim else None
+        normalizes = (
+            isinstance(last, Normalize) and last.module_input_name == last.module_output_name == VECTOR
         )
+        self._head = nn.Sequential(*head[: -1 if normalizes else None])
+        return PoolingConfig(modes, dense=bool(len(self._head) or self._truncate_dim), normalize=normalizes)
 
-    def row(self, order: EmbedBatch, place: int) -> Row:
-        """Tokenizes one of the order's texts. Any thread may call this."""
-        text, limit = order.texts[place], self._max_tokens
+    def tokenize(self, batch: EmbedBatch, index: int) -> TokenizedInput:
+        """Tokenizes one of the batch's texts, and truncates or refuses a long one. Any thread may call it."""
+        text, limit = batch.texts[index], self._max_tokens
         (encoding,) = self._tokenizer.encode_batch_fast([self._prompt + text])  # `encode` keeps the GIL
         count = len(encoding)
-        if count > limit and not order.truncate:
-            raise too_long(order.param, place, text, count, limit)
+        if count > limit and not batch.truncate:
+            raise too_long(batch.param, index, text, count, limit)
         if not count:
-            raise InvalidRequest(f"{order.param}[{place}] has no tokens to embed.", order.param)
+            raise InvalidRequest(f"{batch.param}[{index}] has no tokens to embed.", batch.param)
         ids = encoding.ids
         if count > limit:
-            kept = self._opening if self._keeps_end else limit - self._closing
+            kept = self._num_opening if self._truncates_left else limit - self._num_closing
             ids = ids[:kept] + ids[count - limit + kept :]
-        return Row(place, len(ids), Text(ids, count, order.recipe))
+        return TokenizedInput(index, len(ids), EncoderInput(ids, count, batch.pooling))
 
     @torch.inference_mode()
-    def run(self, rows: list[Row]) -> list[Embedding]:
-        texts: list[Text] = [row.content for row in rows]
-        ids = torch.tensor([text.ids for text in texts], device=self._device)
+    @one_thread()
+    def run(self, inputs: list[TokenizedInput]) -> list[Embedding]:
+        """Embeds texts of one length in one forward pass."""
+        texts: list[EncoderInput] = [item.content for item in inputs]
+        ids = torch.tensor([text.ids for text in texts], device=self._placement.device)
         output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids))
-        vectors = []
-        for index, text in enumerate(texts):  # one by one, so that no sum's order depends on the batch
-            states, recipe = output.last_hidden_state[index], text.recipe
-            vector = torch.cat(
-                [
-                    output.pooler_output[index] if mode == "pooler" else _pool(states, mode)
-                    for mode in recipe.pooling
-                ]
-            )
-            vector = self._dense(vector) if recipe.dense else vector
-            vectors.append(nn.functional.normalize(vector, dim=0) if recipe.normalize else vector)
+        vectors = [self._pool(output, index, text.pooling) for index, text in enumerate(texts)]
         joined = torch.cat(vectors).cpu()
         if not joined.isfinite().all():
             raise FloatingPointError("a vector is not finite")
@@ -97,23 +124,23 @@ class Encoder:
             for vector, text in zip(joined.split([len(v) for v in vectors]), texts, strict=True)
         ]
 
-    def failure(self, row: Row, error: Exception) -> ServeError:
-        return InternalError(f"The embedding model failed on text {row.place}: {type(error).__name__}.")
+    def _pool(self, output: Any, index: int, config: PoolingConfig) -> Tensor:
+        """Returns the vector of one text of the pass."""
+        vector: Tensor
+        if config.modes == POOLER.modes:
+            vector = output.pooler_output[index]
+        else:
+            states = output.last_hidden_state[index : index + 1]  # [1, T, D]
+            features = {"token_embeddings": states, "prompt_length": self._prompt_length}
+            features = self._poolings[config.modes](features)
+            if config.dense:
+                vector = self._head(features)[VECTOR][0, : self._truncate_dim]
+            else:
+                vector = features[VECTOR][0]
+        return nn.functional.normalize(vector, dim=0) if config.normalize else vector
 
+    def failure(self, item: TokenizedInput, error: Exception) -> ServeError:
+        return InternalError(f"The embedding model failed on text {item.index}: {type(error).__name__}.")
 
-def _pool(states: Tensor, mode: str) -> Tensor:
-    """[T, D] to [D]"""
-    match mode:
-        case "cls":
-            return states[0]
-        case "lasttoken":
-            return states[-1]
-        case "max":
-            return states.amax(0)
-        case "weightedmean":
-            weights = torch.arange(1, len(states) + 1, dtype=states.dtype, device=states.device)
-            return (states * weights[:, None]).sum(0) / weights.sum()
-        case "mean_sqrt_len_tokens":
-            return states.sum(0) / math.sqrt(len(states))
-        case _:
-            return states.sum(0) / len(states)
+    def close(self) -> None:
+        self._placement.close()

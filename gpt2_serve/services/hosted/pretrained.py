@@ -1,60 +1,43 @@
-"""Loads a transformers model with its tokenizer: no remote code, and no weight left random."""
+"""What the encoder and the pipeline share: a transformers model's files, its checks, and its device."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from tokenizers import Tokenizer
 from torch import nn
 
 from gpt2_serve.errors import StartupError
 from gpt2_serve.model_files import fetch, find_config, find_weights
-from gpt2_serve.services.hosted.matmul import batches_exactly, use_fixed_order
+from gpt2_serve.services.hosted.matmul import is_batch_invariant, use_fixed_order
+from gpt2_serve.services.hosted.torch_state import one_thread
 
 SMALL_FILES = ["*.json", "*.txt", "*.model"]  # configurations and vocabularies
-TURN_TOKENS = {"cpu": 512, "cuda": 16_384}
+CHUNK_TOKENS = {"cpu": 512, "cuda": 16_384}
 NO_LIMIT = 1_000_000  # a tokenizer that states no length has 1e30
 PROBE = "Seven or eight short words, and then a few more, are enough to try a model at an odd length."
 
 
-@dataclass(frozen=True)
-class Pretrained:
-    model: Any
-    tokenizer: Any  # transformers' own, which changes its settings at each call: for one thread only
-    encoder: Tokenizer  # a copy that never pads or cuts, for any thread
-    files: tuple[Path, ...]
-    missing: frozenset[str]  # weights that the checkpoint lacks
-    positions: int | None  # the most tokens that the model can read
-
-
-@dataclass(frozen=True)
-class Runner:
-    device: torch.device
-    kernels: str
-    batches: bool
-    turn_tokens: int
-
-
-def load_pretrained(source: str, revision: str | None, kind: Any, may_lack: str | None = None) -> Pretrained:
-    """`kind` is one of transformers' Auto classes. Weights under the prefix `may_lack` are optional."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+def fetch_model(source: str, revision: str | None) -> tuple[Path, list[Path]]:
+    """Downloads a model's configuration, tokenizer and weights. Returns their folder, and the files."""
     find_config(source, revision)
     folder = fetch(source, revision, SMALL_FILES)
-    weights = find_weights(source, revision)
-    model, report = kind.from_pretrained(
-        folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-    )
-    missing = frozenset(report["missing_keys"])
-    if needed := sorted(key for key in missing if not (may_lack and key.startswith(may_lack))):
+    small = sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern))
+    return folder, [*find_weights(source, revision), *small]
+
+
+def check_weights(source: str, model: Any, missing: Iterable[str], needs_pooler: bool) -> None:
+    """Refuses a checkpoint that lacks weights, which transformers has filled at random."""
+    if needed := sorted(key for key in missing if needs_pooler or not key.startswith("pooler.")):
         raise StartupError(
             f"model {source!r} lacks {len(needed)} weights of a {type(model).__name__}, such as {needed[0]}, "
             "which would be random"
         )
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+def thread_safe_tokenizer(source: str, tokenizer: Any) -> Tokenizer:
+    """Returns a copy that never pads or truncates. transformers' own changes its settings at each call."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise StartupError(
             f"model {source!r} has a {type(tokenizer).__name__}, which is not a fast tokenizer"
@@ -62,36 +45,52 @@ def load_pretrained(source: str, revision: str | None, kind: Any, may_lack: str 
     # With no files, transformers builds one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise StartupError(f"model {source!r} has no tokenizer: save one beside it with save_pretrained()")
-    encoder = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    encoder.no_padding()
-    encoder.no_truncation()
-    small = sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern))
-    return Pretrained(model.eval(), tokenizer, encoder, (*weights, *small), missing, _positions(model))
+    copy: Tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    copy.no_padding()
+    copy.no_truncation()
+    return copy
 
 
-def most_tokens(pretrained: Pretrained, stated: int | None = None) -> int:
-    """The least of what the model can read, and what is `stated` for it or else by its tokenizer."""
-    limit: int = min(stated or pretrained.tokenizer.model_max_length, pretrained.positions or NO_LIMIT)
+def max_input_tokens(model: Any, tokenizer: Any) -> int:
+    """Returns the lesser of the tokenizer's stated limit and the model's number of positions."""
+    limit: int = min(tokenizer.model_max_length, _num_positions(model) or NO_LIMIT)
     if limit >= NO_LIMIT:
         raise StartupError("the model states no longest input: set model_max_length in its tokenizer")
     return limit
 
 
-def place(pretrained: Pretrained, on_gpu: bool, *more: nn.Module) -> Runner:
-    """Puts the model, and any layers that follow it, on their device. A GPU trades equal bits for speed."""
-    if on_gpu:
-        if not torch.cuda.is_available():
-            raise StartupError(f"it was given a GPU, but PyTorch {torch.__version__} finds no CUDA device")
-        for module in (pretrained.model, *more):
-            module.cuda()
-        return Runner(torch.device("cuda"), "reference", True, TURN_TOKENS["cuda"])
-    kernels = use_fixed_order(pretrained.model, *more)
-    ids = pretrained.encoder.encode(PROBE).ids[: pretrained.positions]
-    batches = kernels != "reference" and batches_exactly(pretrained.model, ids)
-    return Runner(torch.device("cpu"), kernels, batches, TURN_TOKENS["cpu"])
+class Placement:
+    """Puts a model, and any layers that follow it, on a device. A GPU trades equal bits for speed."""
+
+    def __init__(self, model: Any, tokenizer: Tokenizer, on_gpu: bool | str, *layers: nn.Module) -> None:
+        self.device = _device(on_gpu)
+        self.chunk_tokens = CHUNK_TOKENS[self.device.type]
+        self.can_batch = self.device.type == "cuda"
+        with one_thread():
+            whole = nn.ModuleList([model, *layers]).eval().to(self.device)
+            self._kernels = use_fixed_order(whole) if self.device.type == "cpu" else None
+            if self._kernels:
+                probe = tokenizer.encode(PROBE).ids[: _num_positions(model)]
+                self.can_batch = is_batch_invariant(model, probe)
+        self.kernels_name = self._kernels.name if self._kernels else "reference"
+
+    def close(self) -> None:
+        """Ends the matmul's threads. The model cannot run afterwards."""
+        if self._kernels:
+            self._kernels.close()
 
 
-def _positions(model: Any) -> int | None:
+def _device(on_gpu: bool | str) -> torch.device:
+    device = torch.device(on_gpu if isinstance(on_gpu, str) else "cuda" if on_gpu else "cpu")
+    if device.type not in CHUNK_TOKENS:
+        raise StartupError(f"it runs on a CPU or a CUDA device, and not on {device}")
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        found = f"only {count}" if count else "no CUDA device"
+        raise StartupError(f"it was given a GPU ({device}), but PyTorch {torch.__version__} finds {found}")
+    return device
+
+
+def _num_positions(model: Any) -> int | None:
     count = getattr(model.config, "max_position_embeddings", None)
     if not count or count < 0:
         return None

@@ -1,19 +1,20 @@
-"""The inside of an Embedder or a Pipeline: loads its model on demand, and shares it among requests.
+"""Loads an Embedder's or a Pipeline's model on demand, and batches many requests' inputs for it.
 
-A request is tokenized and checked whole, sorted by length, and then sent to the model in short turns, so
-a large one cannot hold up a small one. Turns that wait together are one batch, and its rows of equal
-length are one pass: no row is padded. This module imports no tensor library.
+A request is tokenized and checked whole, sorted by length, and then sent to the model in small chunks, so a
+large request cannot hold up a small one. Chunks that wait together are one batch, and its inputs of equal
+length share a forward pass: nothing is padded. This module imports no tensor library.
 """
 
 import asyncio
-import bisect
-import itertools
+import gc
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
+
+from more_itertools import chunked, constrained_batches
 
 from gpt2_serve import heap
 from gpt2_serve.errors import ModelUnavailable, Overloaded, ServeError, StartupError
@@ -22,83 +23,89 @@ from gpt2_serve.settings import Settings
 
 logger = logging.getLogger("ray.serve")
 
-TOKENIZER_TURN = 20_000  # characters: some twenty milliseconds of work
+CHUNK_CHARACTERS = 20_000  # that are tokenized at a time: some twenty milliseconds of work
 BACKLOG = 4  # requests of the largest size that one replica holds
 
 
 @dataclass(frozen=True)
-class Row:
-    place: int  # in its request
+class TokenizedInput:
+    index: int  # in its request
     num_tokens: int
     content: Any  # what the model needs of it
 
 
-Batcher = Callable[[list[Row]], Awaitable[list[Any]]]
+Batcher = Callable[[list[TokenizedInput]], Awaitable[list[Any]]]
 
 
 class HostedModel(Protocol):
-    turn_tokens: int  # of one request in a batch, and of one pass
-    batches: bool  # whether rows may share a pass
+    chunk_tokens: int  # the most in one chunk, and in one forward pass
+    can_batch: bool  # whether inputs may share a pass
 
-    def run(self, rows: list[Row]) -> list[Any]:
-        """The rows have one length."""
+    def run(self, inputs: list[TokenizedInput]) -> list[Any]:
+        """Runs inputs of one length in one forward pass."""
 
-    def failure(self, row: Row, error: Exception) -> ServeError:
-        """What to tell the caller whose row cannot be run."""
+    def failure(self, item: TokenizedInput, error: Exception) -> ServeError:
+        """Returns the error for the caller whose input cannot be run."""
+
+    def close(self) -> None:
+        """Ends the model's threads."""
 
 
-Model = TypeVar("Model", bound=HostedModel)
-Item = TypeVar("Item")
+Hosted = TypeVar("Hosted", bound=HostedModel)
 
 
-class ModelRunner(Generic[Model]):
-    def __init__(self, name: str, load: Callable[[], Model], settings: Settings) -> None:
-        """`name` says which model this is, at the start of an error."""
+class ModelRunner(Generic[Hosted]):
+    def __init__(self, name: str, load: Callable[[], Hosted], settings: Settings) -> None:
+        """Loads nothing yet. `name` says which model this is, at the start of an error."""
         self._name = name
         self._load = load
         self._settings = settings
-        self._loading: Future[Model] | None = None
+        self._loading: Future[None] | None = None
+        self._model: Hosted | None = None
         self._model_thread = ThreadPoolExecutor(1, "model")
         self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
-        self._slow_lane = ThreadPoolExecutor(1, "long-texts")
+        self._long_text_thread = ThreadPoolExecutor(1, "long-texts")
         self._held_texts = self._held_characters = 0
-        self.num_rows = self.num_passes = 0
+        self.num_rows = self.num_passes = 0  # inputs, and the forward passes that they took
 
-    async def model(self) -> Model:
-        """Callers share one attempt to load it. After a failure, the next call tries again."""
-        if self._loading is None or (self._loading.done() and self._loading.exception()):
-            self._loading = self._model_thread.submit(self._load_or_explain)
-        if self._loading.done():
-            return self._loading.result()
-        return await asyncio.shield(asyncio.wrap_future(self._loading))
+    async def model(self) -> Hosted:
+        """Returns the model. Callers share one attempt to load it. After a failure, the next retries."""
+        while self._model is None:
+            if self._loading is None or self._loading.done():
+                self._loading = self._model_thread.submit(self._load_or_explain)
+            await asyncio.shield(asyncio.wrap_future(self._loading))
+        return self._model
 
-    def _load_or_explain(self) -> Model:
+    def _load_or_explain(self) -> None:
         try:
-            return self._load()
+            self._model = self._model or self._load()
+            heap.trim()
+            return
         except Exception as error:  # transformers raises every kind
             expected = isinstance(error, StartupError)
             logger.error(f"{self._name} could not be loaded: {error}", exc_info=not expected)
             first_line = str(error).strip().partition("\n")[0]
             cause = first_line if expected else f"{type(error).__name__}: {first_line}"
-            raise ModelUnavailable(f"{self._name} could not be loaded: {cause}") from None
-        finally:
-            heap.trim()
+        _release_memory()  # outside the handler, whose traceback keeps a half-loaded model alive
+        raise ModelUnavailable(f"{self._name} could not be loaded: {cause}")
 
-    async def prepare(self, sizes: dict[int, int], make_row: Callable[[int], Row], param: str) -> list[Row]:
-        """Makes a row of each input, off the event loop. `sizes` has their characters, by place."""
-        rows: list[Row] = []
-        for places in _runs(list(sizes), sizes.__getitem__, TOKENIZER_TURN):
+    async def tokenize(
+        self, sizes: dict[int, int], tokenize_one: Callable[[int], TokenizedInput], param: str
+    ) -> list[TokenizedInput]:
+        """Tokenizes a request's inputs, off the event loop. `sizes` has their characters, by index."""
+        inputs: list[TokenizedInput] = []
+        for indices in constrained_batches(sizes, CHUNK_CHARACTERS, get_len=sizes.__getitem__, strict=False):
             # Megabytes take seconds, and a hundred times their size in memory.
-            slow = sizes[places[0]] > TOKENIZER_TURN
-            lane = self._slow_lane if slow else self._tokenizer_thread
+            slow = sum(sizes[index] for index in indices) > CHUNK_CHARACTERS
+            thread = self._long_text_thread if slow else self._tokenizer_thread
             try:
-                rows += await asyncio.wrap_future(lane.submit(list, map(make_row, places)))
+                inputs += await asyncio.wrap_future(thread.submit(list, map(tokenize_one, indices)))
             finally:
                 if slow:
-                    lane.submit(heap.trim)
-        tokens = sum(row.num_tokens for row in rows)
+                    thread.submit(heap.trim)
+        tokens = sum(map(_num_tokens, inputs))
         check_limit("The number of tokens to compute", tokens, self._settings.max_computed_tokens, param)
-        return rows
+        return inputs
 
     @contextmanager
     def holding(self, sizes: dict[int, int]) -> Iterator[None]:
@@ -119,65 +126,62 @@ class ModelRunner(Generic[Model]):
             self._held_texts -= texts
             self._held_characters -= characters
 
-    async def in_turns(self, rows: list[Row], batcher: Batcher | None) -> list[Any]:
-        """Gives the rows' results in their order. `batcher` takes a turn to `run_batch`."""
+    async def run_in_chunks(self, inputs: list[TokenizedInput], batcher: Batcher | None) -> list[Any]:
+        """Returns the inputs' results in their order. `batcher` takes a chunk to `run_batch`."""
         results: dict[int, Any] = {}
-        by_length = sorted(rows, key=_length)
-        for turn in _runs(by_length, _length, (await self.model()).turn_tokens):
-            found = await batcher(turn) if batcher else (await self.run_batch([turn]))[0]
-            for row, result in zip(turn, found, strict=True):
+        by_length, limit = sorted(inputs, key=_num_tokens), (await self.model()).chunk_tokens
+        for chunk in map(list, constrained_batches(by_length, limit, get_len=_num_tokens, strict=False)):
+            found = await batcher(chunk) if batcher else (await self.run_batch([chunk]))[0]
+            for item, result in zip(chunk, found, strict=True):
                 if isinstance(result, ServeError):
                     raise result
-                results[row.place] = result
-        return [results[row.place] for row in rows]
+                results[item.index] = result
+        return [results[item.index] for item in inputs]
 
-    async def run_batch(self, turns: list[list[Row]]) -> list[list[Any]]:
-        """A row that fails has an error for its result: raising one would fail every caller."""
+    async def run_batch(self, chunks: list[list[TokenizedInput]]) -> list[list[Any]]:
+        """Runs several requests' chunks. A failed input's result is its error: raising it would fail all."""
         model = await self.model()
-        rows = [row for turn in turns for row in turn]
-        results = iter(await asyncio.wrap_future(self._model_thread.submit(self._run_rows, model, rows)))
-        return [[next(results) for _ in turn] for turn in turns]
+        inputs = [item for chunk in chunks for item in chunk]
+        results = iter(await asyncio.wrap_future(self._model_thread.submit(self._run_passes, model, inputs)))
+        return [[next(results) for _ in chunk] for chunk in chunks]
 
     def close(self) -> None:
-        """Ends the threads, and lets go of the model."""
-        for executor in (self._model_thread, self._tokenizer_thread, self._slow_lane):
+        """Ends the threads and frees the model, after any load or batch that has begun."""
+        for executor in (self._model_thread, self._tokenizer_thread, self._long_text_thread):
             executor.shutdown(cancel_futures=True)
-        self._loading = None
+        if self._model is not None:
+            self._model.close()
+            self._model = None
+            _release_memory()
 
-    def _run_rows(self, model: Model, rows: list[Row]) -> list[Any]:
+    def _run_passes(self, model: Hosted, inputs: list[TokenizedInput]) -> list[Any]:
         by_length: dict[int, list[int]] = {}
-        for index, row in enumerate(rows):
-            by_length.setdefault(row.num_tokens, []).append(index)
+        for index, item in enumerate(inputs):
+            by_length.setdefault(item.num_tokens, []).append(index)
         results: dict[int, Any] = {}
         for length, indices in by_length.items():
-            size = max(model.turn_tokens // length, 1) if model.batches else 1
-            for start in range(0, len(indices), size):
-                part = indices[start : start + size]
-                results |= zip(part, self._run_pass(model, [rows[i] for i in part]), strict=True)
-        self.num_rows += len(rows)
-        return [results[index] for index in range(len(rows))]
+            for part in chunked(indices, max(model.chunk_tokens // length, 1) if model.can_batch else 1):
+                results |= zip(part, self._run_pass(model, [inputs[i] for i in part]), strict=True)
+        self.num_rows += len(inputs)
+        return [results[index] for index in range(len(inputs))]
 
-    def _run_pass(self, model: Model, rows: list[Row]) -> list[Any]:
+    def _run_pass(self, model: Hosted, inputs: list[TokenizedInput]) -> list[Any]:
+        """Runs one forward pass. If it fails, runs each input alone to find the one at fault."""
         self.num_passes += 1
         try:
-            return model.run(rows)
+            return model.run(inputs)
         except Exception as error:
-            if len(rows) > 1:
-                return [result for row in rows for result in self._run_pass(model, [row])]
-            logger.warning(
-                f"{self._name} failed on an input: {type(error).__name__}"
-            )  # its text may quote it
-            return [model.failure(rows[0], error)]
+            if len(inputs) > 1:
+                return [result for item in inputs for result in self._run_pass(model, [item])]
+            # Only the error's type is logged, since its text may quote the input.
+            logger.warning(f"{self._name} failed on an input: {type(error).__name__}")
+            return [model.failure(inputs[0], error)]
 
 
-def _length(row: Row) -> int:
-    return row.num_tokens
+def _num_tokens(item: TokenizedInput) -> int:
+    return item.num_tokens
 
 
-def _runs(items: Sequence[Item], size_of: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
-    """Cuts `items` into runs of at most `limit` in all. A larger item is a run of its own."""
-    totals, start = list(itertools.accumulate(map(size_of, items), initial=0)), 0
-    while start < len(items):
-        end = max(bisect.bisect_right(totals, totals[start] + limit) - 1, start + 1)
-        yield list(items[start:end])
-        start = end
+def _release_memory() -> None:
+    gc.collect()  # the libraries' models are in reference cycles
+    heap.trim()

@@ -24,9 +24,9 @@ TEXTS = [
 ]
 
 
-def save_tiny_encoder(folder, model_type="bert", seed=0, tokenizer=None, **options):
-    """Its sizes are no multiple of any vector's."""
-    sizes = {"hidden_size": 39, "num_attention_heads": 3, "num_hidden_layers": 2, "intermediate_size": 75}
+def save_tiny_encoder(folder, model_type="bert", seed=0, tokenizer=None, width=39, **options):
+    """Saves a random encoder. By default its sizes are no multiple of any SIMD vector's."""
+    sizes = {"hidden_size": width, "num_attention_heads": 3, "num_hidden_layers": 2, "intermediate_size": 75}
     torch.manual_seed(seed)
     config = AutoConfig.for_model(
         model_type, vocab_size=30522, max_position_embeddings=64, initializer_range=0.2, **sizes
@@ -36,20 +36,19 @@ def save_tiny_encoder(folder, model_type="bert", seed=0, tokenizer=None, **optio
     return str(folder)
 
 
-def through_host(model, make_row, count):
-    """The results of `count` inputs, and the number of passes that they took."""
-    host = ModelRunner("The model", lambda: model, Settings())
-
-    async def submit(turn):
-        return (await host.run_batch([turn]))[0]
+def through_host(model, tokenize_one, count):
+    """Returns the results of `count` inputs, and the number of passes that they took."""
+    runner = ModelRunner("The model", lambda: model, Settings())
 
     async def answer():
-        return await host.in_turns(await host.prepare(dict.fromkeys(range(count), 1), make_row, "x"), submit)
+        return await runner.run_in_chunks(
+            await runner.tokenize(dict.fromkeys(range(count), 1), tokenize_one, "x"), None
+        )
 
-    return asyncio.run(answer()), host.num_passes
+    return asyncio.run(answer()), runner.num_passes
 
 
-def embed(encoder, texts, recipe=None, truncate=False):
-    order = EmbedBatch(dict(enumerate(texts)), "inputs", recipe or encoder.info.recipe, truncate)
-    embeddings, _ = through_host(encoder, partial(encoder.row, order), len(texts))
+def embed(encoder, texts, pooling=None, truncate=False):
+    batch = EmbedBatch(dict(enumerate(texts)), "inputs", pooling or encoder.info.pooling, truncate)
+    embeddings, _ = through_host(encoder, partial(encoder.tokenize, batch), len(texts))
     return np.stack([np.frombuffer(embedding.vector, "<f4") for embedding in embeddings])

@@ -1,19 +1,29 @@
 """The encoder against sentence-transformers and transformers."""
 
 import json
+import pickle
 import random
-from pathlib import Path
+import shutil
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+from sentence_transformers.sentence_transformer.modules import (
+    Dense,
+    Dropout,
+    LayerNorm,
+    Normalize,
+    Pooling,
+    Transformer,
+)
 from transformers import AutoModel, AutoTokenizer
 
 from gpt2_serve.errors import ContextLengthExceeded, StartupError
 from gpt2_serve.flows.embed import PoolingConfig
-from gpt2_serve.services.hosted.encoder import Encoder
+from gpt2_serve.services.hosted.encoder import SentenceEncoder
 from tests.services.hosted.encoders import BERT, MINILM, TEXTS, embed, save_tiny_encoder
 
 LONG = "Every word of this long text is another token or two. " * 30
@@ -21,7 +31,7 @@ LONG = "Every word of this long text is another token or two. " * 30
 
 @pytest.fixture(scope="module")
 def minilm():
-    return Encoder(MINILM)
+    return SentenceEncoder(MINILM)
 
 
 @pytest.fixture(scope="module")
@@ -47,18 +57,18 @@ def test_the_default_model_gives_what_sentence_transformers_gives(minilm):
 
 
 def test_bert_gives_its_pooler_output_or_the_pooling_asked_for():
-    encoder = Encoder(BERT)
+    encoder = SentenceEncoder(BERT)
     batch = AutoTokenizer.from_pretrained(BERT)(TEXTS[:5], padding=True, return_tensors="pt")
     with torch.inference_mode():
         output = AutoModel.from_pretrained(BERT)(**batch)
     mask = batch.attention_mask[..., None]
     mean = (output.last_hidden_state * mask).sum(1) / mask.sum(1)
-    for recipe, expected in [
+    for pooling, expected in [
         (None, output.pooler_output),
         (PoolingConfig(("cls",), False, False), output.last_hidden_state[:, 0]),
         (PoolingConfig(("mean",), False, True), torch.nn.functional.normalize(mean)),
     ]:
-        np.testing.assert_allclose(embed(encoder, TEXTS[:5], recipe), expected, atol=2e-5)
+        np.testing.assert_allclose(embed(encoder, TEXTS[:5], pooling), expected, atol=2e-5)
 
 
 def test_a_text_may_fill_the_model_and_one_token_more_is_refused(minilm):
@@ -67,19 +77,29 @@ def test_a_text_may_fill_the_model_and_one_token_more_is_refused(minilm):
         embed(minilm, ["fine", "a " * 255])
 
 
-@pytest.mark.parametrize("model_type", [None, "bert", "mpnet", "deberta-v2"])
-def test_a_vector_has_the_same_bits_alone_and_in_any_batch(model_type, minilm, tmp_path):
-    encoder = Encoder(save_tiny_encoder(tmp_path, model_type)) if model_type else minilm
-    recipes = [PoolingConfig(("mean",), False, True)] + [
+@pytest.mark.parametrize(
+    ("model_type", "width", "batched"),
+    [
+        (None, 384, True),
+        ("bert", 48, True),
+        ("bert", 39, False),
+        ("mpnet", 39, False),
+        ("deberta-v2", 48, False),
+    ],
+)
+def test_a_vector_has_the_same_bits_alone_and_in_any_batch(model_type, width, batched, minilm, tmp_path):
+    encoder = SentenceEncoder(save_tiny_encoder(tmp_path, model_type, width=width)) if model_type else minilm
+    poolings = [PoolingConfig(("mean",), False, True)] + [
         PoolingConfig(("pooler",), False, False)
     ] * encoder.info.has_pooler
     choose = random.Random(0)
     words = ["red", "fox", "ran", "over", "seven", "hills"]
     texts = [" ".join(choose.choices(words, k=choose.choice([0, 1, 2, 5, 11, 31]))) for _ in range(24)]
-    for recipe in recipes:
-        alone = np.concatenate([embed(encoder, [text], recipe) for text in texts])
-        assert np.array_equal(embed(encoder, texts, recipe), alone)
-    assert encoder.batches or model_type  # odd sizes may have to run one text at a time
+    for pooling in poolings:
+        alone = np.concatenate([embed(encoder, [text], pooling) for text in texts])
+        with patch.object(encoder, "run", wraps=encoder.run) as run:
+            assert np.array_equal(embed(encoder, texts, pooling), alone)
+        assert run.call_count == (len({len(text.split()) for text in texts}) if batched else len(texts))
 
 
 @pytest.mark.parametrize(
@@ -88,13 +108,14 @@ def test_a_vector_has_the_same_bits_alone_and_in_any_batch(model_type, minilm, t
         (lambda: [Pooling(39, Pooling.POOLING_MODES)], {}),
         (lambda: [Pooling(39, "cls"), Dense(39, 20), Dense(20, 7, False, None), Normalize()], {}),
         (lambda: [Pooling(39)], {"prompts": {"query": "query: "}, "default_prompt_name": "query"}),
+        (lambda: [Pooling(39), Normalize(), Dropout(0.5), LayerNorm(39)], {}),
     ],
-    ids=["every pooling", "dense layers", "a default prompt"],
+    ids=["every pooling", "dense layers", "a default prompt", "other layers"],
 )
 def test_sentence_transformers_modules_are_honoured(modules, options, tiny, tmp_path):
     folder = save_sentence_model(tmp_path, tiny, *modules(), **options)
     expected = SentenceTransformer(folder, device="cpu").encode([*TEXTS, LONG])
-    encoder = Encoder(folder)
+    encoder = SentenceEncoder(folder)
     np.testing.assert_allclose(embed(encoder, [*TEXTS, LONG], truncate=True), expected, atol=2e-5)
     assert encoder.info.dimensions == expected.shape[1]
 
@@ -116,34 +137,97 @@ def test_the_oldest_layout_is_honoured_with_its_length_and_lower_casing(tmp_path
     ]
     (tmp_path / "modules.json").write_text(json.dumps(modules))
     expected = SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS)
-    np.testing.assert_allclose(embed(Encoder(str(tmp_path)), TEXTS, truncate=True), expected, atol=2e-5)
+    np.testing.assert_allclose(
+        embed(SentenceEncoder(str(tmp_path)), TEXTS, truncate=True), expected, atol=2e-5
+    )
+
+
+@pytest.fixture(scope="module")
+def saved(tiny, tmp_path_factory):
+    prompts = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
+    modules = Pooling(39), Dense(39, 39), Normalize()
+    return save_sentence_model(tmp_path_factory.mktemp("saved"), tiny, *modules, **prompts)
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        ("1_Pooling/config.json", {"include_prompt": False}),
+        ("2_Dense/config.json", {"use_residual": True, "activation_function": "torch.nn.GELU"}),
+        ("sentence_bert_config.json", {"query_length": 8}),
+        ("config_sentence_transformers.json", {"truncate_dim": 8}),
+    ],
+    ids=str,
+)
+def test_the_modules_options_are_honoured(file, changes, folder):
+    edit(folder / file, **changes)
+    oracle, encoder = SentenceTransformer(str(folder), device="cpu"), SentenceEncoder(str(folder))
+    expected = oracle.encode(TEXTS)
+    np.testing.assert_allclose(embed(encoder, TEXTS), expected, atol=2e-5)
+    assert encoder.info.dimensions == expected.shape[1]
+    unit = embed(encoder, TEXTS, replace(encoder.info.pooling, normalize=True))
+    np.testing.assert_allclose(unit, oracle.encode(TEXTS, normalize_embeddings=True), atol=2e-5)
 
 
 @pytest.mark.parametrize(
     ("file", "changes", "named"),
     [
-        ("1_Pooling/config.json", {"pooling_mode": "median"}, "median"),
-        ("1_Pooling/config.json", {"include_prompt": False}, "include_prompt"),
         ("2_Dense/config.json", {"activation_function": "their_code.Tanh"}, "their_code.Tanh"),
-        ("2_Dense/config.json", {"use_residual": True}, "use_residual"),
-        ("sentence_bert_config.json", {"query_length": 8}, "query_length"),
-        ("config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
+        ("sentence_bert_config.json", {"model_args": {"weights_only": False}}, "model_args"),
+        ("sentence_bert_config.json", {"tokenizer_name_or_path": "../other"}, "tokenizer_name_or_path"),
         ("config.json", {"num_hidden_layers": 3}, "encoder.layer.2.* would be random"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(file, changes, named, tiny, tmp_path):
-    prompts = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
-    folder = save_sentence_model(tmp_path, tiny, Pooling(39), Dense(39, 8), **prompts)
-    edit(tmp_path / file, **changes)
+def test_what_cannot_be_honoured_is_refused_by_name(file, changes, named, folder):
+    edit(folder / file, **changes)
     with pytest.raises(StartupError, match=named):
-        Encoder(folder)
+        SentenceEncoder(str(folder))
 
 
-def test_a_module_of_another_kind_is_refused_by_name(tiny, tmp_path):
-    listing = Path(save_sentence_model(tmp_path, tiny, Pooling(39), Normalize()), "modules.json")
-    listing.write_text(listing.read_text().replace('.Normalize"', '.LayerNorm"'))
-    with pytest.raises(StartupError, match="LayerNorm"):
-        Encoder(str(tmp_path))
+def test_an_unknown_pooling_mode_is_refused_by_name(folder):
+    edit(folder / "1_Pooling/config.json", pooling_mode="median")
+    with pytest.raises(ValueError, match="median"):
+        SentenceEncoder(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"type": "sentence_transformers.models.LSTM"}, "LSTM"),
+        ({"type": "theirs.Dense"}, "theirs.Dense"),
+        ({"type": "Dense"}, "only sentence-transformers' own"),
+        ({"path": "../model/2_Dense"}, "outside the model's folder"),
+        ({"path": "/2_Dense"}, "outside the model's folder"),
+    ],
+)
+def test_a_module_of_another_kind_or_from_elsewhere_is_refused(changes, named, folder):
+    modules = json.loads((folder / "modules.json").read_text())
+    modules[2] |= changes
+    (folder / "modules.json").write_text(json.dumps(modules))
+    with pytest.raises(StartupError, match=named):
+        SentenceEncoder(str(folder))
+
+
+def test_a_pickle_that_holds_more_than_weights_is_not_run(folder):
+    class Call:
+        def __reduce__(self):
+            return open, (str(folder / "ran"), "w")
+
+    (folder / "2_Dense/model.safetensors").unlink()
+    torch.save(Call(), folder / "2_Dense/pytorch_model.bin")
+    with pytest.raises(pickle.UnpicklingError):
+        SentenceEncoder(str(folder))
+    assert not (folder / "ran").exists()
+
+
+def test_a_device_that_is_not_there_is_refused(tiny):
+    with pytest.raises(StartupError, match=r"was given a GPU \(cuda:99\)"):
+        SentenceEncoder(tiny, "cuda:99")
 
 
 def test_a_checkpoints_own_code_is_never_run(tmp_path):
@@ -152,7 +236,7 @@ def test_a_checkpoints_own_code_is_never_run(tmp_path):
     classes = {"AutoConfig": "theirs.Config", "AutoModel": "theirs.Model"}
     edit(tmp_path / "config.json", model_type="theirs", auto_map=classes)
     with pytest.raises(ValueError, match="custom code"):
-        Encoder(str(tmp_path))
+        SentenceEncoder(str(tmp_path))
     assert not (tmp_path / "ran").exists()
 
 
@@ -161,16 +245,19 @@ def test_a_folder_with_no_tokenizer_is_refused(tmp_path):
     for file in tmp_path.glob("tokenizer*"):
         file.unlink()
     with pytest.raises(StartupError, match="has no tokenizer"):
-        Encoder(str(tmp_path))
+        SentenceEncoder(str(tmp_path))
 
 
 def test_missing_pooler_weights_are_noticed_and_other_weights_change_the_fingerprint(tiny, tmp_path):
-    whole, bare = Encoder(tiny).info, Encoder(save_tiny_encoder(tmp_path, add_pooling_layer=False)).info
+    whole, bare = (
+        SentenceEncoder(tiny).info,
+        SentenceEncoder(save_tiny_encoder(tmp_path, add_pooling_layer=False)).info,
+    )
     assert (whole.has_pooler, bare.has_pooler) == (True, False)
-    assert Encoder(tiny).info.fingerprint == whole.fingerprint != bare.fingerprint
+    assert SentenceEncoder(tiny).info.fingerprint == whole.fingerprint != bare.fingerprint
 
 
 def test_robertas_offset_positions_are_not_counted_as_room(tmp_path):
-    encoder = Encoder(save_tiny_encoder(tmp_path, "roberta"))
+    encoder = SentenceEncoder(save_tiny_encoder(tmp_path, "roberta"))
     assert encoder.info.max_tokens == 62
     assert np.isfinite(embed(encoder, [LONG], truncate=True)).all()

@@ -33,11 +33,11 @@ class EmbedderHandle:
     async def info(self):
         return EmbedderInfo(self.fingerprint, PoolingConfig(("mean",), False, True), 1, 10, True)
 
-    async def embed(self, order, fingerprint):
+    async def embed(self, batch, fingerprint):
         if fingerprint != self.fingerprint:
             return ModelChanged("The model has changed.")
-        self.computed += order.texts.values()
-        vectors = [f"{self.fingerprint} {text}".encode() for text in order.texts.values()]
+        self.computed += batch.texts.values()
+        vectors = [f"{self.fingerprint} {text}".encode() for text in batch.texts.values()]
         return [Embedding(vector, 1, 1) for vector in vectors]
 
 

@@ -1,39 +1,39 @@
-"""Loading on demand, turns and limits, with a model that only records what it is given."""
+"""Loading on demand, chunks and limits, with a model that only records what it is given."""
 
 import asyncio
 
 import pytest
 
 from gpt2_serve.errors import InvalidRequest, LimitExceeded, ModelUnavailable, Overloaded
-from gpt2_serve.services.hosted.runner import BACKLOG, ModelRunner, Row
+from gpt2_serve.services.hosted.runner import BACKLOG, ModelRunner, TokenizedInput
 from gpt2_serve.settings import Settings
 
 
 class Shouter:
     """A character is a token, and a question mark breaks its pass."""
 
-    turn_tokens = 8
-    batches = True
+    chunk_tokens = 8
+    can_batch = True
 
     def __init__(self):
         self.passes = []
 
-    def run(self, rows):
-        texts = [row.content for row in rows]
+    def run(self, inputs):
+        texts = [item.content for item in inputs]
         self.passes.append(texts)
         if "?" in "".join(texts):
             raise IndexError
         return [text.upper() for text in texts]
 
-    def failure(self, row, error):
-        return InvalidRequest(f"input {row.place}")
+    def failure(self, item, error):
+        return InvalidRequest(f"input {item.index}")
 
 
-def rows_of(*texts):
-    return [Row(place, len(text), text) for place, text in enumerate(texts)]
+def inputs_of(*texts):
+    return [TokenizedInput(index, len(text), text) for index, text in enumerate(texts)]
 
 
-def host_of(model, **settings):
+def runner_of(model, **settings):
     return ModelRunner("The model", lambda: model, Settings(**settings))
 
 
@@ -50,50 +50,50 @@ def test_callers_share_one_failed_load_and_a_later_call_tries_again():
                 raise OSError("the disk is gone\nand here is a long story")
             return attempts[-1]
 
-        host = ModelRunner("The model acme/tiny", load, Settings())
-        callers = [asyncio.create_task(host.model()) for _ in range(3)]
+        runner = ModelRunner("The model acme/tiny", load, Settings())
+        callers = [asyncio.create_task(runner.model()) for _ in range(3)]
         await asyncio.sleep(0)
         callers.pop(0).cancel()  # the one who began it leaves
         asked.set()
         for error in await asyncio.gather(*callers, return_exceptions=True):
             assert isinstance(error, ModelUnavailable)
             assert error.message == "The model acme/tiny could not be loaded: OSError: the disk is gone"
-        assert await host.model() is await host.model() is attempts[1]
+        assert await runner.model() is await runner.model() is attempts[1]
 
     asyncio.run(scenario())
     assert len(attempts) == 2
 
 
 @pytest.mark.parametrize(
-    ("batches", "passes"),
+    ("can_batch", "passes"),
     [(True, [["ab", "cd"], ["xyz", "uvw"], ["rst"]]), (False, [["ab"], ["cd"], ["xyz"], ["uvw"], ["rst"]])],
 )
-def test_a_pass_holds_rows_of_one_length_from_any_requests(batches, passes):
+def test_a_pass_holds_inputs_of_one_length_from_any_requests(can_batch, passes):
     model = Shouter()
-    model.batches = batches
-    results = asyncio.run(host_of(model).run_batch([rows_of("ab", "xyz"), rows_of("uvw", "cd", "rst")]))
+    model.can_batch = can_batch
+    results = asyncio.run(runner_of(model).run_batch([inputs_of("ab", "xyz"), inputs_of("uvw", "cd", "rst")]))
     assert results == [["AB", "XYZ"], ["UVW", "CD", "RST"]]
     assert model.passes == passes
 
 
-def test_a_row_that_breaks_its_pass_fails_alone():
-    (good,), (bad,) = asyncio.run(host_of(Shouter()).run_batch([rows_of("ab"), rows_of("a?")]))
+def test_an_input_that_breaks_its_pass_fails_alone():
+    (good,), (bad,) = asyncio.run(runner_of(Shouter()).run_batch([inputs_of("ab"), inputs_of("a?")]))
     assert good == "AB"
     assert isinstance(bad, InvalidRequest)
 
 
 def test_a_large_request_takes_turns_with_a_small_one_and_keeps_its_order():
     model = Shouter()
-    host = host_of(model)
+    runner = runner_of(model)
     texts = ["x" * (1 + i % 4) for i in range(40)]
 
-    async def submit(turn):
-        return (await host.run_batch([turn]))[0]
+    async def submit(chunk):
+        return (await runner.run_batch([chunk]))[0]
 
     async def scenario():
-        await host.model()
+        await runner.model()
         return await asyncio.gather(
-            host.in_turns(rows_of(*texts), submit), host.in_turns(rows_of("small"), submit)
+            runner.run_in_chunks(inputs_of(*texts), submit), runner.run_in_chunks(inputs_of("small"), submit)
         )
 
     assert asyncio.run(scenario()) == [[text.upper() for text in texts], ["SMALL"]]
@@ -101,16 +101,16 @@ def test_a_large_request_takes_turns_with_a_small_one_and_keeps_its_order():
 
 
 def test_the_tokens_of_a_request_are_limited():
-    host, rows = host_of(Shouter(), max_computed_tokens=5), rows_of("abc", "de", "f")
-    assert asyncio.run(host.prepare({0: 3, 1: 50_000}, rows.__getitem__, "inputs")) == rows[:2]
+    runner, inputs = runner_of(Shouter(), max_computed_tokens=5), inputs_of("abc", "de", "f")
+    assert asyncio.run(runner.tokenize({0: 3, 1: 50_000}, inputs.__getitem__, "inputs")) == inputs[:2]
     with pytest.raises(LimitExceeded, match="is 6, and the limit is 5"):
-        asyncio.run(host.prepare({0: 3, 1: 2, 2: 1}, rows.__getitem__, "inputs"))
+        asyncio.run(runner.tokenize({0: 3, 1: 2, 2: 1}, inputs.__getitem__, "inputs"))
 
 
 @pytest.mark.parametrize("full", [dict.fromkeys(range(2 * BACKLOG), 1), {0: 1000 * BACKLOG}])
 def test_a_full_replica_refuses_work_until_it_has_room(full):
-    host = host_of(Shouter(), max_texts=2, max_body_bytes=100)
-    with host.holding(full), pytest.raises(Overloaded), host.holding({0: 1}):
+    runner = runner_of(Shouter(), max_texts=2, max_body_bytes=100)
+    with runner.holding(full), pytest.raises(Overloaded), runner.holding({0: 1}):
         pass
-    with host.holding({0: 1}), host.holding({0: 1}):
+    with runner.holding({0: 1}), runner.holding({0: 1}):
         pass

@@ -7,7 +7,7 @@ import transformers
 
 from gpt2_serve.api.huggingface.forward import shaped
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, StartupError
-from gpt2_serve.services.hosted.task import Task
+from gpt2_serve.services.hosted.task import TaskPipeline
 from tests.services.hosted.encoders import BERT, MINILM, through_host
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -22,7 +22,7 @@ CASES = {
 
 
 def run(task, inputs):
-    return through_host(task, lambda place: task.row(inputs[place], place), len(inputs))
+    return through_host(task, lambda index: task.tokenize(inputs[index], index), len(inputs))
 
 
 def close_to(expected):
@@ -38,7 +38,7 @@ def close_to(expected):
 @pytest.mark.parametrize("name", CASES)
 def test_a_task_gives_what_the_pipeline_gives_with_the_same_bits_in_a_batch(name):
     model, inputs = CASES[name]
-    task, oracle = Task(name, model), transformers.pipeline(name, model, device="cpu")
+    task, oracle = TaskPipeline(name, model), transformers.pipeline(name, model, device="cpu")
     together, passes = run(task, inputs)
     assert passes < len(inputs)
     assert together == [run(task, [one])[0][0] for one in inputs]
@@ -56,4 +56,4 @@ def test_a_task_gives_what_the_pipeline_gives_with_the_same_bits_in_a_batch(name
 
 def test_a_model_with_no_head_for_the_task_is_refused():
     with pytest.raises(StartupError, match=r"all-MiniLM-L6-v2.*classifier\.bias, which would be random"):
-        Task("text-classification", MINILM)
+        TaskPipeline("text-classification", MINILM)
