@@ -165,7 +165,7 @@ class LLM:
         texts, services = read.texts(inputs, "inputs"), self._runtime.services
 
         async def embed(first: int, batch: tuple[str, ...]) -> list[bytes]:
-            found = await services.embed.run(replace(request, texts=batch), Caller())
+            found = await services.embed.run(replace(request, texts=batch, first_index=first), Caller())
             return [embedding.vector for embedding in found[1]]
 
         batches = constrained_batches(texts, EMBED_CHARACTERS, MOST_TEXTS, strict=False)

@@ -23,6 +23,7 @@ class EmbedRequest:
     normalize: bool | None = None
     truncate: bool = False
     dimensions: int | None = None
+    first_index: int = 0  # that errors give the first text, when the request is part of a longer list
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ class EmbedFlow:
         check_limit("The number of texts", len(request.texts), self._settings.max_texts, request.param)
         info = await self._embedder.info()
         pooling = self._pooling_config(request, info)
-        indices = {text: index for index, text in reversed(list(enumerate(request.texts)))}
+        numbered = list(enumerate(request.texts, request.first_index))
+        indices = {text: index for index, text in reversed(numbered)}
 
         async def compute(texts: list[str]) -> list[Embedding]:
             batch = EmbedBatch({indices[t]: t for t in texts}, request.param, pooling, request.truncate)
@@ -95,11 +97,9 @@ class EmbedFlow:
             self._cache, caller, (info.fingerprint, pooling), request.texts, compute
         )
         # `truncate` is not in the key, so that it costs no hits. A hit may thus be a text that was cut.
-        for index, embedding in enumerate(() if request.truncate else embeddings):
-            if embedding.whole_tokens > info.max_tokens:
-                raise too_long(
-                    request.param, index, request.texts[index], embedding.whole_tokens, info.max_tokens
-                )
+        for (index, text), embedding in zip(numbered, embeddings, strict=True):
+            if embedding.whole_tokens > info.max_tokens and not request.truncate:
+                raise too_long(request.param, index, text, embedding.whole_tokens, info.max_tokens)
         return status, embeddings
 
     def _pooling_config(self, request: EmbedRequest, info: EmbedderInfo) -> PoolingConfig:

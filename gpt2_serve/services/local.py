@@ -16,7 +16,8 @@ class LocalServices:
         self._settings = settings
         self._cache = Cache(settings)
         self._tokenizer: Tokenizer | None = None
-        self.embedder = Embedder(settings, on_gpu=settings.gpus_per_embedder > 0)
+        card = settings.device if settings.device.startswith("cuda:") else True
+        self.embedder = Embedder(settings, on_gpu=settings.gpus_per_embedder > 0 and card)
         self.embed = EmbedFlow(settings, self.embedder, self._cache if settings.cache_bytes else None)
 
     def flows(self, generator: Generator) -> Flows:
