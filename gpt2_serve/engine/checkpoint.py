@@ -39,7 +39,10 @@ class Checkpoint:
         """Returns a float32 copy of a weight, which must have the given shape."""
         if name not in self.readers:
             raise StartupError(f"model {self.source!r} has no weight named {name}")
-        tensor = np.asarray(self.readers[name]())
+        try:
+            tensor = np.asarray(self.readers[name]())
+        except Exception as error:  # as when its file is being replaced
+            raise StartupError(f"model {self.source!r}: {name} cannot be read ({_cause(error)})") from error
         if tensor.shape != shape:
             raise StartupError(
                 f"model {self.source!r}: {name} has shape {list(tensor.shape)}, "
@@ -67,11 +70,15 @@ def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
                     name = name.removeprefix(prefix)
                 readers[name] = reader
         except Exception as error:  # each format has errors of its own
-            cause = str(error).partition("\n")[0][:120]
             raise StartupError(
-                f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}: {cause})"
+                f"{path} is damaged, or holds more than plain tensors ({_cause(error)})"
             ) from error
     return Checkpoint(source, config, readers, files, folder)
+
+
+def _cause(error: Exception) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:120]}"
 
 
 def _readers(path: Path) -> Iterator[tuple[str, Reader]]:

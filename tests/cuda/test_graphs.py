@@ -1,6 +1,8 @@
 """Buckets, padding rows, and whether the decode step is safe to capture."""
 
 import contextlib
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -134,6 +136,18 @@ def test_the_decode_step_neither_waits_for_the_device_nor_touches_the_host(capab
     kernels = DryKernels(card_for(capability))
     with_graphs(engine_of(tiny_model(), kernels, max_running_rows=24), capture_dry)
     assert sum(kernel.fn.__name__ == "sample" for kernel, _, _ in kernels.launches) == len(buckets(24))
+
+
+def test_close_frees_the_graphs_and_the_cache_without_the_garbage_collector(oracle):
+    engine = with_graphs(engine_of(oracle, DryKernels(card_for((9, 0))), max_running_rows=1), capture_dry)
+    engine.kernels.launches.clear()
+    held = [weakref.ref(part) for part in (engine.graphs, *engine.caches, *engine.model.layers)]
+    gc.disable()
+    try:
+        engine.close()
+        assert {part() is None for part in held} == {True}
+    finally:
+        gc.enable()
 
 
 FAULTS = {

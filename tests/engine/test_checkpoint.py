@@ -49,6 +49,14 @@ SAVES = {
         weights(oracle, "_orig_mod.transformer."), folder / "model.safetensors"
     ),
     "bfloat16": lambda oracle, folder: oracle.bfloat16().save_pretrained(folder),
+    "float16": lambda oracle, folder: oracle.half().save_pretrained(folder),
+    "float64": lambda oracle, folder: oracle.double().save_pretrained(folder),
+    "bfloat16 bin": lambda oracle, folder: torch.save(
+        oracle.bfloat16().state_dict(), folder / "pytorch_model.bin"
+    ),
+    "bin of parameters": lambda oracle, folder: torch.save(
+        dict(oracle.named_parameters()), folder / "pytorch_model.bin"
+    ),
     "UTF-16 config": lambda oracle, folder: (oracle.save_pretrained(folder), edit_config(folder, "utf-16")),
 }
 
@@ -115,6 +123,53 @@ def test_missing_damaged_and_diverged_weights_are_named(oracle, tmp_path):
         load(tmp_path)
     save_file(weights(oracle) | {"ln_f.bias": torch.full((57,), torch.nan)}, tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match=r"ln_f\.bias holds NaN"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("how", ["no prefix", "bin"])
+def test_a_checkpoint_loads_twice_and_its_files_are_left_as_they_were(how, oracle, tmp_path):
+    """Loading folds the head in place, and a GPU loads a checkpoint once for each set of kernels."""
+    oracle.config.save_pretrained(tmp_path)
+    SAVES[how](oracle, tmp_path)
+    checkpoint = open_checkpoint(str(tmp_path))
+    contents = checkpoint.files[0].read_bytes()
+    first, second = (Model(checkpoint, ReferenceKernels("cpu", "float32")) for _ in range(2))
+    assert torch.equal(all_logits(first, [1, 2]), all_logits(second, [1, 2]))
+    assert checkpoint.files[0].read_bytes() == contents
+
+
+@pytest.mark.parametrize("how", ["no prefix", "bin"])
+@pytest.mark.parametrize("length", [0, 7, 100, -1])
+def test_a_file_that_is_cut_short_is_named(how, length, oracle, tmp_path):
+    oracle.config.save_pretrained(tmp_path)
+    SAVES[how](oracle, tmp_path)
+    (path,) = open_checkpoint(str(tmp_path)).files
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(StartupError, match=f"{path.name} is damaged"):
+        load(tmp_path)
+
+
+def test_a_file_that_is_damaged_after_it_was_opened_is_named(oracle, tmp_path):
+    oracle.save_pretrained(tmp_path)
+    checkpoint = open_checkpoint(str(tmp_path))
+    checkpoint.files[0].write_bytes(b"")
+    with pytest.raises(StartupError, match=r"ln_f\.bias cannot be read"):
+        checkpoint.tensor("ln_f.bias", 57)
+
+
+@pytest.mark.parametrize(
+    ("bias", "cause"),
+    [
+        (torch.ones(57, dtype=torch.int8), "is int8, not floating point"),
+        (torch.full((57,), 1e300, dtype=torch.float64), "holds NaN or infinity"),
+        (torch.full((57,), -torch.inf, dtype=torch.bfloat16), "holds NaN or infinity"),
+    ],
+    ids=["int8", "beyond float32", "infinite"],
+)
+def test_a_weight_that_float32_cannot_stand_for_is_named(oracle, tmp_path, bias, cause):
+    oracle.config.save_pretrained(tmp_path)
+    save_file(weights(oracle) | {"ln_f.bias": bias}, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=f"ln_f.bias {cause}"):
         load(tmp_path)
 
 
