@@ -1,6 +1,7 @@
 """How far each precision's next-token distributions are from transformers' in float32, on real text."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,11 +29,14 @@ class Distance:
 
 
 @torch.inference_mode()
-def distance(model: Model[Any, Any, Any], oracle: Any, tokens: list[int]) -> Distance:
+def distance(
+    model: Model[Any, Any, Any], oracle: Callable[[list[int]], torch.Tensor], tokens: list[int]
+) -> Distance:
+    """Compares a model's logits with those that `oracle` gives for each window of the tokens."""
     text_error = error = kl = same = extra_nll = 0.0
     for start in range(0, len(tokens), WINDOW):
         window = tokens[start : start + WINDOW]
-        logits = oracle(torch.tensor([window])).logits[0], torch.from_numpy(all_logits(model, window))
+        logits = oracle(window), torch.from_numpy(all_logits(model, window))
         for first in range(0, len(window), ROWS):
             expected, found = (each[first : first + ROWS].double().log_softmax(dim=1) for each in logits)
             difference, following = expected - found, window[first + 1 : first + 1 + ROWS]
@@ -59,7 +63,7 @@ def main() -> None:
     print("|---" * 7 + "|")
     for precision in ("float32", "float16", "int8")[: 3 if args.device == "cpu" else 2]:
         model = load_engine(open_checkpoint(args.model), EngineOptions(args.device, precision)).model
-        found = distance(model, oracle, tokens)
+        found = distance(model, lambda window: oracle(torch.tensor([window])).logits[0], tokens)
         print(
             f"| {model.kernels.name} | {precision} | {found.text_error:.1e} | {found.largest_error:.1e} "
             f"| {found.mean_kl:.1e} | {found.same_top:.2%} | {found.perplexity_change:+.3%} |",

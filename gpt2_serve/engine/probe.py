@@ -22,4 +22,4 @@ def all_logits(model: Model[Any, Any, Any], tokens: list[int], cuts: Iterable[in
         batch = pack([(Sequence(tokens, 0, num_computed=start, blocks=blocks), end - start)])
         hidden = model.forward(kernels.prepare(batch), caches)
         parts.append(kernels.read(model.logits(hidden, np.arange(end - start, dtype=np.int32))))
-    return np.concatenate(parts)[:, : model.config.vocab_size]
+    return (np.concatenate(parts) if len(parts) > 1 else parts[0])[:, : model.config.vocab_size]

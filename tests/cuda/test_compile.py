@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -28,15 +27,9 @@ KERNELS = {
 
 @pytest.fixture(scope="module")
 def compiled():
-    def compile_for(architectures):
-        command = [sys.executable, "-m", "tests.cuda.compile_kernels", *architectures]
-        return json.loads(
-            subprocess.check_output(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"})
-        )
-
-    with ThreadPoolExecutor() as pool:
-        first, second = pool.map(compile_for, [("75", "89"), ("80", "90")])
-    return first | second
+    """Triton keeps what it compiles on disk, so only a kernel that has changed takes long."""
+    command = [sys.executable, "-m", "tests.cuda.compile_kernels", *SHARED_KIB]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}))
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)

@@ -1,12 +1,16 @@
 """Compiles LLVM's IR for any processor, as Numba would there, and finds its loops' vector spills."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
+import llvmlite
 import llvmlite.binding as llvm
+import numba
 from numba.core.llvm_bindings import create_pass_builder
 
 from gpt2_serve.engine.kernels.cpu.target import Target
+from tests.engine.disk_cache import cached
 
 AVX512 = "+avx2", "+avx512f", "+avx512bw"
 
@@ -31,6 +35,12 @@ PROCESSORS = [
 
 MULTIPLY = re.compile(r"(vfmadd\d+ps|vpdpwssd|vpmaddwd|fmla|sdot|smlal2?)\s")
 VECTOR = re.compile(r"%[xyz]mm|\s[qdsv]\d")
+
+
+def assemble_once(source, processor):
+    """Returns `assemble`'s result from disk, if this LLVM has already compiled this very source."""
+    key = source, processor, llvmlite.__version__, numba.__version__, Path(__file__).read_text()
+    return cached(key, lambda: assemble(source, processor).encode()).decode()
 
 
 def assemble(source, processor):

@@ -12,7 +12,7 @@ from gpt2_serve.engine.kernels.cpu.arrays import PANEL
 from gpt2_serve.engine.kernels.cpu.host import TARGET, compiled
 from gpt2_serve.engine.kernels.cpu.linear import linear
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, Weights, define_tile, registers_per_row
-from tests.engine.assembly import PROCESSORS, Processor, assemble, hot_loops, spills
+from tests.engine.assembly import PROCESSORS, Processor, assemble, assemble_once, hot_loops, spills
 
 KINDS = {
     "float32": Weights(4, packed=True),
@@ -27,7 +27,7 @@ VECTOR_COPY = re.compile(r"vmov\w+\s+%[xyz]mm\d+, %|mov\s+v\d+\.16b")
 def loops_of(processor, weights):
     module = ir.Module()
     define_tile(module, processor.target, weights)
-    return hot_loops(assemble(str(module), processor))
+    return hot_loops(assemble_once(str(module), processor))
 
 
 @pytest.mark.parametrize("kind", KINDS)
