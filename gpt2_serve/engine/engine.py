@@ -62,6 +62,7 @@ class Engine:
         self.scorer = Scorer(model, vocab_size)
         self._sampler = Sampler()
         self._arrived = Priority.QUEUED  # the most urgent priority with work that has not been added yet
+        self.caches: list[Any] = []  # one for each layer
         self._closed = False
         self._allocate_caches()
 
