@@ -50,14 +50,41 @@ class Outcome:
         return sorted(self.accepted) == sorted(self.done) == sorted(self.results_written)
 
 
+@dataclass(frozen=True)
+class Crash:
+    bodies: list[dict[str, Any]]
+    accepted: list[str]
+    unfinished_at_kills: tuple[int, int]
+    leases_broken: int
+
+
 def run(model: str, prompts: int, max_tokens: int) -> Outcome:
     """The settings come from the environment. Its database must be new."""
+    with running(model) as (url, pid):
+        crashed = crash(url, psutil.Process(pid), prompts, max_tokens)
+    with running(model) as (url, _):
+        return recover(url, crashed)
+
+
+def jobs_replica(server: psutil.Process) -> list[psutil.Process]:
+    (jobs,) = [p for p in server.children(recursive=True) if _title(p).endswith(":Jobs")]
+    return [jobs]
+
+
+def crash(
+    url: str,
+    server: psutil.Process,
+    prompts: int,
+    max_tokens: int,
+    queue_of: Callable[[psutil.Process], list[psutil.Process]] = jobs_replica,
+) -> Crash:
+    """Adds the prompts, and kills the process that runs the queue, and later the whole server."""
     bodies = [
         {"text": f"Story number {i} begins", "max_tokens": max_tokens, "temperature": 1.0, "ignore_eos": True}
         | ({"seed": i} if i % 2 else {})
         for i in range(prompts)
     ]
-    with _server(model) as (http, server), ThreadPoolExecutor(16) as pool:
+    with _client(url) as http, ThreadPoolExecutor(16) as pool:
         _backlog(http)  # the tables now exist
         with _database() as sql:
             if sql.exec_driver_sql("SELECT stored_bytes FROM queue_totals").scalar():
@@ -67,15 +94,18 @@ def run(model: str, prompts: int, max_tokens: int) -> Outcome:
         adding = [pool.submit(_add, http, i, body) for i, body in enumerate(bodies)]
         adding[prompts // 2].result()
         _wait(lambda: _count("results_written") > 0)
-        (jobs,) = [p for p in server.children(recursive=True) if _title(p).endswith(":Jobs")]
-        _kill([jobs])
+        _kill(queue_of(server))
         first_kill, finished = _count("queue_work"), _count("results_written")
         accepted = [future.result() for future in adding]
         _wait(lambda: _count("results_written") > max(finished, prompts // 3))
         _kill([server, *server.children(recursive=True)])
-        second_kill, leases = _count("queue_work"), _count("queue_work WHERE runner IS NOT NULL")
+    leases = _count("queue_work WHERE runner IS NOT NULL")
+    return Crash(bodies, accepted, (first_kill, _count("queue_work")), leases)
 
-    with _server(model) as (http, _), ThreadPoolExecutor(32) as pool:
+
+def recover(url: str, crashed: Crash) -> Outcome:
+    """Waits for a new server on the same database to finish the prompts, and checks them."""
+    with _client(url) as http, ThreadPoolExecutor(32) as pool:
         _wait(lambda: _backlog(http) == 0, 0.5)
         done = {prompt["id"]: prompt for prompt in _list(http) if prompt["status"] == "done"}
 
@@ -84,19 +114,16 @@ def run(model: str, prompts: int, max_tokens: int) -> Outcome:
             live = http.post("/v1/completions", json=options | {"prompt": body["text"]}).raise_for_status()
             return bool(live.json()["choices"][0]["text"] != done.get(prompt_id, {}).get("completion"))
 
-        wrong = sum(pool.map(is_wrong, accepted[1::2], bodies[1::2]))
+        wrong = sum(pool.map(is_wrong, crashed.accepted[1::2], crashed.bodies[1::2]))
     with _database() as sql:
         written = list(sql.exec_driver_sql("SELECT prompt_id FROM results_written").scalars())
-    return Outcome(accepted, (first_kill, second_kill), leases, list(done), written, wrong)
+    return Outcome(
+        crashed.accepted, crashed.unfinished_at_kills, crashed.leases_broken, list(done), written, wrong
+    )
 
 
-@contextlib.contextmanager
-def _server(model: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    with (
-        running(model) as (url, pid),
-        httpx.Client(base_url=url, timeout=300, trust_env=False) as http,
-    ):
-        yield http, psutil.Process(pid)
+def _client(url: str) -> httpx.Client:
+    return httpx.Client(base_url=url, timeout=300, trust_env=False)
 
 
 @contextlib.contextmanager
@@ -114,11 +141,12 @@ def _count(rows: str) -> int:
 
 def _add(http: httpx.Client, number: int, body: dict[str, Any]) -> str:
     for _ in range(60):
-        reply = http.post("/add_prompt/", json=body, headers={"Idempotency-Key": str(number)})
-        if reply.status_code != 503:
-            break
+        with contextlib.suppress(httpx.NetworkError, httpx.RemoteProtocolError):
+            reply = http.post("/add_prompt/", json=body, headers={"Idempotency-Key": str(number)})
+            if reply.status_code != 503:
+                return reply.raise_for_status().headers["Location"].rpartition("/")[2]
         time.sleep(1)
-    return reply.raise_for_status().headers["Location"].rpartition("/")[2]
+    raise SystemExit(f"Prompt {number} was not accepted.")
 
 
 def _backlog(http: httpx.Client) -> int:

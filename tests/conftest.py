@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -25,6 +26,46 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 GPT2 = "openai-community/gpt2"
+WORKERS = 2
+# Each is run by one worker, in this order, and the longest comes first. Any other file is a group by itself.
+GROUPS = {
+    "ray": ("tests/graph/", "tests/faults/", "tests/clusters/"),
+    "dialects": ("tests/dialects/",),
+}
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Uses no workers for a single file, for a run that needs the terminal, or on a GPU, which one fills."""
+    files = {argument.partition("::")[0] for argument in config.args}
+    one_file = len(files) == 1 and files.pop().endswith(".py")
+    interactive = config.option.capture == "no" or config.option.trace
+    return 0 if one_file or interactive or DEVICE.type == "cuda" else WORKERS
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hides the imported libraries from the garbage collector, which takes a second to go through them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Keeps the tests that share a cluster, a server or a module's fixtures in one worker."""
+    if not hasattr(config, "workerinput"):
+        return
+    groups = {name: [] for name in GROUPS}
+    for item in items:
+        file = item.nodeid.partition("::")[0]
+        name = next((name for name, folders in GROUPS.items() if file.startswith(folders)), file)
+        item.add_marker(pytest.mark.xdist_group(name))
+        groups.setdefault(name, []).append(item)
+    items[:] = [item for group in groups.values() for item in group]
 
 
 def pytest_runtest_setup(item):
@@ -77,3 +118,47 @@ def tiny_thread(tiny_folder):
     thread = EngineThread(load_settings(args))
     yield thread
     thread.stop()
+
+
+@pytest.fixture(scope="session")
+def long_folder(tmp_path_factory, tiny_folder):
+    """A tiny model whose context is as long as GPT-2's."""
+    from tests.models import tiny_model
+
+    folder = shutil.copytree(tiny_folder, tmp_path_factory.mktemp("models") / "long")
+    tiny_model(vocab_size=50257, n_embd=12, n_positions=1024, eos_token_id=50256).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def http(origin):
+    """A client of the server at `origin`, which is a fixture of each folder that has a server."""
+    import httpx
+
+    with httpx.Client(base_url=origin, timeout=120, trust_env=False, verify=False) as client:
+        yield client
+
+
+@pytest.fixture
+def client(origin):
+    import openai
+
+    with openai.OpenAI(base_url=f"{origin}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+def complete(client):
+    """Greedy and uncached unless told otherwise. Options that the client does not know go in the body."""
+
+    def create(prompt, **options):
+        known = {name: options.pop(name) for name in ("stream", "stream_options") if name in options}
+        return client.completions.create(
+            model="gpt2",
+            prompt=prompt,
+            extra_body={"temperature": 0} | options,
+            extra_headers={"Cache-Control": "no-store"},
+            **known,
+        )
+
+    return create

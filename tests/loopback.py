@@ -14,10 +14,12 @@ def free_port():
 
 
 def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    """Asks less often as time passes, since asking takes the processor from what is being waited for."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"it did not happen within {seconds} s"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"it did not happen within {seconds} s"
+        time.sleep(min(0.02 + waited / 20, 0.25))
     return result
 
 

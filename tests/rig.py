@@ -1,8 +1,18 @@
 """The real application over the real services, in this process."""
 
+import asyncio
+import contextlib
+import socket
+import threading
+
 import httpx
+import uvicorn
 
 from gpt2_serve.api.app import build_app
+from gpt2_serve.api.queue.executors import EmbedderModel, GeneratorModel
+from gpt2_serve.jobs.queue import Queue
+from gpt2_serve.jobs.store.database import Database
+from gpt2_serve.jobs.store.location import database_url
 from gpt2_serve.services.local import local_flows
 from gpt2_serve.services.pipeline import Pipeline
 
@@ -13,3 +23,38 @@ def app_of(settings, generator):
 
 def client_of(app):
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://server")
+
+
+@contextlib.contextmanager
+def serving(app, queue, listener=None):
+    """Runs an application and its queue on loopback, in a thread. Yields the URL.
+
+    A stream does not stop here when its client leaves: only Ray tells the application of that.
+    """
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_keep_alive=600))
+    listener = listener or socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    async def serve():
+        queue.start()
+        await server.serve([listener])
+        await queue.stop()
+
+    thread = threading.Thread(target=lambda: asyncio.run(serve()))
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@contextlib.contextmanager
+def serving_flows(flows, listener=None):
+    """Serves every route over the flows, with a real queue. Yields the URL."""
+    settings = flows.settings
+    database = Database(database_url(settings), settings)
+    queue = Queue(database, [GeneratorModel(flows), EmbedderModel(flows)])
+    with serving(build_app(flows, Pipeline(settings), queue), queue, listener) as url:
+        yield url
+    database.engine.dispose()

@@ -9,7 +9,7 @@ from tests.cli.running import invoke
 
 @pytest.fixture
 def server(monkeypatch):
-    """Stands in for the real one, which tests/graph/test_cli.py uses. A completion is its prompt reversed."""
+    """Stands in for the real one, which tests/dialects uses. A completion is its prompt reversed."""
     monkeypatch.setattr(client, "FIRST_WAIT_S", 0.001)
     with serving() as server:
         yield server

@@ -10,7 +10,7 @@ import ray
 from gpt2_serve.cluster import local
 from tests.k8s.manifests import container_of, needs_kubectl, render
 from tests.loopback import free_port, wait_for
-from tests.nodes import worker_node
+from tests.ray_private import worker_node
 
 pytestmark = needs_kubectl
 

@@ -1,31 +1,40 @@
 """The graph that the builder binds for serve_config.yaml. tests/k8s has the same for the RayService."""
 
+import subprocess
+import sys
+
 import ray
 import yaml
-from ray.serve._private.build_app import build_app
 from ray.serve.schema import ServeDeploySchema
 
 from deployments.app import build
 from gpt2_serve.cli.serve_config import default_config
+from gpt2_serve.cluster.ray_compat import CONTROLLER_ENVIRONMENT
 from tests.loopback import ROOT
+from tests.ray_private import autoscaling_of, deployments_of
 
 CONFIG = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
 
 
 def deployments_on(resources, monkeypatch, **args):
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": resources}])
-    graph = build_app(build(CONFIG["applications"][0]["args"] | args), name="gpt2")
-    return {deployment.name: deployment for deployment in graph.deployments}
+    return deployments_of(build(CONFIG["applications"][0]["args"] | args))
 
 
 def bounds_of(deployment):
-    scaling = deployment._deployment_config.autoscaling_config
+    scaling = autoscaling_of(deployment)
     return (scaling.min_replicas, scaling.max_replicas) if scaling else (deployment.num_replicas,) * 2
 
 
 def test_the_config_has_no_key_that_serve_would_ignore():
     assert ServeDeploySchema.model_validate(CONFIG).model_dump(mode="json", exclude_unset=True) == CONFIG
     assert CONFIG["controller_options"] == default_config()["controller_options"]
+
+
+def test_the_controllers_environment_is_the_same_wherever_it_is_written():
+    manifest = yaml.safe_load((ROOT / "k8s/base/rayservice.yaml").read_text())
+    for config in (default_config(), CONFIG, yaml.safe_load(manifest["spec"]["serveConfigV2"])):
+        assert config["controller_options"] == {"runtime_env": {"env_vars": CONTROLLER_ENVIRONMENT}}
 
 
 def test_each_deployment_has_its_bounds_and_the_maxima_fit_the_machine(monkeypatch):
@@ -45,3 +54,8 @@ def test_each_deployment_has_its_bounds_and_the_maxima_fit_the_machine(monkeypat
 def test_the_generator_reserves_a_gpu_when_ray_has_one(monkeypatch):
     graph = deployments_on({"CPU": 2, "GPU": 1}, monkeypatch)
     assert [name for name, d in graph.items() if d.ray_actor_options["num_gpus"]] == ["Generator"]
+
+
+def test_the_ingress_does_not_import_sqlalchemy():
+    check = "import sys, deployments.ingress; sys.exit('sqlalchemy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0

@@ -10,6 +10,7 @@ from gpt2_serve.cluster.clients import EmbedderClient
 from gpt2_serve.errors import ModelUnavailable, StartupError
 from gpt2_serve.settings import Settings
 from tests.deployments.test_app import deployments_on
+from tests.ray_private import autoscaling_of
 
 
 def graph_of(monkeypatch, gpus=0, **args):
@@ -19,7 +20,7 @@ def graph_of(monkeypatch, gpus=0, **args):
 def test_a_share_of_a_gpu_is_reserved_and_caps_the_replicas(monkeypatch):
     graph = graph_of(monkeypatch, gpus=1, gpus_per_replica=0.5, gpus_per_embedder=0.25)
     for name, share, most in (("Embedder", 0.25, 2), ("Pipeline", 0, 8)):
-        scaling = graph[name]._deployment_config.autoscaling_config
+        scaling = autoscaling_of(graph[name])
         assert (scaling.min_replicas, scaling.initial_replicas, scaling.max_replicas) == (0, 0, most)
         assert graph[name].ray_actor_options["num_gpus"] == share
 

@@ -1,18 +1,16 @@
-"""The graph under load, and with its parts killed. The loss of the worker node comes last."""
+"""The graph under load, and with its parts killed."""
 
 import contextlib
 import json
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import ray
-import schemathesis
-from hypothesis import HealthCheck, given, settings
 
-from tests.faults.conftest import KEY
 from tests.loopback import wait_for
 
 SAMPLED = {"prompt": "a b c", "max_tokens": 400, "ignore_eos": True, "n": 2, "seed": 3, "top_p": 0.9}
@@ -51,6 +49,19 @@ def with_engine(replica, function):
     return inside(replica, call)
 
 
+def scale_up(cluster, first):
+    """Waits for a second generator. The first dawdles meanwhile, and leaves the cores to its start."""
+
+    def dawdle(engine):
+        engine.step = lambda: time.sleep(0.05) or type(engine).step(engine)
+
+    with_engine(first, dawdle)
+    try:
+        cluster.settle(generators=2)
+    finally:
+        with_engine(first, lambda engine: delattr(engine, "step"))
+
+
 def is_busy(replica):
     return ray.get(replica.get_num_ongoing_requests.remote()) > 0
 
@@ -86,13 +97,16 @@ def clients(cluster, count, expected):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(cluster):
-    return [read_stream(cluster, body) for body in (SAMPLED, GREEDY)]
+def undisturbed(started):
+    started.restore()
+    return [read_stream(started, body) for body in (SAMPLED, GREEDY)]
 
 
 def test_it_scales_up_across_nodes_and_back_down_and_cuts_no_stream(cluster, undisturbed):
+    (first,) = cluster.replicas("Generator")
+    before = deaths_seen(cluster)
     with clients(cluster, 8, undisturbed[1]) as stops:
-        cluster.settle(generators=2)
+        scale_up(cluster, first)
         nodes = {
             inside(r, lambda: ray.get_runtime_context().get_node_id()) for r in cluster.replicas("Generator")
         }
@@ -100,11 +114,10 @@ def test_it_scales_up_across_nodes_and_back_down_and_cuts_no_stream(cluster, und
         for stop in stops[3:]:
             stop.set()
         cluster.settle(generators=1)
-    assert deaths_seen(cluster) == 0
+    assert deaths_seen(cluster) - before == 0
 
 
 def test_requests_outlive_their_only_generator(cluster, undisturbed):
-    cluster.settle()
     (replica,) = cluster.replicas("Generator")
     process, before = psutil.Process(inside(replica, os.getpid)), deaths_seen(cluster)
     begun = threading.Barrier(2, action=process.kill)
@@ -126,7 +139,6 @@ def test_a_stuck_engine_is_replaced_and_a_request_that_breaks_that_too_is_given_
     def replacement():
         return [replica for replica in cluster.replicas("Generator") if replica != stuck]
 
-    cluster.settle()
     (stuck,) = cluster.replicas("Generator")
     before = deaths_seen(cluster)
     with ThreadPoolExecutor(1) as pool:
@@ -165,55 +177,15 @@ def test_a_slow_or_dead_cache_is_a_miss_and_a_dead_tokenizer_is_retried(cluster)
     wait_for(lambda: post() == ("HIT", choices))
 
 
-def test_generated_requests_find_no_5xx(cluster):
-    document = schemathesis.openapi.from_dict(cluster.http.get("/openapi.json").json())
-    document.config.generation.update(modes=list(schemathesis.GenerationMode))
-    base_url, tried = str(cluster.http.base_url), set()
-    for operation in (found.ok() for found in document.get_all_operations()):
-        cases = operation.as_strategy() | operation.as_strategy(
-            generation_mode=schemathesis.GenerationMode.NEGATIVE
-        )
-
-        @settings(max_examples=8, suppress_health_check=list(HealthCheck))
-        @given(cases)
-        def call(case):
-            reply = case.call(base_url=base_url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
-            assert reply.status_code < 500, reply.text
-            tried.add(reply.status_code)
-
-        call()
-    assert {200, 400} <= tried
-
-
-def test_a_request_has_one_log_line_with_its_id_and_neither_key_nor_prompt(cluster):
-    body = {"prompt": "a-private-prompt", "max_tokens": 1}
-    replies = [
-        cluster.http.post("/v1/completions", json=body),
-        cluster.http.post("/v1/completions", json=body | {"max_tokens": "a-private-prompt"}),
-        cluster.http.post("/v1/completions", json=body, headers={"Authorization": f"Bearer {KEY}x"}),
-    ]
-    for reply in replies:
-
-        def lines(id=reply.headers["X-Request-Id"]):
-            logged = cluster.log_of("_").splitlines()
-            return [line for line in logged if id in line and line.startswith("INFO")]
-
-        (line,) = wait_for(lines)
-        assert f" {reply.status_code} " in line
-    everything = b"".join(path.read_bytes() for path in cluster.logs.rglob("*") if path.is_file())
-    assert KEY.encode() not in everything
-    assert b"a-private-prompt" not in everything
-
-
 def test_a_backlog_makes_it_scale_up_and_it_survives_the_loss_of_the_worker_node(cluster, undisturbed):
-    cluster.settle()
+    (first,) = cluster.replicas("Generator")
     line = {"method": "POST", "url": "/v1/completions", "body": {"max_tokens": 1000, "ignore_eos": True}}
     lines = "\n".join(json.dumps(line | {"custom_id": str(i)}) for i in range(2000))
     file = cluster.http.post("/v1/files", data={"purpose": "batch"}, files={"file": ("a.jsonl", lines)})
     batch = cluster.http.post(
         "/v1/batches", json={"input_file_id": file.json()["id"], "endpoint": line["url"]}
     )
-    cluster.settle(generators=2)
+    scale_up(cluster, first)
     before = deaths_seen(cluster)
     with clients(cluster, 8, undisturbed[1]):
         cluster.http.post(f"/v1/batches/{batch.json()['id']}/cancel").raise_for_status()

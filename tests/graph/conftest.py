@@ -4,8 +4,6 @@ import copy
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
-import openai
 import pytest
 from ray import serve
 
@@ -22,8 +20,8 @@ class Graph:
     logs: Path
     port: int
 
-    def stats(self):
-        return serve.get_deployment_handle("Generator", "gpt2").stats.remote().result()
+    def stats(self, deployment="Generator"):
+        return serve.get_deployment_handle(deployment, "gpt2").stats.remote().result()
 
     def set_batching(self, **user_config):
         config = copy.deepcopy(self.config)
@@ -48,29 +46,5 @@ def graph():
 
 
 @pytest.fixture
-def http(graph):
-    with httpx.Client(base_url=f"http://127.0.0.1:{graph.port}", timeout=120, trust_env=False) as client:
-        yield client
-
-
-@pytest.fixture
-def client(graph):
-    with openai.OpenAI(base_url=f"http://127.0.0.1:{graph.port}/v1", api_key="none", max_retries=0) as client:
-        yield client
-
-
-@pytest.fixture
-def complete(client):
-    """Greedy and uncached unless told otherwise. Options that the client does not know go in the body."""
-
-    def create(prompt, **options):
-        known = {name: options.pop(name) for name in ("stream", "stream_options") if name in options}
-        return client.completions.create(
-            model="gpt2",
-            prompt=prompt,
-            extra_body={"temperature": 0} | options,
-            extra_headers={"Cache-Control": "no-store"},
-            **known,
-        )
-
-    return create
+def origin(graph):
+    return f"http://127.0.0.1:{graph.port}"

@@ -1,12 +1,9 @@
 """The queue on the real graph."""
 
-import subprocess
-import sys
-
 import pytest
 
 from tests.jobs.scripted import finish_batch, start_batch
-from tests.loopback import ROOT, wait_for
+from tests.loopback import wait_for
 from tests.models import oracle_greedy
 
 
@@ -57,8 +54,3 @@ def test_a_backlog_fills_the_generators_batch_and_later_work_passes_it(graph, ht
     batch, output, errors = finish_batch(client, batch)
     assert (batch.status, len(output) + len(errors)) == ("cancelled", 5000)
     wait_for(lambda: graph.stats()["running_rows"] == 0)
-
-
-def test_the_ingress_does_not_import_sqlalchemy():
-    check = "import sys, deployments.ingress; sys.exit('sqlalchemy' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], cwd=ROOT).returncode == 0

@@ -1,12 +1,10 @@
 """What holds for every route, and for the graph's processes."""
 
-import json
 import os
 import sys
 from pathlib import Path
 
 import httpx
-import jsonschema
 import psutil
 import pytest
 import ray
@@ -43,33 +41,11 @@ def test_a_route_works_with_a_trailing_slash(http, path):
     assert http.get(path).status_code == 200
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
-def test_a_body_is_read_as_windows_sends_it(http, encoding):
-    body = json.dumps({"prompt": "é🙂", "echo": True, "max_tokens": 0}, ensure_ascii=False).encode(encoding)
-    reply = http.post("/v1/completions/", content=body, headers={"Content-Type": "text/plain"})
-    assert reply.json()["choices"][0]["text"] == "é🙂"
-
-
 def test_wrong_routes_and_methods_get_openais_errors_and_a_request_id(http):
     missing, wrong = http.post("/v1/chat/completions"), http.get("/v1/completions")
     assert (missing.status_code, missing.json()["error"]["code"]) == (404, "not_found")
     assert (wrong.status_code, wrong.headers["Allow"]) == (405, "POST")
     assert missing.headers["X-Request-Id"] != wrong.headers["X-Request-Id"]
-
-
-@pytest.mark.parametrize("path", ["/v1/completions", "/score", "/tokenize", "/detokenize", "/", "/generate"])
-def test_the_documented_examples_run_and_match_the_documented_shapes(http, path):
-    document = http.get("/openapi.json").json()
-    operation = document["paths"][path]["post"]
-    request = operation["requestBody"]["content"]["application/json"]
-    reply_schema = operation["responses"]["200"]["content"]["application/json"]["schema"] | document
-    assert len(request["examples"]) >= (3 if path == "/v1/completions" else 2)
-    for example in request["examples"].values():
-        jsonschema.validate(example["value"], request["schema"])
-        reply = http.post(path, json=example["value"])
-        assert reply.status_code == 200
-        if not example["value"].get("stream"):
-            jsonschema.validate(reply.json(), reply_schema)
 
 
 def test_the_graph_fits_two_cores_and_the_generator_has_both(graph):
@@ -86,10 +62,12 @@ def test_the_graph_fits_two_cores_and_the_generator_has_both(graph):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_only_the_generator_loads_torch_and_all_fits_in_3_gb(graph):
+def test_none_loads_torch_only_the_generator_loads_numba_and_all_fits_in_3_gb(graph):
     processes = psutil.Process().children(recursive=True)
     on_demand = (":Embedder", ":Pipeline", "chrom", "playwright")  # what other tests may have started
     processes = [p for p in processes if not any(name in " ".join(p.cmdline()) for name in on_demand)]
-    with_torch = [p.cmdline()[0] for p in processes if any("libtorch" in m.path for m in p.memory_maps())]
-    assert with_torch == ["ray::ServeReplica:gpt2:Generator"]
+    mapped = [(p.cmdline()[0], " ".join(found.path for found in p.memory_maps())) for p in processes]
+    assert [title for title, files in mapped if "libtorch" in files] == []
+    with_numba = [title.partition(".")[0] for title, files in mapped if "libllvmlite" in files]
+    assert with_numba == ["ray::ServeReplica:gpt2:Generator"]  # a title may end in the method that is running
     wait_for(lambda: sum(process.memory_full_info().pss for process in processes) < 3e9)  # even after load

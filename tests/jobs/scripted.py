@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import json
-import socket
 import threading
 from dataclasses import dataclass, field, replace
 
 import httpx
 import openai
-import uvicorn
 
 from gpt2_serve.api.app import build_app
 from gpt2_serve.api.queue.executors import GeneratorModel
@@ -17,6 +15,7 @@ from gpt2_serve.flows.flows import Flows
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.messages import Chunk, Encoded, ModelInfo, Update
 from tests.loopback import wait_for
+from tests.rig import serving
 
 INFO = ModelInfo("fp_1", 64, 0x110000, 0, "cpu", "none", "float32", True, model_digest="first")
 
@@ -80,29 +79,14 @@ def scripted_server(database):
     settings, generator = database.settings, Generator()
     flows = Flows(settings.model_copy(update={"cache_bytes": 0}), Characters(), generator, None, None)
     queue = Queue(database, [GeneratorModel(flows)])
-    server = uvicorn.Server(uvicorn.Config(build_app(flows, None, queue), log_config=None, lifespan="off"))
-    listener = socket.create_server(("127.0.0.1", 0))
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-    async def serve():
-        queue.start()
-        await server.serve([listener])
-        await queue.stop()
-
-    thread = threading.Thread(target=lambda: asyncio.run(serve()))
-    thread.start()
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     key = settings.api_keys[0].get_secret_value() if settings.api_keys else "none"
     headers = {"Authorization": f"Bearer {key}"}
-    try:
-        with (
-            httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False, verify=False) as http,
-            openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as client,
-        ):
-            yield Server(generator, http, client)
-    finally:
-        server.should_exit = True
-        thread.join()
+    with (
+        serving(build_app(flows, None, queue), queue) as url,
+        httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False, verify=False) as http,
+        openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as client,
+    ):
+        yield Server(generator, http, client)
 
 
 def jsonl(bodies, url="/v1/completions"):

@@ -4,19 +4,17 @@ import copy
 
 import pytest
 import ray
-from ray._raylet import IMPLICIT_RESOURCE_PREFIX, node_labels_match_selector
-from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler.v2.instance_manager.config import NodeTypeConfig
 from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
 from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.common_pb2 import LABEL_OPERATOR_IN, LABEL_OPERATOR_NOT_IN
-from ray.serve._private.build_app import build_app
 from ray.serve.schema import ServeDeploySchema
 
 from deployments.app import build
 from gpt2_serve.cli.serve_config import default_config, our_application
 from gpt2_serve.settings import environment_warnings, load_settings
 from tests.k8s.manifests import OVERLAYS, container_of, needs_kubectl, render
+from tests.ray_private import autoscaling_of, deployments_of, labels_match, node_types_of, per_node_resource
 
 pytestmark = needs_kubectl
 
@@ -30,9 +28,8 @@ def installation(request):
 
 @pytest.fixture
 def node_types(installation):
-    """Each group's resources and labels, as Ray's autoscaler reads them from the manifest."""
     cluster = {"metadata": {"name": "test", "namespace": "test"}, "spec": copy.deepcopy(installation.cluster)}
-    return _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+    return node_types_of(cluster)
 
 
 @pytest.fixture(params=["before workers join", "with every worker"])
@@ -45,8 +42,7 @@ def built(request, installation, node_types, monkeypatch):
     if request.param == "with every worker":
         nodes += [group for group in node_types.values() for _ in range(group["max_workers"])]
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": n["resources"]} for n in nodes])
-    graph = build_app(build(our_application(installation.serve_config).get("args", {})), name="gpt2")
-    return {deployment.name: deployment for deployment in graph.deployments}
+    return deployments_of(build(our_application(installation.serve_config).get("args", {})))
 
 
 @pytest.fixture
@@ -55,7 +51,7 @@ def overrides(installation):
 
 
 def scaling_of(deployment):
-    config = deployment._deployment_config.autoscaling_config
+    config = autoscaling_of(deployment)
     count = deployment.num_replicas
     return config.model_dump() if config else {"min_replicas": count, "max_replicas": count}
 
@@ -65,7 +61,7 @@ def demand_of(deployment, override):
     options = override.get("ray_actor_options", deployment.ray_actor_options)
     resources = {"CPU": options["num_cpus"], "GPU": options["num_gpus"]}
     if per_node := override.get("max_replicas_per_node"):
-        resources[IMPLICIT_RESOURCE_PREFIX + deployment.name] = 1 / per_node
+        resources[per_node_resource(deployment)] = 1 / per_node
     return {name: amount for name, amount in resources.items() if amount}, options.get("label_selector", {})
 
 
@@ -119,7 +115,7 @@ def test_overrides_name_real_deployments_and_change_only_the_bounds_of_their_sca
     assert overrides["Generator"]["user_config"] == built["Generator"].user_config
     for name, override in overrides.items():
         if scaling := override.get("autoscaling_config"):  # which replaces the builder's whole
-            original = built[name]._deployment_config.autoscaling_config
+            original = autoscaling_of(built[name])
             assert (scaling["min_replicas"] == 0) == (original.min_replicas == 0)
             bounds = {"min_replicas", "initial_replicas", "max_replicas"}
             assert type(original)(**scaling).model_dump(exclude=bounds) == original.model_dump(exclude=bounds)
@@ -130,7 +126,7 @@ def test_generators_fit_only_their_pods_the_rest_only_light_ones_and_none_the_he
 ):
     def fits(name, group):
         resources, selector = demand_of(built[name], overrides.get(name, {}))
-        return node_labels_match_selector(group["labels"], selector) and all(
+        return labels_match(group["labels"], selector) and all(
             resources.get(kind, 0) <= group["resources"].get(kind, 0) for kind in ("CPU", "GPU")
         )
 

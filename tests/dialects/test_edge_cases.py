@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.graph.test_completions import END, ONCE, ONCE_IDS, texts
+from tests.dialects.test_completions import END, ONCE, ONCE_IDS, texts
 from tests.models import oracle_greedy
 from tests.prose import PROSE
 
@@ -26,6 +26,7 @@ def test_empty_text_starts_a_new_document(complete, http):
     assert missing.json()["choices"][0]["text"] == expected
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize(
     "prompt", [[], [[]], [[1], []], [50257], [-1], [[1, 2**70]], ["a", 1], [True], [1.0]], ids=str
 )
@@ -35,12 +36,14 @@ def test_empty_lists_and_bad_ids_are_refused(complete, prompt):
     assert caught.value.param == "prompt"
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize("token", ["50257", "-1"])
 def test_bad_ids_are_refused_in_logit_bias_too(complete, token):
     with pytest.raises(openai.BadRequestError, match=f"logit_bias holds token id {token}"):
         complete("a", logit_bias={token: 1})
 
 
+@pytest.mark.tiny
 def test_the_context_can_be_filled_but_not_passed(complete):
     assert complete(" a" * 1023, max_tokens=1).usage.total_tokens == 1024
     with pytest.raises(
@@ -49,11 +52,17 @@ def test_the_context_can_be_filled_but_not_passed(complete):
         complete(" a" * 1024, max_tokens=1)
 
 
-def test_a_finished_row_never_advances(complete):
-    with ThreadPoolExecutor(2) as pool:
-        short = pool.submit(complete, [64], max_tokens=200, ignore_eos=True)
-        long = pool.submit(complete, [257] * 1000, max_tokens=10, ignore_eos=True)
+@pytest.mark.tiny
+def test_a_finished_row_never_advances(server, complete):
+    options = {"ignore_eos": True, "temperature": 2, "seed": 1}  # too hot for speculation to skip steps
+    server.thread.step_rows.clear()
+    with server.admitting_together(2), ThreadPoolExecutor(2) as pool:
+        short = pool.submit(complete, [64], max_tokens=200, **options)
+        long = pool.submit(complete, [257] * 1000, max_tokens=10, **options)
     assert (long.result().usage.total_tokens, short.result().usage.total_tokens) == (1010, 201)
+    rows = list(server.thread.step_rows)
+    assert rows.count(2) >= 10  # they ran side by side,
+    assert rows[-100:] == [1] * 100  # and one went on past the other's end
 
 
 def test_end_of_text_in_a_prompt_is_attended_to_and_echoed(complete, gpt2_oracle, gpt2_vocabulary):
@@ -101,6 +110,7 @@ def test_repetition_penalty_equals_transformers(complete, gpt2_oracle, gpt2_voca
     ]
 
 
+@pytest.mark.tiny
 def test_seed_zero_is_reproducible_beside_unseeded_rows_and_choices_differ(complete):
     alone = texts(complete(ONCE, temperature=1, seed=0, n=3))
     with ThreadPoolExecutor(4) as pool:
@@ -112,6 +122,7 @@ def test_seed_zero_is_reproducible_beside_unseeded_rows_and_choices_differ(compl
     assert len(set(alone)) == 3
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize(
     "body",
     [
@@ -151,5 +162,6 @@ def test_a_whole_context_can_be_scored(complete):
     assert sum(map(math.isfinite, found.token_logprobs[1:])) == 1023
 
 
+@pytest.mark.tiny
 def test_spaces_are_not_cleaned_up(complete):
     assert texts(complete([88, 318, 5633], echo=True, max_tokens=0)) == ["y is ?"]

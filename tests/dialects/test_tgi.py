@@ -1,20 +1,17 @@
 """Text Generation Inference, through the stock InferenceClient."""
 
-import contextlib
-
 import pytest
 from huggingface_hub import InferenceClient
-from huggingface_hub.errors import OverloadedError, ValidationError
+from huggingface_hub.errors import ValidationError
 
-from tests.loopback import open_request, wait_for
 from tests.models import oracle_greedy, oracle_logits
 
 PROMPT, IDS = "Once upon a time,", [7454, 2402, 257, 640, 11]
 
 
 @pytest.fixture
-def generate(graph):
-    return InferenceClient(f"http://127.0.0.1:{graph.port}").text_generation
+def generate(origin):
+    return InferenceClient(origin).text_generation
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +78,7 @@ def test_the_end_of_text_is_a_special_token_and_no_part_of_the_text(generate):
     assert [(token.text, token.special) for token in reply.details.tokens] == [("<|endoftext|>", True)]
 
 
+@pytest.mark.tiny
 def test_the_seed_that_was_drawn_repeats_the_best_of_several(generate):
     options = {"max_new_tokens": 6, "temperature": 1.5, "best_of": 3, "details": True}
     reply = generate(PROMPT, **options)
@@ -97,6 +95,7 @@ def test_truncate_keeps_the_end(generate, expected):
     )
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize(
     ("options", "says"),
     [
@@ -117,15 +116,7 @@ def test_bad_input_raises_the_clients_own_error(generate, options, says):
         generate(PROMPT, **options)
 
 
-def test_overload_raises_the_clients_own_error(graph, generate):
-    with contextlib.closing(open_request(graph.port, {"n": 256, "max_tokens": 900, "ignore_eos": True})):
-        wait_for(lambda: graph.stats()["running_rows"])
-        with pytest.raises(OverloadedError) as refusal:
-            generate("busy?", do_sample=True)
-    assert refusal.value.__cause__.response.headers["Retry-After"] == "1"
-    wait_for(lambda: graph.stats()["used_blocks"] == 0)
-
-
-def test_info_names_the_model_and_its_limits(graph):
-    info = InferenceClient(f"http://127.0.0.1:{graph.port}", provider="hf-inference").get_endpoint_info()
+@pytest.mark.tiny
+def test_info_names_the_model_and_its_limits(origin):
+    info = InferenceClient(origin, provider="hf-inference").get_endpoint_info()
     assert (info["model_id"], info["max_total_tokens"]) == ("openai-community/gpt2", 1024)

@@ -1,7 +1,6 @@
 """GET / and POST /forward with the default task, which runs on the generator."""
 
 import pytest
-from ray import serve
 from transformers import GenerationConfig, TextGenerationPipeline
 
 from gpt2_serve.api.huggingface.forward import PIPELINE_PARAMS
@@ -18,27 +17,20 @@ def test_the_defaults_are_the_pipelines():
     assert sampling.top_k == GenerationConfig._get_default_generation_params()["top_k"]
 
 
-def test_a_text_is_continued_in_the_pipelines_shape_up_to_the_end_of_the_context(graph, http):
+def test_a_text_is_continued_in_the_pipelines_shape_up_to_the_end_of_the_context(http):
     text = " 1 2" * 510
     ((key, generated),) = http.post("/forward", json={"inputs": text}).json()["output"][0].items()
     assert (key, generated[: len(text)]) == ("generated_text", text)
     assert 0 < len(generated.split()) - 1020 <= 4
 
 
-def test_a_list_gives_a_list_for_each_text_and_wakes_no_pipeline(http):
-    texts = ["The first thing that", ""]
-    output = http.post("/forward", json={"inputs": texts}).json()["output"]
-    for text, (result,) in zip(texts, output, strict=True):
-        assert result["generated_text"].startswith(text)
-        assert len(result["generated_text"]) > len(text) or not text
-    assert not serve.status().applications["gpt2"].deployments["Pipeline"].replica_states
-
-
+@pytest.mark.tiny
 @pytest.mark.parametrize("inputs", ["", [], {}])
 def test_empty_inputs_give_an_empty_output(http, inputs):
     assert http.post("/forward", json={"inputs": inputs}).json() == {"output": []}
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize(
     ("body", "named"),
     [

@@ -34,7 +34,7 @@ TASKS = {
 }
 
 
-def test_each_kind_of_task_gives_the_same_results(graph, tmp_path):
+def test_each_kind_of_task_gives_the_same_results(origin, tmp_path):
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
@@ -57,7 +57,7 @@ def test_each_kind_of_task_gives_the_same_results(graph, tmp_path):
             model, arguments, list(TASKS), task_manager=tasks, device="cpu", bootstrap_iters=0
         )
 
-    url = f"http://127.0.0.1:{graph.port}/v1/completions"
+    url = f"{origin}/v1/completions"
     ours = evaluate(
         "local-completions",
         f"model=gpt2,base_url={url},tokenizer_backend=remote,max_length=1024,batch_size=8",

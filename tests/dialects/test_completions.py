@@ -14,14 +14,6 @@ def texts(reply):
     return [choice.text for choice in reply.choices]
 
 
-def test_the_plainest_request_works_as_curl_sends_it(http):
-    form = {"Content-Type": "application/x-www-form-urlencoded"}
-    reply = http.post("/v1/completions", content='{"prompt": "Once upon a time,"}', headers=form)
-    assert (reply.status_code, reply.headers["X-Cache"]) == (200, "BYPASS")
-    assert reply.headers["X-Request-Id"]
-    assert 1 <= reply.json()["usage"]["completion_tokens"] <= 16
-
-
 def test_greedy_text_is_that_of_transformers(complete, gpt2_oracle, gpt2_vocabulary, http):
     reply = complete(ONCE)
     assert texts(reply) == [gpt2_vocabulary.tokenizer.decode(oracle_greedy(gpt2_oracle, ONCE_IDS, 16))]
@@ -38,6 +30,7 @@ def test_the_four_forms_of_prompt_agree(complete):
     assert texts(complete([[64], ONCE_IDS], max_tokens=4)) == [other, once]
 
 
+@pytest.mark.tiny
 def test_a_choices_index_is_prompt_times_n_plus_i(complete):
     options = {"temperature": 1, "seed": 5, "n": 2, "max_tokens": 5}
     reply = complete([ONCE, "a"], **options)
@@ -46,10 +39,12 @@ def test_a_choices_index_is_prompt_times_n_plus_i(complete):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (6, 20)
 
 
+@pytest.mark.tiny
 def test_a_prompt_sent_twice_with_no_seed_is_sampled_twice(complete):
     assert len(set(texts(complete([ONCE] * 3, temperature=2)))) == 3
 
 
+@pytest.mark.tiny
 def test_best_of_returns_the_likeliest_candidates_first(complete):
     options = {"temperature": 1, "seed": 1, "max_tokens": 6}
     candidates = complete([ONCE, "a"], n=4, logprobs=0, **options).choices
@@ -89,6 +84,7 @@ def test_min_tokens_also_holds_off_stop_strings(complete):
     assert texts(complete(ONCE, stop=" ", min_tokens=2)) == [" the world"]
 
 
+@pytest.mark.tiny
 def test_max_tokens_may_be_zero_and_max_new_tokens_overrides_it(complete):
     nothing = complete(ONCE, max_tokens=0)
     assert (texts(nothing), nothing.choices[0].finish_reason, nothing.usage.total_tokens) == (
@@ -156,6 +152,7 @@ def test_usage_can_come_with_every_chunk(complete):
     assert 2 < len(chunks) < 40  # later tokens travel together
 
 
+@pytest.mark.tiny
 def test_a_stream_ends_with_done_and_no_character_can_split_an_event(http):
     body = {"prompt": "a\u2028b\x85\n\ndata: c", "echo": True, "max_tokens": 0, "stream": True}
     reply = http.post("/v1/completions", json=body)

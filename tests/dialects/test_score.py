@@ -1,7 +1,6 @@
 """POST /score on the real GPT-2, against transformers and minicons."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from minicons.scorer import IncrementalLMScorer
 from transformers import AutoTokenizer
 
 from tests.conftest import GPT2
-from tests.loopback import open_request, wait_for
 from tests.prose import PROSE
 
 SENTENCES = [
@@ -77,25 +75,3 @@ def test_word_surprisals_are_minicons(score, minicons, corrected):
         assert [word["surprisal_bits"] for word in result["words"]] == pytest.approx(
             [b for _, b in words], abs=0.02
         )
-
-
-def test_scores_go_through_the_generators_batch(graph, score):
-    try:
-        graph.set_batching(max_batch_size=3, batch_wait_timeout_s=60)
-        before = graph.stats()["steps"]
-        with ThreadPoolExecutor(3) as pool:
-            assert len(list(pool.map(lambda text: score(input=text), "abc"))) == 3
-        assert graph.stats()["steps"] == before + 1
-    finally:
-        graph.set_batching()
-
-
-def test_a_stream_passes_a_book_and_a_client_that_leaves_stops_it(graph, complete):
-    before = graph.stats()
-    with open_request(graph.port, {"input": PROSE * 1000}, path="/score"):
-        wait_for(lambda: graph.stats()["running_rows"])
-        assert complete("a", max_tokens=5, ignore_eos=True).usage.completion_tokens == 5
-        during = graph.stats()
-    assert during["used_blocks"] <= 2 * 64  # of nearly 900 windows
-    assert during["prompt_tokens"] - before["prompt_tokens"] < 20_000
-    wait_for(lambda: graph.stats()["used_blocks"] == 0)

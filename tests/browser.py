@@ -3,10 +3,18 @@
 import shutil
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+# Each window would spend a second on its address bar's pop-ups. This list replaces Playwright's own, so it
+# repeats those that call other sites.
+NO_FEATURES = (
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PaintHolding,HttpsUpgrades,AimEnabled,LensOverlay,MediaRouter,"
+    "NetworkTimeServiceQuerying,OptimizationHints,PreconnectToSearch"
+)
 QUIET = (
+    f"--disable-features={NO_FEATURES}",
     "--disable-gpu",
     "--disable-quic",
     "--disable-background-networking",
@@ -17,6 +25,8 @@ QUIET = (
 )
 PATIENCE_MS = 60_000
 
+needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium on PATH")
+
 
 @contextmanager
 def launched():
@@ -25,6 +35,22 @@ def launched():
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
         yield browser
         browser.close()
+
+
+@contextmanager
+def playground(browser, origin):
+    """Opens the page in a new tab. It must log no error, and call no other site."""
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        ui = Playground(context.new_page(), origin)
+        ui.open()
+        yield ui
+    assert ui.faults == []
+    assert all(request.url.startswith(ui.origin + "/") for request in ui.requests)
+
+
+def answer(http, body):
+    """What the API itself says to a request that the page sent."""
+    return http.post("/v1/completions", json=body | {"stream": False}).json()["choices"][0]
 
 
 class Playground:

@@ -6,6 +6,8 @@ from transformers import AutoTokenizer
 from tests.conftest import GPT2
 from tests.prose import PROSE
 
+pytestmark = pytest.mark.tiny
+
 TEXTS = ["", "é🙂 hi , it 's<|endoftext|>\n\n  x", PROSE * 60]
 
 

@@ -1,43 +1,32 @@
-"""The playground, in a real browser against the real server."""
+"""The playground, in a real browser against the real application."""
 
 import json
 import math
 import os
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.graph.browser import CHROMIUM, Playground, launched
-from tests.loopback import wait_for
+from tests.browser import answer, launched, needs_chromium, playground
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no Chromium on PATH")
+pytestmark = needs_chromium
 
 HTML = "<img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
 ENDS_AT_ONCE = "Thanks for reading!\n\nAdvertisements"
 
 
 @pytest.fixture(scope="module")
-def browser(graph):
+def browser():
     with launched() as browser:
         yield browser
 
 
 @pytest.fixture
-def ui(browser, graph):
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        ui = Playground(context.new_page(), f"http://127.0.0.1:{graph.port}")
-        ui.open()
+def ui(browser, origin):
+    with playground(browser, origin) as ui:
         yield ui
-    assert ui.faults == []
-    assert all(request.url.startswith(ui.origin + "/") for request in ui.requests)
-
-
-def answer(http, body):
-    """What the API itself says to a request that the page sent."""
-    return http.post("/v1/completions", json=body | {"stream": False}).json()["choices"][0]
 
 
 def run_in_shell(command, **variables):
@@ -106,33 +95,6 @@ def test_it_shows_the_text_and_its_figures_and_the_seed_repeats_it(ui, http):
     assert (ui.passage.text_content(), ui.status.inner_text()) == ("Nothing more", "0 tokens")
     ui.generate("", 1)
     assert ui.parts.count() == 1
-
-
-def test_stop_ends_the_stream_and_the_work_and_continue_goes_on_from_it(ui, graph, http):
-    def stats():  # Ray refuses to wait in a thread that runs an event loop, as Playwright's does
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(graph.stats).result()
-
-    assert ui.button("Stop").is_disabled()
-    assert ui.button("Continue").is_disabled()
-    before = stats()["generated"]
-    ui.field("Prompt").fill("A long story:")
-    ui.field("Tokens to generate").fill("1000")
-    ui.sample("Nucleus", Seed=1)
-    ui.field("Stop at end of text").uncheck()
-    ui.button("Generate").click()
-    expect(ui.parts.nth(1)).to_be_attached()
-    assert ui.button("Generate").is_disabled()
-    ui.press("Stop")
-    assert (ui.status.inner_text(), ui.error.count(), ui.sent["ignore_eos"]) == ("Stopped", 0, True)
-    wait_for(lambda: stats()["used_blocks"] == 0)
-    assert stats()["generated"] - before < 1000
-
-    so_far = ui.passage.text_content()
-    ui.field("Tokens to generate").fill("5")
-    ui.press("Continue")
-    assert ui.sent["prompt"] == so_far
-    assert ui.passage.text_content() == so_far + answer(http, ui.sent)["text"]
 
 
 def test_the_end_of_the_text_is_marked_and_continue_gets_past_it(ui):

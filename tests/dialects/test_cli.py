@@ -1,4 +1,4 @@
-"""The command line against the real server."""
+"""The command line against the real application."""
 
 import functools
 import json
@@ -13,8 +13,8 @@ WORDS = ["The", "old", "man", "the", "boat."]
 
 
 @pytest.fixture
-def cli(graph):
-    return functools.partial(invoke, f"http://127.0.0.1:{graph.port}")
+def cli(origin):
+    return functools.partial(invoke, origin)
 
 
 def test_a_streamed_completion_is_the_apis(cli, complete):
@@ -25,6 +25,7 @@ def test_a_streamed_completion_is_the_apis(cli, complete):
     assert cli("generate", "-i", *flags, stdin="Once upon a time,\n" * 2).stdout == expected * 2
 
 
+@pytest.mark.tiny
 def test_every_sampling_option_is_one_that_the_server_takes(cli):
     flags = (
         "--max-tokens 3 --min-tokens 3 --top-p 0.9 --min-p 0.01 --presence-penalty 0.1 --stop \\n "
@@ -48,6 +49,7 @@ def test_a_file_keeps_its_order_and_a_bad_row_fails_alone(cli, complete):
     assert [row["completion"] for row in rows] == [c.text for c in complete(prompts, max_tokens=2).choices]
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize(
     ("arguments", "name"),
     [("generate --top-p 2", "top_p"), ("generate -n 999", "256"), ("score --stride 0", "stride")],
@@ -79,6 +81,7 @@ def test_scores_agree_with_transformers_by_text_by_word_and_by_group(cli, gpt2_o
     assert [bool(row["surprisal_bits"]) for row in rows] == [False, False, True, True, True, True]
 
 
+@pytest.mark.tiny
 def test_embeddings_are_the_apis(cli, http):
     texts = ["A cat.", "word " * 600, "A dog."]
     expected = http.post("/embed", json={"inputs": texts, "truncate": True}).json()
@@ -88,6 +91,7 @@ def test_embeddings_are_the_apis(cli, http):
     assert [row["embedding"] for row in rows] == [pytest.approx(vector, abs=1e-5) for vector in expected]
 
 
+@pytest.mark.tiny
 def test_status(cli, http):
     result = cli("status")
     lines = dict(line.split(None, 1) for line in result.stdout.splitlines())

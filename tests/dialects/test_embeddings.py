@@ -1,22 +1,15 @@
 """/embed and /v1/embeddings, with the default embedding model."""
 
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
-from ray import serve
 from sentence_transformers import SentenceTransformer
 
-from tests.loopback import wait_for
 from tests.services.hosted.encoders import MINILM, TEXTS
 
-NO_STORE = {"Cache-Control": "no-store"}
-
-
-def stats():
-    return serve.get_deployment_handle("Embedder", "gpt2").stats.remote().result()
+pytestmark = pytest.mark.tiny  # the generator, which these do not use
 
 
 def fresh():
@@ -37,13 +30,13 @@ def test_both_routes_give_what_sentence_transformers_gives(http, client):
         assert reply.usage.prompt_tokens == reply.usage.total_tokens == tokens
 
 
-def test_only_misses_are_computed_and_repeats_once(http):
+def test_only_misses_are_computed_and_repeats_once(server, http):
     a, b, c = fresh(), fresh(), fresh()
     first = http.post("/embed", json={"inputs": [a, b]})
-    before = stats()["texts"]
+    before = server.embedder.runner.num_rows
     second = http.post("/embed", json={"inputs": [c, b, c, a]})
     third = http.post("/v1/embeddings", json={"input": [b, c], "truncate": True})
-    assert stats()["texts"] == before + 1
+    assert server.embedder.runner.num_rows == before + 1
     assert [reply.headers["X-Cache"] for reply in (first, second, third)] == ["MISS", "MISS", "HIT"]
     (of_a, of_b), of_c = first.json(), second.json()[0]
     assert second.json() == [of_c, of_b, of_c, of_a]
@@ -67,23 +60,6 @@ def test_too_long_a_text_is_refused_unless_truncated_even_once_it_is_cached(http
     assert refused.status_code == 400
     assert "reads 256 tokens, but inputs[1] has 3" in refused.json()["error"]["message"]
     assert http.post("/embed", json=body).json() == refused.json()
-
-
-def test_requests_share_passes_and_a_large_one_takes_turns_with_the_same_bits(http):
-    def ask(inputs):
-        return http.post("/embed", json={"inputs": inputs}, headers=NO_STORE).json()
-
-    small = [f"the number {i}" for i in range(16)]
-    alone = [ask(text) for text in small]
-    before = stats()
-    with ThreadPoolExecutor(17) as pool:
-        large = pool.submit(ask, [f"{i} " + "word " * 60 for i in range(250)])
-        wait_for(lambda: stats()["texts"] > before["texts"])
-        assert list(pool.map(ask, small)) == alone
-        assert not large.done()
-        assert len(large.result()) == 250
-    # Eight of the long texts fit in a pass, which makes 32.
-    assert stats()["passes"] - before["passes"] < 32 + len(small)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
 """The response cache, as clients see it."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.loopback import open_request, wait_for
+pytestmark = pytest.mark.tiny
 
 
 @pytest.fixture
@@ -23,13 +22,13 @@ def post(http, request):
     return send
 
 
-def test_a_repeat_is_a_hit_that_computes_nothing_and_can_be_streamed(graph, post):
+def test_a_repeat_is_a_hit_that_computes_nothing_and_can_be_streamed(server, post):
     options = {"temperature": 1, "seed": 4, "n": 2, "echo": True, "logprobs": 2}
     status, choices = post(**options)
-    steps = graph.stats()["steps"]
+    steps = server.stats()["steps"]
     assert status == "MISS"
     assert post(**options) == post(stream=True, **options) == ("HIT", choices)
-    assert graph.stats()["steps"] == steps
+    assert server.stats()["steps"] == steps
 
 
 def test_a_streamed_reply_is_stored_too(post):
@@ -42,12 +41,12 @@ def test_sampling_with_no_seed_bypasses_it(post):
     assert [post(temperature=1)[0] for _ in range(2)] == ["BYPASS"] * 2
 
 
-def test_only_the_missing_prompts_are_computed(graph, post):
+def test_only_the_missing_prompts_are_computed(server, post):
     options = {"temperature": 1, "seed": 2, "n": 2}
     post(prompt=[[11, 12, 13]], **options)
-    before = graph.stats()["tokens"]
+    before = server.stats()["tokens"]
     status, choices = post(prompt=[[21], [11, 12, 13], [31]], **options)
-    assert (status, graph.stats()["tokens"] - before) == ("MISS", 2 * 2 * 3)
+    assert (status, server.stats()["tokens"] - before) == ("MISS", 2 * 2 * 3)
     assert choices == post("no-store", prompt=[[21], [11, 12, 13], [31]], **options)[1]
     assert post(prompt=[[31], [21]], **options)[0] == "HIT"
 
@@ -69,26 +68,14 @@ def test_every_option_is_in_the_key(post):
     assert [name for name, value in changes.items() if post(**base | {name: value})[0] != "MISS"] == []
 
 
-def test_identical_requests_in_flight_are_computed_once_even_if_the_first_leaves(graph, post):
-    body = {"prompt": [77], "temperature": 0, "max_tokens": 200, "ignore_eos": True}
-    before = graph.stats()
-    with ThreadPoolExecutor(4) as pool:
-        with open_request(graph.port, body):
-            wait_for(lambda: graph.stats()["running_rows"] == 1)
-            followers = [pool.submit(post, **body) for _ in range(4)]
-            wait_for(lambda: graph.stats()["generated"] - before["generated"] > 100)
-        assert len({json.dumps(follower.result()[1]) for follower in followers}) == 1
-    assert graph.stats()["tokens"] - before["tokens"] == 200
-
-
-def test_a_prefix_is_reused_and_counted_and_changes_no_digit(graph, http, complete):
+def test_a_prefix_is_reused_and_counted_and_changes_no_digit(server, http, complete):
     start = list(range(7000, 7064))
     first = complete([*start, 1, 2], max_tokens=2, logprobs=2)
-    before = graph.stats()["tokens"]
+    before = server.stats()["tokens"]
     again, other = (complete([*start, *end], max_tokens=2, logprobs=2, n=2) for end in ([1, 2], [3, 4]))
     assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (first, again, other)] == [0, 65, 64]
     assert again.choices[0] == first.choices[0]
-    assert graph.stats()["tokens"] - before == 4 * 2 + 1
+    assert server.stats()["tokens"] - before == 4 * 2 + 1
     body = {"prompt": [*start, 5], "max_tokens": 1, "temperature": 0}
     _, hit = (http.post("/v1/completions", json=body).json() for _ in range(2))
     assert hit["usage"]["prompt_tokens_details"] == {"cached_tokens": 65}

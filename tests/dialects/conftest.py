@@ -1,0 +1,70 @@
+"""The real application and services on loopback, with no Ray. A test marked `tiny` gets a tiny model."""
+
+import contextlib
+
+import pytest
+
+from gpt2_serve.services.generator.engine_thread import EngineThread
+from gpt2_serve.services.generator.generator import Generator
+from gpt2_serve.services.local import LocalServices
+from gpt2_serve.settings import load_settings
+from tests.conftest import GPT2
+from tests.rig import serving_flows
+
+
+class Server:
+    def __init__(self, settings, stack):
+        self.thread = EngineThread(settings)
+        stack.callback(self.thread.stop)
+        generator = Generator(self.thread, self._admit)
+        self.stats = generator.stats
+        self._held, self._together = [], 1
+        services = stack.enter_context(contextlib.closing(LocalServices(settings)))
+        self.embedder = services.embedder
+        self.url = stack.enter_context(serving_flows(services.flows(generator)))
+
+    @contextlib.contextmanager
+    def admitting_together(self, count):
+        """Holds each request until `count` have come, so that they start in the same step."""
+        self._together = count
+        try:
+            yield
+        finally:
+            self._together = 1
+
+    async def _admit(self, stream):
+        self._held.append(stream)
+        if len(self._held) >= self._together:
+            self.thread.admit(self._held)
+            self._held = []
+
+
+@contextlib.contextmanager
+def started(model, folder):
+    args = {"model": str(model), "served_model_name": GPT2, "device": "cpu", "threads": 1}
+    with contextlib.ExitStack() as stack:
+        yield Server(load_settings(args | {"database_url": f"sqlite:///{folder}/queue.db"}), stack)
+
+
+@pytest.fixture(scope="package")
+def gpt2_server(tmp_path_factory):
+    with started(GPT2, tmp_path_factory.mktemp("queue")) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def tiny_server(long_folder, tmp_path_factory):
+    with started(long_folder, tmp_path_factory.mktemp("queue")) as server:
+        yield server
+
+
+@pytest.fixture
+def server(request):
+    return request.getfixturevalue(
+        "tiny_server" if request.node.get_closest_marker("tiny") else "gpt2_server"
+    )
+
+
+@pytest.fixture
+def origin(server):
+    return server.url

@@ -1,0 +1,56 @@
+"""Every use that the tests make of Ray's private APIs. Check this file when Ray is upgraded."""
+
+import contextlib
+
+import psutil
+import ray
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray._raylet import IMPLICIT_RESOURCE_PREFIX, node_labels_match_selector
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.serve._private.build_app import build_app
+
+
+def deployments_of(application):
+    """Returns the deployments that Serve would make of a bound application, by name."""
+    return {deployment.name: deployment for deployment in build_app(application, name="gpt2").deployments}
+
+
+def autoscaling_of(deployment):
+    return deployment._deployment_config.autoscaling_config
+
+
+def node_types_of(cluster):
+    """Returns each group's resources and labels, as Ray's autoscaler reads them from a RayCluster."""
+    return _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+
+
+def per_node_resource(deployment):
+    """Returns the resource by which Serve enforces `max_replicas_per_node`."""
+    return IMPLICIT_RESOURCE_PREFIX + deployment.name
+
+
+def labels_match(labels, selector):
+    return node_labels_match_selector(labels, selector)
+
+
+@contextlib.contextmanager
+def worker_node(**options):
+    """Adds a node to a local Ray, which `ray start` refuses to do for a cluster that keeps to loopback.
+
+    Yields a function that kills the node and all that runs on it, with no warning.
+    """
+    address = ray.get_runtime_context().gcs_address
+    parameters = RayParams(gcs_address=address, include_log_monitor=False, node_manager_port=0, **options)
+    node = Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
+
+    def kill():
+        roots = [psutil.Process(process.pid) for _, process in node.live_processes()]
+        for process in [each for root in roots for each in (root, *root.children(recursive=True))]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    try:
+        yield kill
+    finally:
+        node.kill_all_processes(check_alive=False, allow_graceful=True)
