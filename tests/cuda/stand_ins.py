@@ -1,11 +1,14 @@
 """What stands in for a card: the interpreter, recorded launches, and a graph's semantics."""
 
+import contextlib
 import inspect
+from unittest import mock
 
 import torch
 import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
+from triton.runtime import interpreter
 
 from gpt2_serve.engine.kernels.cuda.cards import card_for
 from gpt2_serve.engine.kernels.cuda.graphs import CudaCapture
@@ -44,6 +47,20 @@ def record(step):
     return recording.replay, outputs
 
 
+def patching_once():
+    """Saves a third of a launch: the interpreter patches its language anew at each call within a kernel."""
+    if not hasattr(interpreter, "_patch_lang"):
+        return contextlib.nullcontext()
+    patch, scopes = interpreter._patch_lang, {}
+
+    def once_for_each_module(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    return mock.patch.object(interpreter, "_patch_lang", once_for_each_module)
+
+
 class InterpretedKernels(TritonKernels):
     def launch(self, kernel, grid, *arguments, **constants):
         # Older interpreters cannot loop up to a run-time value, and a card would not pipeline a `while`.
@@ -51,7 +68,8 @@ class InterpretedKernels(TritonKernels):
         arguments = [tl.constexpr(value) if name == "padded_depth" else value for name, value in named]
 
         def run():
-            TritonKernels.launch(self, kernel, grid, *arguments, **constants)
+            with patching_once():
+                TritonKernels.launch(self, kernel, grid, *arguments, **constants)
 
         if isinstance(recording := _get_current_dispatch_mode(), Recording):
             recording.steps.append(run)  # and, as under a real capture, it does not run now
