@@ -122,8 +122,6 @@ class Engine:
             for source, target in zip(earlier, self.caches, strict=True):
                 self.kernels.copy_blocks(source, kept, target, kept)
 
-    rest = release_memory
-
     def close(self) -> None:
         """Ends the kernels' threads, and frees the weights, the KV cache and the CUDA graphs.
 

@@ -134,7 +134,7 @@ class EngineThread:
         try:
             return self._inbox.get(timeout=REST_AFTER_S)
         except queue.Empty:
-            self.engine.rest()
+            self.engine.release_memory()
             heap.trim()
             return self._inbox.get()
 
