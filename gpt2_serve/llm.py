@@ -98,7 +98,7 @@ class LLM:
         if (prompts.count or 0) > per_batch * in_flight:
             unseen = Progress(None, "prompt", shown=False)
             consume(run_batches(self._runtime, check, map(tuple, chunked(prompts, 256)), 1, unseen))
-        batches, bar = map(tuple, chunked(prompts, per_batch)), Progress(prompts.count, "prompt", progress)
+        batches, bar = map(tuple, chunked(prompts, per_batch)), Progress(prompts.expected, "prompt", progress)
         with closing(run_batches(self._runtime, complete, batches, in_flight, bar)) as results:
             return [choice for choices in results for choice in choices]
 
@@ -150,7 +150,7 @@ class LLM:
 
         pairs = _with_contexts(texts, read.texts("" if context is None else context, "context"))
         batches = constrained_batches(pairs, characters, MOST_TEXTS, _characters, strict=False)
-        bar = Progress(texts.count, "text", progress)
+        bar = Progress(texts.expected, "text", progress)
         with closing(run_batches(self._runtime, score, batches, TEXT_BATCHES, bar)) as results:
             return [result for batch in results for result in batch]
 
@@ -164,18 +164,17 @@ class LLM:
         request = read.body_of(EmbedBody, options | {"inputs": ""}).decode(self._runtime.settings)
         texts, services = read.texts(inputs, "inputs"), self._runtime.services
 
-        async def embed(first: int, batch: tuple[str, ...]) -> list[bytes]:
+        async def embed(first: int, batch: tuple[str, ...]) -> bytes:
             found = await services.embed.run(replace(request, texts=batch, first_index=first), Caller())
-            return [embedding.vector for embedding in found[1]]
+            return b"".join(embedding.vector for embedding in found[1])
 
         batches = constrained_batches(texts, EMBED_CHARACTERS, MOST_TEXTS, strict=False)
-        data, count, bar = bytearray(), 0, Progress(texts.count, "text", progress)
+        width = self._runtime.run(services.embedder.info).dimensions  # which loads the model
+        data, bar = bytearray(), Progress(texts.expected, "text", progress)
         with closing(run_batches(self._runtime, embed, batches, TEXT_BATCHES, bar)) as results:
             for vectors in results:
-                data += b"".join(vectors)
-                count += len(vectors)
-        width = len(data) // 4 // count if count else self._runtime.run(services.embedder.info).dimensions
-        return np.frombuffer(data, "<f4").reshape(count, width)
+                data += vectors
+        return np.frombuffer(data, "<f4").reshape(-1, width)
 
     def _completion_request(self, options: dict[str, Any]) -> CompletionRequest:
         body = read.body_of(CompletionBody, options)

@@ -25,7 +25,7 @@ class Generation:
     prompts: tuple[Prompt, ...]
     params: SamplingParams
     background: bool = False  # queued work, which yields to live requests
-    owner: str = ""  # prefixes are shared only between requests of one API key
+    cache_salt: str = ""  # prefixes are shared only between requests of one API key
     # When resumed: the ids that the client has of each sequence, or None for one that has finished.
     delivered: tuple[tuple[int, ...] | None, ...] = ()
 
@@ -95,7 +95,7 @@ class Scoring:
     windows: tuple[Window, ...]
     detailed: bool = False
     background: bool = False
-    owner: str = ""
+    cache_salt: str = ""
     accepted: bool = False  # an earlier part of the request was admitted, so this one is not refused
 
 

@@ -24,21 +24,10 @@ def fetch(source: str, revision: str | None, patterns: list[str], role: str = "m
     if source.startswith(("/", ".", "~")):
         raise StartupError(f"{role} folder {source!r} does not exist")
 
-    from huggingface_hub import snapshot_download  # slow to import, and folders do not need it
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class DownloadBar(tqdm):
-        """Shows nothing for files that are here already, and leaves no monitor thread behind."""
-
-        monitor_interval = 0
-
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"delay": 1})
+    from gpt2_serve.hub import download  # folders do not need it
 
     try:
-        return Path(
-            snapshot_download(source, revision=revision, allow_patterns=patterns, tqdm_class=DownloadBar)
-        )
+        return download(source, revision, patterns)
     except Exception as error:  # the hub client lets many libraries' errors through
         at = f" at revision {revision!r}" if revision else ""
         cause = str(error).strip().partition("\n")[0]

@@ -16,9 +16,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from starlette.testclient import TestClient
+from tqdm import tqdm
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
 import gpt2_serve
@@ -151,7 +153,7 @@ def test_leaving_a_stream_stops_its_work(llm, monkeypatch):
 def test_inputs_may_come_in_any_sequence_or_iterator(llm):
     options = {"max_tokens": 3, "temperature": 0}
     generated, scored = llm.generate(TEXTS, **options), llm.score(TEXTS)
-    for form in (tuple, iter, np.array, lambda texts: pd.Series(texts, index=[9, 3, 1, 0])):
+    for form in (tuple, iter, np.array, pa.array, lambda texts: pd.Series(texts, index=[9, 3, "columns", 0])):
         assert llm.generate(form(TEXTS), **options) == generated
         assert llm.score(form(TEXTS), context=form([""] * 4)) == scored
     ids = [464, 3797, 3332, 13]
@@ -159,6 +161,25 @@ def test_inputs_may_come_in_any_sequence_or_iterator(llm):
         assert llm.generate(form, **options) == generated[:1]
     assert (llm.generate([]), llm.score(iter([])), llm.score(words=[])) == ([], [], [])
     assert llm.embed([]).shape == (0, llm.embed("a").shape[1])
+
+
+def test_no_input_is_lost_from_what_can_be_read_only_once(llm):
+    class Lines:
+        def __init__(self, texts):
+            self.rest = iter(texts)
+
+        def __iter__(self):
+            yield from self.rest
+
+    options = {"max_tokens": 3, "temperature": 0}
+    for form in (
+        Lines,
+        lambda texts: tqdm(iter(texts), disable=True),
+        lambda texts: tqdm((text for text in texts), total=len(texts), disable=True),
+    ):
+        assert llm.generate(form(TEXTS), **options) == llm.generate(TEXTS, **options)
+        assert llm.score(form(TEXTS), context=form(TEXTS)) == llm.score(TEXTS, context=TEXTS)
+        assert llm.score(words=form([["a"], ["b"]])) == llm.score(words=[["a"], ["b"]])
 
 
 def test_keywords_may_be_python_and_numpy_values(llm):
@@ -214,6 +235,7 @@ def test_inputs_are_read_only_as_there_is_room_and_fill_the_batch(llm):
         (lambda llm: llm.score("a\ud800"), r"input\[0\] should be valid Unicode"),
         (lambda llm: llm.score(pd.DataFrame({"text": ["a"]})), "but is a DataFrame"),
         (lambda llm: llm.generate({"prompt": "a"}), "but is a dict"),
+        (lambda llm: llm.score({"a", "b"}), "but is a set"),
         (lambda llm: llm.generate(b"a"), "but is a bytes"),
         (lambda llm: llm.generate(["a", []]), r"prompt\[1\] should be a text, or a non-empty list"),
         (lambda llm: llm.generate(["a", "b", [50257]]), r"prompt\[2\]: .* token id 50257"),
@@ -327,6 +349,15 @@ def test_closing_frees_the_threads_and_the_engine(tiny_folder, encoder_folder, h
         wait_for(lambda: set(threading.enumerate()) <= threads and caches() is None)
 
 
+def test_an_embedding_model_that_cannot_load_is_named_and_keeps_nothing_alive(tiny_folder):
+    threads, llm = set(threading.enumerate()), LLM(tiny_folder, embedding_model="./missing", **TINY)
+    with pytest.raises(ServeError, match="missing' does not exist"):
+        llm.embed("a")
+    del llm
+    gc.collect()
+    wait_for(lambda: set(threading.enumerate()) <= threads)
+
+
 def test_closing_ends_the_calls_of_other_threads(tiny_folder):
     with ThreadPoolExecutor(1) as pool:
         with LLM(tiny_folder, **TINY) as llm:
@@ -377,11 +408,14 @@ def test_importing_the_package_imports_nothing_else():
 
 def test_a_script_starts_no_ray_opens_no_port_and_may_end_mid_stream(tiny_folder):
     script = """
-import json, sys, psutil
+import json, multiprocessing, sys, psutil
 from gpt2_serve import LLM
+LLM(sys.argv[1], device="cpu", tokenizer="openai-community/gpt2").score("a")
+multiprocessing.set_start_method("spawn")  # which raises if anything has chosen one
 stream = LLM(sys.argv[1], device="cpu").stream("a", max_tokens=250, logit_bias={257: 100})
 first, process = next(stream), psutil.Process()
-print(json.dumps([first[:2], "ray" in sys.modules, process.net_connections(), process.children()]))
+listening = [found for found in process.net_connections() if found.status == "LISTEN"]
+print(json.dumps([first[:2], "ray" in sys.modules, listening, process.children()]))
 """
     assert run_python(script, tiny_folder) == [" a", False, [], []]
 

@@ -60,7 +60,7 @@ def generate(
     files = Files(file, column, input_format, encoding, output, output_format, concurrency)
     target = Target(context, local, model, url, api_key)
     settings = {"model": model, "tokenizer": tokenizer, "device": device, "precision": precision}
-    with exit_status(), target.open(settings) as backend:
+    with exit_status(abandon_threads=local), target.open(settings) as backend:
         task = tasks.generation(sampling_body(flags) | target.fields)
         if interactive:
             if files.as_rows or column or input_format or encoding:
@@ -111,7 +111,7 @@ def score(
     options = {"bos": bos, "stride": stride, "bow_correction": bow_correction or None}
     target = Target(context, local, model, url, api_key)
     settings = {"model": model, "tokenizer": tokenizer, "device": device, "precision": precision}
-    with exit_status(), target.open(settings) as backend:
+    with exit_status(abandon_threads=local), target.open(settings) as backend:
         run.run(
             backend,
             tasks.scoring(options | target.fields, words, bool(groups)),
@@ -153,7 +153,7 @@ def embed(
     settings: dict[str, Any] = {"embedding_model": model, "device": device}
     if device:
         settings["gpus_per_embedder"] = device.strip().lower() not in ("auto", "cpu", "-1")
-    with exit_status(), target.open(settings) as backend:
+    with exit_status(abandon_threads=local), target.open(settings) as backend:
         run.run(backend, tasks.embedding(options | target.fields), text, files, single.show_embedding)
 
 

@@ -1,13 +1,11 @@
 """`--local`: answers a command's requests in this process, as a server's routes would."""
 
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
-from gpt2_serve.api.body import B, parse_body
 from gpt2_serve.api.huggingface.embed import EmbedBody, vectors
 from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.api.openai.routes import start_completion
@@ -15,6 +13,7 @@ from gpt2_serve.api.score import ScoreBody, answer_score
 from gpt2_serve.cli.errors import Failure, Refusal
 from gpt2_serve.errors import GenerationFailed, InternalError, InvalidRequest, ServeError
 from gpt2_serve.flows.caller import Caller
+from gpt2_serve.in_process.inputs import body_of
 from gpt2_serve.in_process.runtime import Runtime, local_settings
 
 T = TypeVar("T")
@@ -32,27 +31,27 @@ class LocalBackend:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._runtime.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:  # another thread may be loading a model, and is not waited for
+            self._runtime.begin_closing()
+        else:
+            self._runtime.close()
 
     def post(self, path: str, body: dict[str, Any], read: Callable[[Any], T], patience_s: float = 0) -> T:
         runtime = self._runtime
         with _as_failures():
             if path == "/embed":
-                request = self._parse(body, EmbedBody).decode(runtime.settings)
+                request = body_of(EmbedBody, body).decode(runtime.settings)
                 return read(vectors(runtime.run(runtime.services.embed.run, request, Caller())[1]))
             if path == "/score":
-                scoring = self._parse(body, ScoreBody)
+                scoring = body_of(ScoreBody, body)
                 return read(runtime.run(answer_score, scoring, runtime.flows(), Caller())[1])
-            completion = self._parse(body, CompletionBody)
+            completion = body_of(CompletionBody, body)
             return read(runtime.run(start_completion, completion, runtime.flows(), Caller()).whole())
 
     def stream(self, body: dict[str, Any]) -> Iterator[str]:
         with _as_failures():
-            yield from self._runtime.stream(self._parse(body | {"stream": True}, CompletionBody).decode())
-
-    def _parse(self, body: dict[str, Any], shape: type[B]) -> B:
-        return parse_body(json.dumps(body).encode(), shape, self._runtime.settings.max_json_depth)
+            yield from self._runtime.stream(body_of(CompletionBody, body | {"stream": True}).decode())
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from gpt2_serve.errors import quote
 
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # these UTF-16 and UTF-32 need a byte-order mark
 UNMARKED = ["utf_16_le", "utf_16_be"]
-MAX_CHAOS = 0.4  # charset_normalizer's measure of how garbled a reading is
+MAX_CHAOS = 0.45  # charset_normalizer's measure of how garbled a reading is
 SAMPLE_BYTES = 4096
 
 _ADVICE = "Give its --encoding, such as cp1252, cp1250, cp1251, mac-roman, shift-jis or utf-16-le."

@@ -46,8 +46,11 @@ class Notes:
 
 
 @contextlib.contextmanager
-def exit_status() -> Iterator[None]:
-    """Turns whatever ends a command early into one line and a status."""
+def exit_status(abandon_threads: bool = False) -> Iterator[None]:
+    """Turns whatever ends a command early into one line and a status.
+
+    With `abandon_threads`, Ctrl-C ends the process at once. Python would wait for a model to finish loading.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
@@ -57,6 +60,10 @@ def exit_status() -> Iterator[None]:
         raise SystemExit(PIPE_CLOSED) from None
     except KeyboardInterrupt as error:
         tell(" ".join(["Interrupted.", *getattr(error, "__notes__", ())]))
+        if abandon_threads:
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(INTERRUPTED)
         raise SystemExit(INTERRUPTED) from None
     except (Failure, OSError) as error:
         cause = str(error)

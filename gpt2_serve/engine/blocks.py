@@ -1,7 +1,7 @@
 """Prefix caching over a paged KV cache: which blocks are free, which are shared, and which are cached.
 
 A block's keys and values depend only on the tokens up to its end, so sequences that start alike can share
-it, and no bit of their results changes. Its block hash covers those tokens, salted with their owner.
+it, and no bit of their results changes. Its block hash covers those tokens, and its cache salt.
 Full blocks are shared. The block where a prompt ends is still being written, so it is copied.
 """
 
@@ -91,7 +91,7 @@ class BlockPool:
 
 def _hash_blocks(sequence: Sequence, num_tokens: int) -> list[bytes]:
     """Returns the hash of each block of a sequence's first tokens. The last block may be part full."""
-    hashes, digest = [], hashlib.sha256(hashlib.sha256(sequence.owner.encode()).digest())
+    hashes, digest = [], hashlib.sha256(hashlib.sha256(sequence.cache_salt.encode()).digest())
     tokens = array("i", sequence.tokens[:num_tokens])
     for start in range(0, num_tokens, BLOCK_SIZE):
         digest.update(tokens[start : start + BLOCK_SIZE])

@@ -41,7 +41,7 @@ class Sequence:
     following: list[int] = field(default_factory=list)  # at most one token after it: scored, and never read
     detailed: bool = False
     priority: Priority = Priority.LIVE
-    owner: str = ""  # the tenant, which salts its block hashes: no prefix is shared between owners
+    cache_salt: str = ""  # goes into its block hashes, so that tenants share no prefix
 
     num_prompt: int = field(init=False)
     num_computed: int = 0  # tokens whose keys and values are in the cache

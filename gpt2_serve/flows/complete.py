@@ -15,7 +15,7 @@ from gpt2_serve.messages import Chunk, Generation, Prompt, Update, join_chunks
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.settings import Settings
 
-Hits = dict[int, list[Chunk]]  # the finished choices of a prompt, by its place in the request
+Hits = dict[int, list[Chunk]]  # the finished choices of a prompt, by its index in the request
 
 
 @dataclass(frozen=True)

@@ -40,24 +40,24 @@ async def continue_texts(texts: list[str], params: SamplingParams, flows: Flows,
     prompts = await flows.tokenizer.encode(texts, context)
     by_room: dict[int, list[int]] = {}
     computed = 0
-    for place, prompt in enumerate(prompts):
+    for index, prompt in enumerate(prompts):
         room = min(params.max_tokens, context - max(prompt.count, 1))
         if room < 1:
             raise ContextLengthExceeded(
-                f"The model's context is {context} tokens, but inputs[{place}] has {prompt.count}, "
+                f"The model's context is {context} tokens, but inputs[{index}] has {prompt.count}, "
                 "which leaves no room to continue it.",
                 "inputs",
             )
-        by_room.setdefault(room, []).append(place)
+        by_room.setdefault(room, []).append(index)
         computed += prompt.count + room
     check_limit("The number of tokens to compute", computed, settings.max_computed_tokens, "inputs")
 
     continuations = [""] * len(texts)
-    for room, places in by_room.items():
-        for start in range(0, len(places), settings.max_choices):
-            part = places[start : start + settings.max_choices]
+    for room, indices in by_room.items():
+        for start in range(0, len(indices), settings.max_choices):
+            part = indices[start : start + settings.max_choices]
             request = CompletionRequest(
-                tuple(prompts[place].ids for place in part), replace(params, max_tokens=room)
+                tuple(prompts[index].ids for index in part), replace(params, max_tokens=room)
             )
             async with aclosing((await flows.complete.start(request, caller)).updates) as updates:
                 for chunk in (await anext(updates)).chunks:

@@ -1,6 +1,8 @@
 """Runs any number of inputs through a flow, a few batches at a time, with a progress bar."""
 
 import contextlib
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -27,6 +29,9 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor is a thread that would outlive the LLM
 
 
+_Bar.set_lock(threading.RLock())  # tqdm's own lock would fix multiprocessing's start method
+
+
 def run_batches(
     runtime: Runtime,
     work: Callable[[int, tuple[Item, ...]], Coroutine[Any, Any, Result]],
@@ -42,7 +47,7 @@ def run_batches(
     unsent, first = iter(batches), 0
     running: dict[Future[Result], int] = {}  # with its number of inputs
     in_order: deque[Future[Result]] = deque()
-    hidden: Any = {} if progress.shown else {"disable": True}  # otherwise TQDM_DISABLE decides
+    hidden: Any = {} if progress.shown and sys.stderr else {"disable": True}  # otherwise TQDM_DISABLE decides
     with (
         _Bar(
             total=progress.total, unit=progress.unit, delay=BAR_DELAY_S, miniters=0, smoothing=0, **hidden

@@ -1,7 +1,8 @@
 """Reads the values that Python callers pass, and refuses a wrong one by its index."""
 
 import numbers
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Generic, TypeVar
 
 import pydantic_core
@@ -18,7 +19,8 @@ Prompt = str | tuple[int, ...]
 class Inputs(Generic[Item]):
     """One input or any number, read one at a time.
 
-    A collection is checked whole before any work is done. An iterator can be checked only as it is read.
+    A list, a column or an array is checked whole before any work is done. Anything else may be readable only
+    once, so it is checked as it is read.
     """
 
     def __init__(self, given: Any, param: str, read: Callable[[Any], Item]) -> None:
@@ -26,22 +28,22 @@ class Inputs(Generic[Item]):
         self._param, self._read = param, read
         if isinstance(given, str):
             given = [given]
-        # Iterating over these would give keys, column names or byte values.
-        if not _is_sequence(given) or hasattr(given, "columns"):
+        if not _is_ordered(given):
             raise InvalidRequest(
                 f"{param} should be a text, or a list, column or iterator of inputs, "
                 f"but is a {type(given).__name__}.",
                 param,
             )
         self._given: Iterable[Any] = given
-        self.count = len(given) if isinstance(given, Sized) and not isinstance(given, Iterator) else None
+        self.count = len(given) if _is_indexed(given) else None  # None if it can be read only once
+        self.expected = operator.length_hint(given) or None  # for a progress bar
         if self.count:
             consume(iter(self))
 
     def __iter__(self) -> Iterator[Item]:
         for index, value in enumerate(self._given):
             try:
-                yield self._read(value)
+                yield self._read(_plain(value))
             except _Wrong as wrong:
                 raise InvalidRequest(
                     f"{self._param}[{index}] should be {wrong}, but is {quote(value)}.", self._param
@@ -77,25 +79,35 @@ def body_of(shape: type[B], keywords: Mapping[str, Any]) -> B:
     return validate_fields(fields, shape)
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_ordered(value: Any) -> bool:
+    """Returns whether iterating gives items in order, and not letters, bytes, keys or a table's columns."""
     return (
         isinstance(value, Iterable)
-        and not isinstance(value, str | bytes | bytearray | Mapping)
+        and not isinstance(value, str | bytes | bytearray | Mapping | set | frozenset)
+        and not hasattr(type(value), "columns")
         and getattr(value, "ndim", 1) > 0
     )
 
 
+def _is_indexed(value: Any) -> bool:
+    """Returns whether a value is like a list, and so can be read more than once."""
+    return _is_ordered(value) and isinstance(value, Sized) and hasattr(value, "__getitem__")
+
+
 def _nested(given: Any, part: type) -> Any:
     """Wraps a flat sequence of ids or words in a list, since it is one input."""
-    if not _is_sequence(given) or hasattr(given, "columns"):
+    if not _is_ordered(given):
         return given
     head, whole = spy(given)
-    whole = whole if isinstance(given, Iterator) else given
-    return [list(whole)] if head and isinstance(_plain(head[0]), part) else whole
+    if head and isinstance(_plain(head[0]), part):
+        return [list(whole)]
+    return given if _is_indexed(given) else whole
 
 
 def _plain(value: Any) -> Any:
-    """Turns NumPy's and PyTorch's values into Python's."""
+    """Turns the values of NumPy, PyTorch and Arrow into Python's."""
+    if hasattr(value, "as_py"):
+        return value.as_py()
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -106,19 +118,19 @@ def _text(value: Any) -> str:
         value.encode()
     except UnicodeError:
         raise _Wrong("valid Unicode, with no half of a surrogate pair") from None
-    return str(value)
+    return value
 
 
 def _prompt(value: Any) -> Prompt:
     if isinstance(value, str):
         return _text(value)
-    ids = tuple(map(_plain, value)) if _is_sequence(value) and isinstance(value, Collection) else ()
+    ids = tuple(map(_plain, value)) if _is_indexed(value) else ()
     if set(map(type, ids)) != {int}:
         raise _Wrong("a text, or a non-empty list of token ids")
     return ids
 
 
 def _words(value: Any) -> list[str]:
-    if not (_is_sequence(value) and isinstance(value, Collection) and all(isinstance(w, str) for w in value)):
+    if not (_is_indexed(value) and all(isinstance(word, str) for word in value)):
         raise _Wrong("a list of words")
     return [_text(word) for word in value]

@@ -228,7 +228,7 @@ def test_a_hub_models_weights_come_from_the_commit_that_its_config_came_from(tmp
     folder, asked = tmp_path / ("c" * 40), []
     tiny_model().save_pretrained(folder)
     monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda _, revision, **options: asked.append(revision) or folder
+        "gpt2_serve.hub.snapshot_download", lambda _, revision, **options: asked.append(revision) or folder
     )
     open_checkpoint("someone/tiny", "v2")
     assert asked == ["v2", folder.name]

@@ -48,7 +48,7 @@ def test_a_text_can_be_continued_from_what_was_generated(engine):
 def test_nothing_is_shared_between_owners_or_when_it_is_off(engine, oracle, kernels):
     off = engine_of(oracle, kernels, prefix_cache_bytes=0)
     for each, owners in ((engine, "ab"), (off, "aa")):
-        each.run(rows := [greedy(TEXT[:20], owner=owner) for owner in owners])
+        each.run(rows := [greedy(TEXT[:20], cache_salt=owner) for owner in owners])
         assert [row.num_reused for row in rows] == [0, 0]
 
 

@@ -79,7 +79,7 @@ class TgiEncoder:
         )
 
     def _top(self, entry: TokenLogprob) -> list[dict[str, Any]]:
-        return [self._token(*rival) for rival in entry.top]
+        return [self._token(*other) for other in entry.top]
 
     def _token(self, token: int, text: str, logprob: float | None) -> dict[str, Any]:
         return {"id": token, "text": text, "logprob": logprob, "special": token in self._info.special_ids}

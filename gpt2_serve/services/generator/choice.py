@@ -31,7 +31,7 @@ class Choice:
             logprobs=params.logprobs or 0 if params.ranked else params.logprobs,
             score_prompt=prompt.echo and params.logprobs is not None and not delivered,
             priority=Priority.QUEUED if generation.background else Priority.LIVE,
-            owner=generation.owner,
+            cache_salt=generation.cache_salt,
         )
         self.sequence.tokens += delivered or ()
         if not params.max_tokens and not self.sequence.score_prompt:
@@ -93,5 +93,5 @@ class Choice:
         if position == 0:
             return TokenLogprob(token, name, text, offset, None, ())
         score = self.sequence.scores[position]
-        top = tuple((rival, self._tokens.name(rival), logprob) for rival, logprob in score.top)
+        top = tuple((other, self._tokens.name(other), logprob) for other, logprob in score.top)
         return TokenLogprob(token, name, text, offset, score.logprob, top)

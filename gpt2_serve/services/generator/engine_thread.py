@@ -20,7 +20,7 @@ from gpt2_serve.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-REST_AFTER_S = 10
+RELEASE_MEMORY_AFTER_S = 10
 
 
 class EngineThread:
@@ -132,7 +132,7 @@ class EngineThread:
 
     def _next_task(self) -> Callable[[], None] | None:
         try:
-            return self._inbox.get(timeout=REST_AFTER_S)
+            return self._inbox.get(timeout=RELEASE_MEMORY_AFTER_S)
         except queue.Empty:
             self.engine.release_memory()
             heap.trim()

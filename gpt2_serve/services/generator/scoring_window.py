@@ -20,7 +20,7 @@ class ScoringWindow:
             read,
             max_tokens=0,
             priority=Priority.QUEUED if scoring.background else Priority.SCORING,
-            owner=scoring.owner,
+            cache_salt=scoring.cache_salt,
             score_prompt=True,
             first_scored=window.first_scored,
             following=following,

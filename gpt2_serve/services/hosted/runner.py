@@ -60,7 +60,7 @@ class ModelRunner(Generic[Hosted]):
         self._name = name
         self._load = load
         self._settings = settings
-        self._loading: Future[None] | None = None
+        self._loading: Future[str | None] | None = None
         self._model: Hosted | None = None
         self._model_thread = ThreadPoolExecutor(1, "model")
         self._tokenizer_thread = ThreadPoolExecutor(1, "tokenizer")
@@ -73,21 +73,25 @@ class ModelRunner(Generic[Hosted]):
         while self._model is None:
             if self._loading is None or self._loading.done():
                 self._loading = self._model_thread.submit(self._load_or_explain)
-            await asyncio.shield(asyncio.wrap_future(self._loading))
+            # Each caller gets an error of its own. One that the future kept would keep its catchers alive.
+            if failure := await asyncio.shield(asyncio.wrap_future(self._loading)):
+                raise ModelUnavailable(f"{self._name} could not be loaded: {failure}")
         return self._model
 
-    def _load_or_explain(self) -> None:
+    def _load_or_explain(self) -> str | None:
+        """Loads the model, or returns why it cannot."""
         try:
             self._model = self._model or self._load()
             heap.trim()
-            return
+            return None
         except Exception as error:  # transformers raises every kind
             expected = isinstance(error, StartupError)
-            logger.error(f"{self._name} could not be loaded: {error}", exc_info=not expected)
+            if logger.hasHandlers():  # with no log, the caller would be told twice
+                logger.error(f"{self._name} could not be loaded: {error}", exc_info=not expected)
             first_line = str(error).strip().partition("\n")[0]
             cause = first_line if expected else f"{type(error).__name__}: {first_line}"
         _release_memory()  # outside the handler, whose traceback keeps a half-loaded model alive
-        raise ModelUnavailable(f"{self._name} could not be loaded: {cause}")
+        return cause
 
     async def tokenize(
         self, sizes: dict[int, int], tokenize_one: Callable[[int], TokenizedInput], param: str
@@ -146,9 +150,18 @@ class ModelRunner(Generic[Hosted]):
         return [[next(results) for _ in chunk] for chunk in chunks]
 
     def close(self) -> None:
-        """Ends the threads and frees the model, after any load or batch that has begun."""
+        """Ends the threads and frees the model, after any batch that has begun.
+
+        A load that has begun cannot be stopped, and is not waited for. Its model is freed when it ends.
+        """
+        loading = self._loading is not None and not self._loading.done()
         for executor in (self._model_thread, self._tokenizer_thread, self._long_text_thread):
-            executor.shutdown(cancel_futures=True)
+            executor.shutdown(wait=not loading, cancel_futures=True)
+        if self._loading:
+            self._loading.add_done_callback(lambda _: self._free_model())
+            self._loading = None
+
+    def _free_model(self) -> None:
         if self._model is not None:
             self._model.close()
             self._model = None

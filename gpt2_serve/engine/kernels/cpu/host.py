@@ -28,7 +28,7 @@ SUPPORTED = ARM or {"+fma", "+f16c"} <= _features
 TARGET = Target.aarch64(__cpu_features__["ASIMDDP"]) if ARM else Target.x86(_features)
 
 # Numba checks only a function's own file for changes, but the kernels are built from one another, and
-# have the sampling columns' places compiled in.
+# have the sampling columns' indices compiled in.
 _CACHE = Path(
     cache_folder(os.environ.get("NUMBA_CACHE_DIR")),
     "kernels",

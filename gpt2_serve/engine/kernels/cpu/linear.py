@@ -113,8 +113,8 @@ def linear(arguments: Any, task: int, state: Any) -> bool:
         return False
     for row in range(rows):
         for c in range(0, PANEL, LANES):
-            y, place = load(sums, row * PANEL + c), (first + row) * stride + column + c
-            store(floats(out), place, y + load(floats(residual), place) if residual else y)
+            y, offset = load(sums, row * PANEL + c), (first + row) * stride + column + c
+            store(floats(out), offset, y + load(floats(residual), offset) if residual else y)
     return True
 
 

@@ -143,8 +143,8 @@ class _Pass(ABC):
             for (r, c), slot in self.sums.items():
                 so_far = self.load(self.at(source, stride, r, 4 * c), self.floats)
                 total = self.add_run(so_far, builder.load(slot), first, c)
-                place = self.at(given["out"], given["out_stride"], r, 4 * c)
-                builder.store(total, builder.bitcast(place, self.floats.as_pointer()), align=1)
+                address = self.at(given["out"], given["out_stride"], r, 4 * c)
+                builder.store(total, builder.bitcast(address, self.floats.as_pointer()), align=1)
 
     def emit_step(self, step: Any, weights: dict[int, Any], scalar: ir.Type) -> None:
         """Multiplies the weights by one `scalar` of each row, and adds the products to the sums."""
@@ -164,17 +164,17 @@ class _Pass(ABC):
         short = {"none": False, "one float row": self.rows == 1 and size > 1, "all": self.rows <= 3}[bypass]
         strips = [column // LANES for column in self.columns if column % LANES == 0]
         if not self.weights.packed:
-            level, places = TO_L1, [self.at(given[f"ahead{i}"], LANES * size, step) for i in strips]
+            level, addresses = TO_L1, [self.at(given[f"ahead{i}"], LANES * size, step) for i in strips]
         elif short:  # it is usually the only tile to read these weights, so it fetches them as it goes
             stride = PANEL * (self.target.terms_per_step if size == 1 else size)
             lines = range(NON_TEMPORAL_DISTANCE, NON_TEMPORAL_DISTANCE + stride, CACHE_LINE)
-            level, places = NON_TEMPORAL, [self.at(given["w"], stride, step, line) for line in lines]
+            level, addresses = NON_TEMPORAL, [self.at(given["w"], stride, step, line) for line in lines]
         else:  # in four streams, which memory serves faster than one. L1 holds the slab that is in use
             offsets = (i * self.weights.slab_bytes // STRIPS for i in strips)
-            places = [self.at(given["ahead"], given["ahead_stride"], step, offset) for offset in offsets]
+            addresses = [self.at(given["ahead"], given["ahead_stride"], step, offset) for offset in offsets]
             level = NON_TEMPORAL if bypass == "all" else TO_L2
-        for place in places:
-            self.call("llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(level), I32(1))
+        for address in addresses:
+            self.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(level), I32(1))
 
     def pinned(self, value: Any) -> Any:
         """Passes a value through an empty assembly statement, which LLVM can neither move nor see through.

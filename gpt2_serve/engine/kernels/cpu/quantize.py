@@ -53,9 +53,9 @@ def quantize_row(arguments: Any, row: int) -> None:
     for i in range(0, padded, LANES):
         rounded = fma(_input(values, i, width), factor, _ROUNDER)
         if _AS_BYTES:
-            place = 2 * row * padded + i // GROUP * GROUP + i
-            store_bits(bytes_(out), place, rounded + 128.0, 8)
-            store_bits(bytes_(out), place + GROUP, rounded, 0)
+            offset = 2 * row * padded + i // GROUP * GROUP + i
+            store_bits(bytes_(out), offset, rounded + 128.0, 8)
+            store_bits(bytes_(out), offset + GROUP, rounded, 0)
         else:
             store_bits(shorts(out), row * padded + i, rounded, 0)
 

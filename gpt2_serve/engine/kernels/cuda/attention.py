@@ -54,15 +54,15 @@ def attend(
         slots = (
             tl.load(table + at // CACHE_BLOCK, cached, other=0).to(tl.int64) * CACHE_BLOCK + at % CACHE_BLOCK
         )
-        places = cache + slots[:, None] * 2 * width + columns
+        pointers = cache + slots[:, None] * 2 * width + columns
         readable = cached[:, None] & (d[None, :] < D)
-        scores = tl.dot(queries, tl.trans(tl.load(places, readable, other=0.0))) * scale
+        scores = tl.dot(queries, tl.trans(tl.load(pointers, readable, other=0.0))) * scale
         scores = tl.where(at[None, :] <= position + q[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp(scores - new_peak[:, None])
         shrink = tl.exp(peak - new_peak)
         total = total * shrink + tl.sum(weights, 1)
-        values = tl.load(places + width, readable, other=0.0)
+        values = tl.load(pointers + width, readable, other=0.0)
         mixed = tl.dot(weights.to(tl.float16), values, mixed * shrink[:, None])
         peak = new_peak
         start += KEYS

@@ -36,10 +36,10 @@ def matmul(
     sums += tl.load(bias + columns)[None, :]
     if GELU:  # x / 2 * (1 + tanh(u)) is x * sigmoid(2u)
         sums *= tl.sigmoid(1.5957691216057308 * sums * tl.fma(0.044715 * sums, sums, 1.0))
-    places = rows[:, None] * width + columns[None, :]
+    offsets = rows[:, None] * width + columns[None, :]
     inside = real & (columns[None, :] < width)
     if ADDEND == "residual":
-        sums += tl.load(addend + places, inside, other=0.0)
+        sums += tl.load(addend + offsets, inside, other=0.0)
     if ADDEND == "shift":
         sums += tl.load(addend + rows, rows < num_rows, other=0.0)[:, None]
-    tl.store(out + places, sums.to(out.dtype.element_ty), inside)
+    tl.store(out + offsets, sums.to(out.dtype.element_ty), inside)
