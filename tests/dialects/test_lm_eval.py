@@ -1,10 +1,14 @@
 """The stock lm-eval gives the same results through the server as on its own transformers backend."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 
+from gpt2_serve import model_files
+from gpt2_serve.engine.checkpoint import open_checkpoint
 from tests.conftest import GPT2
+from tests.engine.disk_cache import cached
 from tests.prose import PROSE
 
 PAIRS = [
@@ -53,16 +57,18 @@ def test_each_kind_of_task_gives_the_same_results(origin, tmp_path):
 
     def evaluate(model, arguments):
         tasks = TaskManager(include_path=str(tmp_path), include_defaults=False)
-        return simple_evaluate(
+        run = simple_evaluate(
             model, arguments, list(TASKS), task_manager=tasks, device="cpu", bootstrap_iters=0
         )
+        return json.dumps({part: run[part] for part in ("samples", "results")}).encode()
 
     url = f"{origin}/v1/completions"
-    ours = evaluate(
-        "local-completions",
-        f"model=gpt2,base_url={url},tokenizer_backend=remote,max_length=1024,batch_size=8",
-    )
-    theirs = evaluate("hf", f"pretrained={GPT2},dtype=float32,max_length=1022")
+    remote = f"model=gpt2,base_url={url},tokenizer_backend=remote,max_length=1024,batch_size=8"
+    ours = json.loads(evaluate("local-completions", remote))
+    local = f"pretrained={GPT2},dtype=float32,max_length=1022"
+    versions = list(map(version, ("lm-eval", "transformers", "torch")))
+    key = local, model_files.digest(open_checkpoint(GPT2).files), TASKS, versions
+    theirs = json.loads(cached(key, lambda: evaluate("hf", local)))
 
     def answers(run, kind):
         return [sample["filtered_resps"][0] for sample in run["samples"][kind]]
