@@ -1,6 +1,7 @@
 """Every use that the tests make of Ray's private APIs. Check this file when Ray is upgraded."""
 
 import contextlib
+from collections import Counter
 
 import psutil
 import ray
@@ -9,6 +10,7 @@ from ray._private.parameter import RayParams
 from ray._raylet import IMPLICIT_RESOURCE_PREFIX, node_labels_match_selector
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.serve._private.build_app import build_app
+from ray.serve.context import _get_global_client
 
 
 def deployments_of(application):
@@ -18,6 +20,12 @@ def deployments_of(application):
 
 def autoscaling_of(deployment):
     return deployment._deployment_config.autoscaling_config
+
+
+def replica_states(deployment):
+    """Counts a deployment's replicas by state. `serve.status()` is too slow to poll: a third of a second."""
+    deployments = _get_global_client().get_serve_details()["applications"]["gpt2"]["deployments"]
+    return Counter(replica["state"] for replica in deployments[deployment]["replicas"])
 
 
 def node_types_of(cluster):

@@ -17,7 +17,7 @@ from gpt2_serve.cluster import local
 from gpt2_serve.cluster.options import DEDICATED
 from tests.databases import empty_database
 from tests.loopback import ROOT, free_port, wait_for
-from tests.ray_private import worker_node
+from tests.ray_private import replica_states, worker_node
 from tests.services.hosted.encoders import save_tiny_encoder
 
 NER = "dslim/bert-base-NER"
@@ -44,8 +44,7 @@ class Cluster:
         return [ray.get_actor(name) for name in ray.util.list_named_actors() if f"#{deployment}#" in name]
 
     def states(self, deployment):
-        states = serve.status().applications["gpt2"].deployments[deployment].replica_states
-        return {state: count for state, count in states.items() if count}
+        return replica_states(deployment)
 
     def settle(self, generators=1):
         wait_for(lambda: self.states("Generator") == {"RUNNING": generators}, seconds=180)

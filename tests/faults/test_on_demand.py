@@ -36,7 +36,9 @@ def test_an_embedder_names_its_missing_model_tries_again_and_survives_its_death(
         wait_for(lambda killed=replica: killed not in cluster.replicas("Embedder"))
     hidden = late_folder.rename(late_folder.with_name("hidden"))
     try:
-        reply = http.post("/embed", json={"inputs": "a"}, headers={"Cache-Control": "no-store"})
+        reply = http.post(
+            "/embed", json={"inputs": "a", "pooling": "mean"}, headers={"Cache-Control": "no-store"}
+        )
     finally:
         hidden.rename(late_folder)
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "model_unavailable")
