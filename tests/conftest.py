@@ -19,6 +19,8 @@ for name in [name for name in os.environ if name.startswith("GPT2_SERVE_")]:
     del os.environ[name]
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ |= {"HF_DATASETS_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}  # lm-eval's data is local
+STARTUP = os.path.join(os.path.dirname(__file__), "startup")  # which has a sitecustomize.py
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), STARTUP)))
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -44,13 +46,14 @@ def pytest_xdist_auto_num_workers(config):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection():
+def pytest_collection(session):
     """Hides the imported libraries from the garbage collector, which takes a second to go through them."""
     gc.disable()
     try:
         return (yield)
     finally:
         gc.freeze()
+        session.config.add_cleanup(gc.unfreeze)  # or Triton reports leaks at exit
         gc.enable()
 
 
