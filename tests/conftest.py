@@ -29,9 +29,11 @@ settings.load_profile("seeded")
 
 GPT2 = "openai-community/gpt2"
 WORKERS = 2
-# Each is run by one worker, in this order, and the longest comes first. Any other file is a group by itself.
+# One worker runs each group, and the longest start first. Any other file is a group by itself. Tests of Ray
+# spend much of their time waiting, so they are two groups: as one, they would outlast all the rest.
 GROUPS = {
-    "ray": ("tests/graph/", "tests/faults/", "tests/clusters/"),
+    "graph": ("tests/graph/", "tests/faults/"),
+    "clusters": ("tests/clusters/",),
     "dialects": ("tests/dialects/",),
 }
 
