@@ -1,4 +1,4 @@
-"""The baseline of a start: one deployment that does nothing, on the same local cluster."""
+"""The baseline of a start: one deployment that does nothing, with workers started as Ray starts them."""
 
 import argparse
 import contextlib
@@ -22,7 +22,7 @@ def main() -> None:
         async def __call__(self) -> str:
             return ""
 
-    with contextlib.suppress(KeyboardInterrupt), local_cluster():
+    with contextlib.suppress(KeyboardInterrupt), local_cluster(fork_workers=False):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         serve.start(http_options={"host": "127.0.0.1", "port": args.port})
         serve.run(Empty.bind())  # type: ignore[attr-defined]

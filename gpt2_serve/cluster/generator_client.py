@@ -8,9 +8,8 @@ import time
 from collections.abc import AsyncGenerator, Coroutine
 from typing import Any, TypeVar, cast
 
-from ray import serve
-
 from gpt2_serve.cluster.calls import Handle, Method, calling
+from gpt2_serve.cluster.ray_compat import application_details
 from gpt2_serve.errors import ServeError, Unavailable
 from gpt2_serve.flows.single_flight import SingleFlight
 from gpt2_serve.messages import Generation, ModelInfo, Scored, Scoring, Update
@@ -124,6 +123,6 @@ class GeneratorClient:
         return ready
 
     def _ask_controller(self) -> bool:
-        application = serve.status().applications[self._handle.app_name]
-        states = application.deployments[self._handle.deployment_name].replica_states
-        return any(state == "RUNNING" and count for state, count in states.items())
+        deployments = application_details()[self._handle.app_name]["deployments"]
+        replicas = deployments[self._handle.deployment_name]["replicas"]
+        return any(replica["state"] == "RUNNING" for replica in replicas)

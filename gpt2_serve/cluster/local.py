@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,32 +14,33 @@ import ray
 import yaml
 from ray import serve
 
-from gpt2_serve.cluster import ray_compat
+from gpt2_serve.cluster import fork_server, ray_compat
 from gpt2_serve.errors import StartupError
 
 OBJECT_STORE_BYTES = 256 << 20  # it holds only large messages in flight; the default is 30% of memory
 
 
 @contextlib.contextmanager
-def local_cluster(**options: Any) -> Iterator[Path]:
+def local_cluster(fork_workers: bool = sys.platform == "linux", **options: Any) -> Iterator[Path]:
     """Yields the folder of Ray's logs. `private_home.isolate` must have run before Ray was imported."""
     for name, value in ray_compat.LOCAL_TUNING.items():
         os.environ.setdefault(name, value)
-    context = ray.init(
-        address="local",
-        namespace="serve",
-        object_store_memory=OBJECT_STORE_BYTES,
-        log_to_driver=False,
-        logging_level=logging.ERROR,
-        **options,
-    )
-    try:
+    with contextlib.ExitStack() as cluster:
+        with contextlib.ExitStack() as starting:
+            if fork_workers:
+                variables = cluster.enter_context(fork_server.running(ray_compat.worker_launcher()))
+                starting.enter_context(ray_compat.launching_workers_with(fork_server.__file__, variables))
+            context = ray.init(
+                address="local",
+                namespace="serve",
+                object_store_memory=OBJECT_STORE_BYTES,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                **options,
+            )
+        cluster.callback(ray.shutdown)
+        cluster.callback(serve.shutdown)
         yield ray_compat.logs_folder(context)
-    finally:
-        try:
-            serve.shutdown()
-        finally:
-            ray.shutdown()
 
 
 def deploy(config: dict[str, Any], logs: Path) -> None:
@@ -56,16 +58,16 @@ def deploy(config: dict[str, Any], logs: Path) -> None:
 
 
 def _running(logs: Path) -> bool:
-    applications = serve.status().applications.values()
+    applications = ray_compat.application_details().values()
     for application in applications:
-        messages = "\n".join([application.message, *(d.message for d in application.deployments.values())])
+        messages = "\n".join(part["message"] for part in (application, *application["deployments"].values()))
         # Serve retries a constructor, but what this package refused once it will refuse again.
         if refusal := ray_compat.startup_error_in(messages):
             raise StartupError(refusal)
-        if application.status == "DEPLOY_FAILED":
+        if application["status"] == "DEPLOY_FAILED":
             cause = messages.strip().splitlines()[-1]
             raise StartupError(f"the graph did not start: {cause} (logs: {logs / 'serve'})")
-    return bool(applications) and all(application.status == "RUNNING" for application in applications)
+    return bool(applications) and all(application["status"] == "RUNNING" for application in applications)
 
 
 def describe_generator(application: str) -> Any:

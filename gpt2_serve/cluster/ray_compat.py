@@ -8,6 +8,7 @@ import io
 import os
 import re
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,31 @@ def keep_to_loopback(home: Path) -> None:
     )
 
 
+def worker_launcher() -> str:
+    """Returns the script that a raylet runs to start a worker, which `fork_server.py` stands in for."""
+    from ray._private.workers import setup_worker
+
+    return setup_worker.__file__
+
+
+@contextlib.contextmanager
+def launching_workers_with(script: str, variables: dict[str, str]) -> Iterator[None]:
+    """Makes a node that starts meanwhile run `script`, with these variables, to start its workers."""
+    from ray._private import ray_constants
+
+    # Ray's spare workers would have no runtime environment, and so would never be used.
+    variables = variables | {"RAY_enable_worker_prestart": "0"}
+    earlier, launcher = set(os.environ), ray_constants.SETUP_WORKER_FILENAME
+    os.environ.update(variables)
+    ray_constants.SETUP_WORKER_FILENAME = script  # Ray joins it to a folder, which an absolute path replaces
+    try:
+        yield
+    finally:
+        ray_constants.SETUP_WORKER_FILENAME = launcher
+        for name in variables.keys() - earlier:
+            del os.environ[name]
+
+
 def on_kuberay() -> bool:
     """Returns whether this is a KubeRay pod. Its cluster can grow after the graph is built."""
     return "RAY_CLUSTER_NAME" in os.environ
@@ -82,6 +108,14 @@ def serve_run(config_file: str) -> None:
 
     with contextlib.redirect_stdout(io.StringIO()):
         cli(["run", config_file, "--non-blocking"], standalone_mode=False)
+
+
+def application_details() -> dict[str, Any]:
+    """Returns each application's state as plain data. `serve.status` would spend 0.1 s parsing it."""
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    return dict(client.get_serve_details()["applications"])
 
 
 def startup_error_in(status_message: str) -> str | None:
