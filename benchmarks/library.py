@@ -11,7 +11,7 @@ from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.text.vocabulary import load_vocabulary
 
-NEW_TOKENS = 64
+NEW_TOKENS = 24  # short rounds, and many, since a shared machine changes its speed within a minute
 
 
 def compare(
@@ -34,9 +34,9 @@ def compare(
 def main() -> None:
     parser = workloads.parser(__doc__)
     parser.add_argument("--precision", default="float16")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--prompts", type=int, nargs="+", default=[1, 32, 192])
-    parser.add_argument("--paragraphs", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--prompts", type=int, nargs="+", default=[1, 32, 160])
+    parser.add_argument("--paragraphs", type=int, default=24)
     args = parser.parse_args()
     print(f"{args.model} in {args.precision} on {machine.describe()}\n")
     vocabulary, engine = load_vocabulary(args.model), on_cpu(args.model, args.precision)
