@@ -13,12 +13,12 @@ from gpt2_serve.api.queue.executors import EmbedderModel, GeneratorModel
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.jobs.store.database import Database
 from gpt2_serve.jobs.store.location import database_url
-from gpt2_serve.services.local import local_flows
+from gpt2_serve.services.local import LocalServices
 from gpt2_serve.services.pipeline import Pipeline
 
 
 def app_of(settings, generator):
-    return build_app(local_flows(settings, generator), Pipeline(settings), None)
+    return build_app(LocalServices(settings).flows(generator), Pipeline(settings), None)
 
 
 def client_of(app):

@@ -1,6 +1,5 @@
 """Runs any number of inputs through a flow, a few batches at a time, with a progress bar."""
 
-import contextlib
 import sys
 import threading
 from collections import deque
@@ -48,13 +47,8 @@ def run_batches(
     running: dict[Future[Result], int] = {}  # with its number of inputs
     in_order: deque[Future[Result]] = deque()
     hidden: Any = {} if progress.shown and sys.stderr else {"disable": True}  # otherwise TQDM_DISABLE decides
-    with (
-        _Bar(
-            total=progress.total, unit=progress.unit, delay=BAR_DELAY_S, miniters=0, smoothing=0, **hidden
-        ) as bar,
-        contextlib.ExitStack() as cleanup,
-    ):
-        cleanup.callback(lambda: [future.cancel() for future in running])
+    bar = _Bar(total=progress.total, unit=progress.unit, delay=BAR_DELAY_S, miniters=0, smoothing=0, **hidden)
+    try:
         while True:
             while len(running) < in_flight and (batch := next(unsent, None)):
                 running[future := runtime.submit(work, first, batch)] = len(batch)
@@ -69,3 +63,7 @@ def run_batches(
             bar.update(0)
             while in_order and in_order[0] not in running:
                 yield in_order.popleft().result()
+    finally:
+        for future in running:
+            future.cancel()
+        bar.close()

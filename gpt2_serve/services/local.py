@@ -28,7 +28,3 @@ class LocalServices:
         self.embedder.close()
         if self._tokenizer:
             self._tokenizer.close()
-
-
-def local_flows(settings: Settings, generator: Generator) -> Flows:
-    return LocalServices(settings).flows(generator)

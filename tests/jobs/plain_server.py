@@ -8,7 +8,7 @@ import sys
 
 from gpt2_serve.services.generator.engine_thread import EngineThread
 from gpt2_serve.services.generator.generator import Generator
-from gpt2_serve.services.local import local_flows
+from gpt2_serve.services.local import LocalServices
 from gpt2_serve.settings import load_settings
 from tests.rig import serving_flows
 
@@ -16,7 +16,7 @@ from tests.rig import serving_flows
 def serve(model, listener):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     settings = load_settings({"model": model, "device": "cpu", "threads": 1})
-    with serving_flows(local_flows(settings, Generator(EngineThread(settings))), listener) as url:
+    with serving_flows(LocalServices(settings).flows(Generator(EngineThread(settings))), listener) as url:
         print(f"Ready at {url}", flush=True)
         signal.pause()
 
