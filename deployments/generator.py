@@ -14,6 +14,7 @@ from more_itertools import constrained_batches
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ray import serve
 
+from gpt2_serve import heap
 from gpt2_serve.cluster.calls import returning_errors
 from gpt2_serve.cluster.metrics import GeneratorMetrics
 from gpt2_serve.errors import ServeError, StartupError
@@ -66,6 +67,7 @@ class Generator:
             logger.warning("Ray found a GPU that PyTorch cannot use: check its build, and the driver")
         for warning in info.warnings:
             logger.warning(warning)
+        heap.freeze()
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         try:

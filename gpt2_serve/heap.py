@@ -1,6 +1,26 @@
-"""Returns freed memory to the operating system."""
+"""Keeps the garbage collector out of the way, and returns freed memory to the operating system."""
 
 import ctypes
+import gc
+
+YOUNG_COLLECTIONS = 100  # of the middle generation, between full collections. Python's default is 10
+
+
+def freeze() -> None:
+    """Hides what the process has loaded from the garbage collector, and makes full collections rare.
+
+    With PyTorch imported, a full collection stops every thread for as long as hundreds of steps on a GPU.
+    Call this once, after loading, and only in a process that is the server's own.
+    """
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], YOUNG_COLLECTIONS)
+
+
+def collect_if_frozen() -> None:
+    """Does the full collection that `freeze` has put off. Call it when the process is idle."""
+    if gc.get_threshold()[2] == YOUNG_COLLECTIONS:
+        gc.collect()
 
 
 def trim() -> None:

@@ -141,6 +141,7 @@ class ModelInfo:
     precision: str
     batch_invariant: bool
     cuda_graphs: bool = False
+    overlap: bool = False  # the host prepares and delivers while the device computes
     warnings: tuple[str, ...] = ()  # why a faster path is not in use
     model_digest: str = ""  # of the weights and the tokenizer alone, so the same on every device and release
     bos_id: int | None = None  # what a scored text starts from

@@ -44,6 +44,7 @@ class Settings(BaseSettings):
     precision: Literal["float32", "float16", "int8"] = "float16"  # how weights are stored
     kernels: Literal["auto", "reference"] = "auto"
     cuda_graphs: bool = True
+    overlap: bool = True
     speculation: bool = True  # drafts tokens from a sequence's own text; it changes no result
 
     # The models that load on demand

@@ -74,6 +74,7 @@ def build_app(flows: Flows, pipeline: PipelineService, jobs: Any) -> FastAPI:
                 "device": info.device,
                 "kernels": info.kernels,
                 "cuda_graphs": info.cuda_graphs,
+                "overlap": info.overlap,
                 "precision": info.precision,
                 "batch_invariant": info.batch_invariant,
                 "system_fingerprint": info.fingerprint,

@@ -119,8 +119,7 @@ class Engine:
         if not self._closed and self.scheduler.idle and self.kernels.device == "cpu":
             kept, earlier = list(self.scheduler.pool.evictable), self.caches
             self._allocate_caches()
-            for source, target in zip(earlier, self.caches, strict=True):
-                self.kernels.copy_blocks(source, kept, target, kept)
+            self.kernels.copy_blocks(earlier, kept, self.caches, kept)
 
     def close(self) -> None:
         """Ends the kernels' threads, and frees the weights, the KV cache and the CUDA graphs.
@@ -151,8 +150,7 @@ class Engine:
         copies, self.scheduler.pool.copies = self.scheduler.pool.copies, []
         if copies:
             sources, targets = map(list, zip(*copies, strict=True))
-            for cache in self.caches:
-                self.kernels.copy_blocks(cache, sources, cache, targets)
+            self.kernels.copy_blocks(self.caches, sources, self.caches, targets)
 
     def _allocate_caches(self) -> None:
         self.caches = [

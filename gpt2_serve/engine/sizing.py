@@ -24,6 +24,7 @@ class EngineOptions:
     precision: str = "float16"
     kernels: str = "auto"
     cuda_graphs: bool = True
+    overlap: bool = True
     threads: int | None = None
     gpus_per_replica: float = 1
     max_running_rows: int | None = None

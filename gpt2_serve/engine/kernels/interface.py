@@ -62,8 +62,8 @@ class Kernels(Protocol[Array, Step, Cache]):
 
     def cache(self, config: ModelConfig, num_blocks: int) -> Cache: ...
 
-    def copy_blocks(self, source: Cache, blocks: list[int], target: Cache, targets: list[int]) -> None:
-        """Copies blocks within a cache or between two. It reads them all before it writes any."""
+    def copy_blocks(self, old: list[Cache], sources: list[int], new: list[Cache], targets: list[int]) -> None:
+        """Copies blocks in every layer, from one cache to another or the same. It reads before it writes."""
 
     def prepare(self, batch: Batch) -> Step:
         """Does once what every layer needs of a batch."""

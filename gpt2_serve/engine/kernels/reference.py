@@ -124,8 +124,13 @@ class ReferenceKernels:
         shape = (num_blocks * BLOCK_SIZE, 2, config.n_head, config.head_dim)
         return torch.empty(shape, dtype=self._dtype, device=self.device)
 
-    def copy_blocks(self, source: Tensor, blocks: list[int], target: Tensor, targets: list[int]) -> None:
-        target.unflatten(0, (-1, BLOCK_SIZE))[targets] = source.unflatten(0, (-1, BLOCK_SIZE))[blocks]
+    def copy_blocks(
+        self, old: list[Tensor], sources: list[int], new: list[Tensor], targets: list[int]
+    ) -> None:
+        read, written = self._put(np.array([sources, targets]))
+        for source, target in zip(old, new, strict=True):
+            blocks = source.unflatten(0, (-1, BLOCK_SIZE)).index_select(0, read)
+            target.unflatten(0, (-1, BLOCK_SIZE)).index_copy_(0, written, blocks)
 
     def prepare(self, batch: Batch) -> TorchStep:
         tiles = batch.tiles(QUERY_TILE)
@@ -196,7 +201,8 @@ class ReferenceKernels:
         )
 
     def _put(self, indices: np.ndarray) -> Tensor:
-        return torch.from_numpy(indices.astype(np.int64)).to(self.device)
+        # CUDA has read memory that is not pinned by the time the call returns, so it need not wait.
+        return torch.from_numpy(indices.astype(np.int64)).to(self.device, non_blocking=True)
 
 
 def _addmm_in_float32(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -137,10 +138,10 @@ class CpuKernels:
         return Pinned(keys), Pinned(aligned(num_blocks, heads, BLOCK_SIZE, padded_width(d), dtype=dtype))
 
     def copy_blocks(
-        self, source: KeysAndValues, blocks: list[int], target: KeysAndValues, targets: list[int]
+        self, old: list[KeysAndValues], sources: list[int], new: list[KeysAndValues], targets: list[int]
     ) -> None:
-        for old, new in zip(source, target, strict=True):
-            new.array[targets] = old.array[blocks]
+        for source, target in zip(chain(*old), chain(*new), strict=True):
+            target.array[targets] = source.array[sources]
 
     def prepare(self, batch: Batch) -> CpuStep:
         self.commands.clear()  # of whatever a step that failed had queued

@@ -38,7 +38,7 @@ def attend(
     tile = tiles + 3 * tl.program_id(0)
     table = tables + tl.load(tile) * table_width
     first, count = tl.load(tile + 1), tl.load(tile + 2)
-    position = tl.load(positions + first)
+    position = tl.load(positions + first, count > 0, other=0)  # a tile that pads a graph has no rows
     q, d = tl.arange(0, QUERIES), tl.arange(0, D_PADDED)
     columns = tl.program_id(1) * D + d[None, :]
     real = (q[:, None] < count) & (d[None, :] < D)

@@ -111,12 +111,19 @@ class DecodeGraphs:
         """Runs what a graph captures. It may depend only on `rows` and the fixed buffers' contents."""
         given = {name: array[:rows] for name, array in self._inputs.device.items()}
         step = TritonStep(
-            given["tokens"], given["positions"], given["slots"], self._tiles[:rows], given["tables"]
+            given["tokens"],
+            given["positions"],
+            given["slots"],
+            self._tiles[:rows],
+            given["tables"],
+            given["tokens"],
         )
         logits = self._model.head(self._model.forward(step, self._caches))
         edits = self._inputs.device["edit_starts"], self._edit_tokens, self._edit_values
         sampling = [*edits, given["params"]]
-        return self._kernels.sample_on_device(logits, sampling, self._vocab_size), logits
+        tokens = torch.empty_like(given["tokens"])
+        self._kernels.sample_on_device(logits, sampling, self._vocab_size, tokens)
+        return tokens, logits
 
     def run(self, batch: Batch, sampling: SamplingBatch) -> tuple[Ints, Tensor] | None:
         """Replays a step in which every row picks a token, or returns None if its edits do not fit.

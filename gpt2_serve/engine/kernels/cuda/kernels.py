@@ -29,6 +29,7 @@ class TritonStep(NamedTuple):
     slots: Tensor
     tiles: Tensor
     tables: Tensor
+    picked: Tensor  # by the step before: a token below zero stands for picked[~token]
 
 
 class TritonKernels:
@@ -50,7 +51,7 @@ class TritonKernels:
 
         def layer(step: TritonStep) -> Tensor:
             out = self._empty(len(step.tokens), width)
-            arguments = *tables, step.tokens, step.positions, out, width
+            arguments = *tables, step.tokens, step.picked, step.positions, out, width
             self.launch(rowwise.embed, (len(out),), *arguments, BLOCK=next_power_of_2(width))
             return out
 
@@ -117,8 +118,10 @@ class TritonKernels:
         """Allocates one block more than asked, for the rows that pad a graph's batch."""
         return self._torch.cache(config, num_blocks + 1)
 
-    def copy_blocks(self, source: Tensor, blocks: list[int], target: Tensor, targets: list[int]) -> None:
-        self._torch.copy_blocks(source, blocks, target, targets)
+    def copy_blocks(
+        self, old: list[Tensor], sources: list[int], new: list[Tensor], targets: list[int]
+    ) -> None:
+        self._torch.copy_blocks(old, sources, new, targets)
 
     def select_device(self) -> None:
         """Makes this the calling thread's current device, which is where Triton launches."""
@@ -134,7 +137,8 @@ class TritonKernels:
             batch.tiles(attention.QUERY_TILE),
             batch.block_tables,
         )
-        return TritonStep(*map(self._put, arrays))
+        tokens, positions, slots, tiles, tables = map(self._put, arrays)
+        return TritonStep(tokens, positions, slots, tiles, tables, picked=tokens)  # which is never read
 
     def replayed(self, forward: Callable[[TritonStep], Tensor]) -> Callable[[TritonStep], Tensor]:
         """Returns `forward` as it is: the CUDA graphs replay it, with the head and the sampler."""
@@ -144,13 +148,13 @@ class TritonKernels:
         return self._torch.take(x, rows)
 
     def sample(self, logits: Tensor, rows: SamplingBatch, vocab_size: int) -> Ints:
-        return self.sample_on_device(logits, [self._put(array) for array in rows], vocab_size).cpu().numpy()
-
-    def sample_on_device(self, logits: Tensor, rows: Sequence[Tensor], vocab_size: int) -> Tensor:
         out = self._empty(len(logits), dtype=torch.int32)
+        self.sample_on_device(logits, [self._put(array) for array in rows], vocab_size, out)
+        return out.cpu().numpy()
+
+    def sample_on_device(self, logits: Tensor, rows: Sequence[Tensor], vocab_size: int, out: Tensor) -> None:
         arguments = logits, torch.empty_like(logits), out, *rows, logits.shape[1]
         self.launch(sampling.sample, (len(logits),), *arguments, **_over_vocabulary(vocab_size))
-        return out
 
     def log_sum_exp(self, logits: Tensor, vocab_size: int) -> Tensor:
         out = self._empty(len(logits), 1)
@@ -161,9 +165,12 @@ class TritonKernels:
 
     def logprobs(self, logits: Tensor, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
         sums = self.log_sum_exp(logits, vocab_size)
-        chosen = logits.gather(1, self._put(tokens).long()[:, None]) - sums
-        top, ids = logits[:, :vocab_size].topk(num_top, dim=1)
-        return Logprobs(self.read(chosen[:, 0]), ids.int().cpu().numpy(), self.read(top - sums))
+        parts = [logits.gather(1, self._put(tokens.astype(np.int64))[:, None]) - sums]
+        if num_top:
+            top, ids = logits[:, :vocab_size].topk(num_top, dim=1)
+            parts += top - sums, ids.float()  # exact below 2**24, and one copy then brings everything back
+        found = self.read(torch.cat(parts, dim=1))
+        return Logprobs(found[:, 0], found[:, 1 + num_top :].astype(np.int32), found[:, 1 : 1 + num_top])
 
     def details_on_device(self, logits: Tensor, tokens: Tensor, marks: Tensor, vocab_size: int) -> Tensor:
         out = self._empty(len(logits), 3)
@@ -216,8 +223,9 @@ class TritonKernels:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def _put(self, array: np.ndarray) -> Tensor:
-        """Copies an array to the device. An empty one gets an element, so that it has an address."""
-        return torch.from_numpy(array if array.size else np.zeros(1, array.dtype)).to(self.device)
+        """Copies an array to the device, without waiting. An empty one gets an element, for an address."""
+        values = torch.from_numpy(array if array.size else np.zeros(1, array.dtype))
+        return values.to(self.device, non_blocking=True)
 
 
 def _over_vocabulary(vocab_size: int) -> dict[str, int]:

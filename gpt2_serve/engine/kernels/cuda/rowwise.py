@@ -9,13 +9,17 @@ def embed(
     token_table: tl.tensor,
     position_table: tl.tensor,
     tokens: tl.tensor,
+    picked: tl.tensor,  # by the step before: a token below zero stands for picked[~token]
     positions: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row, i = tl.program_id(0), tl.arange(0, BLOCK)
-    token = tl.load(token_table + tl.load(tokens + row) * width + i, i < width)
+    given = tl.load(tokens + row)
+    fed = tl.load(picked - 1 - given, given < 0, other=0)
+    token_id = tl.maximum(tl.where(given < 0, fed, given), 0)  # a pick that failed is -1
+    token = tl.load(token_table + token_id * width + i, i < width)
     position = tl.load(position_table + tl.load(positions + row) * width + i, i < width)
     tl.store(out + row * width + i, token + position, i < width)
 
