@@ -130,3 +130,14 @@ class ModelUnavailable(Unavailable):
     """A model that loads on demand could not. The message names it."""
 
     code = "model_unavailable"
+
+
+def device_failed(error: BaseException) -> bool:
+    """Returns whether an error leaves the GPU unusable.
+
+    Any CUDA error may, but for a lack of memory or a failed capture.
+    """
+    signs = ("CUDA error", "[CUDA]", "CUBLAS_STATUS")  # from PyTorch, Triton and cuBLAS
+    harmless = ("out of memory", "ALLOC_FAILED", "captur")
+    message = str(error)
+    return any(sign in message for sign in signs) and not any(sign in message for sign in harmless)

@@ -15,6 +15,7 @@ from gpt2_serve.engine.scheduler import Plan, Scheduler
 from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, prompt_rows_to_score
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.speculation import Speculator
+from gpt2_serve.errors import device_failed
 from gpt2_serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -262,15 +263,6 @@ def pack(plan: Plan) -> Batch:
     return Batch(
         np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), tables
     )
-
-
-def device_failed(error: Exception) -> bool:
-    """Returns whether an error leaves the GPU unusable.
-
-    Any CUDA error may, but for a lack of memory or a failed capture.
-    """
-    signs = ("CUDA error", "[CUDA]", "CUBLAS_STATUS")  # from PyTorch, Triton and cuBLAS
-    return any(sign in str(error) for sign in signs) and "captur" not in str(error)
 
 
 def _verify_drafts(sequences: list[Sequence], picked: list[int]) -> list[list[int]]:

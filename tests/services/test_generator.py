@@ -104,6 +104,9 @@ def test_a_failed_row_fails_its_own_request_alone(start):
         ("CUDA error: an illegal memory access was encountered", True),
         ("Triton Error [CUDA]: unspecified launch failure", True),
         ("CUDA out of memory. Tried to allocate 2.00 GiB", False),
+        ("CUDA error: out of memory", False),
+        ("Triton Error [CUDA]: out of memory", False),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", False),
     ],
 )
 def test_a_cuda_error_fails_the_health_check(start, message, fatal):

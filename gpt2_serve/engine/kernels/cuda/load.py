@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gpt2_serve.engine.checkpoint import Checkpoint
-from gpt2_serve.engine.engine import Engine, device_failed
+from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.kernels.cuda.checks import check_graphs, check_kernels
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sizing import EngineOptions, build_engine, usable_vocabulary
-from gpt2_serve.errors import StartupError
+from gpt2_serve.errors import StartupError, device_failed
 
 if TYPE_CHECKING:  # these import Triton, whose absence is one more reason to fall back
     from gpt2_serve.engine.kernels.cuda.graphs import Capture
