@@ -30,26 +30,24 @@ class Batch:
     starts: Ints  # [S + 1]: sequence s owns rows starts[s] to starts[s + 1]
     block_tables: Ints  # [S, B]: position p of sequence s lives in block [s, p // BLOCK_SIZE]
 
-    def sequence_of_rows(self) -> NDArray[np.intp]:
-        """Returns the sequence [T] that each row belongs to."""
-        return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
-
     def slots(self) -> Ints:
         """Returns the cache slot [T] of each row's key and value, as block * BLOCK_SIZE + offset."""
-        blocks = self.block_tables[self.sequence_of_rows(), self.positions // BLOCK_SIZE]
-        return (blocks * BLOCK_SIZE + self.positions % BLOCK_SIZE).astype(np.int32)
+        sequences = np.arange(len(self.block_tables)).repeat(self.starts[1:] - self.starts[:-1])
+        columns, offsets = np.divmod(self.positions, BLOCK_SIZE)
+        slots: Ints = self.block_tables[sequences, columns] * BLOCK_SIZE + offsets
+        return slots
 
     def tiles(self, max_rows: int) -> Ints:
         """Cuts each sequence into tiles of rows that attend together: [N, (sequence, first row, rows)]."""
-        starts = self.starts.tolist()
-        return np.array(
-            [
-                (sequence, row, min(max_rows, starts[sequence + 1] - row))
-                for sequence in range(len(starts) - 1)
-                for row in range(starts[sequence], starts[sequence + 1], max_rows)
-            ],
-            np.int32,
-        )
+        starts, ends = self.starts[:-1], self.starts[1:]
+        counts = (ends - starts + (max_rows - 1)) // max_rows
+        sequences = np.arange(len(counts)).repeat(counts)
+        tiles = np.empty((len(sequences), 3), np.int32)
+        tiles[:, 0] = sequences
+        tiles[:, 1] = (starts - (counts.cumsum() - counts) * max_rows)[sequences]
+        tiles[:, 1] += np.arange(0, len(sequences) * max_rows, max_rows, np.int32)
+        tiles[:, 2] = np.minimum(ends[sequences] - tiles[:, 1], max_rows)
+        return tiles
 
 
 class SamplingBatch(NamedTuple):

@@ -7,7 +7,7 @@ Full blocks are shared. The block where a prompt ends is still being written, so
 
 import hashlib
 from array import array
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 
 from gpt2_serve.engine.batch import BLOCK_SIZE, blocks_for
 from gpt2_serve.engine.sequence import Sequence
@@ -23,7 +23,8 @@ class BlockPool:
         self._ref_count = [0] * num_blocks
         self._block_of_hash: dict[bytes, int] = {}
         # A block has a hash from when its prompt ended inside it, and another once it is full.
-        self._hashes_of_block: defaultdict[int, list[bytes]] = defaultdict(list)
+        # They are tuples, which the garbage collector soon stops tracking.
+        self._hashes_of_block: dict[int, tuple[bytes, ...]] = {}
         self.evictable: OrderedDict[int, None] = OrderedDict()  # the least recently used first
         self.copies: list[tuple[int, int]] = []  # from, to: for the engine to make before the next step
 
@@ -60,7 +61,8 @@ class BlockPool:
     def free(self, sequence: Sequence) -> None:
         """Takes back a finished sequence's blocks. Those that are cached and unshared become evictable."""
         if self._max_evictable and sequence.max_tokens:  # a client may go on from the text that it was sent
-            self._cache(sequence, _hash_blocks(sequence, sequence.num_computed // BLOCK_SIZE * BLOCK_SIZE))
+            known = min(sequence.num_computed, len(sequence.tokens))
+            self._cache(sequence, _hash_blocks(sequence, known // BLOCK_SIZE * BLOCK_SIZE))
         for block in reversed(sequence.blocks):  # so that a prefix outlasts what follows it
             self._ref_count[block] -= 1
             if self._ref_count[block]:
@@ -77,7 +79,7 @@ class BlockPool:
         for block_hash, block in zip(hashes, sequence.blocks, strict=False):
             if block_hash not in self._block_of_hash:
                 self._block_of_hash[block_hash] = block
-                self._hashes_of_block[block].append(block_hash)
+                self._hashes_of_block[block] = (*self._hashes_of_block.get(block, ()), block_hash)
 
     def _take(self) -> int:
         return self._free_blocks.pop() if self._free_blocks else self._evict()

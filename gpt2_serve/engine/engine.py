@@ -1,6 +1,13 @@
-"""Steps a batch of sequences through the model: schedule, run, record."""
+"""Steps a batch of sequences through the model: schedule, launch, record.
+
+On a CPU each step is recorded as soon as it has run. With `overlap`, one step stays in flight on the device
+while the host delivers the step before and prepares the next. The next is planned as if every sequence will
+go on, and reads its tokens on the device. A sequence that has stopped meanwhile wastes one row.
+"""
 
 import logging
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -8,13 +15,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from gpt2_serve import heap
-from gpt2_serve.engine.batch import Batch, Ints, SamplingBatch, blocks_for
+from gpt2_serve.engine.batch import Batch, Ints, SamplingBatch
+from gpt2_serve.engine.eager import EagerRunner
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.scheduler import Plan, Scheduler
-from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, prompt_rows_to_score
+from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, Span
 from gpt2_serve.engine.sequence import Priority, Sequence
-from gpt2_serve.engine.speculation import Speculator
+from gpt2_serve.engine.speculation import Speculator, verify_drafts
+from gpt2_serve.engine.step import Computed, Step, block_tables, pack
 from gpt2_serve.errors import device_failed
 from gpt2_serve.sampling_params import SamplingParams
 
@@ -39,8 +48,12 @@ class Counters:
 
 
 class Graphs(Protocol):
-    def run(self, batch: Batch, sampling: SamplingBatch) -> tuple[Ints, Any] | None:
-        """Does a step in which every row picks a token. Returns the tokens and logits, or declines."""
+    def launch(self, batch: Batch, rows: Ints, sampling: SamplingBatch) -> Computed | None:
+        """Starts a step in which `rows` pick tokens, and does not wait for it. Declines one too large.
+
+        A token below zero stands for the pick `~token` of the launch before. That launch may still be
+        running, but all earlier ones must have been waited for.
+        """
 
 
 class Engine:
@@ -58,24 +71,34 @@ class Engine:
         self.block_bytes = len(model.layers) * self.kernels.block_bytes(model.config)
         self.counters = Counters()
         self.graphs: Graphs | None = None
+        self.overlap = False  # leaves each graph in flight. Change it only while the engine is idle
         self.speculator: Speculator | None = None
         self.warnings: tuple[str, ...] = ()  # why a faster path is not in use
         self.scorer = Scorer(model, vocab_size)
-        self._sampler = Sampler()
-        self._arrived = Priority.QUEUED  # the most urgent priority with work that has not been added yet
         self.caches: list[Any] = []  # one for each layer
+        self._sampler = Sampler()
+        self._tables = block_tables(model.config.n_positions)
+        self._in_flight: tuple[Step, Computed] | None = None
+        self._last_picks = np.empty(0, np.int32)
+        self._recorded: list[Sequence] = []  # for `step` to return
+        self._arrived = Priority.QUEUED  # the most urgent priority with work that has not been added yet
         self._closed = False
+        scheduler.on_release = self._tables.remove, self._sampler.forget
         self._allocate_caches()
+
+    @property
+    def idle(self) -> bool:
+        return not self._in_flight and self.scheduler.idle
 
     def add(self, sequences: list[Sequence]) -> None:
         """Queues the sequences of one request. One that would read or write out of bounds fails alone."""
         for sequence in sequences:
-            ids = (
+            ids = {
                 *sequence.tokens,
                 *sequence.following,
                 *sequence.stop_ids,
                 *dict(sequence.sampling.logit_bias),
-            )
+            }
             if not sequence.tokens or sequence.max_length > self.model.config.n_positions:
                 sequence.error = "the sequence is empty, or longer than the model's context"
             elif min(ids) < 0 or max(ids) >= self.vocab_size:
@@ -84,24 +107,30 @@ class Engine:
         self.scheduler.add(sequences)
 
     def interrupt_for(self, priority: Priority) -> None:
-        """Gives up, at its next layer, a step that holds only less urgent work. Any thread may call it."""
+        """Gives up, at its next layer, an eager step of only less urgent work. Any thread may call it."""
         self._arrived = min(self._arrived, priority)
 
     def forget_interruptions(self) -> None:
         self._arrived = Priority.QUEUED
 
     def step(self) -> list[Sequence]:
-        """Runs one forward pass, and returns the sequences that were in it. Raises if the device fails."""
+        """Starts one forward pass. Raises if the device fails.
+
+        Returns the sequences of the pass that it recorded: this one, or with overlap the one before. They
+        may include some that had already ended.
+        """
         if self._closed:
             raise RuntimeError("the engine is closed")
         with self.kernels.scope():
-            return self._step()
+            self._step()
+        recorded, self._recorded = self._recorded, []
+        return recorded
 
     def run(self, sequences: list[Sequence]) -> None:
         """Steps until the given sequences, each a request of its own, are done."""
         for sequence in sequences:
             self.add([sequence])
-        while not self.scheduler.idle:
+        while not self.idle:
             self.step()
 
     def warm_up(self) -> None:
@@ -117,7 +146,7 @@ class Engine:
 
     def release_memory(self) -> None:
         """Frees the KV cache's pages that hold no cached prefix, if idle. A GPU keeps its memory."""
-        if not self._closed and self.scheduler.idle and self.kernels.device == "cpu":
+        if not self._closed and self.idle and self.kernels.device == "cpu" and not self.graphs:
             kept, earlier = list(self.scheduler.pool.evictable), self.caches
             self._allocate_caches()
             self.kernels.copy_blocks(earlier, kept, self.caches, kept)
@@ -125,27 +154,34 @@ class Engine:
     def close(self) -> None:
         """Ends the kernels' threads, and frees the weights, the KV cache and the CUDA graphs.
 
-        No step may be running, and none can run afterwards. The counters and the scheduler stay readable.
+        No call of `step` may be running, and none can afterwards. The counters and scheduler stay readable.
         """
         if not self._closed:
             self._closed = True
-            self.graphs, self.caches = None, []
-            del self._forward
+            if self._in_flight:  # its memory must outlive it
+                with suppress(RuntimeError):
+                    self._in_flight[1].wait()
+            self.graphs, self.caches, self._in_flight = None, [], None
+            del self._eager
             self.model.close()
             heap.trim()
 
-    def _step(self) -> list[Sequence]:
+    def _step(self) -> None:
+        speculator = self.speculator
+        if self._in_flight:  # drafts follow from the tokens in flight, and move the positions after them
+            step = self._in_flight[0]
+            if step.has_drafts or (speculator and speculator.expects_drafts(step.picking)):
+                self._record()
         plan = self.scheduler.schedule()
         self._copy_blocks()
+        if speculator and not self._in_flight and all(sequence.decoding for sequence, _ in plan):
+            speculator.propose([sequence for sequence, _ in plan])
         if plan:
-            if self.speculator and all(sequence.decoding for sequence, _ in plan):
-                self.speculator.propose([sequence for sequence, _ in plan])
-            try:
-                self._run_isolating_failures(plan, interruptible=True)
-            except _Interrupted:  # it has advanced nothing
-                return []
-            self.scheduler.release_done()
-        return [sequence for sequence, _ in plan]
+            with suppress(_Interrupted):  # it has advanced nothing
+                self._launch_isolating_failures(plan, interruptible=True)
+        else:
+            self._record()
+        self.scheduler.release_done()
 
     def _copy_blocks(self) -> None:
         copies, self.scheduler.pool.copies = self.scheduler.pool.copies, []
@@ -157,13 +193,13 @@ class Engine:
         self.caches = [
             self.kernels.cache(self.model.config, self.scheduler.num_blocks) for _ in self.model.layers
         ]
-        self._forward = self.kernels.replayed(partial(self.model.forward, caches=self.caches))
+        self._eager = EagerRunner(self.model, self.caches, self.vocab_size)
 
-    def _run_isolating_failures(self, plan: Plan, interruptible: bool = False) -> None:
-        """Runs a step. One that fails has advanced nothing, so it is bisected to find the bad sequence."""
+    def _launch_isolating_failures(self, plan: Plan, interruptible: bool = False) -> None:
+        """Launches a step. One that fails has advanced nothing, so it is bisected to find the bad sequence."""
         try:
-            self._run(plan, interruptible)
-            return
+            step = pack(plan, self._tables)
+            computed, on_device = self._launch(step, interruptible)
         except Exception as error:
             drafted = [sequence for sequence, _ in plan if sequence.draft]
             for sequence in drafted:
@@ -172,73 +208,110 @@ class Engine:
                 raise
             if len(plan) == 1 and not drafted:
                 logger.exception("A sequence failed")
+                self._record()
                 plan[0][0].error = f"{type(error).__name__}: {error}"
+                self._recorded.append(plan[0][0])
                 return
-        # Out here, the traceback no longer holds the failed step's memory.
-        for half in filter(None, (plan[: len(plan) // 2], plan[len(plan) // 2 :])):
-            self._run_isolating_failures(half)
-
-    def _run(self, plan: Plan, interruptible: bool) -> None:
-        """Computes a planned step, samples for the sequences past their prefill, and records it."""
-        batch = pack(plan)
-        caught_up = [i for i, (s, count) in enumerate(plan) if s.num_computed + count == len(s.tokens)]
-        picking = [i for i in caught_up if plan[i][0].max_tokens]
-        sequences, ends = [plan[i][0] for i in picking], batch.starts[1:].tolist()
-        rows = [row for i in picking for row in range(ends[i] - 1 - len(plan[i][0].draft), ends[i])]
-        tokens, logits = self._compute(plan, batch, rows, self._sampler.pack(sequences), interruptible)
-        picks = _verify_drafts(sequences, tokens.tolist())
-        self.scorer.score_picked(sequences, picks, logits)
-
-        self._record(plan, dict(zip(sequences, picks, strict=True)))
-        for i in caught_up:
-            if not plan[i][0].max_tokens:
-                plan[i][0].finish_reason = "length"
-
-    def _compute(
-        self, plan: Plan, batch: Batch, rows: list[int], sampling: SamplingBatch, interruptible: bool
-    ) -> tuple[Ints, Any]:
-        """Runs the model and scores the prompts. Returns a token for each of `rows`, and their logits."""
-        only_decoding = len(rows) == len(batch.tokens)
-        if only_decoding and self.graphs and (picked := self.graphs.run(batch, sampling)):
-            return picked
-        wanted = prompt_rows_to_score(plan, batch)
-        outputs = np.array(sorted({*rows, *wanted.rows}), np.int32)
-        step, priority = self.kernels.prepare(batch), plan[0][0].priority  # the plan's most urgent
-        may_interrupt = interruptible and priority is not Priority.LIVE and len(batch.tokens) > SHORT_STEP
-        only = outputs if len(outputs) < len(batch.tokens) else None
-        if only is None and not may_interrupt:
-            hidden = self._forward(step)
         else:
-            after_layer = partial(self._raise_if_interrupted, priority) if may_interrupt else None
-            hidden = self.model.forward(step, self.caches, only, after_layer)
-        if wanted.rows:
-            self.scorer.score_prompts(wanted, hidden, outputs)
-            hidden = self.kernels.take(hidden, np.searchsorted(outputs, rows).astype(np.int32))
-        if not rows:
-            self.kernels.finish()
-            return np.empty(0, np.int32), None
-        logits = self.model.head(hidden)
-        return self.kernels.sample(logits, sampling, self.vocab_size), logits
+            self._advance(step)
+            self._record()
+            self._in_flight = step, computed
+            if not (self.overlap and on_device):
+                self._record()
+            return
+        # Out here, the traceback no longer holds the failed step's memory.
+        for half in (plan[: len(plan) // 2], plan[len(plan) // 2 :]):
+            self._record()
+            if unfinished := [(sequence, count) for sequence, count in half if not sequence.done]:
+                self._launch_isolating_failures(unfinished)
 
-    def _record(self, plan: Plan, picks: dict[Sequence, list[int]]) -> None:
-        """Advances each sequence by its computed and its new tokens, and caches its prompt's blocks."""
-        counters = self.counters
-        for sequence, count in plan:
-            tokens = picks.get(sequence, [])
-            if sequence.draft:  # the keys and values of its rejected part are written over later
-                counters.drafted += len(sequence.draft)
-                counters.accepted += max(len(tokens) - 1, 0)
-                count, sequence.draft = len(tokens), []
-            in_prompt = sequence.num_computed < sequence.num_reusable
+    def _launch(self, step: Step, interruptible: bool) -> tuple[Computed, bool]:
+        """Starts a step as a graph, or else runs it eagerly. Returns its results, and whether it is a graph."""
+        if self._in_flight and (
+            _reads_logits(self._in_flight[0]) or self._sampler.needs_last_tokens(step.picking)
+        ):
+            self._record()
+        sampling = self._sampler.pack(step.picking)
+        if self.graphs and (computed := self.graphs.launch(step.batch, step.rows, sampling)):
+            return computed, True
+
+        self._record()
+        tokens = step.batch.tokens
+        if self.overlap and (fed := tokens < 0).any():
+            tokens[fed] = self._last_picks[~tokens[fed]].clip(min=0)
+        priority = step.plan[0][0].priority  # the plan's most urgent
+        may_interrupt = interruptible and priority is not Priority.LIVE and len(tokens) > SHORT_STEP
+        after_layer = partial(self._raise_if_interrupted, priority) if may_interrupt else None
+        return self._eager.run(step, sampling, after_layer), False
+
+    def _advance(self, step: Step) -> None:
+        """Counts a launched step's tokens as computed, since later steps run after it, and caches its prompts."""
+        for sequence, count in step.plan:
             sequence.num_computed += count
-            if in_prompt:
+            if sequence.num_computed - count < sequence.num_reusable:
                 self.scheduler.pool.cache_blocks(sequence)
-            for token in tokens:
-                _append(sequence, token)
-            counters.tokens += count
-            counters.generated += len(tokens)
+        for pick, sequence in enumerate(step.picking):
+            sequence.pick = pick
+        counters = self.counters
         counters.steps += 1
-        counters.most_rows = max(counters.most_rows, len(plan))
+        counters.tokens += len(step.batch.tokens) - (len(step.rows) - len(step.picking))
+        counters.most_rows = max(counters.most_rows, len(step.plan))
+
+    def _record(self) -> None:
+        """Waits for the step in flight, if there is one, and gives its sequences their scores and tokens."""
+        if not self._in_flight:
+            return
+        (step, computed), self._in_flight = self._in_flight, None
+        self._recorded += [sequence for sequence, _ in step.plan]
+        try:
+            if scored := [span for span in step.scored if not span.sequence.done]:
+                self.scorer.score(scored, computed.logits_of)
+            self._last_picks = computed.wait()
+            self._append(self._gains(step, computed))
+        except Exception as error:
+            if device_failed(error):
+                raise
+            logger.exception("A step's results were lost")
+            for sequence, _ in step.plan:
+                sequence.error = f"{type(error).__name__}: {error}"
+        for sequence in step.ending:
+            sequence.finish_reason = "length"
+
+    def _gains(self, step: Step, computed: Computed) -> Iterable[tuple[Sequence, int]]:
+        """Returns each new token with its sequence. Scores those that asked, and settles the drafts."""
+        picked = self._last_picks.tolist()
+        if not step.has_drafts and not _picks_are_scored(step):
+            return zip(step.picking, picked, strict=True)
+        spans, row = [], 0
+        for sequence, tokens in zip(step.picking, verify_drafts(step.picking, picked), strict=True):
+            if tokens and not sequence.done:
+                spans.append(Span(sequence, len(sequence.tokens), row, tokens))
+            row += 1 + len(sequence.draft)
+            if sequence.draft and not sequence.done:  # its rejected keys and values are written over later
+                sequence.num_computed += len(tokens) - 1
+                self.counters.tokens += len(tokens) - 1
+                self.counters.drafted += len(sequence.draft)
+                self.counters.accepted += max(len(tokens) - 1, 0)
+            sequence.draft = []
+        if scored := [span for span in spans if span.sequence.logprobs is not None]:
+            self.scorer.score(scored, partial(self.kernels.take, computed.logits))
+        return [(span.sequence, token) for span in spans for token in span.tokens]
+
+    def _append(self, gains: Iterable[tuple[Sequence, int]]) -> None:
+        generated = 0
+        for sequence, token in gains:
+            if sequence.finish_reason or sequence.error:
+                continue
+            if token < 0:
+                sequence.error = NOT_FINITE
+                continue
+            generated += 1
+            sequence.tokens.append(token)
+            if token in sequence.stop_ids:
+                sequence.finish_reason = "stop"
+            elif len(sequence.tokens) == sequence.max_length:
+                sequence.finish_reason = "length"
+        self.counters.generated += generated
 
     def _raise_if_interrupted(self, priority: Priority) -> None:
         self.kernels.finish()
@@ -246,47 +319,10 @@ class Engine:
             raise _Interrupted
 
 
-def pack(plan: Plan) -> Batch:
-    """Lays out a plan's tokens and drafts as the flat arrays that the kernels read."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    starts = [0]
-    width = blocks_for(max(s.num_computed + count + len(s.draft) for s, count in plan))
-    tables = np.zeros((len(plan), width), np.int32)
-    for i, (sequence, count) in enumerate(plan):
-        first = sequence.num_computed
-        tokens += sequence.tokens[first : first + count] + sequence.draft
-        positions += range(first, first + count + len(sequence.draft))
-        starts.append(len(tokens))
-        blocks = sequence.blocks[:width]
-        tables[i, : len(blocks)] = blocks
-    return Batch(
-        np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), tables
-    )
+def _picks_are_scored(step: Step) -> bool:
+    return bool([sequence for sequence in step.picking if sequence.logprobs is not None])
 
 
-def _verify_drafts(sequences: list[Sequence], picked: list[int]) -> list[list[int]]:
-    """Returns the tokens that each sequence gains: those picked, up to the first that its draft lacks."""
-    picks, row = [], 0
-    for sequence in sequences:
-        draft, count = sequence.draft, 0
-        while count < len(draft) and picked[row + count] == draft[count] not in sequence.stop_ids:
-            count += 1
-        # A draft's token may overflow, and spoil the rows before it. So a failure is tried again with none.
-        spoiled = bool(draft) and picked[row + count] < 0
-        if spoiled:
-            sequence.may_draft = False
-        picks.append(picked[row : row + count + (not spoiled)])
-        row += 1 + len(draft)
-    return picks
-
-
-def _append(sequence: Sequence, token: int) -> None:
-    if token < 0:
-        sequence.error = NOT_FINITE
-        return
-    sequence.tokens.append(token)
-    if token in sequence.stop_ids:
-        sequence.finish_reason = "stop"
-    elif sequence.num_generated == sequence.max_tokens:
-        sequence.finish_reason = "length"
+def _reads_logits(step: Step) -> bool:
+    """Returns whether recording a step reads what the next one would overwrite on the device."""
+    return bool(step.scored) or _picks_are_scored(step)

@@ -46,7 +46,7 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int 
             on_failure.callback(engine.close)
             engine.warm_up()
             if options.speculation and engine.kernels.batch_invariant:  # or drafts could change the last bits
-                engine.speculator = Speculator(_time_steps(engine))
+                engine.speculator = _speculator_for(engine)
             on_failure.pop_all()
     except RuntimeError as error:
         raise StartupError(f"model {checkpoint.source!r} does not run on {device}: {error}") from error
@@ -79,6 +79,25 @@ def _may_have_gpu() -> bool:
     return True
 
 
+def _speculator_for(engine: Engine) -> Speculator:
+    overlap, engine.overlap = engine.overlap, False
+    seconds = _time_steps(engine)
+    engine.overlap = overlap
+    saved = max(seconds[1] - _time_overlapped_step(engine), 0) if overlap else 0
+    engine.counters = Counters()
+    return Speculator(seconds, saved)
+
+
+def _time_overlapped_step(engine: Engine) -> float:
+    """Returns the seconds that a step of one sequence takes while the next is being prepared."""
+    steps, seconds = min(16, engine.model.config.n_positions - 1), math.inf
+    for _ in range(3):
+        start = time.perf_counter()
+        engine.run([Sequence([0], steps, SamplingParams(top_p=0.9))])
+        seconds = min(seconds, (time.perf_counter() - start) / steps)
+    return seconds
+
+
 def _time_steps(engine: Engine) -> dict[int, float]:
     """Returns the seconds that a decoding step takes here, by its rows, for those that drafts may fill."""
     scheduler, context = engine.scheduler, engine.model.config.n_positions
@@ -91,7 +110,6 @@ def _time_steps(engine: Engine) -> dict[int, float]:
         seconds[rows] = min(seconds[rows], time.perf_counter() - start)
         sequence.error = "cancelled"
     scheduler.release_done()
-    engine.counters = Counters()
     return seconds
 
 

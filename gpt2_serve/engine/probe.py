@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpt2_serve.engine.batch import Floats, blocks_for
-from gpt2_serve.engine.engine import pack
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.engine.step import block_tables, pack
 
 
 def all_logits(model: Model[Any, Any, Any], tokens: list[int], cuts: Iterable[int] = ()) -> Floats:
@@ -19,7 +19,8 @@ def all_logits(model: Model[Any, Any, Any], tokens: list[int], cuts: Iterable[in
     blocks = list(reversed(range(num_blocks)))
     parts = []
     for start, end in itertools.pairwise(sorted({0, *cuts, len(tokens)})):
-        batch = pack([(Sequence(tokens, 0, num_computed=start, blocks=blocks), end - start)])
+        sequence = Sequence(tokens, 0, num_computed=start, blocks=blocks)
+        batch = pack([(sequence, end - start)], block_tables(len(tokens))).batch
         hidden = model.forward(kernels.prepare(batch), caches)
         parts.append(kernels.read(model.logits(hidden, np.arange(end - start, dtype=np.int32))))
     return (np.concatenate(parts) if len(parts) > 1 else parts[0])[:, : model.config.vocab_size]

@@ -3,21 +3,17 @@
 import copy
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Iterator
-from weakref import WeakKeyDictionary
+from array import array
 
 import numpy as np
 
-from gpt2_serve.engine.batch import SAMPLING_COLUMNS, SamplingBatch
+from gpt2_serve.engine.batch import SAMPLING_COLUMNS, Floats, SamplingBatch
+from gpt2_serve.engine.row_table import RowTable
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import FILTERS
 
-
-def uniform(seed: int, choice: int, position: int) -> float:
-    """Returns one token's noise: a multiple of 2**-24 in [0, 1), and a function of these three alone."""
-    digest = hashlib.blake2b(b"%d %d %d" % (seed, choice, position), digest_size=3).digest()
-    return int.from_bytes(digest, "little") / (1 << 24)
+_BYTE_WEIGHTS = np.array([2**-24, 2**-16, 2**-8], np.float32)  # three bytes, as a little-endian fraction
+_NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
 
 
 class _LogitsProcessor:
@@ -27,92 +23,145 @@ class _LogitsProcessor:
     """
 
     def __init__(self, sequence: Sequence) -> None:
-        self._bias = dict(sequence.sampling.logit_bias)
-        self._prompt = set(sequence.tokens[: sequence.num_prompt])
-        self._counts: Counter[int] = Counter()
-        self._num_read = 0
+        self._sampling = sampling = sequence.sampling
+        self._num_read = sequence.num_prompt
+        self._counts: dict[int, int] = {}  # of the generated tokens
         self._index: dict[int, int] = {}  # of each edited token, in the two arrays
-        size = sequence.max_length + len(self._bias) + len(sequence.stop_ids)
-        self._tokens = np.empty(size, np.int32)
-        self._values = np.empty((size, 3), np.float32)
-        penalized = self._prompt if sequence.sampling.repetition_penalty != 1 else ()
-        for token in (*self._bias, *penalized):
-            self._write(sequence, token)
+        self.tokens, self.values = array("i"), array("f")  # as in a SamplingBatch
+        self.has_penalties = _has_penalties(sequence)
+        if sampling.repetition_penalty != 1:
+            # As in transformers, the repetition penalty counts the prompt. As at OpenAI, the others do not.
+            self.tokens.extend(set(sequence.tokens[: sequence.num_prompt]))
+            self.values = array("f", (0, sampling.repetition_penalty, 0)) * len(self.tokens)
+            self._index = {token: 3 * i for i, token in enumerate(self.tokens)}
+        for token, bias in sampling.logit_bias:
+            self.values[self._find(token)] = bias
+        self._may_stop_at = sequence.num_prompt + sequence.min_tokens
+        self._banned = sequence.stop_ids if sequence.min_tokens else frozenset()
+        for token in self._banned:
+            self.values[self._find(token) + 2] = math.inf
 
-    def current(self, sequence: Sequence) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields the edits for the next token, and then for the one after each token of the draft."""
-        yield self._read(sequence, sequence.tokens[sequence.num_prompt + self._num_read :])
-        ahead = self
-        for token in sequence.draft:
-            ahead = ahead._fork()
-            yield ahead._read(sequence, [token])
+    def update(self, tokens: list[int], position: int) -> None:
+        """Brings the edits up to date for the token at `position`. Penalties need all the tokens before it."""
+        while self.has_penalties and self._num_read < len(tokens):
+            token, sampling = tokens[self._num_read], self._sampling
+            self._num_read += 1
+            count = self._counts[token] = self._counts.get(token, 0) + 1
+            i = self._find(token)
+            self.values[i + 1] = sampling.repetition_penalty
+            if token not in self._banned:
+                self.values[i + 2] = sampling.presence_penalty + count * sampling.frequency_penalty
+        if self._banned and position >= self._may_stop_at:
+            for token in self._banned:
+                count, sampling = self._counts.get(token, 0), self._sampling
+                penalty = sampling.presence_penalty + count * sampling.frequency_penalty if count else 0
+                self.values[self._index[token] + 2] = penalty
+            self._banned = frozenset()
 
-    def _read(self, sequence: Sequence, new: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        self._num_read += len(new)
-        self._counts.update(new)
-        for token in (*new, *sequence.stop_ids):
-            self._write(sequence, token)
-        return self._tokens[: len(self._index)], self._values[: len(self._index)]
-
-    def _fork(self) -> "_LogitsProcessor":
+    def fork(self) -> "_LogitsProcessor":
         fork = copy.copy(self)
         fork._counts, fork._index = self._counts.copy(), self._index.copy()
-        fork._tokens, fork._values = self._tokens.copy(), self._values.copy()
+        fork.tokens, fork.values = self.tokens[:], self.values[:]
         return fork
 
-    def _write(self, sequence: Sequence, token: int) -> None:
-        sampling, count = sequence.sampling, self._counts[token]
-        # As in transformers, the repetition penalty counts the prompt. As at OpenAI, the others do not.
-        repetition = sampling.repetition_penalty if count or token in self._prompt else 1.0
-        penalty = sampling.presence_penalty + count * sampling.frequency_penalty if count else 0.0
-        if token in sequence.stop_ids and self._num_read < sequence.min_tokens:
-            penalty = math.inf
-        i = self._index.setdefault(token, len(self._index))
-        self._tokens[i] = token
-        self._values[i] = self._bias.get(token, 0.0), repetition, penalty
+    def _find(self, token: int) -> int:
+        """Returns where a token's three values begin. A new token gets ones that change nothing."""
+        i = self._index.get(token)
+        if i is None:
+            i = self._index[token] = len(self.values)
+            self.tokens.append(token)
+            self.values.extend((0.0, 1.0, 0.0))
+        return i
 
 
 class Sampler:
+    """Keeps what it has worked out about a sequence until it is told to `forget` it."""
+
     def __init__(self) -> None:
-        self._processors: WeakKeyDictionary[Sequence, _LogitsProcessor] = WeakKeyDictionary()
+        self._params = RowTable(len(SAMPLING_COLUMNS), np.float32, self._join)
+        self._noise: dict[Sequence, hashlib.blake2b] = {}  # hashes that lack only a position
+        self._processors: dict[Sequence, _LogitsProcessor] = {}
+
+    def needs_last_tokens(self, sequences: list[Sequence]) -> bool:
+        """Returns whether a penalty must count a token that is still on the device."""
+        find = self._processors.get
+        return bool(self._processors) and any(
+            (processor := find(s)) and processor.has_penalties and s.num_computed >= len(s.tokens)
+            for s in sequences
+        )
 
     def pack(self, sequences: list[Sequence]) -> SamplingBatch:
         """Gives each sequence a row for its next token, and one more for each token of its draft."""
-        starts, tokens, values = [0], [np.empty(0, np.int32)], [np.empty((0, 3), np.float32)]
-        for sequence in sequences:
-            if not _needs_processor(sequence):
-                starts += starts[-1:] * (1 + len(sequence.draft))
-                continue
-            if sequence not in self._processors:
-                self._processors[sequence] = _LogitsProcessor(sequence)
-            for edited, edit_values in self._processors[sequence].current(sequence):
-                tokens.append(edited)
-                values.append(edit_values)
-                starts.append(starts[-1] + len(edited))
-        rows = [_columns(s, len(s.tokens) + i) for s in sequences for i in range(1 + len(s.draft))]
-        params = np.array(rows, np.float32).reshape(len(rows), len(SAMPLING_COLUMNS))
+        positions = [n if (n := len(s.tokens)) > s.num_computed else n + 1 for s in sequences]
+        if any([sequence.draft for sequence in sequences]):  # noqa: C419, a list is quicker
+            rows = [(s, at + i) for s, at in zip(sequences, positions, strict=True) for i in _ahead(s)]
+            sequences, positions = [sequence for sequence, _ in rows], [position for _, position in rows]
+        params = self._params.gather(sequences)
+        if self._noise:
+            params[:, SAMPLING_COLUMNS["uniform"]] = self._uniforms(sequences, positions)
+        if not self._processors:
+            return SamplingBatch(np.zeros(len(sequences) + 1, np.int32), *_NO_EDITS, params)
+
+        starts, tokens, values = [0], [], []
+        count, find = 0, self._processors.get
+        for sequence, position in zip(sequences, positions, strict=True):
+            if processor := find(sequence):
+                if sequence.draft and (drafted := sequence.draft[: position - len(sequence.tokens)]):
+                    processor = processor.fork()
+                    processor.update(sequence.tokens + drafted, position)
+                else:
+                    processor.update(sequence.tokens, position)
+                tokens.append(processor.tokens)
+                values.append(processor.values)
+                count += len(processor.tokens)
+            starts.append(count)
         return SamplingBatch(
-            np.array(starts, np.int32), np.concatenate(tokens), np.concatenate(values), params
+            np.array(starts, np.int32),
+            np.frombuffer(bytearray().join(tokens), np.int32),
+            np.frombuffer(bytearray().join(values), np.float32).reshape(count, 3),
+            params,
         )
 
+    def forget(self, sequence: Sequence) -> None:
+        self._params.remove(sequence)
+        self._noise.pop(sequence, None)
+        self._processors.pop(sequence, None)
 
-def _columns(sequence: Sequence, position: int) -> list[float]:
-    """Returns the row of `SamplingBatch.params` that picks the token at `position`."""
+    def _join(self, sequence: Sequence) -> list[float]:
+        """Sets up a new sequence, and returns its row of `SamplingBatch.params`, with no noise."""
+        sampling = sequence.sampling
+        values = {name: getattr(sampling, name) for name in FILTERS}
+        if not sampling.greedy:
+            # Bounded, so that its product with any difference of logits is a number.
+            values["inverse_temperature"] = 1 / min(max(sampling.temperature, 1e-20), 1e20)
+            self._noise[sequence] = hashlib.blake2b(
+                b"%d %d " % (sequence.seed, sequence.choice), digest_size=3
+            )
+        if sampling.logit_bias or sequence.min_tokens or _has_penalties(sequence):
+            self._processors[sequence] = _LogitsProcessor(sequence)
+        return [values.get(name, 0) for name in SAMPLING_COLUMNS]
+
+    def _uniforms(self, sequences: list[Sequence], positions: list[int]) -> Floats:
+        """Returns each token's noise: a multiple of 2**-24 in [0, 1), or 0 for a greedy sequence.
+
+        It is a hash of the seed, the choice and the position. People publish seeds, so it never changes.
+        """
+        digests, find = [], self._noise.get
+        for sequence, position in zip(sequences, positions, strict=True):
+            if begun := find(sequence):
+                noise = begun.copy()
+                noise.update(b"%d" % position)
+                digests.append(noise.digest())
+            else:
+                digests.append(b"\0\0\0")
+        uniforms: Floats = np.frombuffer(b"".join(digests), np.uint8).reshape(-1, 3).dot(_BYTE_WEIGHTS)
+        return uniforms
+
+
+def _ahead(sequence: Sequence) -> range:
+    return range(1 + len(sequence.draft))
+
+
+def _has_penalties(sequence: Sequence) -> bool:
     sampling = sequence.sampling
-    values = {name: getattr(sampling, name) for name in FILTERS} | {"inverse_temperature": 0, "uniform": 0}
-    if not sampling.greedy:
-        # Bounded, so that its product with any difference of logits is a number.
-        values["inverse_temperature"] = 1 / min(max(sampling.temperature, 1e-20), 1e20)
-        values["uniform"] = uniform(sequence.seed, sequence.choice, position)
-    return [values[name] for name in SAMPLING_COLUMNS]
-
-
-def _needs_processor(sequence: Sequence) -> bool:
-    sampling = sequence.sampling
-    return bool(
-        sampling.logit_bias
-        or sampling.repetition_penalty != 1
-        or sampling.presence_penalty
-        or sampling.frequency_penalty
-        or sequence.num_generated < sequence.min_tokens
-    )
+    return bool(sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty)

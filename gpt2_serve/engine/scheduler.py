@@ -15,6 +15,7 @@ start. A sequence whose prefix a running one is computing waits for it, so `n` c
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpt2_serve.engine.batch import blocks_for
@@ -47,6 +48,8 @@ class Scheduler:
         self._waiting_queued: deque[_Request] = deque()  # admitted only while the other queue is empty
         # The running sequences of each priority, oldest first, with their requests.
         self._running: dict[Priority, dict[Sequence, _Request]] = {priority: {} for priority in Priority}
+        self._prefilling: list[Sequence] = []  # the running sequences that have yet to cache their prompts
+        self.on_release: tuple[Callable[[Sequence], None], ...] = ()  # hear of each sequence that leaves
 
     @property
     def num_free_blocks(self) -> int:
@@ -69,6 +72,7 @@ class Scheduler:
     def schedule(self) -> Plan:
         """Plans the next step, and admits the waiting sequences that fit in it."""
         self.release_done()
+        self._prefilling = [s for s in self._prefilling if s.num_computed < s.num_reusable and not s.done]
         budget = self.max_step_tokens
         scoring_waits = any(request.priority is Priority.SCORING for request in self._waiting)
         scoring = self._running[Priority.SCORING] or scoring_waits
@@ -77,7 +81,8 @@ class Scheduler:
         plan += self._fill(Priority.SCORING, scoring_budget if plan else budget)
         if not plan:
             return self._fill(Priority.QUEUED, budget)
-        if all(sequence.num_generated for sequence, _ in plan):
+        queued = self._running[Priority.QUEUED] or self._waiting_queued
+        if queued and all(sequence.num_generated for sequence, _ in plan):
             left = budget - sum(count for _, count in plan)
             room = min(budget // QUEUED_BUDGET_DIVISOR, left, self.max_rows - len(plan))
             plan += self._fill(Priority.QUEUED, room)
@@ -86,11 +91,13 @@ class Scheduler:
     def release_done(self) -> None:
         """Removes the sequences that have finished or been cancelled, and frees their blocks."""
         for running in self._running.values():
-            for sequence in [sequence for sequence in running if sequence.done]:
+            for sequence in [sequence for sequence in running if sequence.finish_reason or sequence.error]:
                 request = running.pop(sequence)
                 request.num_running -= 1
                 request.num_blocks -= len(sequence.blocks)
                 self.pool.free(sequence)
+                for notify in self.on_release:
+                    notify(sequence)
 
     def _waiting_queue(self, priority: Priority) -> deque[_Request]:
         return self._waiting_queued if priority is Priority.QUEUED else self._waiting
@@ -98,10 +105,22 @@ class Scheduler:
     def _fill(self, priority: Priority, budget: int) -> Plan:
         """Spends a token budget on one priority: its running sequences first, then new ones."""
         plan: Plan = []
-        running = iter(list(self._running[priority]))
-        while budget > 0 and (sequence := next(running, None) or self._admit(priority)):
-            count = min(len(sequence.tokens) - sequence.num_computed, budget)
+        for sequence in self._running[priority]:
+            if budget <= 0:
+                break
+            length = len(sequence.tokens)
+            count = length - sequence.num_computed
+            if count > 1:
+                count = min(count, budget)
+            elif not count:  # a step is in flight. Its pick is the next to compute, unless it is the last
+                if length + 1 >= sequence.max_length:
+                    continue
+                count = 1
             plan.append((sequence, count))
+            budget -= count
+        while budget > 0 and (admitted := self._admit(priority)):
+            count = min(len(admitted.tokens) - admitted.num_computed, budget)
+            plan.append((admitted, count))
             budget -= count
         return plan
 
@@ -143,13 +162,15 @@ class Scheduler:
         matched = self.pool.match_prefix(sequence)
         lacking = sequence.block_hashes[matched : matched + 1]
         return bool(lacking) and any(
-            other.num_computed < other.num_reusable and other.block_hashes[matched : matched + 1] == lacking
-            for other in self._running[sequence.priority]
+            other.priority is sequence.priority and other.block_hashes[matched : matched + 1] == lacking
+            for other in self._prefilling
         )
 
     def _start(self, request: _Request, needed: int) -> None:
         sequence = request.sequences.popleft()
         self.pool.allocate(sequence)
+        if sequence.num_computed < sequence.num_reusable:
+            self._prefilling.append(sequence)
         request.num_running += 1
         request.num_blocks += needed
         self._running[request.priority][sequence] = request

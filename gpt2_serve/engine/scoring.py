@@ -1,82 +1,95 @@
 """Records the log-probabilities that sequences ask for, of their prompts and of the tokens they pick."""
 
+import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt2_serve.engine.batch import Batch, Ints
+from gpt2_serve.engine.batch import Floats, Ints
 from gpt2_serve.engine.model import Model
-from gpt2_serve.engine.scheduler import Plan
-from gpt2_serve.engine.sequence import Sequence, TokenLogprobs
+from gpt2_serve.engine.scores import ENTROPY, LOGPROB, RANK, TOP, WORD_START
+from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.errors import device_failed
 
-SCORE_SLICE = 96  # prompt rows whose logits exist at once: 19 MB, where a whole context's take 206 MB
+logger = logging.getLogger(__name__)
+
+SCORE_SLICE = 96  # rows whose logits exist at once on a CPU: 19 MB, where a whole context's take 206 MB
 NOT_FINITE = "the model's logits are not finite; if its activations overflow float16, use precision float32"
 
-Targets = list[tuple[Sequence, int]]  # whose token each row of logits predicts, and at which position
 
+class Span(NamedTuple):
+    """Consecutive tokens of a sequence to score, which consecutive rows predict."""
 
-class ScoreRows(NamedTuple):
-    """The tokens to score in a step, with the rows that predict them."""
-
-    rows: list[int]
+    sequence: Sequence
+    position: int  # of the first token
+    row: int  # that predicts it
     tokens: list[int]
-    targets: Targets
 
 
-def prompt_rows_to_score(plan: Plan, batch: Batch) -> ScoreRows:
-    """Finds the prompt tokens whose log-probabilities this step computes."""
-    wanted = ScoreRows([], [], [])
-    for (sequence, count), start in zip(plan, batch.starts.tolist(), strict=False):
-        if sequence.score_prompt and sequence.num_computed < sequence.num_prompt:
-            # The row at position p predicts the token at p + 1.
-            known = sequence.tokens[: sequence.num_prompt] + sequence.following
-            first = sequence.num_computed + 1
-            positions = range(max(first, sequence.first_scored), min(first + count, len(known)))
-            wanted.rows.extend(start + position - first for position in positions)
-            wanted.tokens.extend(known[position] for position in positions)
-            wanted.targets.extend((sequence, position) for position in positions)
-    return wanted
+def prompt_span(sequence: Sequence, count: int, first_row: int) -> Span:
+    """Finds the prompt tokens that are scored when a step computes `count` more of the sequence."""
+    first = sequence.num_computed + 1  # the row at position p predicts the token at p + 1
+    start, end = max(first, sequence.first_scored), first + count
+    tokens = sequence.tokens[start : min(end, sequence.num_prompt)]
+    if start <= sequence.num_prompt < end:
+        tokens += sequence.following
+    return Span(sequence, start, first_row + start - first, tokens)
+
+
+def rows_of(spans: list[Span]) -> Ints:
+    lengths = np.array([len(span.tokens) for span in spans], np.int32)
+    shifts = np.array([span.row for span in spans], np.int32) - (lengths.cumsum(dtype=np.int32) - lengths)
+    return np.arange(lengths.sum(), dtype=np.int32) + shifts.repeat(lengths)
 
 
 class Scorer:
     def __init__(self, model: Model[Any, Any, Any], vocab_size: int) -> None:
         self._model = model
         self._vocab_size = vocab_size
+        self.slice_rows = SCORE_SLICE
         self.word_starts = np.ones(model.config.vocab_size, np.float32)  # 1 for tokens that begin a word
 
-    def score_picked(self, sequences: list[Sequence], picks: list[list[int]], logits: Any) -> None:
-        """Scores the tokens that each sequence is about to gain. `logits` has rows for the drafts too."""
-        wanted, row = ScoreRows([], [], []), 0
-        for sequence, tokens in zip(sequences, picks, strict=True):
-            for i, token in enumerate(tokens if sequence.logprobs is not None else ()):
-                wanted.rows.append(row + i)
-                wanted.tokens.append(max(token, 0))
-                wanted.targets.append((sequence, len(sequence.tokens) + i))
-            row += 1 + len(sequence.draft)
-        if wanted.rows:
-            taken = self._model.kernels.take(logits, np.array(wanted.rows, np.int32))
-            self._score(taken, np.array(wanted.tokens, np.int32), wanted.targets)
+    def score(self, spans: list[Span], logits_of: Callable[[Ints], Any]) -> None:
+        """Scores tokens, given the logits of any rows. If that fails, each sequence is tried alone."""
+        try:
+            self._score(spans, logits_of)
+            return
+        except Exception as error:
+            if device_failed(error):
+                raise
+            if len(spans) == 1:
+                logger.exception("A sequence failed")
+                spans[0].sequence.error = f"{type(error).__name__}: {error}"
+                return
+        for span in spans:  # out here, the traceback no longer holds the failed slice's memory
+            self.score([span], logits_of)
 
-    def score_prompts(self, wanted: ScoreRows, hidden: Any, outputs: Ints) -> None:
-        """Scores prompt tokens, a slice at a time. `hidden` holds the rows `outputs` of the batch."""
-        rows = np.searchsorted(outputs, wanted.rows).astype(np.int32)
-        for start in range(0, len(rows), SCORE_SLICE):
-            part = slice(start, start + SCORE_SLICE)
-            logits = self._model.logits(hidden, rows[part])
-            self._score(logits, np.array(wanted.tokens[part], np.int32), wanted.targets[part])
+    def _score(self, spans: list[Span], logits_of: Callable[[Ints], Any]) -> None:
+        rows, ids = rows_of(spans), []
+        for span in spans:
+            ids += span.tokens
+        tokens = np.array(ids, np.int32).clip(min=0)  # a pick that failed is -1
+        num_top = min(max(span.sequence.logprobs or 0 for span in spans), self._vocab_size)
+        detailed = any(span.sequence.detailed for span in spans)
+        found = np.zeros((len(rows), TOP + 2 * num_top), np.float32)
+        for start in range(0, len(rows), self.slice_rows):
+            part = slice(start, start + self.slice_rows)
+            self._fill(found[part], logits_of(rows[part]), tokens[part], num_top, detailed)
 
-    def _score(self, logits: Any, tokens: Ints, targets: Targets) -> None:
+        all_finite, start = np.isfinite(found[:, LOGPROB]).all(), 0
+        for sequence, position, _, scored in spans:
+            own = found[start : start + len(scored)]
+            sequence.scores.write(position, own)
+            if not all_finite and not np.isfinite(own[:, LOGPROB]).all():
+                sequence.error = NOT_FINITE
+            start += len(scored)
+
+    def _fill(self, out: Floats, logits: Any, tokens: Ints, num_top: int, detailed: bool) -> None:
         kernels, width = self._model.kernels, self._model.config.vocab_size
-        num_top = min(max(sequence.logprobs or 0 for sequence, _ in targets), self._vocab_size)
-        chosen, top_ids, top = (part.tolist() for part in kernels.logprobs(logits, tokens, num_top, width))
-        details: list[Any] = []
-        if any(sequence.detailed for sequence, _ in targets):
-            found = kernels.details(logits, tokens, self.word_starts, width)
-            details = list(zip(*(part.tolist() for part in found), strict=True))
-        for i, (sequence, position) in enumerate(targets):
-            top_logprobs = tuple(zip(top_ids[i], top[i], strict=True))[: sequence.logprobs or 0]
-            sequence.scores[position] = TokenLogprobs(
-                chosen[i], top_logprobs, *(details[i] if sequence.detailed else ())
-            )
-        for i in np.flatnonzero(~np.isfinite(chosen)).tolist():
-            targets[i][0].error = NOT_FINITE
+        out[:, LOGPROB], out[:, TOP::2], out[:, TOP + 1 :: 2] = kernels.logprobs(
+            logits, tokens, num_top, width
+        )
+        if detailed:
+            details = kernels.details(logits, tokens, self.word_starts, width)
+            out[:, RANK], out[:, ENTROPY], out[:, WORD_START] = details

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
 
+from gpt2_serve.engine.scores import ScoreTable
 from gpt2_serve.messages import FinishReason
 from gpt2_serve.sampling_params import SamplingParams
 
@@ -16,17 +16,7 @@ class Priority(IntEnum):
     QUEUED = 2
 
 
-class TokenLogprobs(NamedTuple):
-    """One token's log-probability, and the top log-probabilities at its position."""
-
-    logprob: float
-    top: tuple[tuple[int, float], ...]  # (id, log-probability), most likely first
-    rank: int = 0  # from here on, only for a `detailed` sequence
-    entropy: float = 0.0
-    word_start: float = 0.0  # the log-probability of all the tokens that begin a word
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     tokens: list[int]  # the prompt, then what is generated
     max_tokens: int
@@ -44,18 +34,26 @@ class Sequence:
     cache_salt: str = ""  # goes into its block hashes, so that tenants share no prefix
 
     num_prompt: int = field(init=False)
-    num_computed: int = 0  # tokens whose keys and values are in the cache
+    max_length: int = field(init=False)
+    num_reusable: int = field(init=False)  # prompt tokens that may be reused: it does not need their logits
+    num_computed: int = 0  # tokens whose keys and values are in the cache, or are being computed
+    pick: int = 0  # its place among the picks of its latest step
     num_reused: int = 0  # prompt tokens that came from the prefix cache
     blocks: list[int] = field(default_factory=list)  # its block table
     block_hashes: list[bytes] = field(default_factory=list)  # of its reusable tokens
     draft: list[int] = field(default_factory=list)  # guesses at its next tokens, for the coming step to check
     may_draft: bool = True
-    scores: dict[int, TokenLogprobs] = field(default_factory=dict)  # by the position of the token scored
+    scores: ScoreTable = field(init=False)  # by the position of the token scored
     finish_reason: FinishReason | None = None
     error: str | None = None
 
     def __post_init__(self) -> None:
         self.num_prompt = len(self.tokens)
+        self.max_length = self.num_prompt + self.max_tokens
+        self.num_reusable = (
+            min(self.first_scored, self.num_prompt) if self.score_prompt else self.num_prompt
+        ) - 1
+        self.scores = ScoreTable(self.max_length + len(self.following), self.logprobs or 0, self.detailed)
 
     @property
     def generated(self) -> list[int]:
@@ -69,15 +67,6 @@ class Sequence:
     def decoding(self) -> bool:
         """Whether all that is left to compute is its last generated token."""
         return self.num_prompt <= self.num_computed == len(self.tokens) - 1
-
-    @property
-    def num_reusable(self) -> int:
-        """How many prompt tokens may come from the prefix cache: those whose logits it does not need."""
-        return (min(self.first_scored, self.num_prompt) if self.score_prompt else self.num_prompt) - 1
-
-    @property
-    def max_length(self) -> int:
-        return self.num_prompt + self.max_tokens
 
     @property
     def done(self) -> bool:

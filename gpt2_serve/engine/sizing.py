@@ -14,6 +14,7 @@ CPU_CACHE_BYTES = 2 << 30
 CPU_PREFIX_BYTES = 256 << 20  # an idle server keeps this much
 CUDA_CONTEXT_BYTES = 600 << 20  # what a process holds on a card that PyTorch does not count
 WORKING_BYTES = 1 << 30  # for activations, logits and graphs
+MAX_PREFIX_BLOCKS = 1 << 18  # 155 GB for GPT-2 small. Each costs the host some memory, whatever its size
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class EngineOptions:
     kv_cache_bytes: int | None = None
     prefix_cache_bytes: int | None = None
     speculation: bool = True
+    # Not a setting. A server gives the rest of its share of a GPU to cached prefixes; a library does not.
+    fill_device: bool = False
 
 
 def build_engine(
@@ -54,10 +57,13 @@ def build_engine(
         budget, source = max(CPU_CACHE_BYTES, least), ""
     if budget < least:
         raise StartupError(f"{source} {budget} bytes, but one full context of this model needs {least}")
-    num_blocks = min(budget // block_bytes, max_rows * per_context)
     prefix_bytes = options.prefix_cache_bytes
     if prefix_bytes is None:
         prefix_bytes = budget if device.startswith("cuda") else max(CPU_PREFIX_BYTES, least)
+    most_blocks = max_rows * per_context
+    if device.startswith("cuda") and options.fill_device:
+        most_blocks += min(prefix_bytes // block_bytes, MAX_PREFIX_BLOCKS)
+    num_blocks = min(budget // block_bytes, most_blocks)
     step_tokens = options.max_step_tokens or default_tokens
     scheduler = Scheduler(num_blocks, max_rows, step_tokens, prefix_bytes // block_bytes)
     return Engine(model, scheduler, usable_vocabulary(config, vocab_size))

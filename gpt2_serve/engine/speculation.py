@@ -6,6 +6,7 @@ the token it picks. A token's logits and its noise are the same in any step, so 
 
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -59,32 +60,58 @@ class _Lookup:
 class Speculator:
     """Chooses the drafts of each decode step."""
 
-    def __init__(self, step_seconds: dict[int, float]) -> None:
-        """Takes a decode step's time for a few numbers of rows. It never drafts past the largest."""
+    def __init__(self, step_seconds: dict[int, float], overlap_saves_s: float = 0.0) -> None:
+        """Takes a decode step's time for a few numbers of rows. It never drafts past the largest.
+
+        A step with drafts overlaps no other, so it must also make up for the time that overlap saves.
+        """
         rows, seconds = zip(*sorted(step_seconds.items()), strict=True)
         self._seconds = np.interp(range(rows[-1] + 1), rows, np.maximum.accumulate(seconds)).tolist()
+        self._overlap_saves_s = overlap_saves_s
         self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
 
     def propose(self, sequences: list[Sequence]) -> None:
         """Gives a decoding step the drafts that should raise its tokens a second the most, if any do."""
+        for _, token, sequence in self._best_guesses(sequences, 0):
+            sequence.draft.append(token)
+
+    def expects_drafts(self, sequences: list[Sequence]) -> bool:
+        """Returns whether drafts should be worth a wait for these sequences' tokens, which are in flight."""
+        return bool(self._best_guesses(sequences, 1))
+
+    def _best_guesses(self, sequences: list[Sequence], skipped: int) -> list[tuple[float, int, Sequence]]:
         room = len(self._seconds) - 1 - len(sequences)
         guesses = []
         for sequence in sequences if room > 0 else ():
             # Less urgent work may not slow the step.
-            if sequence.may_draft and sequence.priority is sequences[0].priority:
+            if sequence.may_draft and sequence.priority is sequences[0].priority and not sequence.done:
                 if sequence not in self._lookups:
                     self._lookups[sequence] = _Lookup(sequence)
-                most = min(room, sequence.max_length - len(sequence.tokens) - 1)
-                guesses += [
-                    (*guess, sequence) for guess in self._lookups[sequence].guesses(sequence.tokens, most)
-                ]
+                most = min(room + skipped, sequence.max_length - len(sequence.tokens) - 1)
+                ahead = self._lookups[sequence].guesses(sequence.tokens, most)
+                guesses += [(*guess, sequence) for guess in islice(ahead, skipped, None)]
         if not guesses:
-            return
+            return []
         guesses.sort(key=lambda guess: -guess[0])  # stable, so each sequence's stay in order
         expected = float(len(sequences))
-        rates = [expected / self._seconds[len(sequences)]]
+        rates = [expected / (self._seconds[len(sequences)] - self._overlap_saves_s)]
         for rows, (chance, _, _) in enumerate(guesses[:room], len(sequences) + 1):
             expected += chance - ROW_MARGIN
             rates.append(expected / self._seconds[rows])
-        for _, token, sequence in guesses[: rates.index(max(rates))]:
-            sequence.draft.append(token)
+        return guesses[: rates.index(max(rates))]
+
+
+def verify_drafts(sequences: list[Sequence], picked: list[int]) -> list[list[int]]:
+    """Returns the tokens that each sequence gains: those picked, up to the first that its draft lacks."""
+    picks, row = [], 0
+    for sequence in sequences:
+        draft, count = sequence.draft, 0
+        while count < len(draft) and picked[row + count] == draft[count] not in sequence.stop_ids:
+            count += 1
+        # A draft's token may overflow, and spoil the rows before it. So a failure is tried again with none.
+        spoiled = bool(draft) and picked[row + count] < 0
+        if spoiled:
+            sequence.may_draft = False
+        picks.append(picked[row : row + count + (not spoiled)])
+        row += 1 + len(draft)
+    return picks

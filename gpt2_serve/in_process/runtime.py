@@ -75,8 +75,8 @@ class Runtime:
         self._if_open(self)
         with self._loading:
             if not self._flows:
-                services, self._engine = self.services, EngineThread(self.settings)
-                self._flows = services.flows(generator.Generator(self._engine, hold_s=0))
+                services, self._engine = self.services, EngineThread(self.settings, serving=False)
+                self._flows = services.flows(generator.Generator(self._engine))
                 for warning in self._engine.info.warnings:
                     warnings.warn(warning, RuntimeWarning, stacklevel=3)
             return self._flows

@@ -5,19 +5,23 @@ import codecs
 
 class IncrementalDecoder:
     def __init__(self) -> None:
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._open = b""  # the bytes of a character that has begun
         self._length = 0
 
-    def push(self, data: bytes) -> tuple[int, str]:
-        """Returns the offset of the character that these bytes begin in, and the text that they complete."""
-        first = self._utf8.decode(data[:1])
-        # The first byte lies in the character that is still open, or else in the last one that it closed.
-        still_open = bool(self._utf8.getstate()[0]) or not first
-        offset = self._length + len(first) - (0 if still_open else 1)
-        text = first + self._utf8.decode(data[1:])
+    def decode(self, data: bytes, final: bool = False) -> str:
+        """Returns the text that these bytes complete. If `final`, an unfinished character becomes U+FFFD."""
+        data = self._open + data
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._open = data[used:]
         self._length += len(text)
-        return offset, text
+        return text
+
+    def push(self, data: bytes) -> tuple[int, str]:
+        """As `decode`, and first returns the offset of the character that these bytes begin in."""
+        first = self.decode(data[:1])
+        # The first byte lies in the character that is still open, or else in the last one that it closed.
+        offset = self._length - (0 if self._open or not first else 1)
+        return offset, first + self.decode(data[1:])
 
     def flush(self) -> str:
-        """Ends the text. Bytes of a character that was never finished become U+FFFD."""
-        return self._utf8.decode(b"", final=True)
+        return self.decode(b"", final=True)

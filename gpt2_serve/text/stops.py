@@ -5,6 +5,7 @@ class StopMatcher:
     def __init__(self, stops: tuple[str, ...], keep: bool = False) -> None:
         """With `keep`, the text ends just after the first stop to be completed, and nothing is held back."""
         self._stops = stops
+        self._first_characters = {stop[0] for stop in stops}
         self._keep = keep
         self._held = ""
         self._partials = [0] * len(stops)  # how much of each stop the text ends with
@@ -12,6 +13,8 @@ class StopMatcher:
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Returns the text that is now known to come before any stop."""
+        if not self._held and self._first_characters.isdisjoint(text):
+            return text
         already_searched = len(self._held)
         text = self._held + text
         if may_stop:

@@ -34,6 +34,13 @@ class TokenBytes:
             self._bytes[token] = self._decode(token, piece)
         return self._bytes[token]
 
+    def join(self, tokens: list[int]) -> bytes:
+        """Returns the bytes of several tokens."""
+        try:
+            return b"".join(map(self._bytes.__getitem__, tokens))
+        except KeyError:
+            return b"".join(map(self.__getitem__, tokens))
+
     def begins_word(self, token: int) -> bool:
         """Returns whether a token's bytes start with a space."""
         if not self._byte_level:

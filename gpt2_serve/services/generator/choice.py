@@ -34,56 +34,73 @@ class Choice:
             cache_salt=generation.cache_salt,
         )
         self.sequence.tokens += delivered or ()
+        self._num_taken = len(self.sequence.tokens)  # the tokens before this are in no later chunk's ids
+        self._texts: list[str] = []
+        self._entries: list[TokenLogprob] = []
+        # A stop string must end the sequence at once. Entries are many, so they are made a few at a time.
+        self.reads_every_step = bool(params.stop) or params.logprobs is not None
         if not params.max_tokens and not self.sequence.score_prompt:
             self.sequence.finish_reason = "length"  # there is nothing to compute
 
-    def advance(self) -> list[Chunk]:
-        """Call after each step that held the sequence. Ends the sequence if a stop string appears.
-
-        Each new token gets a chunk of its own, so nothing shows how many a step made.
-        """
+    def advance(self) -> bool:
+        """Reads the tokens that are new. Ends the sequence if a stop string appears."""
         sequence = self.sequence
-        known = max(sequence.num_prompt, self._num_delivered, self._num_read)
-        if len(sequence.tokens) == known and not sequence.done:
-            return []  # such as part-way through its prompt
-        # What another replica has delivered is read again, which leaves the same bytes and text held back.
-        for position in range(self._num_read, self._num_delivered):
-            self._read(position)
-        self._num_read = max(self._num_read, self._num_delivered)
-        chunks = [self._chunk(min(known + 1, len(sequence.tokens)))]
-        while self._num_read < len(sequence.tokens):
-            chunks.append(self._chunk(self._num_read + 1))
-        sequence.scores.clear()
-        return chunks
+        if len(sequence.tokens) == self._num_taken and not sequence.done:
+            return False  # such as part-way through its prompt
+        if self._num_read < self._num_delivered:
+            # What another replica has delivered is read again, which leaves the same bytes and text held back.
+            self._read(self._num_delivered, scored=False)
+            self._texts.clear()
+        self._read(len(sequence.tokens), scored=self._params.logprobs is not None)
+        return True
 
-    def _chunk(self, end: int) -> Chunk:
-        """Reads the tokens before position `end`. After a stop string, the sequence loses the rest."""
-        sequence, positions = self.sequence, range(self._num_read, end)
-        self._num_read = end
-        pieces = [self._read(position) for position in positions]
-        if self._stops.stopped:
-            sequence.stop_at(end)
-        generated = range(max(positions.start, sequence.num_prompt), end)
-        wanted = zip(positions, pieces, strict=True) if self._params.logprobs is not None else ()
-        return Chunk(
+    def take(self) -> Chunk:
+        """Returns what `advance` has read since the last chunk."""
+        sequence, generated = self.sequence, range(self._num_taken, len(self.sequence.tokens))
+        chunk = Chunk(
             self._index,
-            "".join(text for _, text in pieces),
-            tuple(sequence.tokens[generated.start : end]),
-            tuple(self._entry(position, *piece) for position, piece in wanted),
+            "".join(self._texts),
+            tuple(sequence.tokens[generated.start :]),
+            tuple(self._entries),
             sum(sequence.scores[position].logprob for position in generated) if self._params.ranked else 0.0,
-            sequence.finish_reason if end == len(sequence.tokens) else None,
+            sequence.finish_reason,
         )
+        self._texts, self._entries, self._num_taken = [], [], generated.stop
+        if sequence.finish_reason:
+            sequence.scores.clear()
+        return chunk
 
-    def _read(self, position: int) -> tuple[int, str]:
-        """Returns a token's offset, and the text that it releases."""
+    def _read(self, end: int, scored: bool) -> None:
+        """Reads the tokens before position `end`. After a stop string, the sequence loses the rest."""
+        sequence, start = self.sequence, self._num_read
+        self._num_read = end
+        if not self.reads_every_step:
+            if start < end:
+                last = sequence.finish_reason is not None and end == len(sequence.tokens)
+                stop_id = last and sequence.finish_reason == "stop"
+                data = self._tokens.join(sequence.tokens[start : end - stop_id])
+                self._texts.append(self._decoder.decode(data, final=last))
+            return
+        for position in range(start, end):
+            offset, text = self._read_token(position)
+            self._texts.append(text)
+            if scored:
+                self._entries.append(self._entry(position, offset, text))
+            if self._stops.stopped:
+                sequence.stop_at(position + 1)
+                return
+
+    def _read_token(self, position: int) -> tuple[int, str]:
+        """Returns a token's offset, if it is wanted, and the text that it releases."""
         sequence, token = self.sequence, self.sequence.tokens[position]
         generated = position >= sequence.num_prompt
         may_stop = position - sequence.num_prompt >= sequence.min_tokens
-        offset, text = self._decoder.push(
-            b"" if generated and token in sequence.stop_ids else self._tokens[token]
+        data = b"" if generated and token in sequence.stop_ids else self._tokens[token]
+        offset, text = (
+            (0, self._decoder.decode(data)) if self._params.logprobs is None else self._decoder.push(data)
         )
         text = self._stops.push(text, may_stop) if generated else text
-        if sequence.done and position == len(sequence.tokens) - 1 and not self._stops.stopped:
+        if sequence.finish_reason and position == len(sequence.tokens) - 1 and not self._stops.stopped:
             text += self._stops.push(self._decoder.flush(), may_stop) + self._stops.flush()
         return offset, text
 

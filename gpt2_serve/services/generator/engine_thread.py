@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from gpt2_serve import heap
-from gpt2_serve.engine.sequence import Priority, Sequence
-from gpt2_serve.errors import GenerationFailed, Overloaded, ReplicaBroken, ReplicaLost
+from gpt2_serve.engine.sequence import Priority
+from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost
 from gpt2_serve.messages import Generation, Scoring
 from gpt2_serve.services.generator.choice import Choice
+from gpt2_serve.services.generator.delivery import Delivery
+from gpt2_serve.services.generator.flush_clock import FlushClock
 from gpt2_serve.services.generator.load import load
 from gpt2_serve.services.generator.scoring_window import ScoringWindow
-from gpt2_serve.services.generator.stream import Output, Stream
+from gpt2_serve.services.generator.stream import Stream
 from gpt2_serve.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -26,16 +28,21 @@ RELEASE_MEMORY_AFTER_S = 10
 class EngineThread:
     """The public methods belong to one event loop. All that the engine holds is changed on its thread."""
 
-    def __init__(self, settings: Settings) -> None:
-        """Returns when the model is loaded and warm."""
+    def __init__(self, settings: Settings, serving: bool = True) -> None:
+        """Returns when the model is loaded and warm.
+
+        Unless `serving`, the readers are in this process and may want the GPU too. Streams then get every
+        step's text, and the KV cache takes no more than the batch can fill.
+        """
         self._settings = settings
         self._open: set[Stream] = set()
+        self._may_wait: set[Stream] = set()  # the open streams, but for those seen to have started whole
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._owners: dict[Sequence, tuple[Stream, Output]] = {}
         self._step_began: float | None = None
         self.step_rows: deque[int] = deque(maxlen=10_000)  # the sizes of steps, for metrics to take
         self.failure: str | None = None
-        self.engine, self.info, self.vocabulary, self._tokens = load(settings)
+        self.engine, self.info, self.vocabulary, self._tokens = load(settings, fill_device=serving)
+        self._delivery = Delivery(FlushClock(shares_cores=self.info.device == "cpu") if serving else None)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -60,7 +67,7 @@ class EngineThread:
         admitted = []
         for stream in streams:
             rows, tokens = waiting[stream.priority]
-            more_rows, more_tokens = _waiting([stream])
+            more_rows, more_tokens = stream.waiting()
             full = rows and (rows + more_rows > max_rows or tokens + more_tokens > max_tokens)
             self._open.add(stream)  # before `failure` is read, so that a dying thread cannot miss it
             if self.failure:
@@ -76,20 +83,27 @@ class EngineThread:
             else:
                 waiting[stream.priority] = rows + more_rows, tokens + more_tokens
                 admitted.append(stream)
+                self._may_wait.add(stream)
         self._inbox.put(partial(self._add, admitted))
         for stream in admitted:
             self.engine.interrupt_for(stream.priority)
 
     def waiting(self, priorities: Iterable[Priority] = Priority) -> tuple[int, int]:
         """The rows that have not started, and the tokens that they may come to hold."""
-        return _waiting(
-            [stream for priority in priorities for stream in self._open if stream.priority is priority]
-        )
+        rows = tokens = 0
+        for stream in [s for priority in priorities for s in self._may_wait if s.priority is priority]:
+            more_rows, more_tokens = stream.waiting()
+            rows, tokens = rows + more_rows, tokens + more_tokens
+            if not more_rows:
+                self._may_wait.remove(stream)
+        return rows, tokens
 
     def close(self, stream: Stream) -> None:
         """Frees, at the next step, whatever the request still holds."""
         self._open.discard(stream)
-        self._inbox.put(partial(self._cancel, stream))
+        self._may_wait.discard(stream)
+        if not stream.finished:
+            self._inbox.put(partial(self._delivery.cancel, stream))
 
     def check(self) -> None:
         """Raises if the engine has stopped or is stuck. Its requests are then let go, to resume elsewhere."""
@@ -109,15 +123,14 @@ class EngineThread:
         try:
             while True:
                 self.engine.forget_interruptions()  # before the inbox is read, so that none is lost
-                while self.engine.scheduler.idle or not self._inbox.empty():
+                while self.engine.idle or not self._inbox.empty():
                     task = self._next_task()
                     if task is None:
                         return
                     task()
                 self._step_began = time.monotonic()
                 stepped = self.engine.step()
-                for sequence in stepped:
-                    self._deliver(sequence)
+                self._delivery.after_step(stepped)
                 self._step_began = None
                 if stepped:
                     self.step_rows.append(len(stepped))
@@ -135,34 +148,11 @@ class EngineThread:
             return self._inbox.get(timeout=RELEASE_MEMORY_AFTER_S)
         except queue.Empty:
             self.engine.release_memory()
+            heap.collect_if_frozen()
             heap.trim()
             return self._inbox.get()
 
     def _add(self, streams: list[Stream]) -> None:
         for stream in streams:
             self.engine.add([output.sequence for output in stream.outputs])
-            for output in stream.outputs:
-                self._owners[output.sequence] = stream, output
-                if output.sequence.done:
-                    self._deliver(output.sequence)
-
-    def _cancel(self, stream: Stream) -> None:
-        for output in stream.outputs:
-            if self._owners.pop(output.sequence, None):
-                output.sequence.error = "cancelled"
-
-    def _deliver(self, sequence: Sequence) -> None:
-        stream, output = self._owners[sequence]
-        if sequence.error:
-            stream.fail(GenerationFailed(f"Generation failed: {sequence.error}."))
-        else:
-            for chunk in output.advance():
-                stream.push(chunk)
-        if sequence.done:
-            del self._owners[sequence]
-
-
-def _waiting(streams: list[Stream]) -> tuple[int, int]:
-    sequences = (output.sequence for stream in streams for output in stream.outputs)
-    lengths = [sequence.max_length for sequence in sequences if not sequence.blocks and not sequence.done]
-    return len(lengths), sum(lengths)
+        self._delivery.add(streams)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from gpt2_serve.errors import ReplicaBroken
 from gpt2_serve.messages import Chunk, Generation, ModelInfo, Scored, Scoring, Update
 from gpt2_serve.services.generator.engine_thread import EngineThread
-from gpt2_serve.services.generator.stream import HOLD_S, Stream
+from gpt2_serve.services.generator.stream import Stream
 
 
 class Generator:
@@ -16,13 +16,11 @@ class Generator:
         thread: EngineThread,
         batcher: Callable[[Stream], Awaitable[object]] | None = None,
         on_finished: Callable[[Stream], None] | None = None,
-        hold_s: float = HOLD_S,
     ) -> None:
-        """`on_finished` hears of each live completion. A stream gathers tokens for `hold_s` at a time."""
+        """`on_finished` hears of each live completion."""
         self.thread = thread
         self._batcher = batcher
         self._on_finished = on_finished
-        self._hold_s = hold_s
 
     async def info(self) -> ModelInfo:
         return self.thread.info
@@ -65,7 +63,7 @@ class Generator:
                 await self._batcher(stream)
             else:
                 self.run_batch([stream])
-            async for chunks in stream.read(self._hold_s):
+            async for chunks in stream.read():
                 yield chunks
         finally:
             self.thread.close(stream)

@@ -23,13 +23,14 @@ class Loaded(NamedTuple):
     tokens: TokenBytes
 
 
-def load(settings: Settings) -> Loaded:
+def load(settings: Settings, fill_device: bool) -> Loaded:
     checkpoint = open_checkpoint(settings.model, settings.revision)
     source, revision = settings.tokenizer_source
     if not settings.tokenizer:
         revision = model_files.commit_of(source, checkpoint.folder)
     vocabulary = load_vocabulary(source, revision)
-    options = EngineOptions(**{field.name: getattr(settings, field.name) for field in fields(EngineOptions)})
+    shared = settings.model_dump(include={field.name for field in fields(EngineOptions)})
+    options = EngineOptions(**shared, fill_device=fill_device)
     with ThreadPoolExecutor(1, "digest") as pool:  # weights that are new here are hashed as they load
         hashing = pool.submit(model_files.digest, (*checkpoint.files, *vocabulary.files))
         engine = load_engine(checkpoint, options, vocabulary.size)
@@ -70,6 +71,7 @@ def _describe(checkpoint: Checkpoint, engine: Engine, vocabulary: Vocabulary, mo
         precision=kernels.precision,
         batch_invariant=kernels.batch_invariant,
         cuda_graphs=engine.graphs is not None,
+        overlap=engine.overlap,
         warnings=engine.warnings,
         model_digest=model_digest,
         bos_id=vocabulary.bos_id if known_bos else start_id,

@@ -3,11 +3,14 @@
 import numpy as np
 
 from gpt2_serve.engine.batch import Floats
+from gpt2_serve.engine.scores import ENTROPY, LOGPROB, RANK, WORD_START
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.messages import Chunk, Scores, Scoring
 
 
 class ScoringWindow:
+    reads_every_step = False
+
     def __init__(self, index: int, scoring: Scoring, word_starts: Floats) -> None:
         self._index = index
         self._window = window = scoring.windows[index]
@@ -27,22 +30,23 @@ class ScoringWindow:
             detailed=scoring.detailed,
         )
 
-    def advance(self) -> list[Chunk]:
-        """Call after each step that held the sequence. The chunk only says that `scores` is ready."""
+    def advance(self) -> bool:
+        """Fills `scores` once the sequence has ended."""
         sequence, window = self.sequence, self._window
         if not sequence.done:
-            return []
-        logprobs, _, ranks, entropies, boundaries = zip(*sequence.scores.values(), strict=True)
-        sequence.scores.clear()
-        scored = window.ids[window.first_scored :]
-        self.scores = Scores(np.array(logprobs[: len(scored)], np.float32))
+            return False
+        scored, rows = window.ids[window.first_scored :], sequence.scores.rows
+        own = rows[: len(scored)]
+        self.scores = Scores(own[:, LOGPROB].copy())
         if sequence.detailed:
-            moved = np.array(boundaries, np.float32)
+            moved = rows[:, WORD_START].copy()
             moved[: len(scored)] *= self._word_starts[scored]
             self.scores = Scores(
-                self.scores.logprobs,
-                np.array(ranks[: len(scored)], np.int32),
-                np.array(entropies[: len(scored)], np.float32),
-                moved,
+                self.scores.logprobs, own[:, RANK].astype(np.int32), own[:, ENTROPY].copy(), moved
             )
-        return [Chunk(self._index, finish_reason="length")]
+        sequence.scores.clear()
+        return True
+
+    def take(self) -> Chunk:
+        """Returns a chunk that only says that `scores` is ready."""
+        return Chunk(self._index, finish_reason="length")

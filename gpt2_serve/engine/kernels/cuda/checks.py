@@ -1,4 +1,4 @@
-"""Checks the kernels and the graphs on this card before they are used, which also compiles them all."""
+"""Checks the kernels on this card before they are used, which also compiles them all."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from gpt2_serve.engine.batch import Floats
-from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.probe import all_logits
@@ -16,7 +15,6 @@ from gpt2_serve.sampling_params import SamplingParams
 
 PROBE_TOKENS = 70  # more than one tile of rows, of queries and of keys
 TOLERANCE = 0.03  # of the logits' spread. float16 rounding is about a tenth of that
-CUBLAS_TOLERANCE = 0.1  # nats, between a batch and the same one padded
 
 
 class Mismatch(Exception):
@@ -36,23 +34,6 @@ def check_kernels(model: Model[Any, Any, Any], reference: Model[Any, Any, Any], 
     return np.array_equal(whole, in_chunks)
 
 
-def check_graphs(engine: Engine, sizes: list[int]) -> None:
-    """Raises unless each bucket's graph gives what eager steps give, on inputs new to it."""
-    graphs, exact = engine.graphs, engine.kernels.batch_invariant
-    for rows in sizes:
-        engine.graphs = None
-        expected = _generate(engine, rows, exact)
-        engine.graphs = graphs
-        for row, wanted in zip(_generate(engine, rows, exact), expected, strict=True):
-            if row.error or wanted.error or row.tokens != wanted.tokens:
-                raise Mismatch(
-                    f"a graph of {rows} rows gave {row.error or row.generated}, not {wanted.generated}"
-                )
-            error = max(abs(score.logprob - wanted.scores[at].logprob) for at, score in row.scores.items())
-            if not error <= (0 if exact else CUBLAS_TOLERANCE):
-                raise Mismatch(f"a graph of {rows} rows gave log-probabilities that are off by {error:.2g}")
-
-
 def _compare_logits(found: Floats, expected: Floats) -> None:
     """Raises if logits differ. A row's shift can be far larger than its spread, so each is judged apart."""
     difference, spread = found - expected, expected.std(axis=1)
@@ -62,7 +43,7 @@ def _compare_logits(found: Floats, expected: Floats) -> None:
         raise Mismatch(f"logits differ from the reference kernels' by {error:.1%} of their spread")
 
 
-def _options(row: int, vocab_size: int) -> SamplingParams:
+def probe_options(row: int, vocab_size: int) -> SamplingParams:
     return (
         SamplingParams(temperature=0.8, top_k=20, top_p=0.9, repetition_penalty=1.3),
         SamplingParams(temperature=0, logit_bias=((row % vocab_size, 100.0),)),
@@ -80,7 +61,7 @@ def _check_sampling(
         4, stride, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
     )
     logits = (noise * 5).to(kernels.device)
-    sequences = [Sequence([0], 1, _options(row, vocab_size), seed=row) for row in range(len(logits))]
+    sequences = [Sequence([0], 1, probe_options(row, vocab_size), seed=row) for row in range(len(logits))]
     rows = Sampler().pack(sequences)
     found, expected = kernels.sample(logits, rows, vocab_size), reference.sample(logits, rows, vocab_size)
     if not np.array_equal(found, expected):
@@ -92,20 +73,3 @@ def _check_sampling(
     details = [each.details(logits, expected, marks, width) for each in (kernels, reference)]
     if not np.allclose(details[0], details[1], atol=1e-3):
         raise Mismatch("ranks or entropies differ from the reference kernels'")
-
-
-def _generate(engine: Engine, rows: int, exact: bool) -> list[Sequence]:
-    """Generates a small batch. Where bits may differ a sampled token might too, so a bias dictates it."""
-    size = engine.vocab_size
-    sequences = [
-        Sequence(
-            [(7 * row + i + 1) % size for i in range(2 + row % 3)],
-            2,
-            _options(row, size) if exact else SamplingParams(logit_bias=(((row + 1) % size, 1e4),)),
-            seed=row,
-            logprobs=0,
-        )
-        for row in range(rows)
-    ]
-    engine.run(sequences)
-    return sequences

@@ -1,13 +1,12 @@
-"""Replays a whole decode step, head and sampler included, as a CUDA graph.
+"""Replays any step, with prompts or without, as two CUDA graphs.
 
-At GPT-2's size a step is bound by launches and Python, not by arithmetic. There is a graph for each bucket
-of batch sizes. All read the same fixed buffers and share one pool of memory, and a step costs one copy to
-the device, two more if it edits logits, one replay, and one copy back.
+At GPT-2's size a step is bound by launches and Python, not by arithmetic. The layers have a graph for each
+bucket of tokens. The head and the sampler have one for each bucket of rows that pick a token. All read
+fixed buffers, attention's tiles included, so a graph serves any mix of sequences that fits it. A step costs
+one copy to the device, two more if it edits logits, two replays and one copy back, and waits for none.
 """
 
 import bisect
-import math
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -15,149 +14,135 @@ import torch
 from torch import Tensor
 
 from gpt2_serve.engine.batch import BLOCK_SIZE, SAMPLING_COLUMNS, Batch, Ints, SamplingBatch, blocks_for
+from gpt2_serve.engine.engine import Engine
+from gpt2_serve.engine.kernels.cuda.attention import QUERY_TILE
 from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels, TritonStep
-from gpt2_serve.engine.model import Model
+from gpt2_serve.engine.kernels.cuda.staging import SIDES, Staging, pinned
+from gpt2_serve.engine.kernels.cuda.stream import DeviceStream
+from gpt2_serve.engine.step import Computed
 
-Outputs = tuple[Tensor, Tensor]  # tokens, and the logits that they were picked from
-# Captures a step. It returns a function that replays it, and the tensors that each replay fills.
-Capture = Callable[[Callable[[], Outputs]], tuple[Callable[[], None], Outputs]]
-
-
-def buckets(max_rows: int) -> list[int]:
-    """Returns the batch sizes that get a graph. Past 16 rows, padding is under a third of a bucket."""
-    sizes = {1, 2, 4, 8, *(factor << shift for factor in (2, 3) for shift in range(3, max_rows.bit_length()))}
-    return sorted({size for size in sizes if size < max_rows} | {max_rows})
+MAX_GRAPH_TOKENS = 8192  # a larger step takes so long that its launches do not matter
 
 
-class CudaCapture:
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def __call__(self, step: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()  # compiles and loads its kernels, which a capture may not
-        torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        # A capture that fails does not put the thread's stream back, so the outer context does.
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"),
-        ):
-            outputs = step()
-        return graph.replay, outputs
+def buckets(most: int, fine: bool = False) -> list[int]:
+    """Returns the sizes that get a graph. Padding is under a third of one past 16; if `fine`, a fifth past 64."""
+    sizes = {1, 2, 4, 8, *(factor << shift for factor in (2, 3) for shift in range(3, most.bit_length()))}
+    if fine:
+        sizes |= {factor << shift for factor in (5, 7) for shift in range(4, most.bit_length())}
+    return sorted({size for size in sizes if size < most} | {most})
 
 
-class _Inputs:
-    """Named 4-byte arrays, side by side in one buffer on the host and its twin on the device."""
+class StepGraphs:
+    def __init__(self, engine: Engine, kernels: TritonKernels, stream: DeviceStream) -> None:
+        """Captures every graph. It keeps the engine's model and cache, and not the engine."""
+        self._model, self._caches, self._vocab_size = engine.model, engine.caches, engine.vocab_size
+        self._kernels, self._stream = kernels, stream
+        config, scheduler, device = engine.model.config, engine.scheduler, kernels.device
+        self._spare_slot = scheduler.num_blocks * BLOCK_SIZE  # in a block that no sequence holds
+        self._max_sequences = sequences = scheduler.max_rows * 3 // 2 + 1  # some are only being scored
+        tokens = min(scheduler.max_step_tokens, MAX_GRAPH_TOKENS, sequences * config.n_positions)
+        picks = min(scheduler.max_rows, tokens)
+        self.token_buckets, self.pick_buckets = buckets(tokens, fine=True), buckets(picks)
 
-    def __init__(self, shapes: dict[str, tuple[torch.dtype, tuple[int, ...]]], device: str) -> None:
-        sizes = [-(-math.prod(shape) // 4) * 4 for _, shape in shapes.values()]  # each starts on 16 bytes
-        self._host = torch.zeros(
-            sum(sizes), dtype=torch.int32, device="cpu", pin_memory=device.startswith("cuda")
-        )
-        self._device = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-
-        def views(buffer: Tensor) -> dict[str, Tensor]:
-            parts = zip(shapes.items(), buffer.split(sizes), strict=True)
-            return {
-                name: part[: math.prod(shape)].view(dtype).view(shape)
-                for (name, (dtype, shape)), part in parts
-            }
-
-        self.host = {name: view.numpy() for name, view in views(self._host).items()}
-        self.device = views(self._device)
-
-    def upload(self) -> None:
-        """Starts the copy to the device. The host's side must not change until the step has ended."""
-        self._device.copy_(self._host, non_blocking=True)
-
-
-class DecodeGraphs:
-    def __init__(
-        self,
-        model: Model[Tensor, TritonStep, Tensor],
-        kernels: TritonKernels,
-        caches: list[Tensor],
-        vocab_size: int,
-        max_rows: int,
-        capture: Capture,
-    ) -> None:
-        self._model, self._kernels, self._caches, self._vocab_size = model, kernels, caches, vocab_size
-        self._spare_block = len(caches[0]) // BLOCK_SIZE - 1
-        self.buckets = buckets(max_rows)
-        device, context = kernels.device, model.config.n_positions
-        self._inputs = _Inputs(
-            dict.fromkeys(("tokens", "positions", "slots"), (torch.int32, (max_rows,)))
+        self._inputs = Staging(
+            dict.fromkeys(("tokens", "positions", "slots"), (torch.int32, (tokens,)))
             | {
-                "params": (torch.float32, (max_rows, len(SAMPLING_COLUMNS))),
-                "edit_starts": (torch.int32, (max_rows + 1,)),
-                "tables": (torch.int32, (max_rows, blocks_for(context))),
+                "tiles": (torch.int32, (self._most_tiles(tokens), 3)),
+                "rows": (torch.int32, (picks,)),
+                "params": (torch.float32, (picks, len(SAMPLING_COLUMNS))),
+                "edit_starts": (torch.int32, (picks + 1,)),
+                "tables": (torch.int32, (sequences, blocks_for(config.n_positions))),
             },
             device,
+            stream,
         )
-        self._tiles = torch.tensor([(row, row, 1) for row in range(max_rows)], dtype=torch.int32).to(device)
-        self._edit_tokens = torch.zeros(max_rows * context, dtype=torch.int32, device=device)
-        self._edit_values = torch.zeros(max_rows * context, 3, dtype=torch.float32, device=device)
+        self._max_edits = edits = picks * config.n_positions
+        self._edit_tokens = Staging({"edits": (torch.int32, (edits,))}, device, stream)
+        self._edit_values = Staging({"edits": (torch.float32, (edits, 3))}, device, stream)
+        self._hidden = torch.zeros(tokens, config.n_embd, dtype=torch.float32, device=device)
+        self._picked = torch.zeros(picks, dtype=torch.int32, device=device)
+        self._picked_on_host = [pinned(picks, device) for _ in range(SIDES)]
+        self._side = 0
 
         kernels.select_device()
-        self._pad(0, max_rows)
-        self._inputs.upload()
+        self._inputs.host[0]["slots"][:] = self._spare_slot
+        self._inputs.upload(0, 0)
+        stream.mark()()
         # The largest first, so that the smaller ones fit in the memory that it has used.
-        self._graphs = {rows: capture(partial(self.step, rows)) for rows in reversed(self.buckets)}
+        self._layers = {n: stream.capture(partial(self.run_layers, n))[0] for n in self.token_buckets[::-1]}
+        self._heads = {n: stream.capture(partial(self.run_head, n)) for n in self.pick_buckets[::-1]}
 
-    def step(self, rows: int) -> Outputs:
-        """Runs what a graph captures. It may depend only on `rows` and the fixed buffers' contents."""
-        given = {name: array[:rows] for name, array in self._inputs.device.items()}
-        step = TritonStep(
-            given["tokens"],
-            given["positions"],
-            given["slots"],
-            self._tiles[:rows],
-            given["tables"],
-            given["tokens"],
-        )
-        logits = self._model.head(self._model.forward(step, self._caches))
-        edits = self._inputs.device["edit_starts"], self._edit_tokens, self._edit_values
-        sampling = [*edits, given["params"]]
-        tokens = torch.empty_like(given["tokens"])
-        self._kernels.sample_on_device(logits, sampling, self._vocab_size, tokens)
-        return tokens, logits
+    def run_layers(self, tokens: int) -> None:
+        """Runs what a graph captures. It may depend only on its size and the fixed buffers' contents."""
+        given = self._inputs.device
+        rows = (given[name][:tokens] for name in ("tokens", "positions", "slots"))
+        tiles = given["tiles"][: self._most_tiles(tokens)]
+        step = TritonStep(*rows, tiles=tiles, tables=given["tables"], picked=self._picked)  # type: ignore[misc]
+        self._hidden[:tokens].copy_(self._model.forward(step, self._caches))
 
-    def run(self, batch: Batch, sampling: SamplingBatch) -> tuple[Ints, Tensor] | None:
-        """Replays a step in which every row picks a token, or returns None if its edits do not fit.
+    def run_head(self, picks: int) -> Tensor:
+        """As `run_layers`. Returns the logits."""
+        given = self._inputs.device
+        logits = self._model.head(self._hidden.index_select(0, given["rows"][:picks]))
+        edits = given["edit_starts"], self._edit_tokens.device["edits"], self._edit_values.device["edits"]
+        self._kernels.sample_on_device(logits, [*edits, given["params"]], self._vocab_size, self._picked)
+        return logits
 
-        Each token of a draft runs as a sequence of its own, over the same blocks.
-        """
-        rows, edits, host = len(batch.tokens), len(sampling.edit_tokens), self._inputs.host
-        if edits > len(self._edit_tokens):
+    def launch(self, batch: Batch, rows: Ints, sampling: SamplingBatch) -> Computed | None:
+        tokens, picks, edits = len(batch.tokens), len(rows), len(sampling.edit_tokens)
+        if (
+            tokens > self.token_buckets[-1]
+            or picks > self.pick_buckets[-1]
+            or edits > self._max_edits
+            or len(batch.block_tables) > self._max_sequences
+        ):
             return None
-        bucket = self.buckets[bisect.bisect_left(self.buckets, rows)]
-        host["tokens"][:rows], host["positions"][:rows], host["slots"][:rows] = (
-            batch.tokens,
-            batch.positions,
-            batch.slots(),
-        )
-        host["tables"][:rows, : batch.block_tables.shape[1]] = batch.block_tables[batch.sequence_of_rows()]
-        host["edit_starts"][: rows + 1] = sampling.edit_starts
-        host["params"][:rows] = sampling.params
-        self._pad(rows, bucket)
+        token_bucket = self.token_buckets[bisect.bisect_left(self.token_buckets, tokens)]
+        pick_bucket = self.pick_buckets[bisect.bisect_left(self.pick_buckets, picks)]
+        side = (self._side + 1) % SIDES
+        self._stage_tokens(self._inputs.host[side], batch, token_bucket)
+        self._stage_picks(self._inputs.host[side], rows, sampling, pick_bucket)
 
         self._kernels.select_device()
-        self._inputs.upload()
+        self._inputs.upload(side, len(batch.block_tables))
         if edits:
-            self._edit_tokens[:edits].copy_(torch.from_numpy(sampling.edit_tokens))
-            self._edit_values[:edits].copy_(torch.from_numpy(sampling.edit_values))
-        replay, (tokens, logits) = self._graphs[bucket]
-        replay()
-        return np.array(tokens[:rows].cpu().numpy()), logits
+            self._edit_tokens.host[side]["edits"][:edits] = sampling.edit_tokens
+            self._edit_values.host[side]["edits"][:edits] = sampling.edit_values
+            self._edit_tokens.upload(side, edits)
+            self._edit_values.upload(side, edits)
+        self._layers[token_bucket]()
+        replay_head, logits = self._heads[pick_bucket]
+        picked = self._picked_on_host[side]
+        if picks:
+            replay_head()
+            self._stream.copy(picked, self._picked)
+        wait_for_device = self._stream.mark()
+        self._side = side
 
-    def _pad(self, rows: int, bucket: int) -> None:
-        """Fills a bucket with greedy rows of token 0, at position 0 of a block that no sequence holds."""
-        host = self._inputs.host
-        for name in ("tokens", "positions", "params"):
-            host[name][rows:bucket] = 0
-        host["slots"][rows:bucket] = self._spare_block * BLOCK_SIZE
-        host["tables"][rows:bucket, 0] = self._spare_block
-        host["edit_starts"][rows + 1 : bucket + 1] = host["edit_starts"][rows]
+        def wait() -> Ints:
+            wait_for_device()
+            return picked.numpy()[:picks].copy()
+
+        return Computed(wait, logits, partial(self._model.logits, self._hidden))
+
+    def _most_tiles(self, tokens: int) -> int:
+        sequences = min(tokens, self._max_sequences)
+        return sequences + (tokens - sequences) // QUERY_TILE
+
+    def _stage_tokens(self, host: dict[str, np.ndarray], batch: Batch, bucket: int) -> None:
+        """Rows that pad the bucket hold token 0 and write to the spare slot. No tile attends for them."""
+        count, tiles = len(batch.tokens), batch.tiles(QUERY_TILE)
+        host["tokens"][:count], host["tokens"][count:bucket] = batch.tokens, 0
+        host["positions"][:count], host["positions"][count:bucket] = batch.positions, 0
+        host["slots"][:count], host["slots"][count:bucket] = batch.slots(), self._spare_slot
+        host["tiles"][: len(tiles)], host["tiles"][len(tiles) : self._most_tiles(bucket)] = tiles, 0
+        host["tables"][: len(batch.block_tables)] = batch.block_tables
+
+    def _stage_picks(
+        self, host: dict[str, np.ndarray], rows: Ints, sampling: SamplingBatch, bucket: int
+    ) -> None:
+        """Picks that pad the bucket are greedy ones from the first row, with no edits."""
+        count, starts = len(rows), sampling.edit_starts
+        host["rows"][:count], host["rows"][count:bucket] = rows, 0
+        host["params"][:count], host["params"][count:bucket] = sampling.params, 0
+        host["edit_starts"][:count], host["edit_starts"][count : bucket + 1] = starts[:-1], starts[-1]

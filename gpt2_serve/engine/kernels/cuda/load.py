@@ -1,4 +1,4 @@
-"""Takes the fastest path that passes its checks: Triton with CUDA graphs, Triton, or the reference."""
+"""Takes the fastest path that passes its checks: overlapped CUDA graphs, serial ones, Triton, or the reference."""
 
 import gc
 from typing import TYPE_CHECKING, Any
@@ -7,15 +7,20 @@ import torch
 
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.engine import Engine
-from gpt2_serve.engine.kernels.cuda.checks import check_graphs, check_kernels
+from gpt2_serve.engine.kernels.cuda.checks import check_kernels
+from gpt2_serve.engine.kernels.cuda.step_checks import check_graphs, check_overlap
+from gpt2_serve.engine.kernels.cuda.stream import CudaStream, DeviceStream
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sizing import EngineOptions, build_engine, usable_vocabulary
 from gpt2_serve.errors import StartupError, device_failed
 
-if TYPE_CHECKING:  # these import Triton, whose absence is one more reason to fall back
-    from gpt2_serve.engine.kernels.cuda.graphs import Capture
+if TYPE_CHECKING:  # it imports Triton, whose absence is one more reason to fall back
     from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
+
+# The logits of prompts being scored that exist at once: 1,024 rows of GPT-2's, or 256 for the reference
+# kernels, which hold several copies.
+SCORED_LOGITS, SCORED_LOGITS_OF_REFERENCE = 1024 * 50257, 256 * 50257
 
 
 def load_gpu_engine(
@@ -47,12 +52,20 @@ def _load(
     _release_memory()  # of the model that lost, before the cache is sized
 
     engine = build_engine(model, options, vocab_size)
+    scored_logits = SCORED_LOGITS if kernels else SCORED_LOGITS_OF_REFERENCE
+    engine.scorer.slice_rows = max(scored_logits // checkpoint.config.vocab_size, 1)
     if kernels and options.cuda_graphs:
         try:
             _add_graphs(engine, kernels)
         except Exception as error:
             engine.graphs = None
             warnings.append(_fallback("the CUDA graphs", "eager steps", "cuda_graphs: false", error))
+    if engine.graphs and options.overlap:
+        try:
+            check_overlap(engine)
+        except Exception as error:
+            engine.overlap = False
+            warnings.append(_fallback("the overlapped steps", "serial steps", "overlap: false", error))
     _release_memory()
     engine.warnings = tuple(warnings)
     return engine
@@ -65,10 +78,8 @@ def triton_kernels(device: str) -> "TritonKernels":
     return TritonKernels(device, card_for(torch.cuda.get_device_capability(device)))
 
 
-def graph_capture() -> "Capture":
-    from gpt2_serve.engine.kernels.cuda.graphs import CudaCapture
-
-    return CudaCapture()
+def device_stream() -> DeviceStream:
+    return CudaStream()
 
 
 def _checked(
@@ -86,17 +97,19 @@ def _checked(
 
 
 def _add_graphs(engine: Engine, kernels: "TritonKernels") -> None:
-    from gpt2_serve.engine.kernels.cuda.graphs import DecodeGraphs
+    from gpt2_serve.engine.kernels.cuda.graphs import StepGraphs
 
-    max_rows = engine.scheduler.max_rows
-    graphs = DecodeGraphs(engine.model, kernels, engine.caches, engine.vocab_size, max_rows, graph_capture())
-    engine.graphs = graphs
-    check_graphs(engine, [below + 1 for below in (0, *graphs.buckets[:-1])])  # each as padded as it can be
+    engine.graphs = graphs = StepGraphs(engine, kernels, device_stream())
+    check_graphs(engine, graphs.token_buckets, graphs.pick_buckets)
 
 
 def _release_memory() -> None:
     gc.collect()
-    torch.cuda.empty_cache()
+    try:
+        torch.cuda.empty_cache()
+    except RuntimeError as error:  # after a capture that failed, the allocator may believe that it goes on
+        if device_failed(error):
+            raise
 
 
 def _fallback(failed: str, instead: str, setting: str, error: Exception) -> str:

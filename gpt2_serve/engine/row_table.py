@@ -1,0 +1,40 @@
+"""Keeps one of a running batch's arrays from step to step."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpt2_serve.engine.sequence import Sequence
+
+
+class RowTable:
+    """Holds a row for each running sequence. It is written once, when the sequence is first asked for."""
+
+    def __init__(self, width: int, dtype: DTypeLike, row_of: Callable[[Sequence], Collection[float]]) -> None:
+        """A row that is shorter than `width` is padded with zeros."""
+        self._array = np.zeros((1, width), dtype)
+        self._row_of = row_of
+        self._index: dict[Sequence, int] = {}  # never 0, so that a lookup can end in `or`
+        self._free: list[int] = []
+
+    def gather(self, sequences: list[Sequence]) -> NDArray[Any]:
+        """Returns a new array of these sequences' rows."""
+        find = self._index.get
+        rows = [find(sequence) or self._add(sequence) for sequence in sequences]
+        return self._array.take(rows, axis=0)
+
+    def remove(self, sequence: Sequence) -> None:
+        if row := self._index.pop(sequence, 0):
+            self._free.append(row)
+
+    def _add(self, sequence: Sequence) -> int:
+        values = self._row_of(sequence)
+        if not self._free:
+            self._free += range(len(self._array), 2 * len(self._array))
+            self._array = np.concatenate([self._array, self._array])
+        row = self._index[sequence] = self._free.pop()
+        self._array[row, : len(values)] = values
+        self._array[row, len(values) :] = 0
+        return row

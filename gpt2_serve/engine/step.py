@@ -1,0 +1,67 @@
+"""Lays out a plan as the arrays of one step, and names what a step gives back."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpt2_serve.engine.batch import Batch, Ints, blocks_for
+from gpt2_serve.engine.row_table import RowTable
+from gpt2_serve.engine.scheduler import Plan
+from gpt2_serve.engine.scoring import Span, prompt_span
+from gpt2_serve.engine.sequence import Sequence
+
+
+class Step(NamedTuple):
+    plan: Plan
+    batch: Batch
+    picking: list[Sequence]  # those that gain a token
+    rows: Ints  # that pick: one for each of those, and one more for each token of a draft
+    scored: list[Span]  # prompt tokens
+    ending: list[Sequence]  # those that end with their prompt
+    has_drafts: bool
+
+
+class Computed(NamedTuple):
+    """A step's results. The device may still be working on them, and the next step overwrites the logits."""
+
+    wait: Callable[[], Ints]  # returns a token for each row that picks
+    logits: Any  # of the rows that pick
+    logits_of: Callable[[Ints], Any]  # computes those of rows that predict prompt tokens
+
+
+def block_tables(context: int) -> RowTable:
+    """Returns a table for the blocks of running sequences, which they keep from start to end."""
+    return RowTable(blocks_for(context), np.int32, lambda sequence: sequence.blocks)
+
+
+def pack(plan: Plan, tables: RowTable) -> Step:
+    """Packs a plan's tokens and drafts flat. A token that is still on the device goes as `~pick`."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    starts, rows = [0], []
+    picking, scored, ending = [], [], []
+    has_drafts = False
+    for sequence, count in plan:
+        first, known, row = sequence.num_computed, sequence.tokens, len(tokens)
+        if first >= sequence.num_prompt and first + 1 >= len(known) and not sequence.draft:  # it only decodes
+            tokens.append(known[first] if first < len(known) else ~sequence.pick)
+            positions.append(first)
+            picking.append(sequence)
+            rows.append(row)
+            starts.append(row + 1)
+            continue
+        tokens += known[first : first + count] + sequence.draft
+        positions += range(first, first + count + len(sequence.draft))
+        starts.append(len(tokens))
+        if sequence.score_prompt and (span := prompt_span(sequence, count, row)).tokens:
+            scored.append(span)
+        if first + count == len(known) and sequence.max_tokens:
+            picking.append(sequence)
+            rows += range(row + count - 1, len(tokens))
+            has_drafts |= bool(sequence.draft)
+        elif first + count == len(known):
+            ending.append(sequence)
+    arrays = (np.array(values, np.int32) for values in (tokens, positions, starts))
+    batch = Batch(*arrays, block_tables=tables.gather([sequence for sequence, _ in plan]))  # type: ignore[misc]
+    return Step(plan, batch, picking, np.array(rows, np.int32), scored, ending, has_drafts)
