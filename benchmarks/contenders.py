@@ -35,7 +35,7 @@ def steps(engine: Engine, workload: Workload) -> Iterator[list[Sequence]]:
     sampling = SamplingParams(workload.temperature, top_p=workload.top_p)
     sequences = [Sequence(list(r.prompt), r.new_tokens, sampling, i) for i, r in enumerate(workload.requests)]
     waiting, free_clients = sequences[::-1], workload.clients
-    while waiting or not engine.scheduler.idle:
+    while waiting or not engine.idle:
         for _ in range(min(free_clients, len(waiting))):
             engine.add([waiting.pop()])
         free_clients = sum(sequence.done for sequence in engine.step())

@@ -196,7 +196,7 @@ class Engine:
         self._eager = EagerRunner(self.model, self.caches, self.vocab_size)
 
     def _launch_isolating_failures(self, plan: Plan, interruptible: bool = False) -> None:
-        """Launches a step. One that fails has advanced nothing, so it is bisected to find the bad sequence."""
+        """Launches a step. One that fails has advanced nothing, so it is bisected to find the cause."""
         try:
             step = pack(plan, self._tables)
             computed, on_device = self._launch(step, interruptible)
@@ -226,7 +226,7 @@ class Engine:
                 self._launch_isolating_failures(unfinished)
 
     def _launch(self, step: Step, interruptible: bool) -> tuple[Computed, bool]:
-        """Starts a step as a graph, or else runs it eagerly. Returns its results, and whether it is a graph."""
+        """Starts a step as a graph, or else runs it eagerly. Also returns whether it is a graph."""
         if self._in_flight and (
             _reads_logits(self._in_flight[0]) or self._sampler.needs_last_tokens(step.picking)
         ):
@@ -245,7 +245,7 @@ class Engine:
         return self._eager.run(step, sampling, after_layer), False
 
     def _advance(self, step: Step) -> None:
-        """Counts a launched step's tokens as computed, since later steps run after it, and caches its prompts."""
+        """Counts a launched step's tokens as computed, since later steps follow it. Caches its prompts."""
         for sequence, count in step.plan:
             sequence.num_computed += count
             if sequence.num_computed - count < sequence.num_reusable:

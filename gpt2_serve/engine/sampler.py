@@ -42,7 +42,7 @@ class _LogitsProcessor:
             self.values[self._find(token) + 2] = math.inf
 
     def update(self, tokens: list[int], position: int) -> None:
-        """Brings the edits up to date for the token at `position`. Penalties need all the tokens before it."""
+        """Brings the edits up to date for the token at `position`. Penalties need every earlier token."""
         while self.has_penalties and self._num_read < len(tokens):
             token, sampling = tokens[self._num_read], self._sampling
             self._num_read += 1

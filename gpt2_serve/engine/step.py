@@ -62,6 +62,6 @@ def pack(plan: Plan, tables: RowTable) -> Step:
             has_drafts |= bool(sequence.draft)
         elif first + count == len(known):
             ending.append(sequence)
-    arrays = (np.array(values, np.int32) for values in (tokens, positions, starts))
-    batch = Batch(*arrays, block_tables=tables.gather([sequence for sequence, _ in plan]))  # type: ignore[misc]
+    blocks = tables.gather([sequence for sequence, _ in plan])
+    batch = Batch(np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), blocks)
     return Step(plan, batch, picking, np.array(rows, np.int32), scored, ending, has_drafts)

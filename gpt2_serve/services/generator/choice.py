@@ -48,7 +48,7 @@ class Choice:
         if len(sequence.tokens) == self._num_taken and not sequence.done:
             return False  # such as part-way through its prompt
         if self._num_read < self._num_delivered:
-            # What another replica has delivered is read again, which leaves the same bytes and text held back.
+            # What another replica delivered is read again, which holds back the same bytes and text.
             self._read(self._num_delivered, scored=False)
             self._texts.clear()
         self._read(len(sequence.tokens), scored=self._params.logprobs is not None)

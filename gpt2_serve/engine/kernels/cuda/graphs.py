@@ -25,7 +25,7 @@ MAX_GRAPH_TOKENS = 8192  # a larger step takes so long that its launches do not 
 
 
 def buckets(most: int, fine: bool = False) -> list[int]:
-    """Returns the sizes that get a graph. Padding is under a third of one past 16; if `fine`, a fifth past 64."""
+    """Returns the sizes that get a graph. Past 16, under a third is padding; if `fine`, a fifth past 64."""
     sizes = {1, 2, 4, 8, *(factor << shift for factor in (2, 3) for shift in range(3, most.bit_length()))}
     if fine:
         sizes |= {factor << shift for factor in (5, 7) for shift in range(4, most.bit_length())}
@@ -75,9 +75,9 @@ class StepGraphs:
     def run_layers(self, tokens: int) -> None:
         """Runs what a graph captures. It may depend only on its size and the fixed buffers' contents."""
         given = self._inputs.device
-        rows = (given[name][:tokens] for name in ("tokens", "positions", "slots"))
+        ids, positions, slots = (given[name][:tokens] for name in ("tokens", "positions", "slots"))
         tiles = given["tiles"][: self._most_tiles(tokens)]
-        step = TritonStep(*rows, tiles=tiles, tables=given["tables"], picked=self._picked)  # type: ignore[misc]
+        step = TritonStep(ids, positions, slots, tiles, given["tables"], self._picked)
         self._hidden[:tokens].copy_(self._model.forward(step, self._caches))
 
     def run_head(self, picks: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Takes the fastest path that passes its checks: overlapped CUDA graphs, serial ones, Triton, or the reference."""
+"""Takes the fastest path that passes its checks: overlap, serial CUDA graphs, Triton, or the reference."""
 
 import gc
 from typing import TYPE_CHECKING, Any
