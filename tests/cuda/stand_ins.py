@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from gpt2_serve.engine.kernels.cuda.cards import card_for
-from gpt2_serve.engine.kernels.cuda.graphs import CudaCapture
 from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
+from gpt2_serve.engine.kernels.cuda.stream import CudaStream
 from tests.cuda import DEVICE
 
 
@@ -100,5 +100,18 @@ def kernels_here(capability=(8, 0)):
     )
 
 
-def capture_here():
-    return CudaCapture() if DEVICE.type == "cuda" else record
+class ImmediateStream:
+    """Does at once whatever it is given."""
+
+    def __init__(self, capture=record):
+        self.capture = capture
+
+    def copy(self, target, source):
+        target.copy_(source)
+
+    def mark(self):
+        return lambda: None
+
+
+def stream_here():
+    return CudaStream() if DEVICE.type == "cuda" else ImmediateStream()

@@ -1,7 +1,8 @@
-"""Buckets, padding rows, and whether the decode step is safe to capture."""
+"""Buckets, padding rows, and whether a step is safe to capture."""
 
 import contextlib
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -13,20 +14,17 @@ from torch.utils._pytree import tree_leaves
 
 from gpt2_serve.engine.batch import BLOCK_SIZE
 from gpt2_serve.engine.kernels.cuda.cards import card_for
-from gpt2_serve.engine.kernels.cuda.graphs import DecodeGraphs, buckets
+from gpt2_serve.engine.kernels.cuda.graphs import StepGraphs, buckets
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import SamplingParams
-from tests.cuda.stand_ins import DryKernels, capture_here, kernels_here, record
+from tests.cuda.stand_ins import DryKernels, ImmediateStream, kernels_here, record, stream_here
 from tests.models import engine_of, oracle_greedy, random_ids, tiny_model
 
 pytestmark = pytest.mark.triton
 
 
-def with_graphs(engine, capture):
-    rows = engine.scheduler.max_rows
-    engine.graphs = DecodeGraphs(
-        engine.model, engine.kernels, engine.caches, engine.vocab_size, rows, capture
-    )
+def with_graphs(engine, stream):
+    engine.graphs = StepGraphs(engine, engine.kernels, stream)
     return engine
 
 
@@ -38,32 +36,33 @@ def test_buckets_end_at_the_largest_batch(max_rows, expected):
     assert buckets(max_rows) == expected
 
 
-def test_replays_on_new_contents_equal_eager_steps_and_padding_touches_no_sequence(oracle):
+def test_little_of_a_bucket_of_tokens_is_padding():
+    sizes = buckets(4096, fine=True)
+    assert all(size - (below + 1) < size / 5 for below, size in itertools.pairwise(sizes) if below >= 64)
+    assert len(sizes) < 35
+
+
+def test_replays_of_mixed_steps_equal_eager_steps_and_padding_touches_no_sequence(oracle):
     def generate(engine):
-        options = [
-            SamplingParams(top_k=9, repetition_penalty=1.4),
-            SamplingParams(temperature=0),
-            SamplingParams(frequency_penalty=1),
-        ]
-        # Rows leave one by one, so the row that pads the bucket of four was a real one a step before.
+        # Prompts join beside rows that decode, and rows leave, so what pads a bucket was real a step before.
         sequences = [
-            Sequence(random_ids(14 + i, i, 61), 5 - i, options[i % 3], seed=i, logprobs=1) for i in range(4)
+            Sequence(random_ids(19, 0, 61), 4, SamplingParams(top_k=9), seed=1),
+            Sequence(random_ids(14, 1, 61), 3, SamplingParams(temperature=0)),
+            Sequence(random_ids(3, 2, 61), 2, SamplingParams(frequency_penalty=1), logprobs=1, score_prompt=True),
         ]
-        engine.run(sequences)
+        for sequence in sequences:
+            engine.add([sequence])
+            engine.step()
+        engine.run([])
         return sequences
 
-    used, capture = [], capture_here()
-
-    def counting(step):
-        replay, outputs = capture(step)
-        return lambda: (used.append(len(outputs[0])), replay()), outputs
-
-    eager = engine_of(oracle, kernels_here(), max_running_rows=4)
-    graphed = with_graphs(engine_of(oracle, kernels_here(), max_running_rows=4), counting)
+    eager, graphed = (engine_of(oracle, kernels_here(), max_running_rows=4, max_step_tokens=24) for _ in "ab")
+    with_graphs(graphed, stream_here()).overlap = True
+    graphed.kernels.prepare = None  # which an eager step would call
     for engine in (eager, graphed):
         engine.caches[0].zero_()
     expected, found = generate(eager), generate(graphed)
-    assert used == [4, 4, 2, 1]
+    assert [(row.error, len(row.scores)) for row in found] == [(None, 0), (None, 0), (None, 4)]
     assert [row.tokens for row in found] == [row.tokens for row in expected]
     for row, wanted in zip(found, expected, strict=True):
         assert [s.logprob for s in row.scores.values()] == pytest.approx(
@@ -76,7 +75,7 @@ def test_replays_on_new_contents_equal_eager_steps_and_padding_touches_no_sequen
 
 def test_a_draft_is_checked_in_one_replay():
     oracle = tiny_model(n_layer=1, n_embd=8, n_head=1, n_positions=32, vocab_size=20)
-    engine = with_graphs(engine_of(oracle, kernels_here(), max_running_rows=4), capture_here())
+    engine = with_graphs(engine_of(oracle, kernels_here(), max_running_rows=4, max_step_tokens=14), stream_here())
     prompt = random_ids(14, 0, 20)  # so that the draft crosses into a new block
     expected = oracle_greedy(oracle, prompt, 5, repetition_penalty=3.0)
     engine.add([sequence := Sequence(prompt, 5, SamplingParams(temperature=0, repetition_penalty=3.0))])
@@ -91,7 +90,7 @@ def test_a_draft_is_checked_in_one_replay():
 
 def test_a_step_with_more_edits_than_the_buffers_hold_runs_eagerly():
     oracle = tiny_model(n_layer=1, n_embd=8, n_head=1, n_positions=8, vocab_size=20)
-    engine = with_graphs(engine_of(oracle, kernels_here(), max_running_rows=1), capture_here())
+    engine = with_graphs(engine_of(oracle, kernels_here(), max_running_rows=1), stream_here())
     sequence = Sequence(
         [1], 2, SamplingParams(logit_bias=tuple((token, 100.0 * (token == 17)) for token in range(20)))
     )
@@ -131,15 +130,20 @@ def capture_dry(step):
         return (lambda: None), step()
 
 
+DRY_STREAM = ImmediateStream(capture_dry)
+
+
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
-def test_the_decode_step_neither_waits_for_the_device_nor_touches_the_host(capability):
+def test_a_step_neither_waits_for_the_device_nor_touches_the_host(capability):
     kernels = DryKernels(card_for(capability))
-    with_graphs(engine_of(tiny_model(), kernels, max_running_rows=24), capture_dry)
-    assert sum(kernel.fn.__name__ == "sample" for kernel, _, _ in kernels.launches) == len(buckets(24))
+    with_graphs(engine_of(tiny_model(), kernels, max_running_rows=24, max_step_tokens=100), DRY_STREAM)
+    launched = [kernel.fn.__name__ for kernel, _, _ in kernels.launches]
+    assert launched.count("embed") == len(buckets(100, fine=True))
+    assert launched.count("sample") == len(buckets(24))
 
 
 def test_close_frees_the_graphs_and_the_cache_without_the_garbage_collector(oracle):
-    engine = with_graphs(engine_of(oracle, DryKernels(card_for((9, 0))), max_running_rows=1), capture_dry)
+    engine = with_graphs(engine_of(oracle, DryKernels(card_for((9, 0))), max_running_rows=1), DRY_STREAM)
     engine.kernels.launches.clear()
     held = [weakref.ref(part) for part in (engine.graphs, *engine.caches, *engine.model.layers)]
     gc.disable()
@@ -165,13 +169,14 @@ FAULTS = {
 }
 
 
+@pytest.mark.parametrize("part", ["embed", "head"])  # one in each kind of graph
 @pytest.mark.parametrize("fault", FAULTS)
-def test_that_check_catches_a_planted_fault(oracle, fault):
-    engine = engine_of(oracle, DryKernels(card_for((9, 0))), max_running_rows=1)
-    head = engine.model.head
-    engine.model.head = lambda x: head(FAULTS[fault](x))
+def test_that_check_catches_a_planted_fault(oracle, fault, part):
+    engine = engine_of(oracle, DryKernels(card_for((9, 0))), max_running_rows=1, max_step_tokens=1)
+    layer = getattr(engine.model, part)
+    setattr(engine.model, part, lambda x: FAULTS[fault](layer(x)))
     with pytest.raises(Unsafe):
-        with_graphs(engine, capture_dry)
+        with_graphs(engine, DRY_STREAM)
 
 
 @pytest.mark.parametrize("fault", [None, "Python state", "a rebound buffer"])

@@ -7,13 +7,15 @@ import torch
 
 from gpt2_serve.engine import sizing
 from gpt2_serve.engine.kernels.cuda import load
-from gpt2_serve.engine.kernels.cuda.graphs import DecodeGraphs
+from gpt2_serve.engine.kernels.cuda.cards import card_for
+from gpt2_serve.engine.kernels.cuda.graphs import StepGraphs
+from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda import DEVICE
-from tests.cuda.stand_ins import capture_here, kernels_here
+from tests.cuda.stand_ins import DryKernels, ImmediateStream, kernels_here, stream_here
 from tests.models import checkpoint_of, oracle_greedy, tiny_model
 
 pytestmark = pytest.mark.triton
@@ -26,13 +28,12 @@ def start(monkeypatch):
     """Loads as a replica on a GPU does, and checks that whatever path it took gives the right text."""
     oracle = tiny_model(n_layer=1, n_embd=16, n_head=1, n_inner=16, vocab_size=16, n_positions=20)
 
-    def load_with(kernels=None, capture=capture_here, **options):
+    def load_with(kernels=None, stream=stream_here, **options):
         if kernels:
             monkeypatch.setattr(load, "triton_kernels", lambda device: kernels)
-        monkeypatch.setattr(load, "graph_capture", capture)
-        engine = load.load_gpu_engine(
-            checkpoint_of(oracle), str(DEVICE), EngineOptions(max_running_rows=2, **options), None
-        )
+        monkeypatch.setattr(load, "device_stream", stream)
+        options = EngineOptions(max_running_rows=2, max_step_tokens=2, overlap=False, **options)
+        engine = load.load_gpu_engine(checkpoint_of(oracle), str(DEVICE), options, None)
         sequence = Sequence([3, 1, 4], 2, SamplingParams(temperature=0))
         engine.run([sequence])
         assert sequence.generated == oracle_greedy(oracle, [3, 1, 4], 2)
@@ -103,22 +104,39 @@ def test_with_no_triton_it_falls_back_too(start, monkeypatch):
 
 
 def test_a_capture_that_fails_falls_back_to_eager_steps(start):
-    kernels, graphs, warning = start(kernels_here(), capture=lambda: fail)
+    kernels, graphs, warning = start(kernels_here(), stream=lambda: ImmediateStream(fail))
     assert (kernels, graphs) == ("triton", False)
     assert "a planted failure" in warning
 
 
 def test_a_graph_with_its_inputs_baked_in_falls_back_to_eager_steps(start, monkeypatch):
-    build = DecodeGraphs.__init__
+    build = StepGraphs.__init__
 
     def build_then_rebind(self, *arguments):
         build(self, *arguments)
-        self._inputs.host["positions"] = self._inputs.host["positions"].copy()
+        for side in self._inputs.host:
+            side["positions"] = side["positions"].copy()
 
-    monkeypatch.setattr(DecodeGraphs, "__init__", build_then_rebind)
+    monkeypatch.setattr(StepGraphs, "__init__", build_then_rebind)
     kernels, graphs, warning = start(kernels_here())
     assert (kernels, graphs) == ("triton", False)
-    assert "a graph of 1 rows gave" in warning
+    assert "a graph of 1 tokens and 1 sequences gave" in warning
+
+
+def test_an_allocator_that_a_failed_capture_left_confused_does_not_stop_the_start(start, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "empty_cache", fail)
+    assert start(precision="float32") == ("reference", False, "")
+
+
+@pytest.mark.parametrize(("fill_device", "contexts"), [(False, 2), (True, 50)])
+def test_a_server_gives_the_rest_of_its_share_to_prefixes(monkeypatch, fill_device, contexts):
+    kernels = DryKernels(card_for((9, 0)))
+    model = Model(checkpoint_of(tiny_model(n_layer=1, n_positions=16)), kernels)
+    monkeypatch.setattr(sizing, "gpu_cache_bytes", lambda *_: 50 * kernels.block_bytes(model.config))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    kernels.device = "cuda:0"  # for the sizing alone: the cache is made on the meta device
+    engine = sizing.build_engine(model, EngineOptions(max_running_rows=2, fill_device=fill_device))
+    assert engine.scheduler.num_blocks == contexts
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 4, 8])

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2_serve.engine.engine import pack
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.kernels.cpu.thread_pool import ThreadPool
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
 from gpt2_serve.engine.speculation import Speculator
+from gpt2_serve.engine.step import block_tables, pack
 from gpt2_serve.sampling_params import SamplingParams
 from tests.models import FREE_ROWS, all_logits, checkpoint_of, random_ids, tiny_model
 
@@ -42,10 +42,17 @@ def run(model, rows, threads=1, speculator=None, **options):
     logits = {sequence: {} for sequence in sequences}
     score = engine.scorer._score
 
-    def record(found, tokens, targets):
-        for row, (sequence, position) in zip(model.kernels.read(found), targets, strict=True):
-            logits[sequence][position] = row[: model.config.vocab_size].tobytes()
-        score(found, tokens, targets)
+    def record(spans, logits_of):
+        targets = [(span.sequence, span.position + i) for span in spans for i in range(len(span.tokens))]
+
+        def recorded(rows):
+            found = logits_of(rows)
+            for row in model.kernels.read(found):
+                sequence, position = targets.pop(0)
+                logits[sequence][position] = row[: model.config.vocab_size].tobytes()
+            return found
+
+        score(spans, recorded)
 
     engine.scorer._score = record
     step = 0
@@ -218,7 +225,8 @@ def test_the_last_layer_finishes_only_the_rows_that_are_read(precision, outputs)
         caches = [kernels.cache(model.config, 3) for _ in model.layers]
         for keys, values in caches:
             keys.array[:] = values.array[:] = 0
-        hidden = kernels.read(model.forward(kernels.prepare(pack(plan)), caches, outputs))
+        batch = pack(plan, block_tables(40)).batch
+        hidden = kernels.read(model.forward(kernels.prepare(batch), caches, outputs))
         return hidden, [part.array.tobytes() for cache in caches for part in cache]
 
     (every, all_cached), (some, cached) = forward(None), forward(np.array(outputs, np.int32))

@@ -1,6 +1,7 @@
 """The sampling kernels, against transformers' logits processors."""
 
 import collections
+import hashlib
 import math
 import sys
 
@@ -13,7 +14,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
-from gpt2_serve.engine.sampler import Sampler, uniform
+from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda import DEVICE
@@ -50,6 +51,12 @@ def pick(kernels, logits, points, **options):
     rows = Sampler().pack([Sequence([0], 1, SamplingParams(**options)) for _ in points])
     rows.column("uniform")[:] = points
     return kernels.sample(on_device(kernels, [logits] * len(points)), rows, len(logits)).tolist()
+
+
+def noise(keys):
+    """Returns the sampler's point for each (seed, choice, position)."""
+    sequences = [Sequence(range(position), 1, seed=s, choice=c, num_computed=-1) for s, c, position in keys]
+    return Sampler().pack(sequences).column("uniform").tolist()
 
 
 def kept(kernels, probabilities, **options):
@@ -124,7 +131,7 @@ def test_rows_with_different_options_do_not_affect_each_other(kernels):
     logits = np.random.default_rng(0).normal(size=(5, 99))
     sequences = [Sequence([0], 1, SamplingParams(**option), seed=3) for option in options]
     together = kernels.sample(on_device(kernels, logits), Sampler().pack(sequences), 99).tolist()
-    point = [uniform(3, 0, 1)]
+    point = noise([(3, 0, 1)])
     assert together == [pick(kernels, row, point, **o)[0] for row, o in zip(logits, options, strict=True)]
 
 
@@ -160,9 +167,15 @@ def test_details_are_the_rank_the_entropy_and_the_marked_tokens_share(kernels):
     np.testing.assert_allclose(found.marked, table[:, ::3].logsumexp(dim=1), atol=1e-4)
 
 
+def test_the_noise_of_a_seed_never_changes():
+    keys = [(0, 0, 1), (-7, 3, 1023), (2**63, 127, 40)]
+    digests = [hashlib.blake2b(b"%d %d %d" % key, digest_size=3).digest() for key in keys]
+    assert noise(keys) == [int.from_bytes(digest, "little") / 2**24 for digest in digests]
+
+
 @pytest.mark.parametrize("varying", range(3))
 def test_noise_is_uniform_in_the_seed_the_choice_and_the_position(varying):
-    points = [uniform(*(i if axis == varying else 0 for axis in range(3))) for i in range(10_000)]
+    points = noise([[i if axis == varying else 0 for axis in range(3)] for i in range(10_000)])
     counts = collections.Counter(int(point * 10) for point in points)
     assert set(counts) == set(range(10))
     assert sum((count - 1000) ** 2 / 1000 for count in counts.values()) < 27.9  # chi-squared, p = 0.001
