@@ -60,10 +60,10 @@ def solo(tokens: list[int]) -> Workload:
     return Workload("solo", 1, _passages(tokens, [(32, 64)] * 6))
 
 
-def crowd(tokens: list[int]) -> Workload:
+def crowd(tokens: list[int], clients: int = 16, requests: int = 48) -> Workload:
     draw = random.Random(0).randint
-    lengths = [(draw(16, 128), draw(16, 128)) for _ in range(48)]
-    return Workload("crowd", 16, _passages(tokens, lengths), temperature=0.8, top_p=0.95)
+    lengths = [(draw(16, 128), draw(16, 128)) for _ in range(requests)]
+    return Workload("crowd", clients, _passages(tokens, lengths), temperature=0.8, top_p=0.95)
 
 
 def _passages(tokens: list[int], lengths: list[tuple[int, int]]) -> list[Request]:
