@@ -18,7 +18,7 @@ from gpt2_serve.settings import load_settings
 from gpt2_serve.text.vocabulary import load_vocabulary
 
 H100_LIMITS = {"max_running_rows": 256, "max_step_tokens": 4096}
-# The first release had other names for these modules, and ran on a stream of its own.
+# The first release has other names for the modules that are imported by name below.
 FIRST_RELEASE = (Path(gpt2_serve.__file__).parent / "worker/worker.py").exists()
 
 
@@ -107,7 +107,7 @@ def measure(thread: Any, name: str, tokens: list[int]) -> dict[str, float]:
 def main(tree: str, model: str, device: str) -> None:
     if Path(gpt2_serve.__file__).resolve().parent.parent != Path(tree).resolve():
         raise SystemExit(f"{gpt2_serve.__file__} was imported, and not the package in {tree}")
-    docs = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
+    docs = sorted((Path(__file__).resolve().parent.parent / "docs").glob("*.md"))
     english = "".join(path.read_text(encoding="utf-8") for path in docs)
     text = load_vocabulary(model).tokenizer.encode(english).ids
     thread = start(model, device == "instant", text)

@@ -1,14 +1,17 @@
 """Checks a contender's output with transformers, so that no speed is reported for wrong text."""
 
+import shutil
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from benchmarks.workloads import Workload
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.config import ModelConfig
+from gpt2_serve.text.vocabulary import load_vocabulary
 
 NEAR_TIE = 0.05  # nats: rounding may swap two tokens this close
 NEAR_TIE_IN_INT8 = 0.2
@@ -18,6 +21,14 @@ LEAST_AGREEMENT = 0.97  # below 1, since text that is tokenized again may split 
 
 def load_oracle(model: str) -> Any:
     return GPT2LMHeadModel.from_pretrained(model, dtype=torch.float32).eval()
+
+
+def save_random_model(folder: Path, model: str, **config: int) -> None:
+    """Saves seeded random weights of the given shape, with the tokenizer of `model`."""
+    torch.manual_seed(0)
+    GPT2LMHeadModel(GPT2Config(**config)).save_pretrained(folder)
+    for path in load_vocabulary(model).files:
+        shutil.copyfile(path, folder / path.name)
 
 
 def checkpoint_of(oracle: Any) -> Checkpoint:
