@@ -1,0 +1,102 @@
+"""When text is made and sent. The clock is the test's own, so nothing here depends on speed."""
+
+import asyncio
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpt2_serve.messages import Generation, Prompt
+from gpt2_serve.sampling_params import SamplingParams
+from gpt2_serve.services.generator import delivery
+from gpt2_serve.services.generator.choice import Choice
+from gpt2_serve.services.generator.flush_clock import FlushClock
+from gpt2_serve.services.generator.stream import Stream
+
+PIECES = [b"a", b" b", b"\xf0\x9f", b"\x99", b"\x82", b"\xc3", b"\xa9", b"<end>"]
+END = len(PIECES) - 1
+
+
+class Pieces:
+    """A vocabulary with split characters. It counts the times that it is read."""
+
+    reads = 0
+
+    def __getitem__(self, token):
+        return self.join([token])
+
+    def join(self, tokens):
+        self.reads += 1
+        return b"".join(PIECES[token] for token in tokens)
+
+
+def deliver(tokens, step_s, streams=1, shares_cores=False, incremental=True, **options):
+    """Gives each stream one token a step. Returns the first's chunks with their times, and the reads of all."""
+    pieces, now, received = Pieces(), 0.0, []
+    generation = Generation((Prompt((0,)),), SamplingParams(max_tokens=len(tokens), **options))
+
+    async def main():
+        nonlocal now
+        choices = [Choice(0, generation, frozenset({END}), pieces) for _ in range(streams)]
+        opened = [Stream([choice], incremental) for choice in choices]
+        opened[0].receive = lambda chunks, finished: received.extend((now, chunk) for chunk in chunks)
+        sender = delivery.Delivery(FlushClock(shares_cores))
+        sender.add(opened)
+        for count, token in enumerate(tokens, 1):
+            now += step_s
+            for choice in choices:
+                choice.sequence.tokens.append(token)
+                if count == len(tokens):
+                    choice.sequence.finish_reason = "stop" if token == END else "length"
+            sender.after_step([choice.sequence for choice in choices])
+            await asyncio.sleep(0)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delivery, "time", SimpleNamespace(monotonic=lambda: now))
+        asyncio.run(main())
+    return received, pieces.reads
+
+
+def gaps(received):
+    return [later - earlier for (earlier, _), (later, _) in pairwise(received)]
+
+
+def test_a_lone_reader_on_a_fast_device_sees_smooth_text():
+    received, _ = deliver([0] * 64, step_s=0.0005)
+    assert received[0][0] == 0.0005
+    assert max(len(chunk.text) for _, chunk in received) <= 4
+
+
+def test_a_lone_reader_of_a_large_model_gets_each_token():
+    assert [chunk.text for _, chunk in deliver([0] * 20, step_s=0.005)[0]] == ["a"] * 20
+
+
+@pytest.mark.parametrize(("streams", "hold_s"), [(10, 0.02), (50, 0.1), (256, 0.15)])
+def test_more_streams_are_flushed_less_often_but_none_waits_past_the_limit(streams, hold_s):
+    received, _ = deliver([0] * 200, step_s=0.002, streams=streams)
+    assert gaps(received)[:-1] == pytest.approx([hold_s] * (len(received) - 2), abs=0.002)
+    assert len(received) > 3
+
+
+@pytest.mark.parametrize(("step_s", "hold_s"), [(0.001, 0.016), (0.03, 0.15)])
+def test_on_a_cpu_messages_leave_the_cores_to_the_model(step_s, hold_s):
+    received, _ = deliver([0] * 64, step_s, shares_cores=True)
+    assert gaps(received)[:3] == pytest.approx([hold_s] * 3)
+
+
+def test_text_is_made_once_for_each_message():
+    received, reads = deliver([0] * 200, step_s=0.01, shares_cores=True)
+    assert reads == len(received) < 20
+    received, reads = deliver([0] * 200, step_s=0.01, incremental=False)
+    assert (len(received), reads) == (1, 2)  # the first token is read too, for the time that it took
+
+
+@given(st.lists(st.integers(0, END - 1), min_size=1), st.booleans(), st.sampled_from([1e-4, 1e-3, 1.0]))
+def test_text_made_in_bulk_equals_text_made_token_by_token(tokens, ends, step_s):
+    expected = b"".join(PIECES[token] for token in tokens).decode(errors="replace")
+    for options in ({}, {"stop": ("never",)}):
+        received, _ = deliver(tokens + [END] * ends, step_s, **options)
+        assert "".join(chunk.text for _, chunk in received) == expected
+        assert sum(chunk.num_tokens for _, chunk in received) == len(tokens) + ends
