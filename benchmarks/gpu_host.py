@@ -50,7 +50,9 @@ def generator(tree: Path, model: str, device: str) -> Iterator[Callable[[str, in
         command = [sys.executable, "-m", "benchmarks.gpu_host_process", str(tree), model, device]
         variables = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "0"}
         pipe = subprocess.PIPE
-        with subprocess.Popen(command, cwd=path, env=variables, stdin=pipe, stdout=pipe, text=True) as process:
+        with subprocess.Popen(
+            command, cwd=path, env=variables, stdin=pipe, stdout=pipe, text=True
+        ) as process:
 
             def answer() -> dict[str, float]:
                 assert process.stdout
@@ -66,7 +68,9 @@ def generator(tree: Path, model: str, device: str) -> Iterator[Callable[[str, in
             yield ask
 
 
-def take_turns(trees: dict[str, Path], model: str, device: str, names: tuple[str, ...], rounds: int) -> Results:
+def take_turns(
+    trees: dict[str, Path], model: str, device: str, names: tuple[str, ...], rounds: int
+) -> Results:
     """Gives each tree the same requests, in turns. A round before the first warms them up."""
     results: Results = {name: {tree: [] for tree in trees} for name in names}
     with contextlib.ExitStack() as stack:
@@ -125,7 +129,9 @@ def cpu_rows(trees: dict[str, Path], model: str, rounds: int) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", required=True, metavar="COMMIT")
-    parser.add_argument("--model", default="openai-community/gpt2", help="gives the tokenizer and the CPU's rows")
+    parser.add_argument(
+        "--model", default="openai-community/gpt2", help="gives the tokenizer and the CPU's rows"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="the median counts")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     args = parser.parse_args()

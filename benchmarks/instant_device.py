@@ -65,7 +65,8 @@ class InstantDevice(TritonKernels):
         return super().prepare(batch)
 
     def capture(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
-        self._captured = captured = []
+        captured: list[Callable[[], None]] = []
+        self._captured = captured
         result, self._captured = work(), None
 
         def replay() -> None:

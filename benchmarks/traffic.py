@@ -20,7 +20,9 @@ def crowd(thread: Any, workload: Workload, params: Params, **sampling: float) ->
     """Returns an EngineThread's new tokens a second. A client sends its next request when its last ends."""
     sampling |= {"temperature": workload.temperature, "top_p": workload.top_p}
     generations = [
-        Generation((Prompt(tuple(r.prompt), i),), params(max_tokens=r.new_tokens, ignore_eos=True, **sampling))
+        Generation(
+            (Prompt(tuple(r.prompt), i),), params(max_tokens=r.new_tokens, ignore_eos=True, **sampling)
+        )
         for i, r in enumerate(workload.requests)
     ]
     unsent, tokens, characters = iter(generations), 0, 0

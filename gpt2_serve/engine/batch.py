@@ -45,7 +45,7 @@ class Batch:
         tiles = np.empty((len(sequences), 3), np.int32)
         tiles[:, 0] = sequences
         tiles[:, 1] = (starts - (counts.cumsum() - counts) * max_rows)[sequences]
-        tiles[:, 1] += np.arange(0, len(sequences) * max_rows, max_rows, np.int32)
+        tiles[:, 1] += np.arange(0, len(sequences) * max_rows, max_rows, dtype=np.int32)
         tiles[:, 2] = np.minimum(ends[sequences] - tiles[:, 1], max_rows)
         return tiles
 

@@ -32,7 +32,8 @@ class ScoreTable(Mapping[int, TokenLogprobs]):
     def __init__(self, end: int, num_top: int, detailed: bool) -> None:
         """No position from `end` on will be scored."""
         self._end, self._num_top, self._detailed = end, num_top, detailed
-        self.clear()
+        self._array: Floats = _NO_ROWS
+        self._first = self._count = 0
 
     @property
     def rows(self) -> Floats:

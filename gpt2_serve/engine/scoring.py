@@ -40,7 +40,8 @@ def prompt_span(sequence: Sequence, count: int, first_row: int) -> Span:
 def rows_of(spans: list[Span]) -> Ints:
     lengths = np.array([len(span.tokens) for span in spans], np.int32)
     shifts = np.array([span.row for span in spans], np.int32) - (lengths.cumsum(dtype=np.int32) - lengths)
-    return np.arange(lengths.sum(), dtype=np.int32) + shifts.repeat(lengths)
+    rows: Ints = np.arange(lengths.sum(), dtype=np.int32) + shifts.repeat(lengths)
+    return rows
 
 
 class Scorer:

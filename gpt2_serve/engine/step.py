@@ -63,5 +63,7 @@ def pack(plan: Plan, tables: RowTable) -> Step:
         elif first + count == len(known):
             ending.append(sequence)
     blocks = tables.gather([sequence for sequence, _ in plan])
-    batch = Batch(np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), blocks)
+    batch = Batch(
+        np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), blocks
+    )
     return Step(plan, batch, picking, np.array(rows, np.int32), scored, ending, has_drafts)

@@ -48,7 +48,9 @@ def test_replays_of_mixed_steps_equal_eager_steps_and_padding_touches_no_sequenc
         sequences = [
             Sequence(random_ids(19, 0, 61), 4, SamplingParams(top_k=9), seed=1),
             Sequence(random_ids(14, 1, 61), 3, SamplingParams(temperature=0)),
-            Sequence(random_ids(3, 2, 61), 2, SamplingParams(frequency_penalty=1), logprobs=1, score_prompt=True),
+            Sequence(
+                random_ids(3, 2, 61), 2, SamplingParams(frequency_penalty=1), logprobs=1, score_prompt=True
+            ),
         ]
         for sequence in sequences:
             engine.add([sequence])
@@ -75,7 +77,9 @@ def test_replays_of_mixed_steps_equal_eager_steps_and_padding_touches_no_sequenc
 
 def test_a_draft_is_checked_in_one_replay():
     oracle = tiny_model(n_layer=1, n_embd=8, n_head=1, n_positions=32, vocab_size=20)
-    engine = with_graphs(engine_of(oracle, kernels_here(), max_running_rows=4, max_step_tokens=14), stream_here())
+    engine = with_graphs(
+        engine_of(oracle, kernels_here(), max_running_rows=4, max_step_tokens=14), stream_here()
+    )
     prompt = random_ids(14, 0, 20)  # so that the draft crosses into a new block
     expected = oracle_greedy(oracle, prompt, 5, repetition_penalty=3.0)
     engine.add([sequence := Sequence(prompt, 5, SamplingParams(temperature=0, repetition_penalty=3.0))])

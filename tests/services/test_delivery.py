@@ -33,7 +33,7 @@ class Pieces:
 
 
 def deliver(tokens, step_s, streams=1, shares_cores=False, incremental=True, **options):
-    """Gives each stream one token a step. Returns the first's chunks with their times, and the reads of all."""
+    """Gives each stream one token a step. Returns the first's timed chunks, and the count of reads."""
     pieces, now, received = Pieces(), 0.0, []
     generation = Generation((Prompt((0,)),), SamplingParams(max_tokens=len(tokens), **options))
 

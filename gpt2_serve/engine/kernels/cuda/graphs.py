@@ -83,7 +83,7 @@ class StepGraphs:
     def run_head(self, picks: int) -> Tensor:
         """As `run_layers`. Returns the logits."""
         given = self._inputs.device
-        logits = self._model.head(self._hidden.index_select(0, given["rows"][:picks]))
+        logits: Tensor = self._model.head(self._hidden.index_select(0, given["rows"][:picks]))
         edits = given["edit_starts"], self._edit_tokens.device["edits"], self._edit_values.device["edits"]
         self._kernels.sample_on_device(logits, [*edits, given["params"]], self._vocab_size, self._picked)
         return logits
