@@ -16,7 +16,14 @@ OURS = [str(Path(sys.executable).with_name("gpt2-serve")), "start", "--device", 
 
 
 @contextlib.contextmanager
-def running(model: str, command: list[str] = OURS, **settings: object) -> Iterator[tuple[str, int]]:
+def running(
+    model: str,
+    command: list[str] = OURS,
+    folder: Path | None = None,
+    variables: dict[str, str] | None = None,
+    /,
+    **settings: object,
+) -> Iterator[tuple[str, int]]:
     """Yields the server's URL and process id. A setting of None has its default."""
     port = machine.free_port()
     command = [*command, "--model", model, "--port", str(port)]
@@ -25,8 +32,8 @@ def running(model: str, command: list[str] = OURS, **settings: object) -> Iterat
         f"GPT2_SERVE_{name.upper()}": str(value) for name, value in settings.items() if value is not None
     }
     with tempfile.TemporaryDirectory() as data:
-        environment = os.environ | given | {"XDG_DATA_HOME": data}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        environment = os.environ | (variables or {}) | given | {"XDG_DATA_HOME": data}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment, cwd=folder) as server:
             try:
                 if not any(line.startswith("Ready at") for line in server.stdout or ()):
                     raise SystemExit(f"{command[0]} did not start")
