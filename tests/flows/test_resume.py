@@ -38,11 +38,13 @@ class Mortal(Generator):
         life = self.lives.pop(0) if self.lives else None
         if isinstance(life, Exception):
             raise life
-        stream, chunks = self.thread.open(generation, incremental=False), []
-        stream.push = lambda chunk: (chunks.append(chunk), Stream.push(stream, chunk))
-        self.thread.admit([stream])
-        async for _ in stream.read():
-            self.thread.close(stream)
+        stream, chunks = self.thread.open(generation, incremental=True), []
+        stream.receive = lambda new, finished: (chunks.extend(new), Stream.receive(stream, new, finished))
+        with mock.patch.object(self.thread._delivery, "_clock", None):  # so that each step has its chunk
+            self.thread.admit([stream])
+            async for _ in stream.read():
+                pass
+        self.thread.close(stream)
         for chunk in chunks[:life]:
             yield Update(self.fingerprint(), (chunk,))
         if life is not None:
@@ -105,6 +107,7 @@ def test_a_resumed_stream_has_the_same_text_and_digits(
     worker = tiny_thread
     with mock.patch.object(worker.engine, "speculator", None):
         expected = collect(Mortal(worker, []), generation)
+    assert [bool(chunk.finish_reason) for chunk in expected] == [True] * 2 * n
     with mock.patch.object(worker.engine, "speculator", EagerDrafts(seed) if speculation else None):
         assert collect(Mortal(worker, lives), generation, max_retries=4) == expected
 
