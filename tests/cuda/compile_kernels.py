@@ -59,7 +59,7 @@ def launches(card):
 
 def specialized(kernel, arguments, constants):
     """What the launcher tells the compiler: types, and which pointers and integers are multiples of 16."""
-    options = {name: value for name, value in constants.items() if name.startswith("num_")}
+    options = {name: value for name, value in constants.items() if name.startswith(("num_", "maxnreg"))}
     constexprs = {name: value for name, value in constants.items() if name not in options}
     signature, aligned = {}, []
     for i, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=False)):

@@ -18,7 +18,8 @@ from gpt2_serve.engine.kernels.cuda.cards import FEW_ROWS, Card
 from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 
-MAX_VOCAB_BLOCK = 4096
+MIN_VOCAB_BLOCK, MAX_VOCAB_BLOCK = 64, 4096
+MIN_CHUNKS = 16
 
 
 class TritonStep(NamedTuple):
@@ -153,8 +154,12 @@ class TritonKernels:
         return out.cpu().numpy()
 
     def sample_on_device(self, logits: Tensor, rows: Sequence[Tensor], vocab_size: int, out: Tensor) -> None:
-        arguments = logits, torch.empty_like(logits), out, *rows, logits.shape[1]
-        self.launch(sampling.sample, (len(logits),), *arguments, **_over_vocabulary(vocab_size))
+        sizes = _over_vocabulary(vocab_size)
+        blocks = cdiv(vocab_size, sizes["BLOCK"])
+        sizes |= {"PADDED": blocks * sizes["BLOCK"], "CHUNKS": max(next_power_of_2(blocks), MIN_CHUNKS)}
+        arguments = logits, self._empty(len(logits), sizes["PADDED"]), out, *rows, logits.shape[1]
+        # Unless it is told how many registers 16 warps may have, Triton 3.6's assembler takes 64 and spills.
+        self.launch(sampling.sample, (len(logits),), *arguments, **sizes, maxnreg=128)
 
     def log_sum_exp(self, logits: Tensor, vocab_size: int) -> Tensor:
         out = self._empty(len(logits), 1)
@@ -229,4 +234,6 @@ class TritonKernels:
 
 
 def _over_vocabulary(vocab_size: int) -> dict[str, int]:
-    return {"VOCAB": vocab_size, "BLOCK": min(next_power_of_2(vocab_size), MAX_VOCAB_BLOCK), "num_warps": 16}
+    block = min(max(next_power_of_2(vocab_size), MIN_VOCAB_BLOCK), MAX_VOCAB_BLOCK)
+    # Where a block has fewer values than the program has threads, several threads would hold each value.
+    return {"VOCAB": vocab_size, "BLOCK": block, "num_warps": min(block // 32, 16)}

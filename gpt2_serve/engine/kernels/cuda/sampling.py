@@ -1,4 +1,8 @@
-"""Sampling and the log-softmax's sum. A program is one row, which it reads a BLOCK at a time."""
+"""Sampling and the log-softmax's sum. A program is one row, which it reads a BLOCK at a time.
+
+A token's *gap* is how far its logit is below the largest, and its *weight* is its probability relative to the
+likeliest token's. top_k and top_p each lower a *limit*, the widest gap that is kept.
+"""
 
 import triton
 import triton.language as tl
@@ -11,12 +15,14 @@ UNIFORM = tl.constexpr(SAMPLING_COLUMNS["uniform"])
 TOP_K = tl.constexpr(SAMPLING_COLUMNS["top_k"])
 TOP_P = tl.constexpr(SAMPLING_COLUMNS["top_p"])
 MIN_P = tl.constexpr(SAMPLING_COLUMNS["min_p"])
+LOG2_E = tl.constexpr(1.4426950408889634)
+OCTAVE = tl.constexpr(1 << 23)  # between the bits of a float and those of its double
 
 
 @triton.jit
 def sample(
     logits: tl.tensor,
-    scratch: tl.tensor,  # shaped as logits
+    scratch: tl.tensor,  # [R, PADDED]
     out: tl.tensor,
     edit_starts: tl.tensor,  # from here to `all_params`, a SamplingBatch
     edit_tokens: tl.tensor,
@@ -24,27 +30,37 @@ def sample(
     all_params: tl.tensor,
     stride: tl.tensor,
     VOCAB: tl.constexpr,
+    PADDED: tl.constexpr,  # to whole blocks
     BLOCK: tl.constexpr,
+    CHUNKS: tl.constexpr,  # a power of two that cuts PADDED into parts of at most a BLOCK
 ) -> None:
     r = tl.program_id(0)
-    row = scratch + r * stride
-    finite = _copy(logits + r * stride, row, VOCAB, BLOCK)
-    tl.debug_barrier()  # threads of this program read what others of it wrote
-    _edit(row, edit_tokens, edit_values, tl.load(edit_starts + r), tl.load(edit_starts + r + 1))
-    tl.debug_barrier()
-    peak, token = _likeliest(row, VOCAB, BLOCK)
+    row, gaps = logits + r.to(tl.int64) * stride, scratch + r.to(tl.int64) * PADDED
+    peak, token, finite = _likeliest(row, stride, VOCAB, BLOCK)
+    first_edit, end_of_edits = tl.load(edit_starts + r), tl.load(edit_starts + r + 1)
+    if first_edit < end_of_edits:
+        for start in range(0, PADDED, BLOCK):
+            i = start + tl.arange(0, BLOCK)
+            tl.store(gaps + i, _logits(row, i, stride, VOCAB))
+        row = gaps
+        tl.debug_barrier()  # threads of this program read what others of it wrote
+        _edit(row, edit_tokens, edit_values, first_edit, end_of_edits)
+        tl.debug_barrier()
+        peak, token, _ = _likeliest(row, stride, VOCAB, BLOCK)
     params = all_params + r * NUM_COLUMNS
     inverse_temperature = tl.load(params + INVERSE_TEMPERATURE)
     if finite & (inverse_temperature > 0):
-        limit = tl.full((), 0x7F7FFFFF, tl.int32)  # the bits of the widest gap below the peak that is kept
-        top_k, top_p, min_p = tl.load(params + TOP_K), tl.load(params + TOP_P), tl.load(params + MIN_P)
-        if (top_k > 0) & (top_k < VOCAB):  # at infinite temperature every token weighs 1
-            limit = _cut_off(row, peak, 0.0, limit, top_k, VOCAB, BLOCK)
+        limit = _store_gaps(row, gaps, peak, stride, VOCAB, PADDED, BLOCK)
+        tl.debug_barrier()
+        decay = -inverse_temperature * LOG2_E  # a weight is 2 ** (gap * decay)
+        top_k, top_p = tl.load(params + TOP_K), tl.load(params + TOP_P)
+        if (top_k > 0) & (top_k < VOCAB):
+            limit = _cut_off(gaps, None, limit, tl.full((), VOCAB, tl.float32), top_k, PADDED, BLOCK)
         if top_p < 1:
-            wanted = top_p * _mass(row, peak, inverse_temperature, limit, 0.0, VOCAB, BLOCK)
-            limit = _cut_off(row, peak, inverse_temperature, limit, wanted, VOCAB, BLOCK)
-        point = tl.load(params + UNIFORM) * _mass(row, peak, inverse_temperature, limit, min_p, VOCAB, BLOCK)
-        token = _token_at(row, peak, inverse_temperature, limit, min_p, point, VOCAB, BLOCK)
+            mass = tl.sum(_chunk_masses(gaps, decay, limit, 0.0, PADDED, BLOCK, CHUNKS), 0)
+            limit = _cut_off(gaps, decay, limit, mass, top_p * mass, PADDED, BLOCK)
+        min_p, uniform = tl.load(params + MIN_P), tl.load(params + UNIFORM)
+        token = _token_at(gaps, decay, limit, min_p, uniform, PADDED, BLOCK, CHUNKS)
     tl.store(out + r, tl.where(finite, token, -1))
 
 
@@ -53,12 +69,12 @@ def log_sum_exp(
     logits: tl.tensor, out: tl.tensor, stride: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Sums each row in a fixed order. PyTorch's order may depend on a row's alignment, and so its index."""
-    row = logits + tl.program_id(0) * stride
-    peak, _ = _likeliest(row, VOCAB, BLOCK)
+    row = logits + tl.program_id(0).to(tl.int64) * stride
+    peak, _, _ = _likeliest(row, stride, VOCAB, BLOCK)
     sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
         i = start + tl.arange(0, BLOCK)
-        sums += tl.exp(tl.load(row + i, i < VOCAB, other=-float("inf")) - peak)
+        sums += tl.exp(_logits(row, i, stride, VOCAB) - peak)
     tl.store(out + tl.program_id(0), peak + tl.log(tl.sum(sums, 0)))
 
 
@@ -73,14 +89,14 @@ def details(
     BLOCK: tl.constexpr,
 ) -> None:
     r = tl.program_id(0)
-    row = logits + r * stride
+    row = logits + r.to(tl.int64) * stride
     chosen = tl.load(row + tl.load(tokens + r))
-    peak, _ = _likeliest(row, VOCAB, BLOCK)
+    peak, _, _ = _likeliest(row, stride, VOCAB, BLOCK)
     likelier, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     weighted_gaps, marked = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
         i = start + tl.arange(0, BLOCK)
-        values = tl.load(row + i, i < VOCAB, other=-float("inf"))
+        values = _logits(row, i, stride, VOCAB)
         weights = tl.exp(values - peak)
         likelier += tl.where(values > chosen, 1.0, 0.0)
         mass += weights
@@ -93,15 +109,9 @@ def details(
 
 
 @triton.jit
-def _copy(source: tl.tensor, row: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """Copies a row of logits, and returns whether it is finite."""
-    sizes = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        i = start + tl.arange(0, BLOCK)
-        values = tl.load(source + i, i < VOCAB, other=0.0)
-        tl.store(row + i, values, i < VOCAB)
-        sizes += tl.abs(values)
-    return tl.sum(sizes, 0) < float("inf")
+def _logits(row: tl.tensor, i: tl.tensor, stride: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    """Loads logits, with -inf past the vocabulary. A mask that ended there would stop vector loads."""
+    return tl.where(i < VOCAB, tl.load(row + i, i < stride, other=0.0), -float("inf"))
 
 
 @triton.jit
@@ -117,89 +127,159 @@ def _edit(row: tl.tensor, tokens: tl.tensor, values: tl.tensor, start: tl.tensor
 
 
 @triton.jit
-def _likeliest(row: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the largest logit, and the lowest id that has it."""
+def _likeliest(
+    row: tl.tensor, stride: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the largest logit, the lowest id that has it, and whether the row is finite."""
     best = tl.full((BLOCK,), -float("inf"), tl.float32)
-    ids = tl.zeros((BLOCK,), tl.int32)
+    ids, sizes = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
         i = start + tl.arange(0, BLOCK)
-        values = tl.load(row + i, i < VOCAB, other=-float("inf"))
+        values = _logits(row, i, stride, VOCAB)
         ids = tl.where(values > best, i, ids)
         best = tl.where(values > best, values, best)
+        sizes = tl.where(i < VOCAB, sizes + tl.abs(values), sizes)
     peak = tl.max(best, 0)
-    return peak, tl.min(tl.where(best == peak, ids, VOCAB), 0)
+    return peak, tl.min(tl.where(best == peak, ids, VOCAB), 0), tl.sum(sizes, 0) < float("inf")
 
 
 @triton.jit
-def _weights(
+def _store_gaps(
     row: tl.tensor,
-    i: tl.tensor,
+    gaps: tl.tensor,  # which may be `row`
     peak: tl.tensor,
-    inverse_temperature: tl.tensor,
-    limit: tl.tensor,
-    min_p: tl.tensor,
+    stride: tl.tensor,
     VOCAB: tl.constexpr,
-) -> tl.tensor:
-    """Returns probabilities relative to the likeliest token's, and 0 for those that are filtered out."""
-    gaps = tl.abs(peak - tl.load(row + i, i < VOCAB, other=-float("inf")))
-    kept = gaps.to(tl.int32, bitcast=True) <= limit  # non-negative floats order as their bits do
-    weights = tl.exp(-tl.where(kept, gaps, 0.0) * inverse_temperature)
-    return tl.where(kept & (weights >= min_p), weights, 0.0)
-
-
-@triton.jit
-def _mass(
-    row: tl.tensor,
-    peak: tl.tensor,
-    inverse_temperature: tl.tensor,
-    limit: tl.tensor,
-    min_p: tl.tensor,
-    VOCAB: tl.constexpr,
+    PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    sums = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        sums += _weights(row, start + tl.arange(0, BLOCK), peak, inverse_temperature, limit, min_p, VOCAB)
-    return tl.sum(sums, 0)
+    """Stores the gaps, which are infinite in the padding, and returns the widest finite one."""
+    widest = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, PADDED, BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        gap = tl.abs(peak - _logits(row, i, stride, VOCAB))
+        tl.store(gaps + i, gap)
+        widest = tl.where(gap < float("inf"), tl.maximum(widest, gap), widest)
+    return tl.max(widest, 0)
 
 
 @triton.jit
 def _cut_off(
-    row: tl.tensor,
-    peak: tl.tensor,
-    inverse_temperature: tl.tensor,
-    high: tl.tensor,
+    gaps: tl.tensor,
+    decay: tl.tensor,  # None makes every token weigh 1
+    limit: tl.tensor,
+    mass: tl.tensor,  # no less than the tokens within `limit` weigh
     wanted: tl.tensor,
-    VOCAB: tl.constexpr,
+    PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Finds the lowest limit whose tokens weigh `wanted`, by bisection: nothing is sorted."""
+    """Lowers the limit until it keeps the fewest tokens that weigh `wanted`. Nothing is sorted.
+
+    Each pass weighs the tokens within three lower limits. It searches among their bits, which order as
+    non-negative floats do: an octave apart at first, twice as far while all three are too wide, and then in
+    quarters of what is left. It ends once the surplus is less than any kept token weighs.
+    """
     low = tl.full((), 0, tl.int32)
-    while low < high:
-        middle = low + (high - low) // 2
-        enough = _mass(row, peak, inverse_temperature, middle, 0.0, VOCAB, BLOCK) >= wanted
-        high = tl.where(enough, middle, high)
-        low = tl.where(enough, low, middle + 1)
-    return high
+    high = tl.where(wanted > 1, limit.to(tl.int32, bitcast=True), 0)  # the likeliest token weighs 1
+    step = tl.full((), OCTAVE // 2, tl.int32)
+    while (low < high) & (mass - wanted >= _weight(_from_bits(high), decay)):
+        step = tl.minimum((high - low + 3) // 4, 2 * step)
+        wide, middle, narrow = high - step, tl.maximum(high - 2 * step, low), tl.maximum(high - 3 * step, low)
+        in_wide, in_middle, in_narrow = _three_masses(
+            gaps, decay, _from_bits(wide), _from_bits(middle), _from_bits(narrow), PADDED, BLOCK
+        )
+        low, high, mass = _narrowed(low, high, mass, wide, in_wide, wanted)
+        low, high, mass = _narrowed(low, high, mass, middle, in_middle, wanted)
+        low, high, mass = _narrowed(low, high, mass, narrow, in_narrow, wanted)
+    return _from_bits(high)
+
+
+@triton.jit
+def _from_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _weight(gap: tl.tensor, decay: tl.tensor) -> tl.tensor:
+    return 1.0 if decay is None else tl.exp2(gap * decay)
+
+
+@triton.jit
+def _narrowed(
+    low: tl.tensor, high: tl.tensor, mass: tl.tensor, tried: tl.tensor, found: tl.tensor, wanted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the bounds, and the mass within the upper one, given the mass `found` within `tried`."""
+    enough = found >= wanted
+    low = tl.where(enough, low, tl.maximum(low, tried + 1))
+    return low, tl.where(enough, tried, high), tl.where(enough, found, mass)
+
+
+@triton.jit
+def _three_masses(
+    gaps: tl.tensor,
+    decay: tl.tensor,
+    wide: tl.tensor,
+    middle: tl.tensor,
+    narrow: tl.tensor,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    in_wide = tl.zeros((BLOCK,), tl.float32)
+    in_middle, in_narrow = in_wide, in_wide
+    for start in range(0, PADDED, BLOCK):
+        gap = tl.load(gaps + start + tl.arange(0, BLOCK))
+        weights = _weight(gap, decay)
+        in_wide = tl.where(gap <= wide, in_wide + weights, in_wide)
+        in_middle = tl.where(gap <= middle, in_middle + weights, in_middle)
+        in_narrow = tl.where(gap <= narrow, in_narrow + weights, in_narrow)
+    return tl.sum(in_wide, 0), tl.sum(in_middle, 0), tl.sum(in_narrow, 0)
+
+
+@triton.jit
+def _kept_weights(gap: tl.tensor, decay: tl.tensor, limit: tl.tensor, min_p: tl.tensor) -> tl.tensor:
+    weights = _weight(gap, decay)
+    return tl.where((gap <= limit) & (weights >= min_p), weights, 0.0)
+
+
+@triton.jit
+def _chunk_masses(
+    gaps: tl.tensor,
+    decay: tl.tensor,
+    limit: tl.tensor,
+    min_p: tl.tensor,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> tl.tensor:
+    """Returns what the kept tokens weigh in each of CHUNKS runs of ids."""
+    i = tl.arange(0, CHUNKS)[:, None] * (PADDED // CHUNKS) + tl.arange(0, BLOCK // CHUNKS)[None, :]
+    sums = tl.zeros((CHUNKS, BLOCK // CHUNKS), tl.float32)
+    for start in range(0, PADDED // CHUNKS, BLOCK // CHUNKS):
+        sums += _kept_weights(tl.load(gaps + start + i), decay, limit, min_p)
+    return tl.sum(sums, 1)
 
 
 @triton.jit
 def _token_at(
-    row: tl.tensor,
-    peak: tl.tensor,
-    inverse_temperature: tl.tensor,
+    gaps: tl.tensor,
+    decay: tl.tensor,
     limit: tl.tensor,
     min_p: tl.tensor,
-    point: tl.tensor,
-    VOCAB: tl.constexpr,
+    uniform: tl.tensor,
+    PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the last token with weight whose share starts at or before `point`. The first starts at 0."""
-    below = tl.full((), 0.0, tl.float32)
-    picked = tl.full((BLOCK,), -1, tl.int32)
-    for start in range(0, VOCAB, BLOCK):
-        i = start + tl.arange(0, BLOCK)
-        weights = _weights(row, i, peak, inverse_temperature, limit, min_p, VOCAB)
-        picked = tl.where((weights > 0) & (below + (tl.cumsum(weights, 0) - weights) <= point), i, picked)
-        below += tl.sum(weights, 0)
-    return tl.max(picked, 0)
+    """Returns the last token with weight whose share starts at or before the point, or -1 if none has any.
+
+    It finds the chunk in the same way first, so only one chunk's weights are accumulated.
+    """
+    chunks, i = tl.arange(0, CHUNKS), tl.arange(0, BLOCK)
+    masses = _chunk_masses(gaps, decay, limit, min_p, PADDED, BLOCK, CHUNKS)
+    starts, point = tl.cumsum(masses, 0) - masses, uniform * tl.sum(masses, 0)
+    chunk = tl.max(tl.where((masses > 0) & (starts <= point), chunks, 0), 0)
+    point -= tl.sum(tl.where(chunks == chunk, starts, 0.0), 0)
+    ids = chunk * (PADDED // CHUNKS) + i
+    gap = tl.load(gaps + ids, i < PADDED // CHUNKS, other=float("inf"))
+    weights = _kept_weights(gap, decay, limit, min_p)
+    return tl.max(tl.where((weights > 0) & (tl.cumsum(weights, 0) - weights <= point), ids, -1), 0)
