@@ -24,6 +24,9 @@ class Embedder:
     async def ping(self) -> None:
         pass
 
+    async def check_health(self) -> None:
+        self._service.runner.check()
+
     @returning_errors
     async def info(self) -> EmbedderInfo:
         return await self._service.info()

@@ -23,6 +23,9 @@ class Pipeline:
     async def ping(self) -> None:
         pass
 
+    async def check_health(self) -> None:
+        self._service.runner.check()
+
     @returning_errors
     async def config(self) -> dict[str, Any]:
         return await self._service.config()

@@ -23,7 +23,7 @@ from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, check_f
 
 QUERY_TILE = 128  # prompt rows that attend together; it bounds the padding beside a long prompt
 
-_CUBLAS_FLAG_LOCK = threading.Lock()
+_FLAG_LOCK = threading.Lock()  # or two engines would each put back the other's setting
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "linear": lambda x: x,
@@ -95,6 +95,8 @@ class ReferenceKernels:
         return layer
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Tensor, TorchStep, Tensor]:
+        attend = _attention_without_cudnn if self._on_gpu else F.scaled_dot_product_attention
+
         def layer(qkv: Tensor, step: TorchStep, cache: Tensor, outputs: Ints | None = None) -> Tensor:
             qkv = qkv.view(len(qkv), 3, config.n_head, config.head_dim)
             cache[step.slots] = qkv[:, 1:]
@@ -102,7 +104,7 @@ class ReferenceKernels:
             for group in step.groups:
                 queries = qkv[:, 0][group.query_rows].transpose(1, 2)  # [N, H, Q, d]
                 keys, values = cache[group.key_slots].permute(2, 0, 3, 1, 4)  # each [N, H, L, d]
-                mixed = F.scaled_dot_product_attention(queries, keys, values, group.mask, scale=scale)
+                mixed = attend(queries, keys, values, group.mask, scale=scale)
                 out[group.rows] = mixed.transpose(1, 2).flatten(0, 1)[group.real]
             return out.flatten(1)
 
@@ -208,7 +210,7 @@ class ReferenceKernels:
 def _addmm_in_float32(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """Multiplies with cuBLAS's sums in float32. That takes a global flag, which is put back."""
     flags = torch.backends.cuda.matmul
-    with _CUBLAS_FLAG_LOCK:
+    with _FLAG_LOCK:
         if not flags.allow_fp16_reduced_precision_reduction:
             return torch.addmm(bias, x, weight)
         flags.allow_fp16_reduced_precision_reduction = False
@@ -216,3 +218,19 @@ def _addmm_in_float32(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
             return torch.addmm(bias, x, weight)
         finally:
             flags.allow_fp16_reduced_precision_reduction = True
+
+
+def _attention_without_cudnn(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    """Attends without cuDNN, which PyTorch prefers on an H100. That too takes a flag, which is put back.
+
+    cuDNN builds a plan for each new shape, and here the keys grow at every step.
+    """
+    with _FLAG_LOCK:
+        enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(enabled)

@@ -1,7 +1,7 @@
 """Turns texts into vectors, with the modules that sentence-transformers loads or with BERT's pooler.
 
 The library's `encode` pads a batch and pools it whole, so a vector's last digits would depend on its
-neighbours. Here the transformer runs on texts of one length, and the other modules on one text at a time.
+neighbours. Here the other modules run on one text at a time, and on the CPU no text is padded.
 """
 
 import hashlib
@@ -57,6 +57,7 @@ class SentenceEncoder:
         default = own if (folder / "modules.json").is_file() else POOLER
         self._placement = pretrained.Placement(self._model, self._tokenizer, on_gpu, self._head)
         self.can_batch, self.chunk_tokens = self._placement.can_batch, self._placement.chunk_tokens
+        self.max_padding = self._placement.max_padding
 
         probe = EmbedBatch({0: pretrained.PROBE}, "", default if has_pooler else own, truncate=True)
         (sample,) = self.run([self.tokenize(probe, 0)])
@@ -111,11 +112,14 @@ class SentenceEncoder:
     @torch.inference_mode()
     @one_thread()
     def run(self, inputs: list[TokenizedInput]) -> list[Embedding]:
-        """Embeds texts of one length in one forward pass."""
+        """Embeds texts in one forward pass. Shorter ones are padded at the end."""
         texts: list[EncoderInput] = [item.content for item in inputs]
-        ids = torch.tensor([text.ids for text in texts], device=self._placement.device)
-        output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids))
-        vectors = [self._pool(output, index, text.pooling) for index, text in enumerate(texts)]
+        device, longest = self._placement.device, max(len(text.ids) for text in texts)
+        ids = torch.tensor([text.ids + [0] * (longest - len(text.ids)) for text in texts], device=device)
+        lengths = torch.tensor([[len(text.ids)] for text in texts], device=device)
+        mask = torch.arange(longest, device=device) < lengths
+        output = self._model(input_ids=ids, attention_mask=mask.long())
+        vectors = [self._pool(output, index, text) for index, text in enumerate(texts)]
         joined = torch.cat(vectors).cpu()
         if not joined.isfinite().all():
             raise FloatingPointError("a vector is not finite")
@@ -124,13 +128,14 @@ class SentenceEncoder:
             for vector, text in zip(joined.split([len(v) for v in vectors]), texts, strict=True)
         ]
 
-    def _pool(self, output: Any, index: int, config: PoolingConfig) -> Tensor:
+    def _pool(self, output: Any, index: int, text: EncoderInput) -> Tensor:
         """Returns the vector of one text of the pass."""
+        config = text.pooling
         vector: Tensor
         if config.modes == POOLER.modes:
             vector = output.pooler_output[index]
         else:
-            states = output.last_hidden_state[index : index + 1]  # [1, T, D]
+            states = output.last_hidden_state[index : index + 1, : len(text.ids)]  # [1, T, D]
             features = {"token_embeddings": states, "prompt_length": self._prompt_length}
             features = self._poolings[config.modes](features)
             if config.dense:

@@ -10,11 +10,14 @@ from torch import nn
 
 from gpt2_serve.errors import StartupError
 from gpt2_serve.model_files import fetch, find_config, find_weights
-from gpt2_serve.services.hosted.matmul import is_batch_invariant, use_fixed_order
+from gpt2_serve.services.hosted.matmul import BATCHED_TYPES, is_batch_invariant, use_fixed_order
 from gpt2_serve.services.hosted.torch_state import one_thread
 
 SMALL_FILES = ["*.json", "*.txt", "*.model"]  # configurations and vocabularies
 CHUNK_TOKENS = {"cpu": 512, "cuda": 16_384}
+MAX_PADDING = {"cpu": 0, "cuda": 2048}  # tokens in a pass. On the CPU any would change the last bits
+# These mix tokens only in attention, which masks the padding. A convolution or an FFT would read it.
+PADDED_TYPES = (*BATCHED_TYPES, "mpnet")
 NO_LIMIT = 1_000_000  # a tokenizer that states no length has 1e30
 PROBE = "Seven or eight short words, and then a few more, are enough to try a model at an odd length."
 
@@ -66,6 +69,7 @@ class Placement:
         self.device = _device(on_gpu)
         self.chunk_tokens = CHUNK_TOKENS[self.device.type]
         self.can_batch = self.device.type == "cuda"
+        self.max_padding = MAX_PADDING[self.device.type] if model.config.model_type in PADDED_TYPES else 0
         with one_thread():
             whole = nn.ModuleList([model, *layers]).eval().to(self.device)
             self._kernels = use_fixed_order(whole) if self.device.type == "cpu" else None

@@ -2,7 +2,7 @@
 
 A request is tokenized and checked whole, sorted by length, and then sent to the model in small chunks, so a
 large request cannot hold up a small one. Chunks that wait together are one batch, and its inputs of equal
-length share a forward pass: nothing is padded. This module imports no tensor library.
+length share a forward pass. On a GPU so do those of similar length. This module imports no tensor library.
 """
 
 import asyncio
@@ -14,10 +14,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-from more_itertools import chunked, constrained_batches
+from more_itertools import constrained_batches
 
 from gpt2_serve import heap
-from gpt2_serve.errors import ModelUnavailable, Overloaded, ServeError, StartupError
+from gpt2_serve.errors import (
+    ModelUnavailable,
+    Overloaded,
+    ReplicaBroken,
+    ReplicaLost,
+    ServeError,
+    StartupError,
+    device_failed,
+)
 from gpt2_serve.flows.checks import check_limit
 from gpt2_serve.settings import Settings
 
@@ -40,9 +48,10 @@ Batcher = Callable[[list[TokenizedInput]], Awaitable[list[Any]]]
 class HostedModel(Protocol):
     chunk_tokens: int  # the most in one chunk, and in one forward pass
     can_batch: bool  # whether inputs may share a pass
+    max_padding: int  # the most tokens of padding in a pass. With 0, its inputs have one length
 
     def run(self, inputs: list[TokenizedInput]) -> list[Any]:
-        """Runs inputs of one length in one forward pass."""
+        """Runs inputs in one forward pass."""
 
     def failure(self, item: TokenizedInput, error: Exception) -> ServeError:
         """Returns the error for the caller whose input cannot be run."""
@@ -67,9 +76,17 @@ class ModelRunner(Generic[Hosted]):
         self._long_text_thread = ThreadPoolExecutor(1, "long-texts")
         self._held_texts = self._held_characters = 0
         self.num_rows = self.num_passes = 0  # inputs, and the forward passes that they took
+        self._failure: str | None = None  # why this process can no longer use its GPU
+
+    def check(self) -> None:
+        """Raises after a CUDA error, from which only a new process recovers."""
+        if self._failure:
+            raise RuntimeError(self._failure)
 
     async def model(self) -> Hosted:
         """Returns the model. Callers share one attempt to load it. After a failure, the next retries."""
+        if self._failure:
+            raise ReplicaBroken(self._failure)
         while self._model is None:
             if self._loading is None or self._loading.done():
                 self._loading = self._model_thread.submit(self._load_or_explain)
@@ -88,8 +105,8 @@ class ModelRunner(Generic[Hosted]):
             expected = isinstance(error, StartupError)
             if logger.hasHandlers():  # with no log, the caller would be told twice
                 logger.error(f"{self._name} could not be loaded: {error}", exc_info=not expected)
-            first_line = str(error).strip().partition("\n")[0]
-            cause = first_line if expected else f"{type(error).__name__}: {first_line}"
+            self._note_device_failure(error)
+            cause = _first_line(error) if expected else f"{type(error).__name__}: {_first_line(error)}"
         _release_memory()  # outside the handler, whose traceback keeps a half-loaded model alive
         return cause
 
@@ -168,27 +185,53 @@ class ModelRunner(Generic[Hosted]):
             _release_memory()
 
     def _run_passes(self, model: Hosted, inputs: list[TokenizedInput]) -> list[Any]:
-        by_length: dict[int, list[int]] = {}
-        for index, item in enumerate(inputs):
-            by_length.setdefault(item.num_tokens, []).append(index)
         results: dict[int, Any] = {}
-        for length, indices in by_length.items():
-            for part in chunked(indices, max(model.chunk_tokens // length, 1) if model.can_batch else 1):
-                results |= zip(part, self._run_pass(model, [inputs[i] for i in part]), strict=True)
+        for part in _passes(model, [item.num_tokens for item in inputs]):
+            results |= zip(part, self._run_pass(model, [inputs[i] for i in part]), strict=True)
         self.num_rows += len(inputs)
         return [results[index] for index in range(len(inputs))]
 
     def _run_pass(self, model: Hosted, inputs: list[TokenizedInput]) -> list[Any]:
         """Runs one forward pass. If it fails, runs each input alone to find the one at fault."""
+        if self._failure:
+            return [ReplicaLost(self._failure) for _ in inputs]
         self.num_passes += 1
         try:
             return model.run(inputs)
         except Exception as error:
-            if len(inputs) > 1:
-                return [result for item in inputs for result in self._run_pass(model, [item])]
-            # Only the error's type is logged, since its text may quote the input.
-            logger.warning(f"{self._name} failed on an input: {type(error).__name__}")
-            return [model.failure(inputs[0], error)]
+            self._note_device_failure(error)
+            if len(inputs) == 1 and not self._failure:
+                # Only the error's type is logged, since its text may quote the input.
+                logger.warning(f"{self._name} failed on an input: {type(error).__name__}")
+                return [model.failure(inputs[0], error)]
+        # Outside the handler, whose traceback holds the memory that the pass may have run out of.
+        return [result for item in inputs for result in self._run_pass(model, [item])]
+
+    def _note_device_failure(self, error: Exception) -> None:
+        if isinstance(error, RuntimeError) and device_failed(error):  # another kind may quote the input
+            self._failure = f"{self._name} can no longer use its GPU: {_first_line(error)}"
+            if logger.hasHandlers():
+                logger.error(self._failure)
+
+
+def _passes(model: HostedModel, lengths: list[int]) -> Iterator[list[int]]:
+    """Yields the indices of each forward pass's inputs, shortest first."""
+    part: list[int] = []
+    tokens = 0
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        padded = (len(part) + 1) * lengths[index]
+        padding = padded - tokens - lengths[index]
+        if part and not (model.can_batch and padded <= model.chunk_tokens and padding <= model.max_padding):
+            yield part
+            part, tokens = [], 0
+        part.append(index)
+        tokens += lengths[index]
+    if part:
+        yield part
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _num_tokens(item: TokenizedInput) -> int:

@@ -43,6 +43,8 @@ class TaskPipeline:
         self.chunk_tokens = self._placement.chunk_tokens
         # A pipeline asks for a padding token before it batches, even texts of one length.
         self.can_batch = self._placement.can_batch and tokenizer.pad_token is not None
+        # Padding on the left would move every token's position.
+        self.max_padding = self._placement.max_padding if tokenizer.padding_side == "right" else 0
         with quiet_loading():
             self._pipeline = transformers.pipeline(
                 task, model=model, tokenizer=tokenizer, device=self._placement.device
@@ -79,10 +81,10 @@ class TaskPipeline:
 
     @one_thread()
     def run(self, inputs: list[TokenizedInput]) -> list[Any]:
-        """Runs inputs of one length in one forward pass."""
+        """Runs inputs in one forward pass."""
         results = self._pipeline([item.content.input for item in inputs], batch_size=len(inputs))
         if self._task == "feature-extraction":  # already lists of floats, and millions of them
-            return list(results)
+            return [[states[: item.num_tokens]] for (states,), item in zip(results, inputs, strict=True)]
         return [_plain(results)] if self._task == "fill-mask" and len(inputs) == 1 else _plain(results)
 
     def failure(self, item: TokenizedInput, error: Exception) -> ServeError:

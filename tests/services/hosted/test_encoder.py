@@ -23,6 +23,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from gpt2_serve.errors import ContextLengthExceeded, StartupError
 from gpt2_serve.flows.embed import PoolingConfig
+from gpt2_serve.services.hosted import pretrained
 from gpt2_serve.services.hosted.encoder import SentenceEncoder
 from tests.services.hosted.encoders import BERT, MINILM, TEXTS, embed, save_tiny_encoder
 
@@ -100,6 +101,19 @@ def test_a_vector_has_the_same_bits_alone_and_in_any_batch(model_type, width, ba
         with patch.object(encoder, "run", wraps=encoder.run) as run:
             assert np.array_equal(embed(encoder, texts, pooling), alone)
         assert run.call_count == (len({len(text.split()) for text in texts}) if batched else len(texts))
+
+
+@pytest.mark.parametrize("model_type", [*pretrained.PADDED_TYPES, "convbert"])
+def test_on_a_gpu_texts_are_padded_only_where_that_changes_no_vector(model_type, tmp_path, monkeypatch):
+    monkeypatch.setitem(pretrained.MAX_PADDING, "cpu", pretrained.MAX_PADDING["cuda"])
+    monkeypatch.setattr(pretrained, "use_fixed_order", lambda module: None)
+    encoder = SentenceEncoder(save_tiny_encoder(tmp_path, model_type, width=48))
+    encoder.can_batch = True
+    pooling = PoolingConfig(("mean",), False, False)
+    alone = np.concatenate([embed(encoder, [text], pooling) for text in TEXTS])
+    with patch.object(encoder, "run", wraps=encoder.run) as run:
+        np.testing.assert_allclose(embed(encoder, TEXTS, pooling), alone, atol=2e-5)
+    assert (run.call_count == 1) == (model_type != "convbert")
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,19 @@ import asyncio
 
 import pytest
 
-from gpt2_serve.errors import InvalidRequest, LimitExceeded, ModelUnavailable, Overloaded
+from deployments import embedder, pipeline
+from gpt2_serve.errors import (
+    InvalidRequest,
+    LimitExceeded,
+    ModelUnavailable,
+    Overloaded,
+    ReplicaBroken,
+    ReplicaLost,
+)
 from gpt2_serve.services.hosted.runner import BACKLOG, ModelRunner, TokenizedInput
 from gpt2_serve.settings import Settings
+
+CUDA_ERROR = "CUDA error: an illegal memory access was encountered\nFor debugging consider passing"
 
 
 class Shouter:
@@ -14,15 +24,17 @@ class Shouter:
 
     chunk_tokens = 8
     can_batch = True
+    max_padding = 0
 
-    def __init__(self):
+    def __init__(self, error=IndexError):
         self.passes = []
+        self.error = error
 
     def run(self, inputs):
         texts = [item.content for item in inputs]
         self.passes.append(texts)
         if "?" in "".join(texts):
-            raise IndexError
+            raise self.error
         return [text.upper() for text in texts]
 
     def failure(self, item, error):
@@ -76,10 +88,54 @@ def test_a_pass_holds_inputs_of_one_length_from_any_requests(can_batch, passes):
     assert model.passes == passes
 
 
-def test_an_input_that_breaks_its_pass_fails_alone():
-    (good,), (bad,) = asyncio.run(runner_of(Shouter()).run_batch([inputs_of("ab"), inputs_of("a?")]))
+@pytest.mark.parametrize(
+    ("max_padding", "passes"),
+    [(1, [["a", "b"], ["cde", "ghij"], ["klmn"]]), (4, [["a", "b", "cde"], ["ghij", "klmn"]])],
+)
+def test_a_padded_pass_is_bounded_in_its_padding_and_its_size(max_padding, passes):
+    model = Shouter()
+    model.chunk_tokens, model.max_padding = 9, max_padding
+    results = asyncio.run(runner_of(model).run_batch([inputs_of("ghij", "a"), inputs_of("klmn", "cde", "b")]))
+    assert results == [["GHIJ", "A"], ["KLMN", "CDE", "B"]]
+    assert model.passes == passes
+
+
+@pytest.mark.parametrize(
+    "error",
+    [IndexError, RuntimeError("CUDA error: out of memory"), ValueError("cannot read 'CUDA error'")],
+    ids=repr,
+)
+def test_an_input_that_breaks_its_pass_fails_alone(error):
+    runner = runner_of(Shouter(error))
+    (good,), (bad,) = asyncio.run(runner.run_batch([inputs_of("ab"), inputs_of("a?")]))
     assert good == "AB"
     assert isinstance(bad, InvalidRequest)
+    runner.check()
+
+
+def test_a_cuda_error_ends_the_batch_and_every_later_call():
+    runner = runner_of(model := Shouter(RuntimeError(CUDA_ERROR)))
+    (results,) = asyncio.run(runner.run_batch([inputs_of("a", "ab", "a?", "abc")]))
+    assert [type(result) for result in results] == [str, ReplicaLost, ReplicaLost, ReplicaLost]
+    with pytest.raises(ReplicaBroken, match=r"The model can no longer use its GPU: CUDA error.*encountered$"):
+        asyncio.run(runner.run_in_chunks(inputs_of("ab"), None))
+    assert model.passes == [["a"], ["ab", "a?"]]
+
+
+@pytest.mark.parametrize(
+    ("module", "kind", "call"), [(embedder, "Embedder", "info"), (pipeline, "Pipeline", "config")]
+)
+def test_a_cuda_error_fails_the_replicas_health_check_even_in_a_load(monkeypatch, module, kind, call):
+    def load(*_):
+        raise RuntimeError(CUDA_ERROR)
+
+    monkeypatch.setattr(module, "has_gpu", lambda: True)
+    monkeypatch.setattr(f"gpt2_serve.services.{kind.lower()}._load", load)
+    replica = getattr(module, kind)(Settings(task="ner"))
+    asyncio.run(replica.check_health())
+    assert [type(asyncio.run(getattr(replica, call)())) for _ in range(2)] == [ModelUnavailable, ReplicaBroken]
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        asyncio.run(replica.check_health())
 
 
 def test_a_large_request_takes_turns_with_a_small_one_and_keeps_its_order():

@@ -46,6 +46,9 @@ def test_a_task_gives_what_the_pipeline_gives_with_the_same_bits_in_a_batch(name
         results, _ = run(task, given if isinstance(given, list) else [given])
         assert json.loads(json.dumps(shaped(name, given, results))) == close_to(oracle(given))
 
+    task.max_padding = 100  # as on a GPU
+    assert run(task, inputs) == (close_to(together), 1)
+
     assert task.config["model_type"] == oracle.model.config.model_type
     with pytest.raises(ContextLengthExceeded, match=r"reads 512 tokens, but inputs\[1\] has 513"):
         run(task, [inputs[0], "a " * 511])
