@@ -1,9 +1,13 @@
 """Tiny models on the Triton kernels, against transformers."""
 
+import numpy as np
 import pytest
 import torch
 
+from gpt2_serve.engine.batch import Batch
+from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.kernels import torch_sampling
+from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
@@ -90,3 +94,23 @@ def test_the_sampler_agrees_with_the_reference_on_every_option_and_many_edits():
 def test_results_on_cublas_are_declared_to_depend_on_the_batch():
     kernels = kernels_here((7, 5))
     assert (kernels.name, kernels.batch_invariant) == ("triton+cublas", False)
+
+
+def test_the_reference_attends_without_cudnn_on_a_gpu_and_puts_the_flag_back(monkeypatch):
+    attend, enabled, seen = (
+        torch.nn.functional.scaled_dot_product_attention,
+        torch.backends.cuda.cudnn_sdp_enabled,
+        [],
+    )
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda *arguments, scale: seen.append(enabled()) or attend(*arguments, scale=scale),
+    )
+    config, here = ModelConfig(n_embd=8, n_head=1), ReferenceKernels(DEVICE, "float32")
+    zero = np.zeros(1, np.int32)
+    step = here.prepare(Batch(zero, zero, np.arange(2, dtype=np.int32), zero[None]))
+    qkv = torch.arange(24.0, device=DEVICE)[None]
+    found = ReferenceKernels("cuda:0", "float32").attention(config, 1.0)(qkv, step, here.cache(config, 1))
+    torch.testing.assert_close(found, qkv[:, 16:])  # one token attends to itself alone
+    assert (seen, enabled()) == ([False], True)

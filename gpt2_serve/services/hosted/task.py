@@ -84,6 +84,8 @@ class TaskPipeline:
         """Runs inputs in one forward pass."""
         results = self._pipeline([item.content.input for item in inputs], batch_size=len(inputs))
         if self._task == "feature-extraction":  # already lists of floats, and millions of them
+            if not self.max_padding:  # some other kinds of model give one vector a text
+                return list(results)
             return [[states[: item.num_tokens]] for (states,), item in zip(results, inputs, strict=True)]
         return [_plain(results)] if self._task == "fill-mask" and len(inputs) == 1 else _plain(results)
 

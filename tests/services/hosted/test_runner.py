@@ -133,7 +133,10 @@ def test_a_cuda_error_fails_the_replicas_health_check_even_in_a_load(monkeypatch
     monkeypatch.setattr(f"gpt2_serve.services.{kind.lower()}._load", load)
     replica = getattr(module, kind)(Settings(task="ner"))
     asyncio.run(replica.check_health())
-    assert [type(asyncio.run(getattr(replica, call)())) for _ in range(2)] == [ModelUnavailable, ReplicaBroken]
+    assert [type(asyncio.run(getattr(replica, call)())) for _ in range(2)] == [
+        ModelUnavailable,
+        ReplicaBroken,
+    ]
     with pytest.raises(RuntimeError, match="illegal memory access"):
         asyncio.run(replica.check_health())
 
