@@ -24,7 +24,10 @@ def running(
     /,
     **settings: object,
 ) -> Iterator[tuple[str, int]]:
-    """Yields the server's URL and process id. A setting of None has its default."""
+    """Yields the server's URL and process id. A setting of None has its default.
+
+    `folder` is where it starts, and `variables` are added to its environment.
+    """
     port = machine.free_port()
     command = [*command, "--model", model, "--port", str(port)]
     settings = {"cache_bytes": 0, "prefix_cache_bytes": 0} | settings
@@ -33,7 +36,9 @@ def running(
     }
     with tempfile.TemporaryDirectory() as data:
         environment = os.environ | (variables or {}) | given | {"XDG_DATA_HOME": data}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment, cwd=folder) as server:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, env=environment, cwd=folder
+        ) as server:
             try:
                 if not any(line.startswith("Ready at") for line in server.stdout or ()):
                     raise SystemExit(f"{command[0]} did not start")

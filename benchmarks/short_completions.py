@@ -8,42 +8,37 @@ import asyncio
 import contextlib
 import itertools
 import json
-import shutil
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 
+from benchmarks.oracle import save_random_model
 from benchmarks.servers import running
-from gpt2_serve.text.vocabulary import load_vocabulary
 
+
+class Workload(NamedTuple):
+    options: dict[str, Any]
+    seconds: float  # of one server's turn
+
+
+SHAPE = {"n_layer": 1, "n_embd": 8, "n_head": 1, "n_positions": 64}
 CLIENTS = 64
 NEW_TOKENS = 8
-REQUESTS = 1500  # in one turn of one server
-WORKLOADS: dict[str, dict[str, Any]] = {
-    "short completions": {},
-    "short completions, seeded": {"seed": 1},  # each misses the cache, and is stored
-    "short completions, streamed": {"stream": True, "stream_options": {"include_usage": True}},
+WARM_UP_S = 0.25
+WORKLOADS = {
+    "short completions": Workload({}, 3),
+    "short completions, seeded": Workload({"seed": 1}, 1.5),  # each misses the cache, and is stored
+    "short completions, streamed": Workload({"stream": True, "stream_options": {"include_usage": True}}, 1.5),
 }
 # One generator with one core, as beside a GPU. The caches have their defaults.
 SETTINGS = {"threads": 1, "max_replicas": 1, "cache_bytes": None, "prefix_cache_bytes": None}
 START = [sys.executable, "-c", "from gpt2_serve.cli.main import app; app()", "start", "--device", "cpu"]
-
-
-def save_tiny_model(folder: Path) -> None:
-    """Saves a random model of one narrow layer, with GPT-2's tokenizer."""
-    import torch
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    torch.manual_seed(0)
-    GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, n_positions=64)).save_pretrained(folder)
-    for path in load_vocabulary("openai-community/gpt2").files:
-        shutil.copyfile(path, folder / path.name)
 
 
 @contextlib.contextmanager
@@ -63,50 +58,64 @@ async def complete(session: aiohttp.ClientSession, url: str, body: dict[str, Any
     else:
         parts = [json.loads(content)]
     cache = "MISS" if "seed" in body else "BYPASS"
-    if parts[-1].get("usage", {}).get("completion_tokens") != NEW_TOKENS or response.headers["X-Cache"] != cache:
+    if (
+        parts[-1].get("usage", {}).get("completion_tokens") != NEW_TOKENS
+        or response.headers["X-Cache"] != cache
+    ):
         raise SystemExit(f"{url} gave a wrong reply, with X-Cache {response.headers['X-Cache']}: {content!r}")
     return "".join(choice["text"] for part in parts for choice in part["choices"])
 
 
 async def drive(
-    url: str, options: dict[str, Any], numbers: range, clients: int = CLIENTS
+    url: str, options: dict[str, Any], turn: int, seconds: float, clients: int = CLIENTS
 ) -> tuple[float, dict[int, str]]:
-    """Sends a prompt for each number, in a closed loop. Returns the completions a second, and the texts."""
-    unsent, texts = iter(numbers), {}
+    """Sends the turn's own prompts in a closed loop. Returns the completions a second, and the texts.
+
+    The clients start no request after `seconds`, and the clock runs until the last has its reply.
+    """
+    numbers = itertools.count()
+    texts: dict[int, str] = {}
 
     async def client(session: aiohttp.ClientSession) -> None:
-        for number in unsent:
-            body = {"prompt": f"{number} is the number of the house where", "max_tokens": NEW_TOKENS}
+        while time.perf_counter() < began + seconds:
+            number = next(numbers)
+            body = {"prompt": f"{number} is a house in street {turn}, where", "max_tokens": NEW_TOKENS}
             texts[number] = await complete(session, url, body | {"ignore_eos": True} | options)
 
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=120)) as session:
         began = time.perf_counter()
         await asyncio.gather(*(client(session) for _ in range(clients)))
-        return len(numbers) / (time.perf_counter() - began), texts
+        return len(texts) / (time.perf_counter() - began), texts
+
+
+def take_turns(urls: dict[str, str], workload: Workload, turn: int) -> dict[str, float]:
+    """Gives each server the same prompts, one server after another. Returns their completions a second."""
+    results = {
+        name: asyncio.run(drive(url, workload.options, turn, workload.seconds)) for name, url in urls.items()
+    }
+    answers = [texts for _, texts in results.values()]
+    for number in range(min(map(len, answers))):
+        if "seed" in workload.options and len(texts := {each[number] for each in answers}) > 1:
+            raise SystemExit(f"The trees gave different texts for the same prompt and seed: {texts}")
+    return {name: speed for name, (speed, _) in results.items()}
 
 
 def measure(trees: dict[str, Path], rounds: int) -> dict[str, dict[str, float]]:
     """Returns each tree's median completions a second, by workload. The first workload is the headline."""
-    speeds: dict[str, dict[str, list[float]]] = {load: {name: [] for name in trees} for load in WORKLOADS}
-    starts = itertools.count(0, REQUESTS)
+    speeds: dict[str, list[dict[str, float]]] = {load: [] for load in WORKLOADS}
+    turns = itertools.count()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
-        save_tiny_model(Path(folder))
-        urls = [(name, servers.enter_context(serving(tree, Path(folder)))[0]) for name, tree in trees.items()]
-        for options, start in zip(WORKLOADS.values(), starts, strict=False):
-            for _, url in urls:
-                asyncio.run(drive(url, options, range(start, start + 4 * CLIENTS)))  # a warm-up
+        save_random_model(Path(folder), "openai-community/gpt2", **SHAPE)
+        urls = {name: servers.enter_context(serving(tree, Path(folder)))[0] for name, tree in trees.items()}
+        for workload in WORKLOADS.values():
+            take_turns(urls, workload._replace(seconds=WARM_UP_S), next(turns))
         for _ in range(rounds):
-            urls.reverse()
-            for (load, options), start in zip(WORKLOADS.items(), starts, strict=False):
-                answers = []
-                for name, url in urls:
-                    speed, texts = asyncio.run(drive(url, options, range(start, start + REQUESTS)))
-                    speeds[load][name].append(speed)
-                    answers.append(texts)
-                if "seed" in options and any(texts != answers[0] for texts in answers):
-                    raise SystemExit("The trees gave different texts for the same seed")
+            urls = dict(reversed(urls.items()))
+            for load, workload in WORKLOADS.items():
+                speeds[load].append(take_turns(urls, workload, next(turns)))
     return {
-        load: {name: statistics.median(found) for name, found in row.items()} for load, row in speeds.items()
+        load: {name: statistics.median(each[name] for each in found) for name in trees}
+        for load, found in speeds.items()
     }
 
 
