@@ -4,6 +4,7 @@ It runs in a process of its own, since the interpreter replaces the compiler: py
 """
 
 import dataclasses
+import itertools
 import json
 import re
 import subprocess
@@ -46,7 +47,8 @@ def launches(card):
         embed = kernels.embedding(zeros.tensor("", 16, width), zeros.tensor("", 16, width))
         weight, bias, shift = (zeros.tensor("", *shape) for shape in ((vocab, width), (vocab,), (width,)))
         head = kernels.head(FoldedHead(weight.T, bias, shift), 1e-5)
-        for rows in (1, 256):
+        for rows, tile in itertools.product((1, 256), card.tiles or [None]):
+            kernels.tiles = (tile,)
             numbers = np.arange(rows + 1, dtype=np.int32)
             step = kernels.prepare(Batch(numbers[1:], numbers[1:], numbers, np.zeros((rows, 64), np.int32)))
             logits = head(block(embed(step), step, kernels.cache(config, 64)))
@@ -81,20 +83,19 @@ def measure(kernel, signature, constexprs, aligned, options, arch):
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
         )
+    ptx = compiled.asm["ptx"]
     return {
         "kernel": kernel.fn.__name__,
         "constants": constexprs,
         "shared": compiled.metadata.shared,
         "spilled": sum(int(re.search(rf"{kind}:(\d+)", usage)[1]) for kind in ("STACK", "LOCAL")),
-        "instructions": sorted(
-            set(re.findall(r"\bw?g?mma\.\w+\.aligned\.m\w+|\bwgmma\b", compiled.asm["ptx"]))
-        ),
+        "instructions": sorted(set(re.findall(r"\bmma\.\w+\.aligned\.m\w+|\bwgmma\b", ptx))),
+        "vector_loads": "ld.global.v4" in ptx,
     }
 
 
 def main(arch):
-    card = card_for(divmod(arch, 10))
-    every = launches(card) + (launches(dataclasses.replace(card, cublas=False)) if card.cublas else [])
+    every = launches(card_for(divmod(arch, 10)))
     distinct = {repr(variant := (kernel, *specialized(kernel, *rest))): variant for kernel, *rest in every}
     return [measure(*variant, arch) for variant in distinct.values()]
 

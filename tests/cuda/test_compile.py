@@ -7,11 +7,14 @@ import sys
 
 import pytest
 
+from gpt2_serve.engine.kernels.cuda.cards import TENSOR_CORE_TILES
 from tests.loopback import ROOT
 
 pytestmark = pytest.mark.triton
 
 SHARED_KIB = {"75": 64, "80": 163, "89": 99, "90": 227}  # the most that one block may have
+MMA = "mma.sync.aligned.m16n8k16"
+CUBLAS = {"matmul", "head_norm"}  # which a T4 does without
 KERNELS = {
     "embed",
     "layer_norm",
@@ -34,14 +37,21 @@ def compiled():
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_each_fits_the_shared_memory_and_spills_nothing(compiled, arch):
-    assert {found["kernel"] for found in compiled[arch]} == KERNELS
+    assert {found["kernel"] for found in compiled[arch]} == KERNELS - (CUBLAS if arch == "75" else set())
     assert [found for found in compiled[arch] if found["shared"] > SHARED_KIB[arch] * 1024] == []
     assert [found for found in compiled[arch] if found["spilled"]] == []
 
 
 @pytest.mark.parametrize("arch", ["80", "89", "90"])
-def test_every_tile_of_a_matmul_sums_with_the_same_instruction(compiled, arch):
-    used = {
-        tuple(found["instructions"]) for found in compiled[arch] if found["kernel"] in ("matmul", "attend")
-    }
-    assert used == {("mma.sync.aligned.m16n8k16",)}
+def test_every_tile_sums_with_one_instruction_but_for_the_largest_on_hopper(compiled, arch):
+    assert [f["instructions"] for f in compiled[arch] if f["kernel"] == "attend"] == [[MMA]]
+    for tile in TENSOR_CORE_TILES:
+        sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "K_TILE": tile.depth}
+        instruction = "wgmma" if (arch, tile) == ("90", TENSOR_CORE_TILES[-1]) else MMA
+        # One binary for each type of result serves every matmul of every model.
+        assert [f["instructions"] for f in compiled[arch] if f["constants"] == sizes] == [[instruction]] * 2
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_the_sampler_loads_16_bytes_at_a_time(compiled, arch):
+    assert {f["vector_loads"] for f in compiled[arch] if f["kernel"] == "sample"} == {True}

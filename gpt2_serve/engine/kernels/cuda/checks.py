@@ -1,17 +1,22 @@
 """Checks the kernels on this card before they are used, which also compiles them all."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from gpt2_serve.engine.batch import Floats
+from gpt2_serve.engine.kernels.cuda.cards import Tile
 from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.probe import all_logits
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.errors import device_failed
 from gpt2_serve.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
 
 PROBE_TOKENS = 70  # more than one tile of rows, of queries and of keys
 TOLERANCE = 0.03  # of the logits' spread. float16 rounding is about a tenth of that
@@ -32,6 +37,36 @@ def check_kernels(model: Model[Any, Any, Any], reference: Model[Any, Any, Any], 
         _compare_logits(found, expected)
     _check_sampling(model.kernels, reference.kernels, vocab_size, model.config.vocab_size)
     return np.array_equal(whole, in_chunks)
+
+
+def add_matching_tiles(
+    model: Model[Any, Any, Any], kernels: "TritonKernels", candidates: tuple[Tile, ...]
+) -> dict[Tile, str]:
+    """Lets the matmuls also take each candidate that gives the bits of the tiles that they have.
+
+    Every matmul of the model runs with each, on enough rows to fill it, so none is compiled later. One that
+    is wider than the model would be mostly padding, and is not tried. Returns why the others were refused.
+    """
+    config, accepted, refused = model.config, kernels.tiles, {}
+    usable = [tile for tile in candidates if tile.columns <= config.n_embd]
+    if not usable:
+        return {}
+    count = min(max(tile.rows for tile in usable) + 1, config.n_positions)
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=count).tolist()
+    expected = all_logits(model, tokens)
+    for tile in usable:
+        kernels.tiles = (tile,)
+        try:
+            if np.array_equal(all_logits(model, tokens), expected):
+                accepted += (tile,)
+            else:
+                refused[tile] = "on this card it gives other bits"
+        except Exception as error:  # such as a lack of shared memory
+            if device_failed(error):
+                raise
+            refused[tile] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    kernels.tiles = accepted
+    return refused
 
 
 def _compare_logits(found: Floats, expected: Floats) -> None:

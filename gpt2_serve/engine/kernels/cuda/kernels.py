@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.language import constexpr
 
 from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Details, Floats, Ints, Logprobs, SamplingBatch
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
-from gpt2_serve.engine.kernels.cuda.cards import FEW_ROWS, Card
+from gpt2_serve.engine.kernels.cuda.cards import Card, best_tile, grid_for
 from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 
@@ -40,6 +41,7 @@ class TritonKernels:
         self.device = str(device)
         self.name = "triton+cublas" if card.cublas else "triton"
         self.batch_invariant = not card.cublas
+        self.tiles = card.tiles  # those that a matmul may take. The check at start may drop some
         self._card = card
         self._torch = ReferenceKernels(device, self.precision)  # the same types and cache, over cuBLAS
 
@@ -73,13 +75,13 @@ class TritonKernels:
         if self._card.cublas:
             return self._torch.linear(weight, bias, activation)
         multiply, width, gelu = self._matmul(weight, bias), len(bias), activation == "gelu_new"
-        afterwards = ACTIVATIONS["linear" if gelu else activation]
+        epilogue, afterwards = (matmul.GELU, "linear") if gelu else (matmul.PLAIN, activation)
 
         def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
             if residual is not None:  # GPT-2 activates nothing that it adds to the residual stream
-                return multiply(x, torch.empty_like(residual), "residual", residual, False)
+                return multiply(x, torch.empty_like(residual), matmul.RESIDUAL, residual)
             out = self._empty(len(x), width, dtype=torch.float16)
-            return afterwards(multiply(x, out, "none", out, gelu))
+            return ACTIVATIONS[afterwards](multiply(x, out, epilogue, out))
 
         return layer
 
@@ -108,7 +110,7 @@ class TritonKernels:
             normal, shifts = self._empty(*x.shape, dtype=torch.float16), self._empty(len(x))
             arguments = x, shift, normal, shifts, width, float(epsilon)
             self.launch(rowwise.head_norm, (len(x),), *arguments, BLOCK=next_power_of_2(width))
-            return multiply(normal, self._empty(len(x), padded_vocab), "shift", shifts, False)
+            return multiply(normal, self._empty(len(x), padded_vocab), matmul.SHIFT, shifts)
 
         return layer
 
@@ -200,23 +202,23 @@ class TritonKernels:
     def close(self) -> None:
         self._torch.close()
 
-    def _matmul(self, weight: Floats, bias: Floats) -> Callable[[Tensor, Tensor, str, Tensor, bool], Tensor]:
+    def _matmul(self, weight: Floats, bias: Floats) -> Callable[[Tensor, Tensor, constexpr, Tensor], Tensor]:
         card, (depth, width) = self._card, weight.shape
-        padding = 0, -depth % card.k_tile, 0, -width % card.many_rows.columns
+        deepest, widest = max(tile.depth for tile in card.tiles), max(tile.columns for tile in card.tiles)
+        padding = 0, -depth % deepest, 0, -width % widest
         weights = F.pad(self._torch.upload(weight, torch.float16).T, padding).contiguous()
         biases = F.pad(self._torch.upload(bias), padding[2:])
 
-        def multiply(x: Tensor, out: Tensor, addend_kind: str, addend: Tensor, gelu: bool) -> Tensor:
-            tile = card.few_rows if len(x) <= FEW_ROWS else card.many_rows
+        def multiply(x: Tensor, out: Tensor, epilogue: constexpr, addend: Tensor) -> Tensor:
+            rows, columns = out.shape
+            tile = best_tile(self.tiles, card.multiprocessors, rows, columns)
             self.launch(
                 matmul.matmul,
-                (cdiv(len(x), tile.rows), cdiv(out.shape[1], tile.columns)),
-                *(x, weights, biases, addend, out, len(x), depth, weights.shape[1], out.shape[1]),
-                ADDEND=addend_kind,
-                GELU=gelu,
+                grid_for(tile, rows, columns),
+                *(x, weights, biases, addend, out, rows, depth, weights.shape[1], columns, epilogue.value),
                 ROWS=tile.rows,
                 COLUMNS=tile.columns,
-                K_TILE=card.k_tile,
+                K_TILE=tile.depth,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )

@@ -7,7 +7,7 @@ import torch
 
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.engine import Engine
-from gpt2_serve.engine.kernels.cuda.checks import check_kernels
+from gpt2_serve.engine.kernels.cuda.checks import add_matching_tiles, check_kernels
 from gpt2_serve.engine.kernels.cuda.step_checks import check_graphs, check_overlap
 from gpt2_serve.engine.kernels.cuda.stream import CudaStream, DeviceStream
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
@@ -75,7 +75,8 @@ def triton_kernels(device: str) -> "TritonKernels":
     from gpt2_serve.engine.kernels.cuda.cards import card_for
     from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
 
-    return TritonKernels(device, card_for(torch.cuda.get_device_capability(device)))
+    card = torch.cuda.get_device_properties(device)
+    return TritonKernels(device, card_for((card.major, card.minor), card.multi_processor_count))
 
 
 def device_stream() -> DeviceStream:
@@ -89,10 +90,13 @@ def _checked(
     vocab_size: int,
     warnings: list[str],
 ) -> Model[Any, Any, Any]:
-    model = Model(checkpoint, kernels)
+    model, larger_tiles = Model(checkpoint, kernels), kernels.tiles[1:]
+    kernels.tiles = kernels.tiles[:1]
     if not check_kernels(model, reference, vocab_size) and kernels.batch_invariant:
         kernels.batch_invariant = False
         warnings.append("On this card the Triton kernels' last bits depend on the batch, so answers can too.")
+    for tile, cause in add_matching_tiles(model, kernels, larger_tiles).items():
+        warnings.append(f"The matmuls run without their {tile} tile, so large steps are slower: {cause}")
     return model
 
 

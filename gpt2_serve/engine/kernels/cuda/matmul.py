@@ -3,8 +3,12 @@
 import triton
 import triton.language as tl
 
+# What follows the bias. It is chosen at run time, so that a tile compiles only once for each type of `out`.
+PLAIN, GELU = tl.constexpr(0), tl.constexpr(1)  # for float16
+RESIDUAL, SHIFT = tl.constexpr(2), tl.constexpr(3)  # for float32: `addend` is shaped as `out`, or as a column
 
-@triton.jit(do_not_specialize=["num_rows"])
+
+@triton.jit(do_not_specialize=["num_rows", "epilogue"])
 def matmul(
     x: tl.tensor,  # [num_rows, depth]
     weight: tl.tensor,  # [width, depth], both padded with zeros to whole tiles
@@ -15,8 +19,7 @@ def matmul(
     depth: tl.tensor,
     padded_depth: tl.tensor,
     width: tl.tensor,
-    ADDEND: tl.constexpr,  # "none"; "residual", shaped as out; or "shift", one for each row
-    GELU: tl.constexpr,
+    epilogue: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     K_TILE: tl.constexpr,
@@ -34,12 +37,13 @@ def matmul(
         sums = tl.dot(part, tl.load(weights + start), sums)
 
     sums += tl.load(bias + columns)[None, :]
-    if GELU:  # x / 2 * (1 + tanh(u)) is x * sigmoid(2u)
-        sums *= tl.sigmoid(1.5957691216057308 * sums * tl.fma(0.044715 * sums, sums, 1.0))
     offsets = rows[:, None] * width + columns[None, :]
     inside = real & (columns[None, :] < width)
-    if ADDEND == "residual":
+    if out.dtype.element_ty == tl.float16:
+        if epilogue == GELU:  # x / 2 * (1 + tanh(u)) is x * sigmoid(2u)
+            sums *= tl.sigmoid(1.5957691216057308 * sums * tl.fma(0.044715 * sums, sums, 1.0))
+    elif epilogue == RESIDUAL:
         sums += tl.load(addend + offsets, inside, other=0.0)
-    if ADDEND == "shift":
+    else:
         sums += tl.load(addend + rows, rows < num_rows, other=0.0)[:, None]
     tl.store(out + offsets, sums.to(out.dtype.element_ty), inside)
