@@ -1,7 +1,10 @@
 """Random weights of GPT-2's real shapes, on a real card."""
 
+import contextlib
+
 import pytest
 import torch
+import triton
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpt2_serve.engine.load import load_engine
@@ -20,7 +23,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type != "cuda", reason=
 def pair(request):
     torch.manual_seed(0)
     oracle = GPT2LMHeadModel(GPT2Config(**request.param)).eval()
-    return oracle, load_engine(checkpoint_of(oracle), EngineOptions("cuda", gpus_per_replica=0.4))
+    # With no prefix cache, so that a prompt that comes again is computed again.
+    options = EngineOptions("cuda", gpus_per_replica=0.4, prefix_cache_bytes=0)
+    with contextlib.closing(load_engine(checkpoint_of(oracle), options)) as engine:
+        yield oracle, engine
 
 
 def generate(engine, rows):
@@ -35,11 +41,43 @@ def generate(engine, rows):
     ]
 
 
+def generate_with_arrivals(engine):
+    """Prompts of many lengths join rows that decode. No option here makes the host wait for a step."""
+    sequences = [
+        Sequence(random_ids(1 + 37 * i % 500, i, 50257), 3 + i % 25, SamplingParams(top_p=0.95), i)
+        for i in range(120)
+    ]
+    for start in range(0, len(sequences), 3):
+        engine.add(sequences[start : start + 3])
+        engine.step()
+    engine.run([])
+    assert [sequence.error for sequence in sequences] == [None] * len(sequences)
+    return [sequence.tokens for sequence in sequences]
+
+
+def skip_on_cublas(engine):
+    if engine.kernels.name.endswith("cublas"):
+        pytest.skip("this card makes no such promise")
+
+
 def test_the_fastest_path_passes_its_checks(pair):
     _, engine = pair
     assert engine.warnings == ()
     assert engine.kernels.name.startswith("triton")
     assert engine.graphs is not None
+    assert engine.overlap
+
+
+def test_nothing_is_compiled_after_the_start(pair, monkeypatch):
+    _, engine = pair
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **given: compiled.append(given["repr"])
+    )
+    generate(engine, range(300))
+    generate_with_arrivals(engine)
+    engine.run([Sequence(random_ids(1024, i, 50257), 0, score_prompt=True, detailed=i > 0) for i in range(2)])
+    assert compiled == []
 
 
 def test_a_whole_context_matches_transformers(pair):
@@ -52,20 +90,34 @@ def test_a_whole_context_matches_transformers(pair):
 
 def test_a_row_has_the_same_bits_alone_and_in_a_crowd(pair):
     _, engine = pair
-    if engine.kernels.name.endswith("cublas"):
-        pytest.skip("this card makes no such promise")
+    skip_on_cublas(engine)
     crowd = generate(engine, range(300))
     assert [generate(engine, [i])[0] for i in (0, 19, 299)] == [crowd[i] for i in (0, 19, 299)]
 
 
-def test_a_decode_step_copies_to_the_host_once(pair):
+def test_overlapped_graphs_of_mixed_steps_give_the_tokens_of_serial_eager_steps(pair, monkeypatch):
     _, engine = pair
-    engine.add([Sequence([1, 2], 3) for _ in range(3)])
+    skip_on_cublas(engine)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.kernels, "prepare", None)  # which an eager step would call
+        found = generate_with_arrivals(engine)
+    monkeypatch.setattr(engine, "overlap", False)
+    monkeypatch.setattr(engine, "graphs", None)
+    assert found == generate_with_arrivals(engine)
+
+
+@pytest.mark.parametrize("arrivals", [0, 2], ids=["decoding", "mixed"])
+def test_a_step_makes_one_copy_each_way(pair, arrivals):
+    _, engine = pair
+    engine.add([Sequence([1, 2], 5) for _ in range(3)])
     engine.step()
+    engine.add([Sequence(random_ids(40, i, 50257), 2) for i in range(arrivals)])
+    torch.cuda.synchronize()  # a step is still in flight when the call returns
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         engine.step()
+        torch.cuda.synchronize()
     engine.run([])
-    assert sum("DtoH" in event.name for event in profile.events()) == 1
+    assert [sum(way in event.name for event in profile.events()) for way in ("HtoD", "DtoH")] == [1, 1]
 
 
 def test_it_keeps_within_its_share_of_the_card(pair):
