@@ -1,94 +1,154 @@
-"""Tokens/s on a GPU, against transformers' `generate`: eager, and compiled with a static cache.
+"""Times and tests the GPU path, with random weights of GPT-2 small's shapes. Other arguments go to pytest.
 
-It uses random weights of GPT-2 small's shapes, so it needs no network.
+The parts are our own speed, eager transformers', the tests, and a sweep of the matmul's tiles. Each has its
+own process and a share of the time, so that none can stop another. Time that one leaves goes to the next.
 """
 
 import argparse
-import copy
-import math
-import statistics
+import contextlib
+import importlib.util
+import os
+import signal
+import subprocess
 import sys
-import timeit
-from dataclasses import replace
-from typing import Any
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
 
-import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+ROOT = Path(__file__).resolve().parent.parent
+SHARES = {"ours": 18, "eager": 6, "tests": 14, "tiles": 8}  # of the time limit
+COMPILED_S = 600
+GRACE_S = 4  # for an interrupted part to report, as pytest does
+FIRST_TESTS = ("test_on_a_gpu.py", "test_kernels.py", "test_tiles.py", "test_cut_off.py")
+TESTS_OF_NO_CARD = ("test_check_gpu.py", "test_compile.py")
 
-from benchmarks import contenders, workloads
-from benchmarks.oracle import check, checkpoint_of
-from gpt2_serve.engine.load import load_engine
-from gpt2_serve.engine.sizing import EngineOptions
-
-OURS, EAGER = "gpt2-serve", "transformers, eager"
+Say = Callable[[str], None]
 
 
-def timed(
-    oracle: Any, name: str, generate: contenders.Contender, workload: workloads.Workload, rounds: int
-) -> float:
-    torch.compiler.reset()  # or a new batch size would get slower code, made for any size
-    generate(workload)
-    check(oracle, name, replace(workload, requests=workload.requests[:4]), generate(workload)[:4])
-    # Each call ends with a copy to the host, which waits for the device.
-    return statistics.median(
-        timeit.repeat(lambda: generate(workload), "gc.enable()", number=1, repeat=rounds)
+class Part(NamedTuple):
+    name: str
+    command: list[str]
+    seconds: float
+
+
+def run_parts(parts: list[Part], environment: Mapping[str, str], say: Say) -> bool:
+    """Runs every part, and returns whether all succeeded."""
+    deadline, outcomes = time.monotonic(), {}
+    for part in parts:
+        say(f"\n## {part.name}\n")
+        began, deadline = time.monotonic(), deadline + part.seconds
+        outcome = _run(part.command, environment, deadline - began, say)
+        outcomes[part.name] = outcome, time.monotonic() - began
+    say("\n| Part | Outcome | Seconds |\n|---|---|---|")
+    for name, (outcome, seconds) in outcomes.items():
+        say(f"| {name} | {outcome} | {seconds:.0f} |")
+    return all(outcome == "done" for outcome, _ in outcomes.values())
+
+
+def _run(command: list[str], environment: Mapping[str, str], seconds: float, say: Say) -> str:
+    """Passes on a command's output as it comes. Ends it, and all that it has started, within the time."""
+    process = subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
     )
 
+    def relay() -> None:
+        assert process.stdout
+        with process.stdout as lines:
+            for line in lines:
+                say(line.rstrip("\n"))
 
-def compare(oracle: Any, device: str, sizes: list[int], rounds: int) -> None:
-    engine = load_engine(
-        checkpoint_of(oracle),
-        EngineOptions(
-            device,
-            max_running_rows=max(sizes),
-            kv_cache_bytes=2 << 30,
-            prefix_cache_bytes=0,
-            speculation=False,
-        ),
-    )
-    print(
-        f"{engine.kernels.name} kernels, {'with' if engine.graphs else 'no'} CUDA graphs",
-        *engine.warnings,
-        sep="\n",
-    )
-    peer = copy.deepcopy(oracle).to(device, torch.float32 if device == "cpu" else torch.float16)
-    entrants = {
-        OURS: contenders.ours(engine),
-        EAGER: contenders.transformers(peer),
-        # On a GPU, `generate` compiles the step when its cache is static.
-        "transformers, compiled": contenders.transformers(copy.deepcopy(peer), cache_implementation="static"),
-    }
-    tokens = torch.randint(oracle.config.vocab_size, (32 * max(sizes),)).tolist()
-    print(f"\n| Tokens/s | {' | '.join(entrants)} | against eager | ms a step |")
-    print("|---" * (len(entrants) + 3) + "|")
-    for size in sizes:
-        workload = workloads.batch(tokens, size)
-        seconds = {}
-        for name, generate in entrants.items():
-            try:
-                seconds[name] = timed(oracle, name, generate, workload, rounds)
-            except Exception as error:  # a peer that does not compile here must not cost the other figures
-                if name == OURS:
-                    raise
-                print(f"{name} failed on {workload.name}: {error}", file=sys.stderr)
-                seconds[name] = math.nan
-        speeds = " | ".join(f"{workload.new_tokens / value:,.0f}" for value in seconds.values())
-        step_ms = 1000 * seconds[OURS] * size / workload.new_tokens
-        print(
-            f"| {workload.name} | {speeds} | {seconds[EAGER] / seconds[OURS]:.1f}x | {step_ms:.2f} |",
-            flush=True,
+    reader = threading.Thread(target=relay, daemon=True)
+    reader.start()
+    try:
+        status = process.wait(seconds)
+        return f"FAILED with status {status}" if status else "done"
+    except subprocess.TimeoutExpired:
+        return "OUT OF TIME"
+    finally:
+        for stop in (signal.SIGINT, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, stop)
+                process.wait(GRACE_S)
+        reader.join(1)
+
+
+def pytest_command(arguments: list[str]) -> list[str]:
+    """Puts first the tests that say the most about a card. Most of their time goes to compiling."""
+    names = [*FIRST_TESTS, *sorted(path.name for path in (ROOT / "tests/cuda").glob("test_*.py"))]
+    files = [f"tests/cuda/{name}" for name in dict.fromkeys(names) if name not in TESTS_OF_NO_CARD]
+    command = [sys.executable, "-m", "pytest", "-v", "--confcutdir", "tests/cuda", *files]
+    command.append("--continue-on-collection-errors")
+    if importlib.util.find_spec("xdist") and (os.cpu_count() or 1) >= 8:
+        command += "-n", "4", "--dist", "loadfile"
+    return command + arguments
+
+
+def parts_for(args: argparse.Namespace, pytest_arguments: list[str]) -> list[Part]:
+    def command(name: str) -> list[str]:
+        if name == "tests":
+            return pytest_command(pytest_arguments)
+        return [sys.executable, "-m", "benchmarks.gpu_parts", name, args.device, str(args.rounds)]
+
+    shares = {name: share for name, share in SHARES.items() if name in args.only}
+    unit = args.time_limit / sum(shares.values())
+    parts = [Part(name, command(name), share * unit) for name, share in shares.items()]
+    return parts + [Part("compiled", command("compiled"), COMPILED_S)] * args.compiled
+
+
+def describe(device: str) -> str:
+    if device == "cpu":
+        return "A rehearsal on the CPU, with a tiny model. Its figures say nothing about a GPU."
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SystemExit(
+            f"error: PyTorch {torch.__version__} finds no CUDA device. To rehearse: --device cpu"
         )
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {os.cpu_count()} logical cores"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("scripts/check-gpu", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--only", nargs="+", choices=SHARES, default=SHARES, help="the parts to run")
+    parser.add_argument("--compiled", action="store_true", help="adds compiled transformers, and 10 minutes")
     parser.add_argument("--rounds", type=int, default=5, help="the median counts")
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit(f"PyTorch {torch.__version__} finds no CUDA device")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    torch.manual_seed(0)
-    compare(GPT2LMHeadModel(GPT2Config()).eval(), "cuda", [1, 4, 32, 256], args.rounds)
+    parser.add_argument(
+        "--time-limit", type=float, default=450, metavar="SECONDS", help="of the parts in all"
+    )
+    parser.add_argument("--output", type=Path, default=ROOT / "build/check-gpu.md", help="is added to")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for a rehearsal")
+    args, pytest_arguments = parser.parse_known_args()
+    if args.rounds < 1 or not args.time_limit > 0:
+        parser.error("--rounds and --time-limit must be above 0")
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # so that no part outlives this process
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    title = describe(args.device)
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    with args.output.open("a", buffering=1) as file, tempfile.TemporaryDirectory() as folder:
+
+        def say(line: str) -> None:
+            print(line, file=file)
+            print(line, flush=True)
+
+        environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        environment |= {"PYTHONUNBUFFERED": "1", "TMPDIR": folder, "XDG_CACHE_HOME": folder}
+        if args.device == "cpu":
+            environment |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+        say(f"# {title}")
+        succeeded = run_parts(parts_for(args, pytest_arguments), environment, say)
+    print(f"\nAll of this is in {args.output}")
+    sys.exit(0 if succeeded else 1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,36 @@
+"""Starts a generator's thread as a replica does, on a machine that may lack the server's libraries."""
+
+import atexit
+import gc
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from gpt2_serve import heap
+from gpt2_serve.engine.sizing import EngineOptions
+
+try:
+    import gpt2_serve.settings  # noqa: F401
+except ImportError:  # it needs pydantic, and the generator imports it only for annotations
+    placeholder: Any = SimpleNamespace(Settings=object)
+    sys.modules["gpt2_serve.settings"] = placeholder
+
+from gpt2_serve.services.generator.engine_thread import EngineThread
+
+
+def start(folder: Path, options: EngineOptions) -> EngineThread:
+    settings: Any = SimpleNamespace(
+        model=str(folder),
+        revision=None,
+        tokenizer=None,
+        tokenizer_source=(str(folder), None),
+        max_waiting_rows=sys.maxsize,
+        max_waiting_tokens=sys.maxsize,
+        model_dump=lambda include: {k: v for k, v in asdict(options).items() if k != "fill_device"},
+    )
+    thread = EngineThread(settings)
+    heap.freeze()
+    atexit.register(gc.unfreeze)  # or Triton reports leaks at exit
+    return thread
