@@ -1,14 +1,31 @@
 """The Ingress deployment: the FastAPI application, over handles to the other deployments."""
 
+import logging
+
 from fastapi import FastAPI
 from ray import serve
 
+from gpt2_serve import heap
 from gpt2_serve.api.app import build_app
 from gpt2_serve.cluster.calls import Handle
 from gpt2_serve.cluster.clients import JobsClient, PipelineClient, connect
 from gpt2_serve.cluster.request_log import RequestLog
+from gpt2_serve.cluster.small_bodies import use_attached_bodies
 from gpt2_serve.cluster.stall_timeout import NameStallTimeout
+from gpt2_serve.errors import StartupError
 from gpt2_serve.settings import Settings
+from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
+
+logger = logging.getLogger("ray.serve")
+
+
+def _vocabulary(settings: Settings) -> Vocabulary | None:
+    """Loads the tokenizer, for short prompts. An ingress on a new node starts even if the hub is down."""
+    try:
+        return load_vocabulary(*settings.tokenizer_source)
+    except StartupError as error:
+        logger.warning(f"Every prompt will go to the Tokenizer, since {error}")
+        return None
 
 
 @serve.ingress()
@@ -16,11 +33,12 @@ class Ingress:
     def __init__(
         self, settings: Settings, backends: dict[str, Handle], pipeline: Handle, jobs: Handle
     ) -> None:
-        self._api = build_app(
-            connect(settings, **backends), PipelineClient(pipeline, settings), JobsClient(jobs, settings)
-        )
+        flows = connect(settings, **backends, vocabulary=_vocabulary(settings))
+        self._api = build_app(flows, PipelineClient(pipeline, settings), JobsClient(jobs, settings))
         self._api.add_middleware(NameStallTimeout, seconds=settings.stall_timeout_s)
         self._api.add_middleware(RequestLog)
+        use_attached_bodies()
+        heap.freeze()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         """Serve's hook for an application that is built in the replica, and so is never pickled."""

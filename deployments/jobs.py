@@ -34,7 +34,7 @@ class Jobs:
         from gpt2_serve.jobs.store.location import database_url
 
         # The runner counts its own attempts, and they must not be multiplied.
-        flows = connect(settings.model_copy(update={"max_retries": 0}), **backends)
+        flows = connect(settings.model_copy(update={"max_retries": 0}), **backends, vocabulary=None)
         database = Database(database_url(settings), settings)
         self._queue = Queue(database, [GeneratorModel(flows), EmbedderModel(flows)])
         self._refusal = refusal

@@ -3,9 +3,10 @@
 from starlette.middleware import Middleware
 
 from gpt2_serve.cluster.pacing import PaceBodies
+from gpt2_serve.cluster.small_bodies import AttachSmallBodies
 from gpt2_serve.cluster.stall_timeout import ApplyStallTimeout
 
 
 def middleware() -> list[Middleware]:
     """Returns the proxy's middleware. A Serve config names this function in the controller's environment."""
-    return [Middleware(ApplyStallTimeout), Middleware(PaceBodies)]
+    return [Middleware(ApplyStallTimeout), Middleware(PaceBodies), Middleware(AttachSmallBodies)]

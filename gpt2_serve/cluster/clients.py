@@ -20,15 +20,23 @@ from gpt2_serve.messages import Encoded, Tokens
 from gpt2_serve.services.embedder import embedder_name
 from gpt2_serve.services.pipeline import pipeline_name
 from gpt2_serve.settings import Settings
+from gpt2_serve.text.vocabulary import Vocabulary
 
 logger = logging.getLogger("ray.serve")
 
+FEW_TEXTS, FEW_CHARACTERS = 16, 2000  # in one request
 CACHE_DEADLINE_S = 2.0
 CACHE_REST_S = 5.0  # after a failure, so that every request need not wait out the deadline
 
 
 def connect(
-    settings: Settings, tokenizer: Handle, generator: Handle, cache: Handle, embedder: Handle
+    settings: Settings,
+    tokenizer: Handle,
+    generator: Handle,
+    cache: Handle,
+    embedder: Handle,
+    *,
+    vocabulary: Vocabulary | None,
 ) -> Flows:
     resumes = Counter("gpt2_serve_resumes", "Requests taken up again after their generator died.")
 
@@ -38,7 +46,7 @@ def connect(
 
     return Flows(
         settings,
-        TokenizerClient(tokenizer, settings),
+        TokenizerClient(tokenizer, settings, vocabulary),
         ResumingGenerator(GeneratorClient(generator, settings), settings, on_resume),
         CacheClient(cache),
         EmbedderClient(embedder, settings),
@@ -46,7 +54,10 @@ def connect(
 
 
 class TokenizerClient:
-    def __init__(self, handle: Handle, settings: Settings) -> None:
+    """With a vocabulary, it encodes short prompts itself, which holds the event loop for less than a call."""
+
+    def __init__(self, handle: Handle, settings: Settings, vocabulary: Vocabulary | None) -> None:
+        self._vocabulary = vocabulary
         method = partial(Method, handle, deadline_s=settings.call_timeout_s, retries=settings.max_retries)
         self._encode, self._tokenize = method("encode"), method("tokenize")
         self._ids_to_tokens, self._decode, self._special_tokens = (
@@ -56,6 +67,8 @@ class TokenizerClient:
         )
 
     async def encode(self, texts: list[str], keep: int) -> list[Encoded]:
+        if self._vocabulary and len(texts) <= FEW_TEXTS and sum(map(len, texts)) <= FEW_CHARACTERS:
+            return [self._vocabulary.encode(text, keep) for text in texts]
         return cast(list[Encoded], await self._encode(texts, keep))
 
     async def tokenize(self, texts: list[str], special: bool, with_spans: bool) -> list[Tokens]:

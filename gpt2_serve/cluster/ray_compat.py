@@ -3,9 +3,11 @@
 Importing it does not import Ray, which reads its switches from the environment as it loads.
 """
 
+import asyncio
 import contextlib
 import io
 import os
+import pickle
 import re
 import socket
 from collections.abc import Iterator
@@ -95,6 +97,27 @@ def on_kuberay() -> bool:
 def actor_call_handle(handle: Any, method: str) -> Any:
     """Returns a handle that never uses gRPC, where Serve retries a call that kills its replica for ever."""
     return handle.options(method_name=method, _by_reference=True)
+
+
+def read_bodies_from_scope(key: str) -> None:
+    """Makes this replica ask the proxy nothing about a request whose scope has its whole body at `key`."""
+    from ray.serve._private.common import StreamingHTTPRequest
+
+    ask_proxy = vars(StreamingHTTPRequest)["receive_asgi_messages"].fget
+
+    def source_of_messages(request: StreamingHTTPRequest) -> Any:
+        if key not in request.asgi_scope:
+            return ask_proxy(request)
+        unread = [{"type": "http.request", "body": request.asgi_scope.pop(key), "more_body": False}]
+
+        async def next_messages(_: object) -> bytes:
+            if not unread:
+                await asyncio.Event().wait()  # Serve cancels this when the request ends
+            return pickle.dumps([unread.pop()])
+
+        return next_messages
+
+    StreamingHTTPRequest.receive_asgi_messages = property(source_of_messages)  # type: ignore[assignment, method-assign]
 
 
 def logs_folder(context: Any) -> Path:
