@@ -2,6 +2,7 @@
 
 from ray import serve
 
+from gpt2_serve import heap
 from gpt2_serve.cluster.calls import returning_errors
 from gpt2_serve.messages import Encoded, Tokens
 from gpt2_serve.services import tokenizer
@@ -13,6 +14,7 @@ from gpt2_serve.text.vocabulary import load_vocabulary
 class Tokenizer:
     def __init__(self, settings: Settings) -> None:
         self._service = tokenizer.Tokenizer(load_vocabulary(*settings.tokenizer_source), self._run_batch)
+        heap.freeze()
 
     @serve.batch(max_batch_size=64, batch_wait_timeout_s=0)
     async def _run_batch(self, chunks: list[list[Piece]]) -> list[list[Tokens]]:

@@ -51,11 +51,14 @@ async def calling(handle: Handle, deadline_s: float) -> AsyncIterator[None]:
 class Method:
     """Calls one method of another deployment, and raises any ServeError that it returns.
 
-    Only a method that is safe to repeat may have `retries`, for when its replica dies.
+    Only a method that is safe to repeat may have `retries`, for when its replica dies. `allow_grpc` makes the
+    calls cheaper on a local cluster, but Serve then repeats one whose replica dies until its deadline.
     """
 
-    def __init__(self, handle: Handle, name: str, deadline_s: float, retries: int = 0) -> None:
-        self._handle = actor_call_handle(handle, name)
+    def __init__(
+        self, handle: Handle, name: str, deadline_s: float, retries: int = 0, allow_grpc: bool = False
+    ) -> None:
+        self._handle = handle.options(method_name=name) if allow_grpc else actor_call_handle(handle, name)
         self._deadline_s = deadline_s
         self._retries = retries
 

@@ -1,13 +1,13 @@
 """Clients with the services' methods, which call their deployments over Ray handles."""
 
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, cast
 
 from ray.serve.metrics import Counter
 
+from gpt2_serve.cluster.cache_client import CacheClient
 from gpt2_serve.cluster.calls import Handle, Method
 from gpt2_serve.cluster.generator_client import GeneratorClient
 from gpt2_serve.cluster.on_demand import OnDemandClient
@@ -24,9 +24,7 @@ from gpt2_serve.text.vocabulary import Vocabulary
 
 logger = logging.getLogger("ray.serve")
 
-FEW_TEXTS, FEW_CHARACTERS = 16, 2000  # in one request
-CACHE_DEADLINE_S = 2.0
-CACHE_REST_S = 5.0  # after a failure, so that every request need not wait out the deadline
+FEW_TEXTS, FEW_CHARACTERS = 16, 2000  # in one request: about a millisecond of encoding
 
 
 def connect(
@@ -54,7 +52,7 @@ def connect(
 
 
 class TokenizerClient:
-    """With a vocabulary, it encodes short prompts itself, which holds the event loop for less than a call."""
+    """With a vocabulary, it encodes short prompts itself, which costs less than calling the Tokenizer."""
 
     def __init__(self, handle: Handle, settings: Settings, vocabulary: Vocabulary | None) -> None:
         self._vocabulary = vocabulary
@@ -82,29 +80,6 @@ class TokenizerClient:
 
     async def special_tokens(self) -> dict[str, str | None]:
         return cast(dict[str, str | None], await self._special_tokens())
-
-
-class CacheClient:
-    def __init__(self, handle: Handle) -> None:
-        self._get = Method(handle, "get", CACHE_DEADLINE_S)
-        self._put = Method(handle, "put", CACHE_DEADLINE_S)
-        self._resting_until = 0.0
-
-    async def get(self, keys: list[str]) -> list[bytes | None]:
-        return await self._call(self._get, keys) or [None] * len(keys)
-
-    async def put(self, entries: dict[str, bytes]) -> None:
-        await self._call(self._put, entries)
-
-    async def _call(self, method: Method, argument: Any) -> Any:
-        if time.monotonic() < self._resting_until:
-            return None
-        try:
-            return await method(argument)
-        except Exception as error:
-            self._resting_until = time.monotonic() + CACHE_REST_S
-            logger.warning(f"The cache did not answer: {type(error).__name__}")
-            return None
 
 
 class EmbedderClient:

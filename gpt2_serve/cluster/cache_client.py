@@ -1,0 +1,59 @@
+"""Calls the cache. Small look-ups and stores share their calls, and a failure is a miss."""
+
+import itertools
+import logging
+import time
+from typing import NamedTuple
+
+from gpt2_serve.cluster.calls import Handle, Method
+from gpt2_serve.cluster.coalescer import Coalescer
+
+logger = logging.getLogger("ray.serve")
+
+DEADLINE_S = 2.0
+REST_S = 5.0  # after a failure, so that every request need not wait out the deadline
+FEW_KEYS, FEW_BYTES = 16, 64 << 10  # more have a call of their own, and so hold up no other request
+MOST_SHARING = 256  # look-ups and stores in one call
+
+Found = list[bytes | None]
+
+
+class _Operation(NamedTuple):
+    entries: dict[str, bytes]  # to store
+    keys: list[str]  # to look up
+
+    @property
+    def is_small(self) -> bool:
+        few = len(self.entries) + len(self.keys) <= FEW_KEYS
+        return few and sum(map(len, self.entries.values())) <= FEW_BYTES
+
+
+class CacheClient:
+    def __init__(self, handle: Handle) -> None:
+        self._put_and_get = Method(handle, "put_and_get", DEADLINE_S, allow_grpc=True)
+        self._shared = Coalescer(self._call, MOST_SHARING)
+        self._resting_until = 0.0
+
+    async def get(self, keys: list[str]) -> Found:
+        return await self._run(_Operation({}, keys))
+
+    async def put(self, entries: dict[str, bytes]) -> None:
+        await self._run(_Operation(entries, []))
+
+    async def _run(self, operation: _Operation) -> Found:
+        if operation.is_small:
+            return await self._shared.run(operation)
+        return (await self._call([operation]))[0]
+
+    async def _call(self, operations: list[_Operation]) -> list[Found]:
+        entries = {key: value for operation in operations for key, value in operation.entries.items()}
+        keys = [key for operation in operations for key in operation.keys]
+        found: Found = [None] * len(keys)
+        if time.monotonic() >= self._resting_until:
+            try:
+                found = await self._put_and_get(entries, keys)
+            except Exception as error:
+                self._resting_until = time.monotonic() + REST_S
+                logger.warning(f"The cache did not answer: {type(error).__name__}")
+        values = iter(found)
+        return [list(itertools.islice(values, len(operation.keys))) for operation in operations]
