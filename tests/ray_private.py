@@ -28,6 +28,25 @@ def replica_states(deployment):
     return Counter(replica["state"] for replica in deployments[deployment]["replicas"])
 
 
+@contextlib.contextmanager
+def counting_calls_for_bodies():
+    """Yields a function that says how often replicas have called the proxy for a body, or for a hang-up."""
+    (proxy,) = ray.get(_get_global_client()._controller.get_proxies.remote()).values()
+
+    def in_proxy(function):
+        return ray.get(proxy.__ray_call__.remote(lambda actor: function(actor.http_proxy)))
+
+    def count(http):
+        receive, http.calls = http.receive_asgi_messages, []
+        http.receive_asgi_messages = lambda request: http.calls.append(request) or receive(request)
+
+    in_proxy(count)
+    try:
+        yield lambda: in_proxy(lambda http: len(http.calls))
+    finally:
+        in_proxy(lambda http: delattr(http, "receive_asgi_messages"))
+
+
 def node_types_of(cluster):
     """Returns each group's resources and labels, as Ray's autoscaler reads them from a RayCluster."""
     return _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]

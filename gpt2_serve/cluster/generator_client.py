@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Coroutine
 from typing import Any, TypeVar, cast
 
 from gpt2_serve.cluster.calls import Handle, Method, calling
-from gpt2_serve.cluster.ray_compat import application_details
+from gpt2_serve.cluster.ray_compat import application_details, uses_grpc
 from gpt2_serve.errors import ServeError, Unavailable
 from gpt2_serve.flows.single_flight import SingleFlight
 from gpt2_serve.messages import Generation, ModelInfo, Scored, Scoring, Update
@@ -56,9 +56,11 @@ class GeneratorClient:
             async with contextlib.aclosing(self._updates(generation, incremental)) as updates:
                 async for update in updates:
                     yield update
-        elif generation.params.logprobs is None:
+        elif generation.params.logprobs is None and not uses_grpc(self._stream):
             yield self._checked(await self._while_a_replica_runs(self._complete(generation)))
-        else:  # it comes in several messages, since one of this size would hold up both event loops
+        else:
+            # Log-probabilities come in several messages, since one of that size would hold up both event
+            # loops. And a stream of one message over gRPC costs half as much as an actor call.
             parts = [part async for part in self._updates(generation, incremental)]
             chunks = tuple(chunk for part in parts for chunk in part.chunks)
             yield Update(parts[0].fingerprint, chunks, parts[0].cached_tokens)

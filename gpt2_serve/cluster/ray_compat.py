@@ -46,7 +46,7 @@ LOCAL_TUNING = {
     "RAY_task_events_report_interval_ms": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "15000",
     "RAY_worker_niceness": "0",  # at its default of 15, any other program would starve the replicas
-    # A stream's chunks cost a third less over gRPC. But Serve's gRPC would not notice a machine that goes
+    # A call costs a third to a half less over gRPC. But Serve's gRPC would not notice a machine that goes
     # silent, so clusters of several machines keep to actor calls.
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
 }
@@ -97,6 +97,10 @@ def on_kuberay() -> bool:
 def actor_call_handle(handle: Any, method: str) -> Any:
     """Returns a handle that never uses gRPC, where Serve retries a call that kills its replica for ever."""
     return handle.options(method_name=method, _by_reference=True)
+
+
+def uses_grpc(handle: Any) -> bool:
+    return not handle.handle_options._by_reference
 
 
 def read_bodies_from_scope(key: str) -> None:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -67,15 +68,21 @@ def all_unknown_names(metrics):
 def metrics(graph):
     with httpx.Client(base_url=f"http://127.0.0.1:{graph.port}", timeout=300, trust_env=False) as http:
         if f"{PREFIX}resumes_total" not in scrape():  # a counter appears with its first count
-            body = {"max_tokens": 200, "ignore_eos": True, "temperature": 0}
+            body = {"max_tokens": 200, "ignore_eos": True, "temperature": 2, "seed": 0}
             (undisturbed,) = http.post("/v1/completions", json=body).json()["choices"]
-            body, headers = body | {"stream": True}, {"Cache-Control": "no-store"}
-            with http.stream("POST", "/v1/completions", json=body, headers=headers) as reply:
+            streamed, headers = body | {"stream": True}, {"Cache-Control": "no-store"}
+            with (
+                ThreadPoolExecutor(1) as pool,
+                http.stream("POST", "/v1/completions", json=streamed, headers=headers) as reply,
+            ):
                 lines = reply.iter_lines()
                 first = next(lines)
+                whole = pool.submit(http.post, "/v1/completions", json=body, headers=headers)
+                wait_for(lambda: graph.stats()["running_rows"] == 2)
                 (name,) = (actor for actor in ray.util.list_named_actors() if "Generator" in actor)
                 ray.kill(ray.get_actor(name))
                 rest = list(lines)
+            assert whole.result().json()["choices"] == [undisturbed]
             assert "data: [DONE]" in rest
             events = [json.loads(line[5:]) for line in (first, *rest) if "{" in line]
             assert "".join(event["choices"][0]["text"] for event in events) == undisturbed["text"]
