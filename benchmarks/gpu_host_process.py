@@ -117,6 +117,7 @@ def main(tree: str, model: str, device: str) -> None:
         tokens = random.Random(seed).choices(text, k=200_000)  # so that no prompt has been seen before
         print(json.dumps(measure(thread, name, tokens)), flush=True)
     thread.stop()
+    gc.unfreeze()  # or Triton's bindings report, at exit, all that was frozen as leaked
 
 
 if __name__ == "__main__":

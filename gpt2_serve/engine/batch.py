@@ -40,6 +40,10 @@ class Batch:
     def tiles(self, max_rows: int) -> Ints:
         """Cuts each sequence into tiles of rows that attend together: [N, (sequence, first row, rows)]."""
         starts, ends = self.starts[:-1], self.starts[1:]
+        if len(self.tokens) == len(starts):  # the commonest step, with one row from each sequence
+            tiles = np.ones((len(starts), 3), np.int32)
+            tiles[:, 0] = tiles[:, 1] = starts
+            return tiles
         counts = (ends - starts + (max_rows - 1)) // max_rows
         sequences = np.arange(len(counts)).repeat(counts)
         tiles = np.empty((len(sequences), 3), np.int32)

@@ -29,11 +29,13 @@ class _LogitsProcessor:
         self._index: dict[int, int] = {}  # of each edited token, in the two arrays
         self.tokens, self.values = array("i"), array("f")  # as in a SamplingBatch
         self.has_penalties = _has_penalties(sequence)
+        self._is_counted = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self._repeated = array("f", (0, sampling.repetition_penalty, 0))  # the values of a token once seen
         if sampling.repetition_penalty != 1:
             # As in transformers, the repetition penalty counts the prompt. As at OpenAI, the others do not.
             self.tokens.extend(set(sequence.tokens[: sequence.num_prompt]))
-            self.values = array("f", (0, sampling.repetition_penalty, 0)) * len(self.tokens)
-            self._index = {token: 3 * i for i, token in enumerate(self.tokens)}
+            self.values = self._repeated * len(self.tokens)
+            self._index = dict(zip(self.tokens, range(0, len(self.values), 3), strict=True))
         for token, bias in sampling.logit_bias:
             self.values[self._find(token)] = bias
         self._may_stop_at = sequence.num_prompt + sequence.min_tokens
@@ -44,18 +46,21 @@ class _LogitsProcessor:
     def update(self, tokens: list[int], position: int) -> None:
         """Brings the edits up to date for the token at `position`. Penalties need every earlier token."""
         while self.has_penalties and self._num_read < len(tokens):
-            token, sampling = tokens[self._num_read], self._sampling
+            token = tokens[self._num_read]
             self._num_read += 1
-            count = self._counts[token] = self._counts.get(token, 0) + 1
-            i = self._find(token)
-            self.values[i + 1] = sampling.repetition_penalty
-            if token not in self._banned:
-                self.values[i + 2] = sampling.presence_penalty + count * sampling.frequency_penalty
+            if token in self._index:
+                self.values[self._index[token] + 1] = self._repeated[1]
+            else:
+                self._index[token] = len(self.values)
+                self.tokens.append(token)
+                self.values += self._repeated
+            if self._is_counted:
+                self._counts[token] = self._counts.get(token, 0) + 1
+                if token not in self._banned:
+                    self._subtract_penalties(token)
         if self._banned and position >= self._may_stop_at:
             for token in self._banned:
-                count, sampling = self._counts.get(token, 0), self._sampling
-                penalty = sampling.presence_penalty + count * sampling.frequency_penalty if count else 0
-                self.values[self._index[token] + 2] = penalty
+                self._subtract_penalties(token)
             self._banned = frozenset()
 
     def fork(self) -> "_LogitsProcessor":
@@ -63,6 +68,11 @@ class _LogitsProcessor:
         fork._counts, fork._index = self._counts.copy(), self._index.copy()
         fork.tokens, fork.values = self.tokens[:], self.values[:]
         return fork
+
+    def _subtract_penalties(self, token: int) -> None:
+        count, sampling = self._counts.get(token, 0), self._sampling
+        penalty = sampling.presence_penalty + count * sampling.frequency_penalty if count else 0
+        self.values[self._index[token] + 2] = penalty
 
     def _find(self, token: int) -> int:
         """Returns where a token's three values begin. A new token gets ones that change nothing."""
@@ -106,11 +116,10 @@ class Sampler:
         count, find = 0, self._processors.get
         for sequence, position in zip(sequences, positions, strict=True):
             if processor := find(sequence):
-                if sequence.draft and (drafted := sequence.draft[: position - len(sequence.tokens)]):
-                    processor = processor.fork()
-                    processor.update(sequence.tokens + drafted, position)
-                else:
-                    processor.update(sequence.tokens, position)
+                known = sequence.tokens
+                if sequence.draft and (drafted := sequence.draft[: position - len(known)]):
+                    processor, known = processor.fork(), known + drafted
+                processor.update(known, position)
                 tokens.append(processor.tokens)
                 values.append(processor.values)
                 count += len(processor.tokens)

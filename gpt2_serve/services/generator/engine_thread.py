@@ -37,6 +37,7 @@ class EngineThread:
         self._settings = settings
         self._open: set[Stream] = set()
         self._may_wait: set[Stream] = set()  # the open streams, but for those seen to have started whole
+        self._most_waiting = dict.fromkeys(Priority, (0, 0))  # rows and tokens, of which some have started
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._step_began: float | None = None
         self.step_rows: deque[int] = deque(maxlen=10_000)  # the sizes of steps, for metrics to take
@@ -62,28 +63,16 @@ class EngineThread:
 
     def admit(self, streams: list[Stream]) -> None:
         """Hands requests to the engine together, so that they share a step. Those with no room fail."""
-        max_rows, max_tokens = self._settings.max_waiting_rows, self._settings.max_waiting_tokens
-        waiting = {priority: self.waiting([priority]) for priority in {stream.priority for stream in streams}}
         admitted = []
         for stream in streams:
-            rows, tokens = waiting[stream.priority]
-            more_rows, more_tokens = stream.waiting()
-            full = rows and (rows + more_rows > max_rows or tokens + more_tokens > max_tokens)
             self._open.add(stream)  # before `failure` is read, so that a dying thread cannot miss it
             if self.failure:
                 stream.fail(ReplicaBroken(self.failure))
-            elif full and not stream.accepted:
+            elif refusal := self._reserve_room(stream):
                 self._open.remove(stream)
-                stream.fail(
-                    Overloaded(
-                        f"The server is busy: {rows} rows with {tokens} tokens are waiting, and the limits "
-                        f"are {max_rows} and {max_tokens}. Try again shortly."
-                    )
-                )
+                stream.fail(refusal)
             else:
-                waiting[stream.priority] = rows + more_rows, tokens + more_tokens
                 admitted.append(stream)
-                self._may_wait.add(stream)
         self._inbox.put(partial(self._add, admitted))
         for stream in admitted:
             self.engine.interrupt_for(stream.priority)
@@ -118,6 +107,23 @@ class EngineThread:
         self._inbox.put(None)
         self._thread.join()
         self.engine.close()
+
+    def _reserve_room(self, stream: Stream) -> Overloaded | None:
+        """Counts a request as waiting, or returns its refusal. Only near a limit are the others recounted."""
+        max_rows, max_tokens = self._settings.max_waiting_rows, self._settings.max_waiting_tokens
+        more_rows, more_tokens = stream.waiting()
+        rows, tokens = self._most_waiting[stream.priority]
+        if rows + more_rows > max_rows or tokens + more_tokens > max_tokens:
+            rows, tokens = self._most_waiting[stream.priority] = self.waiting([stream.priority])
+            full = rows and (rows + more_rows > max_rows or tokens + more_tokens > max_tokens)
+            if full and not stream.accepted:
+                return Overloaded(
+                    f"The server is busy: {rows} rows with {tokens} tokens are waiting, and the limits "
+                    f"are {max_rows} and {max_tokens}. Try again shortly."
+                )
+        self._most_waiting[stream.priority] = rows + more_rows, tokens + more_tokens
+        self._may_wait.add(stream)
+        return None
 
     def _run(self) -> None:
         try:
