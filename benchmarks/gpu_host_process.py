@@ -5,18 +5,21 @@ It reads a line of JSON, [measurement, seed], and answers with one.
 
 import gc
 import json
-import random
+import statistics
 import sys
 import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import gpt2_serve
 from benchmarks import traffic, workloads
 from gpt2_serve.settings import load_settings
 from gpt2_serve.text.vocabulary import load_vocabulary
 
+TURN_S = 2  # at least, since a shared machine's speed changes from one moment to the next
 H100_LIMITS = {"max_running_rows": 256, "max_step_tokens": 4096}
 # The first release has other names for the modules that are imported by name below.
 FIRST_RELEASE = (Path(gpt2_serve.__file__).parent / "worker/worker.py").exists()
@@ -87,18 +90,21 @@ def speed(thread: Any, name: str, tokens: list[int]) -> float:
     return traffic.crowd(thread, workloads.batch(tokens, int(name.removeprefix("batch "))), params)
 
 
-def measure(thread: Any, name: str, tokens: list[int]) -> dict[str, float]:
+def measure(thread: Any, name: str, text: list[int], seed: int) -> dict[str, float]:
+    """Repeats a measurement until it has run for a turn, on prompts that have never been seen."""
     engine, times = thread.engine, [0.0, 0.0]  # and then each garbage collection's start and end
 
     def note(phase: str, info: dict[str, int]) -> None:
         times.append(time.perf_counter())
 
     steps, engine.kernels.eager_steps = engine.counters.steps, 0
+    draw, speeds, ends = np.random.default_rng(seed), [], time.perf_counter() + TURN_S
     gc.callbacks.append(note)
-    found = speed(thread, name, tokens)
+    while time.perf_counter() < ends:
+        speeds.append(speed(thread, name, draw.choice(text, 200_000).tolist()))
     gc.callbacks.remove(note)
     return {
-        "speed": found,
+        "speed": statistics.harmonic_mean(speeds),
         "graphs": 1 - engine.kernels.eager_steps / (engine.counters.steps - steps),
         "pause": max(end - began for began, end in zip(times[::2], times[1::2], strict=False)),
     }
@@ -114,8 +120,7 @@ def main(tree: str, model: str, device: str) -> None:
     print("{}", flush=True)
     for line in sys.stdin:
         name, seed = json.loads(line)
-        tokens = random.Random(seed).choices(text, k=200_000)  # so that no prompt has been seen before
-        print(json.dumps(measure(thread, name, tokens)), flush=True)
+        print(json.dumps(measure(thread, name, text, seed)), flush=True)
     thread.stop()
     gc.unfreeze()  # or Triton's bindings report, at exit, all that was frozen as leaked
 

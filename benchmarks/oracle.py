@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, logging
 
 from benchmarks.workloads import Workload
 from gpt2_serve.engine.checkpoint import Checkpoint
@@ -26,6 +26,7 @@ def load_oracle(model: str) -> Any:
 def save_random_model(folder: Path, model: str, **config: int) -> None:
     """Saves seeded random weights of the given shape, with the tokenizer of `model`."""
     torch.manual_seed(0)
+    logging.disable_progress_bar()
     GPT2LMHeadModel(GPT2Config(**config)).save_pretrained(folder)
     for path in load_vocabulary(model).files:
         shutil.copyfile(path, folder / path.name)

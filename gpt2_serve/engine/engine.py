@@ -239,7 +239,7 @@ class Engine:
         tokens = step.batch.tokens
         if self.overlap and (fed := tokens < 0).any():
             tokens[fed] = self._last_picks[~tokens[fed]].clip(min=0)
-        priority = step.plan[0][0].priority  # the plan's most urgent
+        priority = step.sequences[0].priority  # the plan's most urgent
         may_interrupt = interruptible and priority is not Priority.LIVE and len(tokens) > SHORT_STEP
         after_layer = partial(self._raise_if_interrupted, priority) if may_interrupt else None
         return self._eager.run(step, sampling, after_layer), False
@@ -262,7 +262,7 @@ class Engine:
         if not self._in_flight:
             return
         (step, computed), self._in_flight = self._in_flight, None
-        self._recorded += [sequence for sequence, _ in step.plan]
+        self._recorded += step.sequences
         try:
             if scored := [span for span in step.scored if not span.sequence.done]:
                 self.scorer.score(scored, computed.logits_of)
@@ -272,7 +272,7 @@ class Engine:
             if device_failed(error):
                 raise
             logger.exception("A step's results were lost")
-            for sequence, _ in step.plan:
+            for sequence in step.sequences:
                 sequence.error = f"{type(error).__name__}: {error}"
         for sequence in step.ending:
             sequence.finish_reason = "length"

@@ -14,6 +14,7 @@ from gpt2_serve.engine.sequence import Sequence
 
 class Step(NamedTuple):
     plan: Plan
+    sequences: list[Sequence]  # of the plan
     batch: Batch
     picking: list[Sequence]  # those that gain a token
     rows: Ints  # that pick: one for each of those, and one more for each token of a draft
@@ -62,8 +63,9 @@ def pack(plan: Plan, tables: RowTable) -> Step:
             has_drafts |= bool(sequence.draft)
         elif first + count == len(known):
             ending.append(sequence)
-    blocks = tables.gather([sequence for sequence, _ in plan])
+    sequences = [sequence for sequence, _ in plan]
+    blocks = tables.gather(sequences)
     batch = Batch(
         np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), blocks
     )
-    return Step(plan, batch, picking, np.array(rows, np.int32), scored, ending, has_drafts)
+    return Step(plan, sequences, batch, picking, np.array(rows, np.int32), scored, ending, has_drafts)
