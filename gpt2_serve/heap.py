@@ -3,7 +3,7 @@
 import ctypes
 import gc
 
-YOUNG_COLLECTIONS = 100  # of the middle generation, between full collections. Python's default is 10
+THRESHOLDS = 5000, 10, 100  # Python's are 700, 10 and 10. A step's own objects should die before any collection
 
 
 def freeze() -> None:
@@ -14,12 +14,12 @@ def freeze() -> None:
     """
     gc.collect()
     gc.freeze()
-    gc.set_threshold(*gc.get_threshold()[:2], YOUNG_COLLECTIONS)
+    gc.set_threshold(*THRESHOLDS)
 
 
 def collect_if_frozen() -> None:
     """Does the full collection that `freeze` has put off. Call it when the process is idle."""
-    if gc.get_threshold()[2] == YOUNG_COLLECTIONS:
+    if gc.get_threshold()[0] == THRESHOLDS[0]:
         gc.collect()
 
 

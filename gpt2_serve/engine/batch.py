@@ -1,6 +1,7 @@
 """Holds what one step hands to the kernels: plain arrays, with the tokens of all sequences packed flat."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -30,27 +31,27 @@ class Batch:
     starts: Ints  # [S + 1]: sequence s owns rows starts[s] to starts[s + 1]
     block_tables: Ints  # [S, B]: position p of sequence s lives in block [s, p // BLOCK_SIZE]
 
+    @cached_property
+    def _sequences(self) -> NDArray[np.intp]:
+        """The sequence [T] that each row belongs to."""
+        return np.arange(len(self.block_tables)).repeat(self.starts[1:] - self.starts[:-1])
+
     def slots(self) -> Ints:
         """Returns the cache slot [T] of each row's key and value, as block * BLOCK_SIZE + offset."""
-        sequences = np.arange(len(self.block_tables)).repeat(self.starts[1:] - self.starts[:-1])
         columns, offsets = np.divmod(self.positions, BLOCK_SIZE)
-        slots: Ints = self.block_tables[sequences, columns] * BLOCK_SIZE + offsets
+        slots: Ints = self.block_tables[self._sequences, columns] * BLOCK_SIZE + offsets
         return slots
 
     def tiles(self, max_rows: int) -> Ints:
         """Cuts each sequence into tiles of rows that attend together: [N, (sequence, first row, rows)]."""
-        starts, ends = self.starts[:-1], self.starts[1:]
-        if len(self.tokens) == len(starts):  # the commonest step, with one row from each sequence
-            tiles = np.ones((len(starts), 3), np.int32)
-            tiles[:, 0] = tiles[:, 1] = starts
+        if len(self.tokens) == len(self.block_tables):  # the commonest step, with one row from each sequence
+            tiles = np.ones((len(self.tokens), 3), np.int32)
+            tiles[:, 0] = tiles[:, 1] = self.starts[:-1]
             return tiles
-        counts = (ends - starts + (max_rows - 1)) // max_rows
-        sequences = np.arange(len(counts)).repeat(counts)
-        tiles = np.empty((len(sequences), 3), np.int32)
-        tiles[:, 0] = sequences
-        tiles[:, 1] = (starts - (counts.cumsum() - counts) * max_rows)[sequences]
-        tiles[:, 1] += np.arange(0, len(sequences) * max_rows, max_rows, dtype=np.int32)
-        tiles[:, 2] = np.minimum(ends[sequences] - tiles[:, 1], max_rows)
+        (firsts,) = ((np.arange(len(self.tokens)) - self.starts[self._sequences]) % max_rows == 0).nonzero()
+        tiles = np.empty((len(firsts), 3), np.int32)
+        tiles[:, 0], tiles[:, 1] = self._sequences[firsts], firsts
+        tiles[:-1, 2], tiles[-1, 2] = firsts[1:] - firsts[:-1], len(self.tokens) - firsts[-1]
         return tiles
 
 

@@ -93,7 +93,7 @@ class BlockPool:
 
 def _hash_blocks(sequence: Sequence, num_tokens: int) -> list[bytes]:
     """Returns the hash of each block of a sequence's first tokens. The last block may be part full."""
-    hashes, digest = [], hashlib.sha256(hashlib.sha256(sequence.cache_salt.encode()).digest())
+    hashes, digest = [], hashlib.blake2b(hashlib.blake2b(sequence.cache_salt.encode()).digest(), digest_size=32)
     tokens = array("i", sequence.tokens[:num_tokens])
     for start in range(0, num_tokens, BLOCK_SIZE):
         digest.update(tokens[start : start + BLOCK_SIZE])

@@ -93,12 +93,7 @@ class Engine:
     def add(self, sequences: list[Sequence]) -> None:
         """Queues the sequences of one request. One that would read or write out of bounds fails alone."""
         for sequence in sequences:
-            ids = {
-                *sequence.tokens,
-                *sequence.following,
-                *sequence.stop_ids,
-                *dict(sequence.sampling.logit_bias),
-            }
+            ids = [*sequence.tokens, *sequence.following, *sequence.stop_ids, *dict(sequence.sampling.logit_bias)]
             if not sequence.tokens or sequence.max_length > self.model.config.n_positions:
                 sequence.error = "the sequence is empty, or longer than the model's context"
             elif min(ids) < 0 or max(ids) >= self.vocab_size:
@@ -280,7 +275,7 @@ class Engine:
     def _gains(self, step: Step, computed: Computed) -> Iterable[tuple[Sequence, int]]:
         """Returns each new token with its sequence. Scores those that asked, and settles the drafts."""
         picked = self._last_picks.tolist()
-        if not step.has_drafts and not _picks_are_scored(step):
+        if not step.has_drafts and not step.scores_picks:
             return zip(step.picking, picked, strict=True)
         spans, row = [], 0
         for sequence, tokens in zip(step.picking, verify_drafts(step.picking, picked), strict=True):
@@ -319,10 +314,6 @@ class Engine:
             raise _Interrupted
 
 
-def _picks_are_scored(step: Step) -> bool:
-    return bool([sequence for sequence in step.picking if sequence.logprobs is not None])
-
-
 def _reads_logits(step: Step) -> bool:
     """Returns whether recording a step reads what the next one would overwrite on the device."""
-    return bool(step.scored) or _picks_are_scored(step)
+    return bool(step.scored) or step.scores_picks

@@ -1,6 +1,7 @@
 """Turns sequences' options and histories into the arrays that the sampling kernels read."""
 
 import copy
+import functools
 import hashlib
 import math
 from array import array
@@ -13,6 +14,7 @@ from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import FILTERS
 
 _BYTE_WEIGHTS = np.array([2**-24, 2**-16, 2**-8], np.float32)  # three bytes, as a little-endian fraction
+_digits = functools.cache(b"%d".__mod__)  # of a position: formatting costs as much as hashing
 _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
 
 
@@ -159,7 +161,7 @@ class Sampler:
         for sequence, position in zip(sequences, positions, strict=True):
             if begun := find(sequence):
                 noise = begun.copy()
-                noise.update(b"%d" % position)
+                noise.update(_digits(position))
                 digests.append(noise.digest())
             else:
                 digests.append(b"\0\0\0")

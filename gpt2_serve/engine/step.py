@@ -21,6 +21,7 @@ class Step(NamedTuple):
     scored: list[Span]  # prompt tokens
     ending: list[Sequence]  # those that end with their prompt
     has_drafts: bool
+    scores_picks: bool  # some that gain a token want its log-probability
 
 
 class Computed(NamedTuple):
@@ -66,6 +67,11 @@ def pack(plan: Plan, tables: RowTable) -> Step:
     sequences = [sequence for sequence, _ in plan]
     blocks = tables.gather(sequences)
     batch = Batch(
-        np.array(tokens, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), blocks
+        _ints(tokens), _ints(positions), _ints(starts), blocks
     )
-    return Step(plan, sequences, batch, picking, np.array(rows, np.int32), scored, ending, has_drafts)
+    scores_picks = bool([sequence for sequence in picking if sequence.logprobs is not None])
+    return Step(plan, sequences, batch, picking, _ints(rows), scored, ending, has_drafts, scores_picks)
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.fromiter(values, np.int32, len(values))

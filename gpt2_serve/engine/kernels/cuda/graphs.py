@@ -62,6 +62,7 @@ class StepGraphs:
         self._hidden = torch.zeros(tokens, config.n_embd, dtype=torch.float32, device=device)
         self._picked = torch.zeros(picks, dtype=torch.int32, device=device)
         self._picked_on_host = [pinned(picks, device) for _ in range(SIDES)]
+        self._picked_arrays = [tensor.numpy() for tensor in self._picked_on_host]
         self._side = 0
 
         kernels.select_device()
@@ -112,16 +113,16 @@ class StepGraphs:
             self._edit_values.upload(side, edits)
         self._layers[token_bucket]()
         replay_head, logits = self._heads[pick_bucket]
-        picked = self._picked_on_host[side]
+        picked = self._picked_arrays[side]
         if picks:
             replay_head()
-            self._stream.copy(picked, self._picked)
+            self._stream.copy(self._picked_on_host[side], self._picked)
         wait_for_device = self._stream.mark()
         self._side = side
 
         def wait() -> Ints:
             wait_for_device()
-            return picked.numpy()[:picks].copy()
+            return picked[:picks].copy()
 
         return Computed(wait, logits, partial(self._model.logits, self._hidden))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from gpt2_serve.engine.kernels.cuda.stream import DeviceStream
 
 SIDES = 2  # copies on the host: one is filled while the device has yet to read the other
+PAGE = 1024  # a copy is a whole number of these elements
 
 
 def pinned(size: int, device: str) -> Tensor:
@@ -24,6 +25,7 @@ class Staging:
         self._stream = stream
         self._host = [pinned(sum(sizes), device) for _ in range(SIDES)]
         self._device = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+        self._copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # slicing costs more than copying
         self._last_start, self._last_width = sum(sizes[:-1]), math.prod([*shapes.values()][-1][1][1:])
 
         def views(buffer: Tensor) -> dict[str, Tensor]:
@@ -37,6 +39,8 @@ class Staging:
         self.device = views(self._device)
 
     def upload(self, side: int, last_rows: int) -> None:
-        """Queues the copy of one side's arrays. Of the last array, it takes only so many rows."""
-        end = self._last_start + last_rows * self._last_width
-        self._stream.copy(self._device[:end], self._host[side][:end])
+        """Queues the copy of one side's arrays. Of the last array, only so many rows are sure to go."""
+        end = -(-(self._last_start + last_rows * self._last_width) // PAGE) * PAGE
+        if (side, end) not in self._copies:
+            self._copies[side, end] = self._device[:end], self._host[side][:end]
+        self._stream.copy(*self._copies[side, end])
