@@ -3,6 +3,7 @@
 It reads a line of JSON, [measurement, seed], and answers with one.
 """
 
+import asyncio
 import gc
 import json
 import statistics
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import uvloop
 
 import gpt2_serve
 from benchmarks import traffic, workloads
@@ -113,6 +115,7 @@ def measure(thread: Any, name: str, text: list[int], seed: int) -> dict[str, flo
 def main(tree: str, model: str, device: str) -> None:
     if Path(gpt2_serve.__file__).resolve().parent.parent != Path(tree).resolve():
         raise SystemExit(f"{gpt2_serve.__file__} was imported, and not the package in {tree}")
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())  # as Ray does in each replica
     docs = sorted((Path(__file__).resolve().parent.parent / "docs").glob("*.md"))
     english = "".join(path.read_text(encoding="utf-8") for path in docs)
     text = load_vocabulary(model).tokenizer.encode(english).ids

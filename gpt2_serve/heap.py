@@ -3,7 +3,11 @@
 import ctypes
 import gc
 
-THRESHOLDS = 5000, 10, 100  # Python's are 700, 10 and 10. A step's own objects should die before any collection
+THRESHOLDS = (
+    5000,
+    10,
+    100,
+)  # Python's are 700, 10 and 10. A step's own objects should die before any collection
 
 
 def freeze() -> None:

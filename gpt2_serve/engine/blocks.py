@@ -5,9 +5,9 @@ it, and no bit of their results changes. Its block hash covers those tokens, and
 Full blocks are shared. The block where a prompt ends is still being written, so it is copied.
 """
 
-import hashlib
 from array import array
 from collections import OrderedDict
+from hashlib import blake2b
 
 from gpt2_serve.engine.batch import BLOCK_SIZE, blocks_for
 from gpt2_serve.engine.sequence import Sequence
@@ -35,7 +35,7 @@ class BlockPool:
     def match_prefix(self, sequence: Sequence) -> int:
         """Returns the number of cached blocks that match the sequence's prefix."""
         if self._max_evictable and not sequence.block_hashes:
-            sequence.block_hashes = _hash_blocks(sequence, sequence.num_reusable)
+            sequence.block_hashes = _hash_blocks(sequence, [], sequence.num_reusable)
         hashes = sequence.block_hashes
         return next((i for i, each in enumerate(hashes) if each not in self._block_of_hash), len(hashes))
 
@@ -62,7 +62,8 @@ class BlockPool:
         """Takes back a finished sequence's blocks. Those that are cached and unshared become evictable."""
         if self._max_evictable and sequence.max_tokens:  # a client may go on from the text that it was sent
             known = min(sequence.num_computed, len(sequence.tokens))
-            self._cache(sequence, _hash_blocks(sequence, known // BLOCK_SIZE * BLOCK_SIZE))
+            full = sequence.block_hashes[: min(sequence.num_reusable, known) // BLOCK_SIZE]
+            self._cache(sequence, _hash_blocks(sequence, full, known // BLOCK_SIZE * BLOCK_SIZE))
         for block in reversed(sequence.blocks):  # so that a prefix outlasts what follows it
             self._ref_count[block] -= 1
             if self._ref_count[block]:
@@ -91,11 +92,13 @@ class BlockPool:
         return block
 
 
-def _hash_blocks(sequence: Sequence, num_tokens: int) -> list[bytes]:
-    """Returns the hash of each block of a sequence's first tokens. The last block may be part full."""
-    hashes, digest = [], hashlib.blake2b(hashlib.blake2b(sequence.cache_salt.encode()).digest(), digest_size=32)
-    tokens = array("i", sequence.tokens[:num_tokens])
-    for start in range(0, num_tokens, BLOCK_SIZE):
-        digest.update(tokens[start : start + BLOCK_SIZE])
-        hashes.append(digest.digest())
+def _hash_blocks(sequence: Sequence, known: list[bytes], num_tokens: int) -> list[bytes]:
+    """Extends the hashes of a sequence's first blocks to so many tokens. The last block may be part full."""
+    tokens, hashes = array("i", sequence.tokens[len(known) * BLOCK_SIZE : num_tokens]), known.copy()
+    last = (
+        known[-1] if known else blake2b(sequence.cache_salt.encode(), digest_size=32, person=b"salt").digest()
+    )
+    for start in range(0, len(tokens), BLOCK_SIZE):
+        last = blake2b(last + tokens[start : start + BLOCK_SIZE].tobytes(), digest_size=32).digest()
+        hashes.append(last)
     return hashes

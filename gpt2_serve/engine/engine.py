@@ -93,7 +93,12 @@ class Engine:
     def add(self, sequences: list[Sequence]) -> None:
         """Queues the sequences of one request. One that would read or write out of bounds fails alone."""
         for sequence in sequences:
-            ids = [*sequence.tokens, *sequence.following, *sequence.stop_ids, *dict(sequence.sampling.logit_bias)]
+            ids = [
+                *sequence.tokens,
+                *sequence.following,
+                *sequence.stop_ids,
+                *dict(sequence.sampling.logit_bias),
+            ]
             if not sequence.tokens or sequence.max_length > self.model.config.n_positions:
                 sequence.error = "the sequence is empty, or longer than the model's context"
             elif min(ids) < 0 or max(ids) >= self.vocab_size:
@@ -226,7 +231,7 @@ class Engine:
             _reads_logits(self._in_flight[0]) or self._sampler.needs_last_tokens(step.picking)
         ):
             self._record()
-        sampling = self._sampler.pack(step.picking)
+        sampling = self._sampler.pack(step.picking, (step.batch.positions[step.rows] + 1).tolist())
         if self.graphs and (computed := self.graphs.launch(step.batch, step.rows, sampling)):
             return computed, True
 

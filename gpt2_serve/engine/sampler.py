@@ -102,12 +102,15 @@ class Sampler:
             for s in sequences
         )
 
-    def pack(self, sequences: list[Sequence]) -> SamplingBatch:
-        """Gives each sequence a row for its next token, and one more for each token of its draft."""
-        positions = [n if (n := len(s.tokens)) > s.num_computed else n + 1 for s in sequences]
-        if any([sequence.draft for sequence in sequences]):  # noqa: C419, a list is quicker
-            rows = [(s, at + i) for s, at in zip(sequences, positions, strict=True) for i in _ahead(s)]
-            sequences, positions = [sequence for sequence, _ in rows], [position for _, position in rows]
+    def pack(self, sequences: list[Sequence], positions: list[int] | None = None) -> SamplingBatch:
+        """Gives each sequence a row for its next token, and one more for each token of its draft.
+
+        `positions` are those of the tokens to pick. They are needed if a sequence has a token in flight.
+        """
+        if positions is None:
+            positions = [len(sequence.tokens) + i for sequence in sequences for i in _ahead(sequence)]
+        if len(positions) > len(sequences):
+            sequences = [sequence for sequence in sequences for _ in _ahead(sequence)]
         params = self._params.gather(sequences)
         if self._noise:
             params[:, SAMPLING_COLUMNS["uniform"]] = self._uniforms(sequences, positions)

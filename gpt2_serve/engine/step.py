@@ -66,9 +66,7 @@ def pack(plan: Plan, tables: RowTable) -> Step:
             ending.append(sequence)
     sequences = [sequence for sequence, _ in plan]
     blocks = tables.gather(sequences)
-    batch = Batch(
-        _ints(tokens), _ints(positions), _ints(starts), blocks
-    )
+    batch = Batch(_ints(tokens), _ints(positions), _ints(starts), blocks)
     scores_picks = bool([sequence for sequence in picking if sequence.logprobs is not None])
     return Step(plan, sequences, batch, picking, _ints(rows), scored, ending, has_drafts, scores_picks)
 

@@ -34,7 +34,7 @@ class Stream:
         self.first_chunk_at: float | None = None
         self.finished = False  # every output has ended, and none with an error
         self.loop = asyncio.get_running_loop()
-        self._arrived = asyncio.Event()
+        self._arrived: asyncio.Future[None] = self.loop.create_future()
         self._chunks: list[Chunk] = []
         self._error: ServeError | None = None
 
@@ -53,20 +53,24 @@ class Stream:
     def receive(self, chunks: list[Chunk], finished: bool) -> None:
         self._chunks += chunks
         self.finished = finished
-        self._arrived.set()
+        self._wake()
 
     def fail(self, error: ServeError) -> None:
         """Any thread may call it."""
         self._error = error
-        self.loop.call_soon_threadsafe(self._arrived.set)
+        self.loop.call_soon_threadsafe(self._wake)
 
     async def read(self) -> AsyncIterator[list[Chunk]]:
         """Yields whatever has arrived, as one chunk for each output."""
         finished = False
         while not finished:
-            await self._arrived.wait()
-            self._arrived.clear()
+            await self._arrived
+            self._arrived = self.loop.create_future()
             if self._error:
                 raise self._error
             chunks, self._chunks, finished = self._chunks, [], self.finished
             yield join_chunks(chunks) if len(chunks) > 1 else chunks
+
+    def _wake(self) -> None:
+        if not self._arrived.done():
+            self._arrived.set_result(None)
