@@ -97,7 +97,7 @@ def measure(thread: Any, name: str, text: list[int], seed: int) -> dict[str, flo
     engine, times = thread.engine, [0.0, 0.0]  # and then each garbage collection's start and end
 
     def note(phase: str, info: dict[str, int]) -> None:
-        times.append(time.perf_counter())
+        times.append(time.thread_time())
 
     steps, engine.kernels.eager_steps = engine.counters.steps, 0
     draw, speeds, ends = np.random.default_rng(seed), [], time.perf_counter() + TURN_S
