@@ -10,13 +10,6 @@ from typing import Any
 
 from gpt2_serve import heap
 from gpt2_serve.engine.sizing import EngineOptions
-
-try:
-    import gpt2_serve.settings  # noqa: F401
-except ImportError:  # it needs pydantic, and the generator imports it only for annotations
-    placeholder: Any = SimpleNamespace(Settings=object)
-    sys.modules["gpt2_serve.settings"] = placeholder
-
 from gpt2_serve.services.generator.engine_thread import EngineThread
 
 

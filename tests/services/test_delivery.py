@@ -86,6 +86,31 @@ def test_on_a_cpu_messages_leave_the_cores_to_the_model(step_s, hold_s):
     assert gaps(received)[:3] == pytest.approx([hold_s] * 3)
 
 
+def test_under_load_the_loop_is_woken_once_for_many_answers_and_none_is_left_behind(monkeypatch):
+    now, wakes = 0.0, []
+    monkeypatch.setattr(delivery, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(delivery, "_receive", lambda messages: wakes.append((now, len(messages))))
+    generation = Generation((Prompt((0,)),), SamplingParams(max_tokens=1))
+
+    async def main():
+        nonlocal now
+        choices = [Choice(0, generation, frozenset(), Pieces()) for _ in range(300)]
+        sender = delivery.Delivery(FlushClock(shares_cores=False))
+        sender.add([Stream([choice], incremental=False) for choice in choices])
+        for choice in choices:
+            now += 0.001
+            choice.sequence.tokens.append(0)
+            choice.sequence.finish_reason = "length"
+            sender.after_step([choice.sequence])
+            await asyncio.sleep(0)
+
+    asyncio.run(main())
+    counts = [count for _, count in wakes]
+    assert (sum(counts), counts[-20:]) == (300, [1] * 20)
+    assert counts[1] >= 6
+    assert max(gaps(wakes)) < 0.0071
+
+
 def test_text_is_made_once_for_each_message():
     received, reads = deliver([0] * 200, step_s=0.01, shares_cores=True)
     assert reads == len(received) < 20

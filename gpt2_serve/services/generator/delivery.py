@@ -52,6 +52,7 @@ class Delivery:
                 output.sequence.error = "cancelled"
                 self._forget(output.sequence)
                 self._held.pop(owner[0], None)
+                self._ready.pop(owner[0], None)
 
     def after_step(self, stepped: list[Sequence]) -> None:
         watched, was_quiet = self._watched, not self._streaming
@@ -107,6 +108,8 @@ class Delivery:
 
     def _send(self) -> None:
         """Wakes each event loop once, for all of its streams."""
+        if not self._ready or (self._clock and not self._clock.may_wake(time.monotonic(), len(self._owners))):
+            return
         messages: dict[asyncio.AbstractEventLoop, list[Message]] = {}
         for request in self._ready:
             stream, chunks, request.unsent = request.stream, request.unsent, []

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from gpt2_serve import heap
 from gpt2_serve.engine.sequence import Priority
@@ -18,7 +19,9 @@ from gpt2_serve.services.generator.flush_clock import FlushClock
 from gpt2_serve.services.generator.load import load
 from gpt2_serve.services.generator.scoring_window import ScoringWindow
 from gpt2_serve.services.generator.stream import Stream
-from gpt2_serve.settings import Settings
+
+if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
+    from gpt2_serve.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +31,7 @@ RELEASE_MEMORY_AFTER_S = 10
 class EngineThread:
     """The public methods belong to one event loop. All that the engine holds is changed on its thread."""
 
-    def __init__(self, settings: Settings, serving: bool = True) -> None:
+    def __init__(self, settings: "Settings", serving: bool = True) -> None:
         """Returns when the model is loaded and warm.
 
         Unless `serving`, the readers are in this process and may want the GPU too. Streams then get every

@@ -3,7 +3,7 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpt2_serve import __version__, model_files
 from gpt2_serve.engine.checkpoint import Checkpoint, open_checkpoint
@@ -11,9 +11,11 @@ from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.messages import ModelInfo
-from gpt2_serve.settings import Settings
 from gpt2_serve.text.token_bytes import TokenBytes
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
+
+if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
+    from gpt2_serve.settings import Settings
 
 
 class Loaded(NamedTuple):
@@ -23,7 +25,7 @@ class Loaded(NamedTuple):
     tokens: TokenBytes
 
 
-def load(settings: Settings, fill_device: bool) -> Loaded:
+def load(settings: "Settings", fill_device: bool) -> Loaded:
     checkpoint = open_checkpoint(settings.model, settings.revision)
     source, revision = settings.tokenizer_source
     if not settings.tokenizer:
