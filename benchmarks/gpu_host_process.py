@@ -101,10 +101,12 @@ def measure(thread: Any, name: str, text: list[int], seed: int) -> dict[str, flo
 
     steps, engine.kernels.eager_steps = engine.counters.steps, 0
     draw, speeds, ends = np.random.default_rng(seed), [], time.perf_counter() + TURN_S
-    gc.callbacks.append(note)
     while time.perf_counter() < ends:
-        speeds.append(speed(thread, name, draw.choice(text, 200_000).tolist()))
-    gc.callbacks.remove(note)
+        tokens = draw.choice(text, 200_000).tolist()
+        gc.collect(1)  # ages that list, which is no work of the generator's
+        gc.callbacks.append(note)
+        speeds.append(speed(thread, name, tokens))
+        gc.callbacks.remove(note)
     return {
         "speed": statistics.harmonic_mean(speeds),
         "graphs": 1 - engine.kernels.eager_steps / (engine.counters.steps - steps),

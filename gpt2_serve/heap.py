@@ -3,11 +3,8 @@
 import ctypes
 import gc
 
-THRESHOLDS = (
-    5000,
-    10,
-    100,
-)  # Python's are 700, 10 and 10. A step's own objects should die before any collection
+# Python's are 700, 10 and 10. With these, a step's own objects die before any collection, and none is large.
+THRESHOLDS = 5000, 1, 500
 
 
 def freeze() -> None:

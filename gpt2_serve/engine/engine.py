@@ -181,7 +181,8 @@ class Engine:
                 self._launch_isolating_failures(plan, interruptible=True)
         else:
             self._record()
-        self.scheduler.release_done()
+        if not self._in_flight:  # or else another step follows, and begins with this
+            self.scheduler.release_done()
 
     def _copy_blocks(self) -> None:
         copies, self.scheduler.pool.copies = self.scheduler.pool.copies, []

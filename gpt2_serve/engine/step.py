@@ -39,20 +39,25 @@ def block_tables(context: int) -> RowTable:
 
 def pack(plan: Plan, tables: RowTable) -> Step:
     """Packs a plan's tokens and drafts flat. A token that is still on the device goes as `~pick`."""
+    sequences = [sequence for sequence, _ in plan]
+    # The oldest come first, so most of a step is a run of sequences that only decode. It is packed in bulk.
     tokens: list[int] = []
-    positions: list[int] = []
-    starts, rows = [0], []
-    picking, scored, ending = [], [], []
-    has_drafts = False
-    for sequence, count in plan:
+    for sequence in sequences:
+        unread = len(sequence.tokens) - sequence.num_computed
+        if not unread:
+            tokens.append(~sequence.pick)
+        elif unread == 1 and sequence.num_computed >= sequence.num_prompt and not sequence.draft:
+            tokens.append(sequence.tokens[-1])
+        else:
+            break
+    picking = sequences[: len(tokens)]
+    positions = [sequence.num_computed for sequence in picking]
+    starts, rows = list(range(len(tokens) + 1)), list(range(len(tokens)))
+    scored, ending, has_drafts = [], [], False
+    for sequence, count in plan[len(tokens) :]:
         first, known, row = sequence.num_computed, sequence.tokens, len(tokens)
-        if first >= sequence.num_prompt and first + 1 >= len(known) and not sequence.draft:  # it only decodes
-            tokens.append(known[first] if first < len(known) else ~sequence.pick)
-            positions.append(first)
-            picking.append(sequence)
-            rows.append(row)
-            starts.append(row + 1)
-            continue
+        if first == len(known):
+            known = [*known, ~sequence.pick]
         tokens += known[first : first + count] + sequence.draft
         positions += range(first, first + count + len(sequence.draft))
         starts.append(len(tokens))
@@ -64,7 +69,6 @@ def pack(plan: Plan, tables: RowTable) -> Step:
             has_drafts |= bool(sequence.draft)
         elif first + count == len(known):
             ending.append(sequence)
-    sequences = [sequence for sequence, _ in plan]
     blocks = tables.gather(sequences)
     batch = Batch(_ints(tokens), _ints(positions), _ints(starts), blocks)
     scores_picks = bool([sequence for sequence in picking if sequence.logprobs is not None])

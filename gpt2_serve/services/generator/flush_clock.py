@@ -38,7 +38,7 @@ class FlushClock:
         return True
 
     def may_wake(self, now: float, num_sequences: int) -> bool:
-        """Returns whether to hand over the messages that are ready. With no sequence left, it is always so."""
+        """Returns whether to hand over the messages that are ready. With no sequence left, it always is."""
         if now < self._woke_at + min(num_sequences * WAKE_SECONDS_PER_SEQUENCE, LONGEST_WAKE_S):
             return False
         self._woke_at = now
