@@ -48,7 +48,11 @@ def generator(tree: Path, model: str, device: str) -> Iterator[Callable[[str, in
         Path(path, "gpt2_serve").symlink_to(tree / "gpt2_serve")
         Path(path, "benchmarks").symlink_to(ROOT / "benchmarks")
         command = [sys.executable, "-m", "benchmarks.gpu_host_process", str(tree), model, device]
-        variables = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "0"}
+        variables = os.environ | {
+            "PYTHONPATH": path,
+            "TRITON_INTERPRET": "0",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        }
         pipe = subprocess.PIPE
         with subprocess.Popen(
             command, cwd=path, env=variables, stdin=pipe, stdout=pipe, text=True

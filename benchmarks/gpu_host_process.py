@@ -67,6 +67,8 @@ def start(model: str, instant: bool, text: list[int]) -> Any:
     if instant:
         use_instant_device(text)
     settings = load_settings({"model": model, "device": "cpu"} | (H100_LIMITS if instant else {}))
+    if not instant:  # what drafts gain depends on the prompt, and would hide a slower step
+        settings = settings.model_copy(update={"speculation": False})
     if FIRST_RELEASE:
         thread = import_module("gpt2_serve.worker.worker").Worker(settings)
     else:
