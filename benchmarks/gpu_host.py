@@ -121,7 +121,7 @@ def host_rows(trees: dict[str, Path], model: str, rounds: int) -> list[Row]:
 
 
 def graph_rows(trees: dict[str, Path], model: str, rounds: int) -> list[Row]:
-    found = short_completions.measure(trees, min(rounds, 3))
+    found = short_completions.measure(trees, rounds)
     return [Row(f"Whole graph, tiny model: {name}, a second", speeds) for name, speeds in found.items()]
 
 

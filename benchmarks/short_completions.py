@@ -30,7 +30,7 @@ class Workload(NamedTuple):
 SHAPE = {"n_layer": 1, "n_embd": 8, "n_head": 1, "n_positions": 64}
 CLIENTS = 64
 NEW_TOKENS = 8
-WARM_UP_S = 0.25
+WARM_UP_S = 1.5
 WORKLOADS = {
     "short completions": Workload({}, 3),
     "short completions, seeded": Workload({"seed": 1}, 1.5),  # each misses the cache, and is stored
