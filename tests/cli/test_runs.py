@@ -5,6 +5,7 @@ import signal
 import subprocess
 import threading
 
+import psutil
 import pytest
 
 from benchmarks.cli import peak_mb, write_table
@@ -124,6 +125,11 @@ def test_a_reply_with_a_result_missing_is_not_written(cli, server, texts):
     assert result.stdout == ""
 
 
+def is_asleep(pid):
+    threads = psutil.Process(pid).threads()
+    return all(psutil.Process(thread.id).status() == psutil.STATUS_SLEEPING for thread in threads)
+
+
 def test_rows_are_written_as_they_come_and_ctrl_c_waits_for_nothing(server, texts, tmp_path):
     released, output = threading.Event(), tmp_path / "out.jsonl"
     server.answer = lambda path, body: answer(path, body) if "row 0" in body["prompt"] else released.wait(600)
@@ -135,6 +141,7 @@ def test_rows_are_written_as_they_come_and_ctrl_c_waits_for_nothing(server, text
     ) as process:
         try:
             wait_for(lambda: output.exists() and output.stat().st_size)
+            wait_for(lambda: is_asleep(process.pid))  # it counts rows after it has written them
             process.send_signal(signal.SIGINT)
             assert process.wait(60) == 130
         finally:

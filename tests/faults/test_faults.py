@@ -49,13 +49,16 @@ def with_engine(replica, function):
     return inside(replica, call)
 
 
-def scale_up(cluster, first):
-    """Waits for a second generator. The first dawdles meanwhile, and leaves the cores to its start."""
-
+def slow_down(replica):
     def dawdle(engine):
         engine.step = lambda: time.sleep(0.05) or type(engine).step(engine)
 
-    with_engine(first, dawdle)
+    with_engine(replica, dawdle)
+
+
+def scale_up(cluster, first):
+    """Waits for a second generator. The first dawdles meanwhile, and leaves the cores to its start."""
+    slow_down(first)
     try:
         cluster.settle(generators=2)
     finally:
@@ -121,8 +124,10 @@ def test_requests_outlive_their_only_generator(cluster, undisturbed):
     (replica,) = cluster.replicas("Generator")
     process, before = psutil.Process(inside(replica, os.getpid)), deaths_seen(cluster)
     begun = threading.Barrier(2, action=process.kill)
+    slow_down(replica)  # so that all three requests are under way when it dies
     with ThreadPoolExecutor(3) as pool:
         whole = pool.submit(cluster.http.post, "/v1/completions", json=GREEDY)
+        wait_for(lambda: running_rows(replica))
         streams = [pool.submit(read_stream, cluster, body, begun.wait) for body in (SAMPLED, GREEDY)]
         wait_for(lambda: cluster.http.get("/health").status_code == 503)
         assert [stream.result() for stream in streams] == undisturbed
