@@ -11,6 +11,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from huggingface_hub.errors import EntryNotFoundError
 
 from gpt2_serve import model_files
 from gpt2_serve.engine import load
@@ -228,7 +229,22 @@ def test_a_hub_models_weights_come_from_the_commit_that_its_config_came_from(tmp
     folder, asked = tmp_path / ("c" * 40), []
     tiny_model().save_pretrained(folder)
     monkeypatch.setattr(
+        "gpt2_serve.hub.hf_hub_download",
+        lambda _, name, revision, **options: asked.append(revision) or folder / name,
+    )
+    monkeypatch.setattr(
         "gpt2_serve.hub.snapshot_download", lambda _, revision, **options: asked.append(revision) or folder
     )
     open_checkpoint("someone/tiny", "v2")
-    assert asked == ["v2", folder.name]
+    assert asked == ["v2", folder.name, folder.name, folder.name]
+
+
+def test_a_hub_repository_with_no_config_is_fetched_at_the_revision_asked_for(tmp_path, monkeypatch):
+    def no_config(*arguments, **options):
+        raise EntryNotFoundError("config.json")
+
+    monkeypatch.setattr("gpt2_serve.hub.hf_hub_download", no_config)
+    monkeypatch.setattr(
+        "gpt2_serve.hub.snapshot_download", lambda _, revision, **options: tmp_path / revision
+    )
+    assert model_files.fetch("someone/tokenizer", "v2", ["tokenizer.json"]) == tmp_path / "v2"
