@@ -19,6 +19,8 @@ def start(folder: Path, options: EngineOptions) -> EngineThread:
         revision=None,
         tokenizer=None,
         tokenizer_source=(str(folder), None),
+        generation_config="none",
+        chat_template=None,
         max_waiting_rows=sys.maxsize,
         max_waiting_tokens=sys.maxsize,
         model_dump=lambda include: {k: v for k, v in asdict(options).items() if k != "fill_device"},

@@ -39,7 +39,7 @@ class Batching(BaseModel):
 
 
 def _num_logprobs(chunk: Chunk) -> int:
-    return len(chunk.logprobs)
+    return chunk.num_logprobs
 
 
 class Generator:

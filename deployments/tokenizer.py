@@ -23,8 +23,8 @@ class Tokenizer:
     async def tokenize(self, texts: list[str], special: bool, with_spans: bool) -> list[Tokens]:
         return await self._service.tokenize(texts, special, with_spans)
 
-    async def encode(self, texts: list[str], keep: int) -> list[Encoded]:
-        return await self._service.encode(texts, keep)
+    async def encode(self, texts: list[str], keep: int, special: bool = True) -> list[Encoded]:
+        return await self._service.encode(texts, keep, special)
 
     async def ids_to_tokens(self, ids: list[int]) -> list[str]:
         return await self._service.ids_to_tokens(ids)

@@ -1,8 +1,10 @@
 """Every error that reaches a user, each with a stable code."""
 
 import reprlib
+from collections.abc import Sequence
 
 QUOTE_LIMIT = 200
+MOST_FAULTS = 20  # in one message
 
 _brief = reprlib.Repr()  # reads only the start of a large value
 _brief.maxstring = QUOTE_LIMIT
@@ -59,6 +61,12 @@ class ContextLengthExceeded(InvalidRequest):
 
 class LimitExceeded(InvalidRequest):
     code = "limit_exceeded"
+
+
+class DeadEnd(InvalidRequest):
+    """The request's options allow no next token."""
+
+    code = "dead_end"
 
 
 class Unauthorized(InvalidRequest):
@@ -130,6 +138,19 @@ class ModelUnavailable(Unavailable):
     """A model that loads on demand could not. The message names it."""
 
     code = "model_unavailable"
+
+
+def joined(faults: Sequence[InvalidRequest]) -> InvalidRequest:
+    """Returns one error that tells of all the faults. It has the first's code and param."""
+    messages = list(dict.fromkeys(fault.message for fault in faults))
+    if len(messages) > MOST_FAULTS:
+        messages[MOST_FAULTS:] = ["There are more faults."]
+    return type(faults[0])(" ".join(messages), faults[0].param)
+
+
+def refuse(faults: Sequence[InvalidRequest]) -> None:
+    if faults:
+        raise joined(faults)
 
 
 def device_failed(error: BaseException) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -13,6 +13,8 @@ from more_itertools import chunked, constrained_batches, consume
 from numpy.typing import NDArray
 
 from gpt2_serve.api.huggingface.embed import EmbedBody
+from gpt2_serve.api.openai.chat_request import ChatBody
+from gpt2_serve.api.openai.generation import GenerationBody
 from gpt2_serve.api.openai.reply import encode_choice
 from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.api.score import ScoreBody, answer_score
@@ -25,7 +27,9 @@ from gpt2_serve.flows.validation import CompletionRequest
 from gpt2_serve.in_process import inputs as read
 from gpt2_serve.in_process.bulk import Progress, run_batches
 from gpt2_serve.in_process.runtime import Runtime, local_settings
-from gpt2_serve.results import Choice, Logprobs, TextScore, TokenScore, WordScore
+from gpt2_serve.results import ChatChoice, Choice, Logprobs, TextScore, TokenScore, WordScore
+
+Message = Mapping[str, Any]
 
 # Twice what the engine runs at once is in flight, so that a sequence that ends is replaced at the next step.
 COMPLETION_BATCHES = 32
@@ -82,17 +86,15 @@ class LLM:
         """
         request, prompts = self._completion_request(options), read.prompts(prompt)
         flows, params, rows = self._runtime.flows(), request.params, self._runtime.batch_limits().sequences
-        per_batch = max(2 * rows // (COMPLETION_BATCHES * params.num_candidates), 1)
-        in_flight = max(2 * rows // (per_batch * params.num_candidates), 2)
+        per_batch = max(2 * rows // (COMPLETION_BATCHES * params.num_rows), 1)
+        in_flight = max(2 * rows // (per_batch * params.num_rows), 2)
 
         async def check(first: int, batch: tuple[read.Prompt, ...]) -> None:
             await _start(flows, request, first, batch)
 
         async def complete(first: int, batch: tuple[read.Prompt, ...]) -> list[Choice]:
             completion = await _start(flows, request, first, batch)
-            (update,) = [update async for update in completion.updates]
-            choices = (encode_choice(chunk, params.logprobs is not None) for chunk in update.chunks)
-            return [_choice(choice, first * params.n) for choice in choices]
+            return [Choice(**fields) for fields in await _choices(completion, first)]
 
         # A prompt that cannot fit is found first, and not after hours of work on those before it.
         if (prompts.count or 0) > per_batch * in_flight:
@@ -102,22 +104,57 @@ class LLM:
         with closing(run_batches(self._runtime, complete, batches, in_flight, bar)) as results:
             return [choice for choices in results for choice in choices]
 
+    def chat(
+        self,
+        messages: Iterable[Message] | Iterable[Iterable[Message]],
+        *,
+        progress: bool = True,
+        **options: Any,
+    ) -> list[ChatChoice]:
+        """Replies to one conversation or any number, each a list of messages. Returns `n` choices each.
+
+        `options` are the fields of POST /v1/chat/completions.
+        """
+        body = read.body_of(ChatBody, options | {"messages": [{"role": "user", "content": ""}]})
+        self._check_route_fields(body)
+        request, conversations = body.decode(), read.conversations(messages)
+        flows, rows = self._runtime.flows(), self._runtime.batch_limits().sequences
+
+        async def reply(index: int, batch: tuple[tuple[dict[str, str], ...], ...]) -> list[ChatChoice]:
+            try:
+                completion = await flows.chat.start(replace(request, messages=batch[0]), Caller())
+            except InvalidRequest as error:
+                about_it = error.param == "messages" or isinstance(error, ContextLengthExceeded)
+                if conversations.count == 1 or not about_it:
+                    raise
+                raise type(error)(f"messages[{index}]: {error}", error.param) from None
+            choices = await _choices(completion, index)
+            return [ChatChoice(**each, dropped_messages=completion.dropped_messages) for each in choices]
+
+        in_flight = max(2 * rows // request.completion.params.num_rows, 2)
+        bar = Progress(conversations.expected, "conversation", progress)
+        with closing(run_batches(self._runtime, reply, zip(conversations), in_flight, bar)) as results:
+            return [choice for choices in results for choice in choices]
+
     def stream(self, prompt: str | Sequence[int] = "", **options: Any) -> Generator[str, None, None]:
         """Continues one prompt, and yields the text as it is made. Closing the iterator stops the work.
 
-        `options` are those of `generate`, but for `n`, `best_of` and `logprobs`.
+        `options` are those of `generate`, but for those that need more than one text, such as `n`,
+        `num_beams` and `logprobs`.
         """
         request, prompts = self._completion_request(options), tuple(itertools.islice(read.prompts(prompt), 2))
         for name, wrong in (
             ("prompt", len(prompts) != 1),
             ("n", request.params.n > 1),
             ("logprobs", request.params.logprobs is not None),
+            ("return_token_ids", request.return_token_ids),
         ):
             if wrong:
                 raise InvalidRequest(
                     f"stream gives one prompt's one text. For this {name}, use generate.", name
                 )
-        return self._keeping_open(self._runtime.stream(replace(request, prompts=prompts, stream=True)))
+        request, start = replace(request, prompts=prompts, stream=True), self._runtime.flows().complete.start
+        return self._keeping_open(self._runtime.pieces(self._runtime.run(start, request, Caller())))
 
     def score(
         self,
@@ -178,11 +215,14 @@ class LLM:
 
     def _completion_request(self, options: dict[str, Any]) -> CompletionRequest:
         body = read.body_of(CompletionBody, options)
+        self._check_route_fields(body)
+        return body.decode()
+
+    def _check_route_fields(self, body: GenerationBody) -> None:
         if body.stream:
             raise InvalidRequest("stream is a method here: call llm.stream(prompt).", "stream")
         if body.model is not None:
             served_name(body.model, self._runtime.settings.names)
-        return body.decode()
 
     def _keeping_open(self, pieces: Generator[str, None, None]) -> Generator[str, None, None]:
         """Yields the pieces that have text. It refers to this LLM, which is closed once nothing does."""
@@ -223,9 +263,14 @@ def _characters(pair: tuple[str | list[str], str]) -> int:
     return len(context) + (len(text) if isinstance(text, str) else sum(map(len, text)))
 
 
-def _choice(choice: Any, first_index: int) -> Choice:
-    logprobs = choice["logprobs"] and Logprobs(**choice["logprobs"])
-    return Choice(first_index + choice["index"], choice["text"], choice["finish_reason"], logprobs)
+async def _choices(completion: Completion, first_prompt: int) -> list[dict[str, Any]]:
+    """Runs a completion, and returns the fields of each Choice."""
+    (update,) = [update async for update in completion.updates]
+    choices: list[Any] = [encode_choice(chunk, completion) for chunk in update.chunks]
+    for choice in choices:
+        choice["index"] += first_prompt * completion.request.params.n
+        choice["logprobs"] = choice["logprobs"] and Logprobs(**choice["logprobs"])
+    return choices
 
 
 def _text_score(result: dict[str, Any]) -> TextScore:

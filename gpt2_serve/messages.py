@@ -1,5 +1,6 @@
 """The frozen types that the flows and the services exchange."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -37,6 +38,7 @@ class TokenLogprob(NamedTuple):
     offset: int  # in code points, into the choice's whole text
     logprob: float | None  # None for a prompt's first token, which nothing predicts
     top: tuple[tuple[int, str, float], ...]  # the likeliest tokens: id, name, log-probability
+    rank: int = 0  # only in a chunk's prompt_logprobs
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,15 @@ class Chunk:
     logprobs: tuple[TokenLogprob, ...] = ()
     total_logprob: float = 0.0  # of the generated tokens, when candidates are being ranked
     finish_reason: FinishReason | None = None
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()  # in its last piece
 
     @property
     def num_tokens(self) -> int:
         return len(self.ids)
+
+    @property
+    def num_logprobs(self) -> int:
+        return len(self.logprobs) + len(self.prompt_logprobs)
 
 
 def join_chunks(chunks: list[Chunk]) -> list[Chunk]:
@@ -68,6 +75,7 @@ def join_chunks(chunks: list[Chunk]) -> list[Chunk]:
             tuple(entry for part in parts for entry in part.logprobs),
             sum(part.total_logprob for part in parts),
             parts[-1].finish_reason,
+            parts[-1].prompt_logprobs,
         )
         for index, parts in sorted(pieces.items())
     ]
@@ -130,6 +138,11 @@ class Encoded:
         return cls(len(tokens.ids), tuple(tokens.ids[-keep:].tolist()))
 
 
+class ChatTemplate(NamedTuple):
+    source: str | None = None  # with none, a conversation is a plain transcript
+    tokens: Mapping[str, str] = {}  # the special ones, by role, such as eos_token
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     fingerprint: str
@@ -142,9 +155,11 @@ class ModelInfo:
     batch_invariant: bool
     cuda_graphs: bool = False
     overlap: bool = False  # the host prepares and delivers while the device computes
-    warnings: tuple[str, ...] = ()  # why a faster path is not in use
+    warnings: tuple[str, ...] = ()  # such as why a faster path is not in use
     model_digest: str = ""  # of the weights and the tokenizer alone, so the same on every device and release
     bos_id: int | None = None  # what a scored text starts from
     stop_ids: frozenset[int] = frozenset()
     special_ids: frozenset[int] = frozenset()
     config: dict[str, Any] = field(default_factory=dict)  # the model's config.json
+    defaults: dict[str, Any] = field(default_factory=dict)  # of sampling options, from the checkpoint
+    chat_template: ChatTemplate = field(default_factory=ChatTemplate)

@@ -1,7 +1,7 @@
 """What `LLM` returns. The fields are those of the HTTP replies, and a list of any makes a DataFrame."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,12 +16,25 @@ class Logprobs:
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """One completion. `index` is the prompt's index times `n`, plus the choice's."""
+    """One completion. `index` is the prompt's index times `n`, plus the choice's.
+
+    The fields after `finish_reason` are None unless an option asked for them.
+    """
 
     index: int
     text: str
     finish_reason: Literal["stop", "length"]
     logprobs: Logprobs | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[str, dict[str, Any]] | None] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ChatChoice(Choice):
+    """One reply. `dropped_messages` counts the oldest messages, which were left out so that it would fit."""
+
+    dropped_messages: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from pydantic import (
     PositiveInt,
     SecretStr,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -46,6 +47,8 @@ class Settings(BaseSettings):
     cuda_graphs: bool = True
     overlap: bool = True
     speculation: bool = True  # drafts tokens from a sequence's own text; it changes no result
+    generation_config: Literal["none", "model"] = "none"  # "model" takes defaults from the checkpoint's file
+    chat_template: Name | None = None  # a Jinja file, or "dialogpt"; the tokenizer's own by default
 
     # The models that load on demand
     embedding_model: Name = "sentence-transformers/all-MiniLM-L6-v2"  # any BERT-family encoder
@@ -109,14 +112,22 @@ class Settings(BaseSettings):
     max_logit_bias: PositiveInt = 1024
     max_stop_strings: PositiveInt = 32
     max_stop_length: PositiveInt = 256
+    max_stop_token_ids: PositiveInt = 256
+    max_listed_tokens: PositiveInt = (
+        300_000  # in each of bad_words_ids, suppress_tokens and allowed_token_ids
+    )
+    max_beams: PositiveInt = 64
+    max_messages: PositiveInt = 10_000  # of a chat
+    max_grammar_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(256 << 10)
+    grammar_timeout_s: Seconds = 5  # of processor time, to compile one
     stall_timeout_s: Seconds = 30
 
-    @field_validator("model", "tokenizer", "embedding_model", "pipeline_model")
+    @field_validator("model", "tokenizer", "embedding_model", "pipeline_model", "chat_template")
     @classmethod
-    def _absolute_folder(cls, source: str | None) -> str | None:
+    def _absolute_folder(cls, source: str | None, info: ValidationInfo) -> str | None:
         """Replicas may run elsewhere, and under Ray's private HOME, so folders are made absolute here."""
-        if source is None:
-            return None
+        if source is None or (info.field_name, source.lower()) == ("chat_template", "dialogpt"):
+            return source
         if source == "~" or source.startswith("~/"):
             source = pwd.getpwuid(os.getuid()).pw_dir + source[1:]
         return os.path.abspath(source) if os.path.exists(source) else source

@@ -36,7 +36,7 @@ def test_each_option_has_its_flag_and_its_line_in_the_manual():
         assert not option.has_flag or flags[name].help.startswith(option.help)
 
 
-@pytest.mark.parametrize("name", ["keep_stop", "best_first"])
+@pytest.mark.parametrize("name", ["constraint", "best_first"])
 def test_a_dialects_own_options_are_no_fields(name):
     with pytest.raises(InvalidRequest, match="not supported"):
         params_of(**{name: True})

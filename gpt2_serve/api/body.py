@@ -1,32 +1,59 @@
 """Reads a JSON body within the limits, whatever its Content-Type, and validates it with clear errors."""
 
 import asyncio
+import difflib
 import json
 from collections.abc import AsyncGenerator, Callable
-from typing import Annotated, Any, TypeVar
+from itertools import islice
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
-from gpt2_serve.errors import BodyTooLarge, InvalidRequest, LimitExceeded, SenderStalled, quote
+from gpt2_serve.errors import (
+    MOST_FAULTS,
+    BodyTooLarge,
+    InvalidRequest,
+    LimitExceeded,
+    SenderStalled,
+    joined,
+    quote,
+)
 from gpt2_serve.settings import Settings
+
+
+class _Unknown(NamedTuple):
+    """Stands in for an unknown field's value, and so reaches its error."""
+
+    advice: str
 
 
 class Body(BaseModel):
     """Nothing is coerced, a null field is absent, and an unknown one is refused."""
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+    instead: ClassVar[dict[str, str]] = {}  # what to say of a field that other servers have
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        known = cls.__pydantic_fields__
         present = {name: value for name, value in fields.items() if value is not None}
-        unknown = next((name for name in present if name not in cls.model_fields), None)
-        # One is enough to refuse the body, and a million would each become an error.
-        return present if unknown is None else {unknown: True}
+        if present.keys() <= known.keys():
+            return present
+        # A million would each become an error.
+        unknown = islice((name for name in present if name not in known), MOST_FAULTS + 1)
+        return {name: _Unknown(cls._advice(name)) for name in unknown} | {
+            name: present[name] for name in known if name in present
+        }
+
+    @classmethod
+    def _advice(cls, name: str) -> str:
+        close = difflib.get_close_matches(name[:64].lower(), cls.__pydantic_fields__, n=1, cutoff=0.8)
+        return cls.instead.get(name) or (f"Did you mean {close[0]}?" if close else "")
 
 
 def _texts(value: Any) -> tuple[str, ...]:
@@ -70,14 +97,20 @@ def validate_fields(fields: dict[str, Any], shape: type[B]) -> B:
     try:
         return shape.model_validate(fields)
     except ValidationError as error:
-        first = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
-        name = ".".join(str(part) for part in first["loc"])[:64]
-        if first["type"] == "extra_forbidden":
-            raise InvalidRequest(f"The field {quote(name)} is not supported.", name) from None
-        if first["type"] == "missing":
-            raise InvalidRequest(f"The field {quote(name)} is required.", name) from None
-        problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        raise InvalidRequest(f"{name} {problem}, but is {quote(first['input'])}.", name) from None
+        found = sorted(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+        raise joined([_fault(each) for each in found[: MOST_FAULTS + 1]]) from None
+
+
+def _fault(error: pydantic_core.ErrorDetails) -> InvalidRequest:
+    name = ".".join(str(part) for part in error["loc"])[:64]
+    if error["type"] == "extra_forbidden":
+        return InvalidRequest(
+            f"The field {quote(name)} is not supported. {error['input'].advice}".strip(), name
+        )
+    if error["type"] == "missing":
+        return InvalidRequest(f"The field {quote(name)} is required.", name)
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return InvalidRequest(f"{name} {problem}, but is {quote(error['input'])}.", name)
 
 
 def documented(shape: type[Body] | list[type[Body]], examples: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -16,8 +16,8 @@ class Backend(Protocol):
     def post(self, path: str, body: dict[str, Any], read: Callable[[Any], T], patience_s: float = 0) -> T:
         """Sends a body to a route, and returns what `read` makes of the reply."""
 
-    def stream(self, body: dict[str, Any]) -> Iterator[str]:
-        """Yields the pieces of one completion."""
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
+        """Yields the pieces of one completion, or of one chat reply."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class Target:
 
         from gpt2_serve.cli.client import Server
 
-        self._refuse(("tokenizer", "device", "precision"), "needs --local. A server has its own.")
+        loading = "tokenizer", "device", "precision", "chat_template", "generation_config"
+        self._refuse(loading, "needs --local. A server has its own.")
         return Server(self.url, self.api_key)
 
     def _refuse(self, names: tuple[str, ...], reason: str) -> None:

@@ -84,17 +84,18 @@ class Server:
 
         return attempt()
 
-    def stream(self, body: dict[str, Any]) -> Iterator[str]:
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
         """Yields the pieces of one completion. Closing it hangs up, which stops the server's work."""
-        with self._exchange(), self._accepted("/v1/completions", body | {"stream": True}) as reply:
+        with self._exchange(), self._accepted(path, body | {"stream": True}) as reply:
             for line in reply.iter_lines():
                 if line == "data: [DONE]":
                     return
                 if line.startswith("data: "):
                     event = json.loads(line.removeprefix("data: "))
                     if "error" in event:
-                        raise Refusal(event["error"]["message"])
-                    yield from (choice["text"] for choice in event["choices"])
+                        raise Refusal(event["error"]["message"], event["error"].get("code"))
+                    for choice in event["choices"]:
+                        yield choice["delta"]["content"] if "delta" in choice else choice["text"]
         raise Outage(f"The server at {self.url} ended its reply early.")
 
     @contextlib.contextmanager

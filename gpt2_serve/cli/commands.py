@@ -5,11 +5,13 @@ from typing import Annotated, Any
 import typer
 
 from gpt2_serve.cli.backend import Target
+from gpt2_serve.cli.constraint_flags import Choices, Grammar, JsonSchema, Regex, constraint_body
 from gpt2_serve.cli.errors import Misuse
 from gpt2_serve.cli.options import (
     DEFAULT_CONCURRENCY,
     DEFAULT_URL,
     ApiKey,
+    ChatTemplate,
     Column,
     Concurrency,
     Device,
@@ -17,6 +19,7 @@ from gpt2_serve.cli.options import (
     File,
     Files,
     Form,
+    GenerationConfig,
     Local,
     ModelName,
     OutputForm,
@@ -27,7 +30,7 @@ from gpt2_serve.cli.options import (
     Tokenizer,
     Url,
 )
-from gpt2_serve.cli.sampling_flags import sampling_body, with_sampling_flags
+from gpt2_serve.cli.sampling_flags import DEFAULT_MAX_TOKENS, sampling_body, with_sampling_flags
 from gpt2_serve.cli.terminal import FAILED, exit_status
 
 
@@ -38,6 +41,12 @@ def generate(
     interactive: Annotated[
         bool, typer.Option("--interactive", "-i", help="Ask for one prompt after another.")
     ] = False,
+    choices: Choices = None,
+    regex: Regex = None,
+    json_schema: JsonSchema = None,
+    grammar: Grammar = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Hold a conversation, a line a message.")] = False,
+    system: Annotated[str | None, typer.Option(help="The system message of --chat.")] = None,
     file: File = None,
     column: Column = None,
     input_format: Form = None,
@@ -50,22 +59,34 @@ def generate(
     tokenizer: Tokenizer = None,
     device: Device = None,
     precision: Precision = None,
+    chat_template: ChatTemplate = None,
+    generation_config: GenerationConfig = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     **flags: Any,
 ) -> None:
-    """Continue a prompt, or each row of a file."""
+    """Continue a prompt, or each row of a file, or hold a conversation."""
     from gpt2_serve.cli import run, single, tasks
 
     files = Files(file, column, input_format, encoding, output, output_format, concurrency)
     target = Target(context, local, model, url, api_key)
     settings = {"model": model, "tokenizer": tokenizer, "device": device, "precision": precision}
+    settings |= {"chat_template": chat_template, "generation_config": generation_config}
     with exit_status(abandon_threads=local), target.open(settings) as backend:
-        task = tasks.generation(sampling_body(flags) | target.fields)
+        options = sampling_body(flags) | constraint_body(choices, regex, json_schema, grammar) | target.fields
+        if (chat or interactive) and (files.as_rows or column or input_format or encoding):
+            mode = "--chat" if chat else "--interactive"
+            raise Misuse(f"{mode} does not go with --file, --output or the options for them.")
+        if chat:
+            single.chat(backend, tasks.chat(options), prompt, system)
+            return
+        if system is not None or chat_template:
+            raise Misuse(f"{'--chat-template' if chat_template else '--system'} needs --chat.")
+        if "max_length" not in options and generation_config != "model":
+            options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
+        task = tasks.generation(options)
         if interactive:
-            if files.as_rows or column or input_format or encoding:
-                raise Misuse("--interactive does not go with --file, --output or the options for them.")
-            single.converse(backend, task, prompt)
+            single.prompt_by_prompt(backend, task, prompt)
         else:
             run.run(backend, task, prompt, files, single.show_completion, needs_text=False)
 

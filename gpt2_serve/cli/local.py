@@ -3,12 +3,14 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 from gpt2_serve.api.huggingface.embed import EmbedBody, vectors
+from gpt2_serve.api.openai.chat_request import ChatBody
 from gpt2_serve.api.openai.request import CompletionBody
-from gpt2_serve.api.openai.routes import start_completion
+from gpt2_serve.api.openai.routes import start_completion, start_flow
 from gpt2_serve.api.score import ScoreBody, answer_score
 from gpt2_serve.cli.errors import Failure, Refusal
 from gpt2_serve.errors import GenerationFailed, InternalError, InvalidRequest, ServeError
@@ -25,6 +27,7 @@ class LocalBackend:
     def __init__(self, settings: dict[str, Any]) -> None:
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
         with _as_failures():
             self._runtime = Runtime(local_settings(settings))
 
@@ -46,12 +49,17 @@ class LocalBackend:
             if path == "/score":
                 scoring = body_of(ScoreBody, body)
                 return read(runtime.run(answer_score, scoring, runtime.flows(), Caller())[1])
-            completion = body_of(CompletionBody, body)
+            completion = _generation_body(path, body)
             return read(runtime.run(start_completion, completion, runtime.flows(), Caller()).whole())
 
-    def stream(self, body: dict[str, Any]) -> Iterator[str]:
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
         with _as_failures():
-            yield from self._runtime.stream(body_of(CompletionBody, body | {"stream": True}).decode())
+            runtime, streamed = self._runtime, _generation_body(path, body | {"stream": True})
+            yield from runtime.pieces(runtime.run(start_flow, streamed, runtime.flows(), Caller()))
+
+
+def _generation_body(path: str, body: dict[str, Any]) -> CompletionBody | ChatBody:
+    return body_of(ChatBody, body) if path == "/v1/chat/completions" else body_of(CompletionBody, body)
 
 
 @contextlib.contextmanager

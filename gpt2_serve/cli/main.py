@@ -7,7 +7,7 @@ import typer
 
 from gpt2_serve import __version__
 from gpt2_serve.cli import commands
-from gpt2_serve.cli.options import Device, Precision, Tokenizer
+from gpt2_serve.cli.options import ChatTemplate, Device, GenerationConfig, Precision, Tokenizer
 from gpt2_serve.errors import StartupError
 
 # Plain help, since rich takes longer to load than all the rest, and cuts long option names.
@@ -39,6 +39,8 @@ def start(
     tokenizer: Tokenizer = None,
     device: Device = None,
     precision: Precision = None,
+    chat_template: ChatTemplate = None,
+    generation_config: GenerationConfig = None,
     task: Annotated[
         str | None, typer.Option(help="The transformers task of /forward.", show_default="text-generation")
     ] = None,
@@ -65,6 +67,8 @@ def start(
         "tokenizer": tokenizer,
         "device": device,
         "precision": precision,
+        "chat_template": chat_template,
+        "generation_config": generation_config,
         "task": task,
         "pipeline_model": pipeline_model,
         "workers": workers,

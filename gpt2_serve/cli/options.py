@@ -67,6 +67,12 @@ Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.", s
 Precision = Annotated[
     str | None, typer.Option(help="How weights are stored: float32, float16 or int8.", show_default="float16")
 ]
+ChatTemplate = Annotated[
+    str | None, typer.Option(help="A Jinja file, or dialogpt.", show_default="the tokenizer's")
+]
+GenerationConfig = Annotated[
+    str | None, typer.Option(help="model takes defaults from the checkpoint's file.", show_default="none")
+]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import contextlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from gpt2_serve.cli.backend import Backend
@@ -13,38 +14,71 @@ from gpt2_serve.cli.terminal import printable, tell, write
 
 
 def show_completion(backend: Backend, task: Task, prompt: str) -> None:
-    if max(task.options.get("best_of", 1), task.options.get("n", 1)) > 1:
-        choices = _answer(backend, task, prompt)  # their streams would be interleaved
-        for number, choice in enumerate(choices, 1):
-            if len(choices) > 1:
-                write(f"--- {number} ---\n")
-            _show_prompt(prompt)
-            write(choice["completion"] + "\n")
+    if task.options.get("n", 1) == 1:
+        _show_text(backend, task, task.body([prompt]), prompt)
         return
-    started = False
+    for number, choice in enumerate(_answer(backend, task, prompt), 1):  # streams would be interleaved
+        write(f"--- {number} ---\n")
+        _show_prompt(prompt)
+        write(choice["completion"] + "\n")
+
+
+def prompt_by_prompt(backend: Backend, task: Task, first: str | None) -> None:
+    """Each line is a prompt of its own."""
+    _each_line(task, first, "a prompt", partial(show_completion, backend, task))
+
+
+def chat(backend: Backend, task: Task, first: str | None, system: str | None) -> None:
+    """Each line is the user's next message. One that fails, or whose reply is stopped, is forgotten."""
+    messages = [{"role": "system", "content": system}] if system else []
+
+    def answer(line: str) -> None:
+        asked = {"role": "user", "content": line}
+        reply = _show_text(backend, task, task.body([*messages, asked]), "")
+        messages.extend((asked, {"role": "assistant", "content": reply}))
+
+    _each_line(task, first, "a message", answer)
+
+
+def _show_text(backend: Backend, task: Task, body: dict[str, Any], prompt: str) -> str:
+    """Shows one choice as it is made, and returns its text."""
+    shown: list[str] = []
     try:
-        for piece in backend.stream(task.body([prompt])):
-            if not started:
+        for piece in _pieces(backend, task, body):
+            if not shown:
                 _show_prompt(prompt)
-                started = True
+            shown.append(piece)
             write(piece)
     finally:
-        if started:
+        if shown:
             write("\n")
+    return "".join(shown)
 
 
-def converse(backend: Backend, task: Task, first: str | None) -> None:
-    """Each line is a prompt of its own. Ctrl-C stops a completion, and at the prompt ends the session."""
+def _pieces(backend: Backend, task: Task, body: dict[str, Any]) -> Iterator[str]:
+    """Streams the text if it can be. The best of several, or of beams, is known only at the end."""
+    if body.get("best_of", 1) == 1 and body.get("num_beams", 1) == 1:
+        try:
+            yield from backend.stream(task.path, body)
+            return
+        except Refusal as refusal:
+            if refusal.param != "num_beams":  # which a checkpoint's defaults may have set
+                raise
+    yield backend.post(task.path, body, lambda reply: task.read(reply)[0][0]["completion"])
+
+
+def _each_line(task: Task, first: str | None, what: str, answer: Callable[[str], None]) -> None:
+    """Answers each line of standard input. Ctrl-C stops an answer, and at the prompt ends the session."""
     typed = sys.stdin.isatty()
     if typed:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() editing and history)
-        tell("Type a prompt. Ctrl-C stops a completion, and Ctrl-D leaves.")
+        tell(f"Type {what}. Ctrl-C stops a completion, and Ctrl-D leaves.")
     prompt = first or ""
     while True:
         try:
             if prompt.strip():
-                show_completion(backend, task, prompt)
+                answer(prompt)
         except Refusal as refusal:
             if not typed or task.blames_an_option(refusal):
                 raise
@@ -88,7 +122,7 @@ def _answer(backend: Backend, task: Task, text: str) -> list[Fields]:
 
 def _show_prompt(prompt: str) -> None:
     """Dim, and only on a terminal: a pipe gets the completion alone."""
-    if sys.stdout.isatty():
+    if prompt and sys.stdout.isatty():
         sys.stdout.write(f"\x1b[2m{printable(prompt)}\x1b[0m")
 
 

@@ -25,13 +25,13 @@ class Task:
     def takes_words(self) -> bool:
         return self.key == "words"
 
-    def body(self, texts: Sequence[str | list[str]]) -> dict[str, Any]:
+    def body(self, texts: Sequence[str | list[str] | dict[str, str]]) -> dict[str, Any]:
         return self.options | {self.key: texts}
 
     def blames_an_option(self, refusal: Refusal) -> bool:
         """Whether the refusal of one text would be that of every text."""
         if refusal.code == "limit_exceeded":
-            return refusal.param in ("n", "best_of", "stop", "logit_bias")
+            return refusal.param in self.options and refusal.param != "max_tokens"
         return refusal.code == "invalid_request" and refusal.param in self.options
 
 
@@ -50,7 +50,18 @@ def generation(options: dict[str, Any]) -> Task:
         return [rows[start : start + n] for start in range(0, len(rows), n)]
 
     fields = ("choice", "completion", "finish_reason")[n == 1 :]
-    return Task("/v1/completions", "prompt", options, fields, max(16 // options.get("best_of", n), 1), read)
+    rows = max(options.get("best_of", n), options.get("num_beams", 1))
+    return Task("/v1/completions", "prompt", options, fields, max(16 // rows, 1), read)
+
+
+def chat(options: dict[str, Any]) -> Task:
+    if options.get("n", 1) > 1:
+        raise Misuse("--chat goes on from one reply, and so does not go with -n. --best-of picks one.")
+
+    def read(reply: Any) -> list[list[Fields]]:
+        return [[{"completion": reply["choices"][0]["message"]["content"]}]]
+
+    return Task("/v1/chat/completions", "messages", options, ("completion",), 1, read)
 
 
 def scoring(options: dict[str, Any], words: bool, grouped: bool) -> Task:

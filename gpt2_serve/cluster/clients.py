@@ -64,10 +64,10 @@ class TokenizerClient:
             method("special_tokens"),
         )
 
-    async def encode(self, texts: list[str], keep: int) -> list[Encoded]:
+    async def encode(self, texts: list[str], keep: int, special: bool = True) -> list[Encoded]:
         if self._vocabulary and len(texts) <= FEW_TEXTS and sum(map(len, texts)) <= FEW_CHARACTERS:
-            return [self._vocabulary.encode(text, keep) for text in texts]
-        return cast(list[Encoded], await self._encode(texts, keep))
+            return [self._vocabulary.encode(text, keep, special) for text in texts]
+        return cast(list[Encoded], await self._encode(texts, keep, special))
 
     async def tokenize(self, texts: list[str], special: bool, with_spans: bool) -> list[Tokens]:
         return cast(list[Tokens], await self._tokenize(texts, special, with_spans))

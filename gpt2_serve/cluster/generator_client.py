@@ -56,7 +56,7 @@ class GeneratorClient:
             async with contextlib.aclosing(self._updates(generation, incremental)) as updates:
                 async for update in updates:
                     yield update
-        elif generation.params.logprobs is None and not uses_grpc(self._stream):
+        elif not generation.params.reports_logprobs and not uses_grpc(self._stream):
             yield self._checked(await self._while_a_replica_runs(self._complete(generation)))
         else:
             # Log-probabilities come in several messages, since one of that size would hold up both event

@@ -15,11 +15,16 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
 # The index of each column of SamplingBatch.params. Kernels look theirs up by name.
-SAMPLING_COLUMNS = {name: i for i, name in enumerate(("inverse_temperature", "uniform", *FILTERS))}
+SAMPLING_COLUMNS = {name: i for i, name in enumerate(("inverse_temperature", "uniform", "mask", *FILTERS))}
 
 
 def blocks_for(num_tokens: int) -> int:
     return -(-num_tokens // BLOCK_SIZE)
+
+
+def mask_words(vocab_size: int) -> int:
+    """Returns the length of a bitmask of tokens. Token t is bit t % 32 of word t // 32."""
+    return -(-vocab_size // 32)
 
 
 @dataclass(frozen=True)
@@ -58,22 +63,33 @@ class Batch:
 class SamplingBatch(NamedTuple):
     """Tells each of R rows of logits how to pick its token.
 
-    The logit edits apply first, then the temperature, and then the filters in the order of FILTERS. A filter
-    keeps the tokens that tie with the last one that it keeps. The other two columns of `params` are:
+    The logit edits and the mask apply first, then the temperature, and then the filters in the order of
+    FILTERS. A filter keeps the tokens that tie with the last one that it keeps. The other columns are:
 
     - inverse_temperature: 0 picks the largest logit, and the lowest id among equals;
-    - uniform: a point in [0, 1) of the cumulative distribution, in the order of ids.
+    - uniform: a point in [0, 1) of the cumulative distribution, in the order of ids;
+    - mask: which of `masks` has the tokens that the row may pick, counting from 1. 0 allows all.
     """
 
     # Row r's edits are edit_starts[r] to edit_starts[r + 1], at most one for each token.
     edit_starts: Ints  # [R + 1]
     edit_tokens: Ints  # [E]
     edit_values: Floats  # [E, 3]: add a bias, apply a repetition penalty, subtract a penalty
+    masks: Ints  # [M, mask_words(V)]
     params: Floats  # [R, len(SAMPLING_COLUMNS)]
 
     def column(self, name: str) -> Floats:
         """Returns a view [R] of one column of `params`."""
         return self.params[:, SAMPLING_COLUMNS[name]]
+
+    def take(self, rows: Ints) -> "SamplingBatch":
+        """Returns the batch of some rows, which are in rising order."""
+        counts = np.diff(self.edit_starts)
+        edits = np.isin(np.arange(len(counts)), rows).repeat(counts)
+        starts = np.cumsum([0, *counts[rows]], dtype=np.int32)
+        return SamplingBatch(
+            starts, self.edit_tokens[edits], self.edit_values[edits], self.masks, self.params[rows]
+        )
 
 
 class Logprobs(NamedTuple):
@@ -82,6 +98,14 @@ class Logprobs(NamedTuple):
     chosen: Floats  # [R]
     top_ids: Ints  # [R, K], most likely first
     top: Floats  # [R, K]
+
+
+class TopTokens(NamedTuple):
+    """Each row's best K tokens, the best first. Where fewer are allowed, the other scores are -inf."""
+
+    ids: Ints  # [R, K]
+    scores: Floats  # [R, K]
+    logprobs: Floats  # [R, K]: the model's own, before any edit
 
 
 class Details(NamedTuple):

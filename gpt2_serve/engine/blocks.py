@@ -9,7 +9,7 @@ from array import array
 from collections import OrderedDict
 from hashlib import blake2b
 
-from gpt2_serve.engine.batch import BLOCK_SIZE, blocks_for
+from gpt2_serve.engine.batch import BLOCK_SIZE
 from gpt2_serve.engine.sequence import Sequence
 
 
@@ -48,7 +48,7 @@ class BlockPool:
         num_shared = len(sequence.blocks)
         for block in sequence.blocks:
             self.evictable.pop(block, None)
-        sequence.blocks += [self._take() for _ in range(blocks_for(sequence.max_length) - num_shared)]
+        sequence.blocks += [self._take() for _ in range(sequence.num_blocks - num_shared)]
         for block in sequence.blocks:
             self._ref_count[block] += 1
         self.copies += zip(cached[num_shared:], sequence.blocks[num_shared:], strict=False)

@@ -15,7 +15,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from gpt2_serve import heap
-from gpt2_serve.engine.batch import Batch, Ints, SamplingBatch
+from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Ints, SamplingBatch
+from gpt2_serve.engine.beam_scoring import score_beams
+from gpt2_serve.engine.beam_search import BeamSearch
 from gpt2_serve.engine.eager import EagerRunner
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
@@ -24,7 +26,7 @@ from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, Span
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.speculation import Speculator, verify_drafts
 from gpt2_serve.engine.step import Computed, Step, block_tables, pack
-from gpt2_serve.errors import device_failed
+from gpt2_serve.errors import DeadEnd, LimitExceeded, device_failed
 from gpt2_serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -76,9 +78,9 @@ class Engine:
         self.warnings: tuple[str, ...] = ()  # why a faster path is not in use
         self.scorer = Scorer(model, vocab_size)
         self.caches: list[Any] = []  # one for each layer
-        self._sampler = Sampler()
+        self._sampler = Sampler(vocab_size)
         self._tables = block_tables(model.config.n_positions)
-        self._in_flight: tuple[Step, Computed] | None = None
+        self._in_flight: tuple[Step, Computed, SamplingBatch] | None = None
         self._last_picks = np.empty(0, np.int32)
         self._recorded: list[Sequence] = []  # for `step` to return
         self._arrived = Priority.QUEUED  # the most urgent priority with work that has not been added yet
@@ -92,6 +94,7 @@ class Engine:
 
     def add(self, sequences: list[Sequence]) -> None:
         """Queues the sequences of one request. One that would read or write out of bounds fails alone."""
+        sequences = [s for s in sequences if not s.search or s is s.search.leader]
         for sequence in sequences:
             ids = [
                 *sequence.tokens,
@@ -103,6 +106,8 @@ class Engine:
                 sequence.error = "the sequence is empty, or longer than the model's context"
             elif min(ids) < 0 or max(ids) >= self.vocab_size:
                 sequence.error = "the sequence holds an id outside the vocabulary"
+            elif sequence.search and sequence.num_blocks > self.scheduler.num_blocks:
+                sequence.fail(_too_wide(sequence, self.scheduler.num_blocks))
             self.counters.prompt_tokens += sequence.num_prompt
         self.scheduler.add(sequences)
 
@@ -168,9 +173,9 @@ class Engine:
 
     def _step(self) -> None:
         speculator = self.speculator
-        if self._in_flight:  # drafts follow from the tokens in flight, and move the positions after them
+        if self._in_flight:  # drafts and the next beams follow from the tokens in flight
             step = self._in_flight[0]
-            if step.has_drafts or (speculator and speculator.expects_drafts(step.picking)):
+            if step.has_drafts or step.has_beams or (speculator and speculator.expects_drafts(step.picking)):
                 self._record()
         plan = self.scheduler.schedule()
         self._copy_blocks()
@@ -187,8 +192,9 @@ class Engine:
     def _copy_blocks(self) -> None:
         copies, self.scheduler.pool.copies = self.scheduler.pool.copies, []
         if copies:
-            sources, targets = map(list, zip(*copies, strict=True))
-            self.kernels.copy_blocks(self.caches, sources, self.caches, targets)
+            # A block that a cancelled search was to fill may have gone to another sequence since.
+            sources = {target: source for source, target in copies}
+            self.kernels.copy_blocks(self.caches, [*sources.values()], self.caches, [*sources])
 
     def _allocate_caches(self) -> None:
         self.caches = [
@@ -200,7 +206,7 @@ class Engine:
         """Launches a step. One that fails has advanced nothing, so it is bisected to find the cause."""
         try:
             step = pack(plan, self._tables)
-            computed, on_device = self._launch(step, interruptible)
+            computed, sampling, on_device = self._launch(step, interruptible)
         except Exception as error:
             drafted = [sequence for sequence, _ in plan if sequence.draft]
             for sequence in drafted:
@@ -210,13 +216,12 @@ class Engine:
             if len(plan) == 1 and not drafted:
                 logger.exception("A sequence failed")
                 self._record()
-                plan[0][0].error = f"{type(error).__name__}: {error}"
-                self._recorded.append(plan[0][0])
+                self._fail(plan[0][0], error)
                 return
         else:
             self._advance(step)
             self._record()
-            self._in_flight = step, computed
+            self._in_flight = step, computed, sampling
             if not (self.overlap and on_device):
                 self._record()
             return
@@ -226,7 +231,7 @@ class Engine:
             if unfinished := [(sequence, count) for sequence, count in half if not sequence.done]:
                 self._launch_isolating_failures(unfinished)
 
-    def _launch(self, step: Step, interruptible: bool) -> tuple[Computed, bool]:
+    def _launch(self, step: Step, interruptible: bool) -> tuple[Computed, SamplingBatch, bool]:
         """Starts a step as a graph, or else runs it eagerly. Also returns whether it is a graph."""
         if self._in_flight and (
             _reads_logits(self._in_flight[0]) or self._sampler.needs_last_tokens(step.picking)
@@ -234,7 +239,7 @@ class Engine:
             self._record()
         sampling = self._sampler.pack(step.picking, (step.batch.positions[step.rows] + 1).tolist())
         if self.graphs and (computed := self.graphs.launch(step.batch, step.rows, sampling)):
-            return computed, True
+            return computed, sampling, True
 
         self._record()
         tokens = step.batch.tokens
@@ -243,7 +248,7 @@ class Engine:
         priority = step.sequences[0].priority  # the plan's most urgent
         may_interrupt = interruptible and priority is not Priority.LIVE and len(tokens) > SHORT_STEP
         after_layer = partial(self._raise_if_interrupted, priority) if may_interrupt else None
-        return self._eager.run(step, sampling, after_layer), False
+        return self._eager.run(step, sampling, after_layer), sampling, False
 
     def _advance(self, step: Step) -> None:
         """Counts a launched step's tokens as computed, since later steps follow it. Caches its prompts."""
@@ -262,19 +267,21 @@ class Engine:
         """Waits for the step in flight, if there is one, and gives its sequences their scores and tokens."""
         if not self._in_flight:
             return
-        (step, computed), self._in_flight = self._in_flight, None
+        (step, computed, sampling), self._in_flight = self._in_flight, None
         self._recorded += step.sequences
         try:
             if scored := [span for span in step.scored if not span.sequence.done]:
                 self.scorer.score(scored, computed.logits_of)
             self._last_picks = computed.wait()
+            if step.has_beams:
+                self._advance_searches(step, computed, sampling)
             self._append(self._gains(step, computed))
         except Exception as error:
             if device_failed(error):
                 raise
             logger.exception("A step's results were lost")
             for sequence in step.sequences:
-                sequence.error = f"{type(error).__name__}: {error}"
+                self._fail(sequence, error)
         for sequence in step.ending:
             sequence.finish_reason = "length"
 
@@ -285,7 +292,7 @@ class Engine:
             return zip(step.picking, picked, strict=True)
         spans, row = [], 0
         for sequence, tokens in zip(step.picking, verify_drafts(step.picking, picked), strict=True):
-            if tokens and not sequence.done:
+            if tokens and not sequence.done and not sequence.search:
                 spans.append(Span(sequence, len(sequence.tokens), row, tokens))
             row += 1 + len(sequence.draft)
             if sequence.draft and not sequence.done:  # its rejected keys and values are written over later
@@ -304,7 +311,7 @@ class Engine:
             if sequence.finish_reason or sequence.error:
                 continue
             if token < 0:
-                sequence.error = NOT_FINITE
+                self._fail(sequence, self._sampler.failures.get(sequence))
                 continue
             generated += 1
             sequence.tokens.append(token)
@@ -314,10 +321,48 @@ class Engine:
                 sequence.finish_reason = "length"
         self.counters.generated += generated
 
+    def _advance_searches(self, step: Step, computed: Computed, sampling: SamplingBatch) -> None:
+        """Gives each beam of a step its best next tokens. A search moves on once all its beams have them."""
+        scored = score_beams(self.model, self.vocab_size, step, computed.logits, sampling)
+        for row, beam, search, tokens in scored:
+            failure = self._sampler.failures.get(beam)
+            # A dead end ends only its own beam, unless that is all that the search has.
+            goes_on = isinstance(failure, DeadEnd) and search.has_others
+            if self._last_picks[row] < 0 and not goes_on:
+                self._fail(beam, failure)
+            elif not search.leader.done and search.offer(beam, tokens):
+                self._advance_search(search)
+
+    def _advance_search(self, search: BeamSearch) -> None:
+        for beam in search.beams:
+            self._tables.remove(beam)
+            self._sampler.forget(beam)
+        search.advance(self.scheduler.pool.copies)
+        if search.leader.done:
+            self.counters.generated += sum(sequence.num_generated for sequence in search.results)
+            self._recorded += search.results
+
+    def _fail(self, sequence: Sequence, error: Exception | None) -> None:
+        """Fails a sequence, or the search of a beam. With no error, its logits were not finite."""
+        sequence = sequence.search.leader if sequence.search else sequence
+        if error:
+            sequence.fail(error)
+        else:
+            sequence.error = NOT_FINITE
+        self._recorded.append(sequence)
+
     def _raise_if_interrupted(self, priority: Priority) -> None:
         self.kernels.finish()
         if self._arrived < priority:
             raise _Interrupted
+
+
+def _too_wide(leader: Sequence, num_blocks: int) -> LimitExceeded:
+    return LimitExceeded(
+        f"These beams need room for {leader.num_blocks * BLOCK_SIZE} tokens in the KV cache, which holds "
+        f"{num_blocks * BLOCK_SIZE}. Lower num_beams or max_tokens, or raise the setting kv_cache_bytes.",
+        "num_beams",
+    )
 
 
 def _reads_logits(step: Step) -> bool:

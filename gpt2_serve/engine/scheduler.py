@@ -12,13 +12,14 @@ A sequence reserves blocks for its whole answer when it is admitted, so none is 
 queue is a round robin over requests, and none may hold more than a share of the batch or the blocks. A
 request that lacks blocks keeps its place, and is passed only by sequences that will end before it could
 start. A sequence whose prefix a running one is computing waits for it, so `n` choices share one prefill.
+
+A beam search is admitted as one sequence, with rows and blocks for all of its beams.
 """
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpt2_serve.engine.batch import blocks_for
 from gpt2_serve.engine.blocks import BlockPool
 from gpt2_serve.engine.sequence import Priority, Sequence
 
@@ -34,8 +35,8 @@ Plan = list[tuple[Sequence, int]]  # each sequence of a step, and how many of it
 class _Request:
     priority: Priority
     sequences: deque[Sequence]  # those still waiting
-    num_running: int = 0
-    num_blocks: int = 0  # that its running sequences hold
+    num_rows: int = 0  # that its running sequences take
+    num_blocks: int = 0  # that they hold
 
 
 class Scheduler:
@@ -48,6 +49,7 @@ class Scheduler:
         self._waiting_queued: deque[_Request] = deque()  # admitted only while the other queue is empty
         # The running sequences of each priority, oldest first, with their requests.
         self._running: dict[Priority, dict[Sequence, _Request]] = {priority: {} for priority in Priority}
+        self._rows = dict.fromkeys(Priority, 0)  # that those take
         self._prefilling: list[Sequence] = []  # the running sequences that have yet to cache their prompts
         self.on_release: tuple[Callable[[Sequence], None], ...] = ()  # hear of each sequence that leaves
 
@@ -57,7 +59,7 @@ class Scheduler:
 
     @property
     def num_running(self) -> int:
-        return sum(map(len, self._running.values()))
+        return sum(self._rows.values())
 
     @property
     def idle(self) -> bool:
@@ -93,11 +95,14 @@ class Scheduler:
         for running in self._running.values():
             for sequence in [sequence for sequence in running if sequence.finish_reason or sequence.error]:
                 request = running.pop(sequence)
-                request.num_running -= 1
+                request.num_rows -= (rows := sequence.num_rows)
+                self._rows[request.priority] -= rows
                 request.num_blocks -= len(sequence.blocks)
                 self.pool.free(sequence)
                 for notify in self.on_release:
                     notify(sequence)
+                    for beam in sequence.search.beams if sequence.search else ():
+                        notify(beam)
 
     def _waiting_queue(self, priority: Priority) -> deque[_Request]:
         return self._waiting_queued if priority is Priority.QUEUED else self._waiting
@@ -112,6 +117,11 @@ class Scheduler:
             count = length - sequence.num_computed
             if count > 1:
                 count = min(count, budget)
+            elif not count and sequence.search:  # it has read the prompt, and its beams take its place
+                beams = sequence.search.uncomputed()[:budget]
+                plan += [(beam, 1) for beam in beams]
+                budget -= len(beams)
+                continue
             elif not count:  # a step is in flight. Its pick is the next to compute, unless it is the last
                 if length + 1 >= sequence.max_length:
                     continue
@@ -126,7 +136,8 @@ class Scheduler:
 
     def _admit(self, priority: Priority) -> Sequence | None:
         """Starts the first waiting sequence of this priority that may run now, if there is one."""
-        if len(self._running[priority]) >= self.max_rows or (priority is Priority.QUEUED and self._waiting):
+        rows = self._rows[priority]
+        if rows >= self.max_rows or (priority is Priority.QUEUED and self._waiting):
             return None
         waiting = self._waiting_queue(priority)
         # Once a request is found to lack blocks: the steps until it has them, which a later one must end in.
@@ -140,8 +151,8 @@ class Scheduler:
                 waiting.remove(request)
                 continue
             sequence = request.sequences[0]
-            needed = blocks_for(sequence.max_length)
-            if self._over_share(request, needed):
+            needed = sequence.num_blocks
+            if self._over_share(request, sequence.num_rows, needed):
                 continue
             if priority is Priority.QUEUED and self._queued_over_share(needed):
                 return None
@@ -153,6 +164,8 @@ class Scheduler:
                 reserved = reserved or needed
             may_pass = blocked_steps is None or sequence.max_tokens <= blocked_steps
             if request.priority is priority and may_pass and not self._prefix_is_coming(sequence):
+                if rows and rows + sequence.num_rows > self.max_rows:
+                    return None  # a beam search keeps its turn until enough rows are free
                 self._start(request, needed)
                 return sequence
         return None
@@ -171,7 +184,8 @@ class Scheduler:
         self.pool.allocate(sequence)
         if sequence.num_computed < sequence.num_reusable:
             self._prefilling.append(sequence)
-        request.num_running += 1
+        request.num_rows += (rows := sequence.num_rows)
+        self._rows[request.priority] += rows
         request.num_blocks += needed
         self._running[request.priority][sequence] = request
         waiting = self._waiting_queue(request.priority)
@@ -191,9 +205,9 @@ class Scheduler:
                 free, steps = free + blocks, remaining
         return steps
 
-    def _over_share(self, request: _Request, needed: int) -> bool:
-        return request.num_running > 0 and (
-            request.num_running + 1 > REQUEST_SHARE * self.max_rows
+    def _over_share(self, request: _Request, rows: int, needed: int) -> bool:
+        return request.num_rows > 0 and (
+            request.num_rows + rows > REQUEST_SHARE * self.max_rows
             or request.num_blocks + needed > REQUEST_SHARE * self.num_blocks
         )
 

@@ -2,10 +2,17 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
+from gpt2_serve.engine.batch import blocks_for
+from gpt2_serve.engine.processors import LogitsProcessor
 from gpt2_serve.engine.scores import ScoreTable
+from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.messages import FinishReason
 from gpt2_serve.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from gpt2_serve.engine.beam_search import BeamSearch
 
 
 class Priority(IntEnum):
@@ -32,6 +39,8 @@ class Sequence:
     detailed: bool = False
     priority: Priority = Priority.LIVE
     cache_salt: str = ""  # goes into its block hashes, so that tenants share no prefix
+    processors: tuple[LogitsProcessor, ...] = ()
+    search: "BeamSearch | None" = None  # of which it is a result or a beam
 
     num_prompt: int = field(init=False)
     max_length: int = field(init=False)
@@ -46,6 +55,7 @@ class Sequence:
     scores: ScoreTable = field(init=False)  # by the position of the token scored
     finish_reason: FinishReason | None = None
     error: str | None = None
+    refusal: InvalidRequest | None = None  # the error, if the request itself is at fault
 
     def __post_init__(self) -> None:
         self.num_prompt = len(self.tokens)
@@ -71,6 +81,20 @@ class Sequence:
     @property
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    @property
+    def num_rows(self) -> int:
+        """Its share of the batch."""
+        return self.search.width if self.search else 1
+
+    @property
+    def num_blocks(self) -> int:
+        """The blocks that it reserves."""
+        return self.search.num_blocks if self.search else blocks_for(self.max_length)
+
+    def fail(self, error: Exception) -> None:
+        self.error = f"{type(error).__name__}: {error}"
+        self.refusal = error if isinstance(error, InvalidRequest) else None
 
     def stop_at(self, length: int) -> None:
         """Ends the sequence with its first `length` tokens."""

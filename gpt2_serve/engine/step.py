@@ -21,7 +21,8 @@ class Step(NamedTuple):
     scored: list[Span]  # prompt tokens
     ending: list[Sequence]  # those that end with their prompt
     has_drafts: bool
-    scores_picks: bool  # some that gain a token want its log-probability
+    scores_picks: bool  # some that gain a token need log-probabilities, as beams do
+    has_beams: bool
 
 
 class Computed(NamedTuple):
@@ -34,7 +35,8 @@ class Computed(NamedTuple):
 
 def block_tables(context: int) -> RowTable:
     """Returns a table for the blocks of running sequences, which they keep from start to end."""
-    return RowTable(blocks_for(context), np.int32, lambda sequence: sequence.blocks)
+    width = blocks_for(context)  # a beam search's leader holds more, for its beams
+    return RowTable(width, np.int32, lambda sequence: sequence.blocks[:width])
 
 
 def pack(plan: Plan, tables: RowTable) -> Step:
@@ -71,8 +73,11 @@ def pack(plan: Plan, tables: RowTable) -> Step:
             ending.append(sequence)
     blocks = tables.gather(sequences)
     batch = Batch(_ints(tokens), _ints(positions), _ints(starts), blocks)
-    scores_picks = bool([sequence for sequence in picking if sequence.logprobs is not None])
-    return Step(plan, sequences, batch, picking, _ints(rows), scored, ending, has_drafts, scores_picks)
+    read = [sequence for sequence in picking if sequence.logprobs is not None or sequence.search]
+    has_beams = any(sequence.search for sequence in read)
+    return Step(
+        plan, sequences, batch, picking, _ints(rows), scored, ending, has_drafts, bool(read), has_beams
+    )
 
 
 def _ints(values: list[int]) -> Ints:

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from gpt2_serve.flows.caller import Caller
+from gpt2_serve.flows.defaults import with_defaults
 from gpt2_serve.flows.each_cached import CacheStatus, cache_keys
 from gpt2_serve.flows.services import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.flows.single_flight import SingleFlight
@@ -20,10 +21,12 @@ Hits = dict[int, list[Chunk]]  # the finished choices of a prompt, by its index 
 
 @dataclass(frozen=True)
 class Completion:
+    request: CompletionRequest
     cache: CacheStatus
     prompts: tuple[Prompt, ...]
     # A chunk's index is prompt * n + i. Unless streamed there is one update, of whole choices in order.
     updates: AsyncGenerator[Update, None]
+    dropped_messages: int = 0  # of a chat, so that the rest would fit
 
     @property
     def prompt_tokens(self) -> int:
@@ -47,6 +50,7 @@ class CompletionFlow:
     async def start(self, request: CompletionRequest, caller: Caller) -> Completion:
         """Raises if the request is invalid. Generation starts when the first update is awaited."""
         info = await self._generator.info()
+        request = with_defaults(request, info)
         generation = await validate(request, info, self._settings, self._tokenizer, caller.entropy)
         cache = self._cache if request.repeatable else None
         keys = _keys(caller, info.fingerprint, generation)
@@ -60,10 +64,10 @@ class CompletionFlow:
         store = cache if caller.write_cache else None
         updates = self._updates(generation, caller, info.fingerprint, hits, request.stream, store)
         if len(hits) == len(keys):
-            return Completion("HIT", generation.prompts, updates)
+            return Completion(request, "HIT", generation.prompts, updates)
         if request.repeatable and caller.read_cache and not request.stream:
             updates = self._shared((caller.background, *keys), updates)
-        return Completion("MISS" if cache else "BYPASS", generation.prompts, updates)
+        return Completion(request, "MISS" if cache else "BYPASS", generation.prompts, updates)
 
     async def _updates(
         self,

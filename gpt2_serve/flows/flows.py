@@ -1,5 +1,6 @@
 """The flows of one process, over the same services. The ingress and the job runner each have a set."""
 
+from gpt2_serve.flows.chat import ChatFlow
 from gpt2_serve.flows.complete import CompletionFlow
 from gpt2_serve.flows.embed import EmbedderService, EmbedFlow
 from gpt2_serve.flows.score import ScoreFlow
@@ -21,5 +22,6 @@ class Flows:
         self.generator = generator
         used_cache = cache if settings.cache_bytes else None
         self.complete = CompletionFlow(settings, tokenizer, generator, used_cache)
+        self.chat = ChatFlow(settings, tokenizer, generator, self.complete)
         self.score = ScoreFlow(settings, tokenizer, generator, used_cache)
         self.embed = EmbedFlow(settings, embedder, used_cache)

@@ -10,7 +10,7 @@ from gpt2_serve.messages import Encoded, Generation, ModelInfo, Scored, Scoring,
 
 
 class TokenizerService(Protocol):
-    async def encode(self, texts: list[str], keep: int) -> list[Encoded]:
+    async def encode(self, texts: list[str], keep: int, special: bool = True) -> list[Encoded]:
         """Counts each prompt's tokens, and returns the last `keep` of them."""
 
     async def tokenize(self, texts: list[str], special: bool, with_spans: bool) -> list[Tokens]:

@@ -9,11 +9,13 @@ import pydantic_core
 from more_itertools import consume, spy
 
 from gpt2_serve.api.body import B, validate_fields
+from gpt2_serve.api.openai.chat_request import ChatBody
 from gpt2_serve.errors import InvalidRequest, quote
 
 Item = TypeVar("Item")
 
 Prompt = str | tuple[int, ...]
+_CONVERSATION = 'a list of messages, such as [{"role": "user", "content": "Hello"}]'
 
 
 class Inputs(Generic[Item]):
@@ -62,6 +64,12 @@ def prompts(given: Any) -> Inputs[Prompt]:
     return Inputs(_nested(given, numbers.Integral), "prompt", _prompt)
 
 
+def conversations(given: Any) -> Inputs[tuple[dict[str, str], ...]]:
+    if isinstance(given, str | Mapping) or (isinstance(given, list) and not given):
+        raise InvalidRequest(f"messages should be {_CONVERSATION}, but is {quote(given)}.", "messages")
+    return Inputs(_nested(given, Mapping), "messages", _conversation)
+
+
 def word_lists(given: Any) -> Inputs[list[str]]:
     return Inputs(_nested(given, str), "words", _words)
 
@@ -95,7 +103,7 @@ def _is_indexed(value: Any) -> bool:
 
 
 def _nested(given: Any, part: type) -> Any:
-    """Wraps a flat sequence of ids or words in a list, since it is one input."""
+    """Wraps a flat sequence of ids, words or messages in a list, since it is one input."""
     if not _is_ordered(given):
         return given
     head, whole = spy(given)
@@ -128,6 +136,12 @@ def _prompt(value: Any) -> Prompt:
     if set(map(type, ids)) != {int}:
         raise _Wrong("a text, or a non-empty list of token ids")
     return ids
+
+
+def _conversation(value: Any) -> tuple[dict[str, str], ...]:
+    if not _is_ordered(value):
+        raise _Wrong(_CONVERSATION)
+    return body_of(ChatBody, {"messages": list(value)}).decode().messages
 
 
 def _words(value: Any) -> list[str]:

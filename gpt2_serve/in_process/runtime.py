@@ -13,10 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpt2_serve import heap
 from gpt2_serve.errors import Unavailable
-from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.complete import Completion
 from gpt2_serve.flows.flows import Flows
-from gpt2_serve.flows.validation import CompletionRequest
 from gpt2_serve.services.generator import generator
 from gpt2_serve.services.generator.engine_thread import EngineThread
 from gpt2_serve.services.local import LocalServices
@@ -30,7 +28,7 @@ FORKED = "An LLM cannot be used in a forked process. Make one in each process, o
 # A server has these limits to protect its other clients. Here, inputs come in small batches anyway.
 _LIFTED = (
     *("max_body_bytes", "max_texts", "max_computed_tokens", "max_detailed_tokens", "max_logprob_entries"),
-    *("max_waiting_rows", "max_waiting_tokens"),
+    *("max_waiting_rows", "max_waiting_tokens", "max_messages"),
 )
 MAX_CHOICES = 100_000  # of one prompt: each is a sequence in memory until all have ended
 
@@ -96,9 +94,22 @@ class Runtime:
         """Runs a coroutine on the loop, and waits for it. Ctrl-C cancels it."""
         return result_of(self.submit(work, *arguments))
 
-    def stream(self, request: CompletionRequest) -> Generator[str, None, None]:
-        """Checks a request now, and returns its text in pieces. Closing the iterator stops the work."""
-        return self._pieces(self.run(self.flows().complete.start, request, Caller()))
+    def pieces(self, completion: Completion) -> Generator[str, None, None]:
+        """Yields a streamed completion's text. Closing the iterator stops the work."""
+        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+        async def forward() -> None:
+            async with aclosing(completion.updates) as updates:
+                async for update in updates:
+                    pieces.put("".join(chunk.text for chunk in update.chunks))
+
+        future = self.submit(forward)
+        future.add_done_callback(lambda _: pieces.put(None))
+        try:
+            yield from iter(pieces.get, None)
+            result_of(future)
+        finally:
+            future.cancel()
 
     def begin_closing(self) -> None:
         """Ends the calls in progress, and lets the threads end. Any thread may call it, the loop's too."""
@@ -119,22 +130,6 @@ class Runtime:
         if self._closed or part is None:
             raise Unavailable(CLOSED)
         return part
-
-    def _pieces(self, completion: Completion) -> Generator[str, None, None]:
-        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-
-        async def forward() -> None:
-            async with aclosing(completion.updates) as updates:
-                async for update in updates:
-                    pieces.put("".join(chunk.text for chunk in update.chunks))
-
-        future = self.submit(forward)
-        future.add_done_callback(lambda _: pieces.put(None))
-        try:
-            yield from iter(pieces.get, None)
-            result_of(future)
-        finally:
-            future.cancel()
 
     def _run_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

@@ -16,15 +16,17 @@ export class Api {
 
   async json(path, body, signal) {
     const { response } = await this.#send(path, body, signal);
-    return response.json().catch(() => {
-      throw new Error("The server's reply could not be read.");
-    });
+    return wholeOf(response);
   }
 
-  /** Resolves once the server has accepted the request. `sentAt` leaves out any wait for a key. */
+  /**
+   * Resolves once the server has accepted the request. `sentAt` leaves out any wait for a key.
+   * A reply that is not streamed is one chunk.
+   */
   async stream(path, body, signal) {
     const { response, sentAt } = await this.#send(path, body, signal);
-    return { sentAt, cache: response.headers.get("X-Cache"), chunks: chunksOf(response) };
+    const chunks = body.stream ? chunksOf(response) : [await wholeOf(response)];
+    return { sentAt, cache: response.headers.get("X-Cache"), chunks };
   }
 
   curl(path, body) {
@@ -45,6 +47,12 @@ export class Api {
       if (!(await this.#key.ask())) throw new Error("This server needs an API key. Try again to enter one.");
     }
   }
+}
+
+function wholeOf(response) {
+  return response.json().catch(() => {
+    throw new Error("The server's reply could not be read.");
+  });
 }
 
 async function* chunksOf(response) {

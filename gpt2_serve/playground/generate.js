@@ -60,7 +60,7 @@ export class GenerateTab {
     // Left to itself, a model that has ended a text would end it again.
     if (continuing && this.#ended && fields.max_tokens) fields.min_tokens = 1;
     const fit = await fitContext(this.#api, prompt, fields.max_tokens, signal);
-    const body = { prompt, ...fields, ...fit.fields, logprobs: ALTERNATIVES, stream: true };
+    const body = { prompt, ...fields, ...fit.fields, logprobs: ALTERNATIVES, stream: !fields.num_beams };
     const stream = await this.#api.stream("v1/completions", body, signal);
 
     // Only now does the earlier text go, so that a refusal does not cost it.

@@ -9,9 +9,10 @@ const METHODS = {
   },
   "Top-k": { uses: ["temperature", "top_k", "seed"], hint: "Draws from the k likeliest tokens." },
   Greedy: { uses: [], hint: "Always takes the likeliest token." },
+  Beams: { uses: ["num_beams"], hint: "Searches for the likeliest text, which appears only at the end." },
 };
 // The controls that depend on the method, by their names in the API and in the summary.
-const SHORT_NAMES = { temperature: "temperature", top_k: "k", top_p: "p", seed: "seed" };
+const SHORT_NAMES = { temperature: "temperature", top_k: "k", top_p: "p", seed: "seed", num_beams: "width" };
 
 export class SamplingForm {
   #form;
@@ -35,6 +36,8 @@ export class SamplingForm {
     for (const name of METHODS[controls.method.value].uses) fields[name] = controls[name].valueAsNumber;
     if (Number.isNaN(fields.seed)) fields.seed = Math.floor(Math.random() * 1e6);
     fields.repetition_penalty = controls.repetition_penalty.valueAsNumber;
+    const ngramSize = controls.no_repeat_ngram_size.valueAsNumber;
+    if (ngramSize) fields.no_repeat_ngram_size = ngramSize;
     if (!controls.stop_at_end.checked) fields.ignore_eos = true;
     return fields;
   }

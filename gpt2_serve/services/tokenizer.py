@@ -42,8 +42,8 @@ class Tokenizer:
         ready = iter(done)
         return [self._encoder.join([next(ready) for _ in parts], special, with_spans) for parts in pieces]
 
-    async def encode(self, texts: list[str], keep: int) -> list[Encoded]:
-        return [Encoded.end_of(tokens, keep) for tokens in await self.tokenize(texts, True, False)]
+    async def encode(self, texts: list[str], keep: int, special: bool = True) -> list[Encoded]:
+        return [Encoded.end_of(tokens, keep) for tokens in await self.tokenize(texts, special, False)]
 
     async def ids_to_tokens(self, ids: list[int]) -> list[str]:
         return await self._by_size(

@@ -22,6 +22,7 @@ FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
 ]
+TEMPLATE_FILE = "chat_template.jinja"
 GPT2_END_OF_TEXT_ID = 50256
 
 
@@ -50,31 +51,47 @@ class Vocabulary:
     def special_ids(self) -> frozenset[int]:
         return frozenset(i for i, token in self.tokenizer.get_added_tokens_decoder().items() if token.special)
 
-    def encode(self, text: str, keep: int) -> Encoded:
+    def encode(self, text: str, keep: int, special: bool = True) -> Encoded:
         """Counts a prompt's tokens, and returns the last `keep` of them."""
-        return Encoded.end_of(self.encoder.join(self.encoder.encode([Piece(text, 0, False)]), True), keep)
+        return Encoded.end_of(self.encoder.join(self.encoder.encode([Piece(text, 0, False)]), special), keep)
 
     def _id_of(self, role: str) -> int | None:
         token = self.named_tokens[role]
         return None if token is None else self.tokenizer.token_to_id(token)
 
     def end_of_text_ids(self, model_folder: Path, vocab_size: int) -> list[int]:
-        """Returns the ids that end a document, for the model or the tokenizer. The first also starts one."""
+        """Returns the ids that end a document, for the model or the tokenizer."""
+        return self._named_ids(
+            model_folder, ("config.json", "generation_config.json"), "eos_token", vocab_size
+        )
+
+    def start_id(self, model_folder: Path, vocab_size: int) -> int | None:
+        """Returns the id that an empty prompt stands for: a start token, or else an end-of-text token."""
+        files = "generation_config.json", "config.json"
+        starts, ends = (
+            self._named_ids(model_folder, files, "bos_token", vocab_size),
+            self.end_of_text_ids(model_folder, vocab_size),
+        )
+        # A fine-tune may name its own start token in just one place, and keep GPT-2's in the others.
+        own = [token for token in starts if token != GPT2_END_OF_TEXT_ID]
+        return next(iter([*own, *starts, *ends]), None)
+
+    def _named_ids(self, folder: Path, files: tuple[str, ...], role: str, vocab_size: int) -> list[int]:
         ids: list[Any] = []
-        for name in ("config.json", "generation_config.json"):
-            named = model_files.read_json(model_folder / name).get("eos_token_id")
+        for name in files:
+            named = model_files.read_json(folder / name).get(f"{role}_id")
             ids += named if isinstance(named, list) else [named]
         # A model trained on a new tokenizer often keeps GPT2Config's default, which is then a plain word.
         if GPT2_END_OF_TEXT_ID not in self.tokenizer.get_added_tokens_decoder():
             ids = [token for token in ids if token != GPT2_END_OF_TEXT_ID]
         return list(
-            dict.fromkeys(i for i in [*ids, self.eos_id] if isinstance(i, int) and 0 <= i < vocab_size)
+            dict.fromkeys(i for i in [*ids, self._id_of(role)] if isinstance(i, int) and 0 <= i < vocab_size)
         )
 
 
 def load_vocabulary(source: str, revision: str | None = None) -> Vocabulary:
     """Loads the tokenizer of a folder or a hub id, without importing transformers or torch."""
-    folder = model_files.fetch(source, revision, FILES, role="tokenizer")
+    folder = model_files.fetch(source, revision, [*FILES, TEMPLATE_FILE], role="tokenizer")
     files = tuple(folder / name for name in FILES if (folder / name).is_file())
     names = {path.name for path in files}
     if "tokenizer.json" not in names and not {"vocab.json", "merges.txt"} <= names:

@@ -52,7 +52,7 @@ def launches(card):
             numbers = np.arange(rows + 1, dtype=np.int32)
             step = kernels.prepare(Batch(numbers[1:], numbers[1:], numbers, np.zeros((rows, 64), np.int32)))
             logits = head(block(embed(step), step, kernels.cache(config, 64)))
-            sampling = Sampler().pack([Sequence([0], 1)] * rows)
+            sampling = Sampler(vocab).pack([Sequence([0], 1)] * rows)
             kernels.sample_on_device(logits, [kernels._put(array) for array in sampling], vocab, step.tokens)
             kernels.log_sum_exp(logits, vocab)
             kernels.details_on_device(logits, step.tokens, torch.empty(vocab, device="meta"), vocab)

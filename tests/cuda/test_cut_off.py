@@ -43,7 +43,7 @@ def last_by_sorting(logits, params):
 
 
 def inputs_of(*names):
-    rows = Sampler().pack([Sequence([0], 1, CASES[name][1]) for name in names])
+    rows = Sampler(SIZE).pack([Sequence([0], 1, CASES[name][1]) for name in names])
     rows.column("uniform")[:] = 1 - 2**-24
     return torch.tensor(np.array([CASES[name][0] for name in names], np.float32), device=DEVICE), rows
 

@@ -86,7 +86,9 @@ def test_the_sampler_agrees_with_the_reference_on_every_option_and_many_edits():
         SamplingParams(min_p=0.02, logit_bias=tuple((token, token % 9 - 4.0) for token in range(600))),
         SamplingParams(temperature=1.2, top_p=0.5),
     ]
-    sampling = Sampler().pack([Sequence(random_ids(900, i, size), 1, options[i % 4], i) for i in range(rows)])
+    sampling = Sampler(size).pack(
+        [Sequence(random_ids(900, i, size), 1, options[i % 4], i) for i in range(rows)]
+    )
     expected = torch_sampling.sample(logits[:, :size], sampling)
     assert kernels_here().sample(logits.to(DEVICE), sampling, size).tolist() == expected.tolist()
 

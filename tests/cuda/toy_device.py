@@ -88,10 +88,15 @@ class ToyKernels(TritonKernels):
         return super().cache(config, num_blocks).zero_()
 
     def sample_on_device(self, logits, rows, vocab_size, out):
-        starts, tokens, values, params = (array.numpy() for array in rows)
+        starts, tokens, values, masks, params = (array.numpy() for array in rows)
         starts = starts[: len(logits) + 1]
-        sampling = SamplingBatch(starts, tokens[: starts[-1]], values[: starts[-1]], params[: len(logits)])
+        sampling = SamplingBatch(
+            starts, tokens[: starts[-1]], values[: starts[-1]], masks, params[: len(logits)]
+        )
         out[: len(logits)] = torch.from_numpy(torch_sampling.sample(logits[:, :vocab_size], sampling))
+
+    def log_sum_exp(self, logits, vocab_size):
+        return logits.logsumexp(dim=1, keepdim=True)
 
     def logprobs(self, logits, tokens, num_top, vocab_size):
         return torch_sampling.logprobs(logits, tokens, num_top)

@@ -48,7 +48,7 @@ def on_device(kernels, logits):
 
 
 def pick(kernels, logits, points, **options):
-    rows = Sampler().pack([Sequence([0], 1, SamplingParams(**options)) for _ in points])
+    rows = Sampler(len(logits)).pack([Sequence([0], 1, SamplingParams(**options)) for _ in points])
     rows.column("uniform")[:] = points
     return kernels.sample(on_device(kernels, [logits] * len(points)), rows, len(logits)).tolist()
 
@@ -56,7 +56,7 @@ def pick(kernels, logits, points, **options):
 def noise(keys):
     """Returns the sampler's point for each (seed, choice, position)."""
     sequences = [Sequence(range(position), 1, seed=s, choice=c, num_computed=-1) for s, c, position in keys]
-    return Sampler().pack(sequences).column("uniform").tolist()
+    return Sampler(1).pack(sequences).column("uniform").tolist()
 
 
 def kept(kernels, probabilities, **options):
@@ -130,14 +130,14 @@ def test_rows_with_different_options_do_not_affect_each_other(kernels):
     options = [{"temperature": 0}, {"top_k": 3}, {"top_p": 0.3}, {}, {"logit_bias": ((5, 100.0),)}]
     logits = np.random.default_rng(0).normal(size=(5, 99))
     sequences = [Sequence([0], 1, SamplingParams(**option), seed=3) for option in options]
-    together = kernels.sample(on_device(kernels, logits), Sampler().pack(sequences), 99).tolist()
+    together = kernels.sample(on_device(kernels, logits), Sampler(99).pack(sequences), 99).tolist()
     point = noise([(3, 0, 1)])
     assert together == [pick(kernels, row, point, **o)[0] for row, o in zip(logits, options, strict=True)]
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_row_that_is_not_finite_is_marked_and_harms_no_other(kernels, bad):
-    rows = Sampler().pack([Sequence([0], 1, SamplingParams(top_p=0.5)) for _ in range(2)])
+    rows = Sampler(3).pack([Sequence([0], 1, SamplingParams(top_p=0.5)) for _ in range(2)])
     assert kernels.sample(on_device(kernels, [[0, bad, 1], [0, 9, 1]]), rows, 3).tolist() == [-1, 1]
 
 
@@ -146,7 +146,7 @@ def test_logprobs_are_the_log_softmax_and_sampling_leaves_the_logits_alone(kerne
     expected = torch.from_numpy(logits).double().log_softmax(dim=1)
     array = on_device(kernels, logits)
     biased = SamplingParams(logit_bias=((7, 50.0),), top_p=0.5)
-    kernels.sample(array, Sampler().pack([Sequence([0], 1, biased)] * 3), 1001)
+    kernels.sample(array, Sampler(1001).pack([Sequence([0], 1, biased)] * 3), 1001)
     tokens = np.array([7, logits[1].argmin(), logits[2].argmax()], np.int32)
     found = kernels.logprobs(array, tokens, 5, 1001)
     np.testing.assert_allclose(found.chosen, expected[range(3), tokens], atol=1e-4)

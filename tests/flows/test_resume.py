@@ -91,7 +91,7 @@ def collect(replicas, generation, **args):
     echo=st.booleans(),
     temperature=st.sampled_from([0, 1]),
     stop=st.sampled_from([(), (" a b a", "🙂 b"), ("b a a a",)]),
-    keep_stop=st.booleans(),
+    include_stop_str_in_output=st.booleans(),
     min_tokens=st.sampled_from([0, 6]),
     logprobs=st.sampled_from([None, 2]),
     speculation=st.booleans(),

@@ -21,7 +21,7 @@ INFO = ModelInfo("fp_1", 64, 0x110000, 0, "cpu", "none", "float32", True, model_
 
 
 class Characters:
-    async def encode(self, texts, keep):
+    async def encode(self, texts, keep, special=True):
         return [Encoded(len(text), tuple(map(ord, text[-keep:]))) for text in texts]
 
 

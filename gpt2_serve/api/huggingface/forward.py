@@ -17,7 +17,7 @@ from gpt2_serve.flows.forward import GENERATION, Input, continue_texts, task_of
 from gpt2_serve.sampling_params import SamplingParams
 
 # The text-generation pipeline's defaults, and `generate`'s own top_k.
-PIPELINE_PARAMS = SamplingParams(temperature=0.7, top_k=50, max_tokens=256)
+PIPELINE_PARAMS = SamplingParams(temperature=0.7, top_k=50, max_tokens=256, skip_special_tokens=True)
 
 
 class PipelineService(Protocol):

@@ -21,7 +21,7 @@ class TgiEncoder:
         self._info = info
         self._given = given
         self._prefix = prefix
-        self._seed = completion.prompts[0].seed if given.samples else None
+        self._seed = completion.prompts[0].seed if completion.request.params.do_sample else None
 
     def whole(self) -> dict[str, Any]:
         if not self._given.detailed:
@@ -75,7 +75,7 @@ class TgiEncoder:
 
     def _generated(self, entry: TokenLogprob) -> dict[str, Any]:
         return self._token(
-            entry.id, entry.token if entry.id in self._info.stop_ids else entry.text, entry.logprob
+            entry.id, entry.token if entry.id in self._info.special_ids else entry.text, entry.logprob
         )
 
     def _top(self, entry: TokenLogprob) -> list[dict[str, Any]]:

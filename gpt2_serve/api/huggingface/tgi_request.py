@@ -1,23 +1,30 @@
 """Decodes the bodies of Text Generation Inference, with its defaults."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from gpt2_serve.api.body import Body
-from gpt2_serve.api.sampling_fields import sampling_field, sampling_values
-from gpt2_serve.errors import InvalidRequest
+from gpt2_serve.api.constraints import TgiGrammar, tgi_grammar
+from gpt2_serve.api.sampling_fields import sampling_field, sampling_params
+from gpt2_serve.errors import InvalidRequest, refuse
 from gpt2_serve.flows.validation import CompletionRequest
-from gpt2_serve.sampling_params import INT_MAX, SamplingParams
+from gpt2_serve.sampling_params import ALIASES, INT_MAX, OPTIONS
 
 # The flow's names for what it refuses, and this dialect's.
 NAMES = {"max_tokens": "max_new_tokens", "logprobs": "top_n_tokens", "truncate_prompt_tokens": "truncate"}
 
 
 class Parameters(Body):
-    max_new_tokens: int = Field(100, ge=1, le=INT_MAX)
-    do_sample: bool = Field(False, description="A temperature, top_k or top_p turns sampling on too.")
+    instead: ClassVar[dict[str, str]] = {
+        **dict.fromkeys((*OPTIONS, *ALIASES), "It is a field of /v1/completions."),
+        "max_tokens": "Use max_new_tokens.",
+        "max_length": "Use max_new_tokens, or /v1/completions.",
+        "stop_sequences": "Use stop.",
+    }
+
+    max_new_tokens: int = Field(100, ge=1, le=INT_MAX, description="The default shrinks to what fits.")
+    do_sample: bool = Field(False, description="A temperature or any filter turns sampling on too.")
     temperature: float = sampling_field("temperature", ge=None, gt=0, description=None)
     top_k: int = sampling_field("top_k")
     top_p: float = sampling_field("top_p", ge=None, gt=0)
@@ -31,12 +38,13 @@ class Parameters(Body):
     details: bool = False
     decoder_input_details: bool = Field(False, description="Also score the prompt's tokens.")
     top_n_tokens: int = Field(0, ge=0, le=INT_MAX)
-    typical_p: float = Field(1.0, description="Only 1.")
+    typical_p: float = sampling_field("typical_p", ge=None, gt=0)
+    grammar: TgiGrammar | None = Field(None, description="Constrains the text: {type: json or regex, value}.")
     watermark: bool = Field(False, description="Only false.")
 
     @property
     def samples(self) -> bool:
-        return self.do_sample or self.temperature != 1 or SamplingParams(**sampling_values(self)).filtered
+        return self.do_sample or self.temperature != 1 or sampling_params(self).filtered
 
     @property
     def detailed(self) -> bool:
@@ -50,29 +58,33 @@ class GenerateBody(Body):
 
     def decode(self, stream: bool) -> CompletionRequest:
         given = self.parameters
-        for name, refused, reason in (
+        rules = (
             ("stream", self.stream not in (None, stream), "does not suit this route"),
-            ("typical_p", given.typical_p != 1, "is not supported"),
             ("watermark", given.watermark, "is not supported"),
             ("best_of", given.best_of > 1 and stream, "above 1 cannot be streamed"),
             ("best_of", given.best_of > 1 and not given.samples, "above 1 needs sampling"),
             ("top_n_tokens", given.top_n_tokens and not (stream or given.detailed), "needs details"),
             ("decoder_input_details", given.decoder_input_details and stream, "cannot be streamed"),
-        ):
-            if refused:
-                raise InvalidRequest(f"{name} {reason}.", name)
-        params = replace(
-            SamplingParams(**sampling_values(given)),
-            temperature=given.temperature if given.samples else 0,
+        )
+        refuse([InvalidRequest(f"{name} {reason}.", name) for name, broken, reason in rules if broken])
+        params = sampling_params(
+            given,
+            do_sample=given.samples,
             max_tokens=given.max_new_tokens,
             stop=tuple(given.stop),
-            keep_stop=True,
+            include_stop_str_in_output=True,
+            skip_special_tokens=True,
+            constraint=given.grammar and tgi_grammar(given.grammar),
             logprobs=given.top_n_tokens if stream or given.detailed else None,
             n=given.best_of,
             best_first=given.best_of > 1,
             truncate_prompt_tokens=given.truncate,
         )
-        return CompletionRequest((self.inputs,), params, given.decoder_input_details, stream)
+        # This dialect has no beams, so a checkpoint's are not for it either.
+        sent = frozenset(ALIASES.get(name, name) for name in given.model_fields_set) | {"num_beams"}
+        return CompletionRequest(
+            (self.inputs,), params, given.decoder_input_details, stream, sent, "max_tokens" not in sent
+        )
 
 
 EXAMPLES: dict[str, dict[str, Any]] = {

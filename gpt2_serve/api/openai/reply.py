@@ -2,13 +2,13 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from gpt2_serve.api.openai.request import StreamOptions
+from gpt2_serve.api.openai.generation import StreamOptions
 from gpt2_serve.api.sse import event
 from gpt2_serve.errors import ServeError
 from gpt2_serve.flows.complete import Completion
@@ -22,11 +22,23 @@ class Logprobs(TypedDict):
     text_offset: list[int]
 
 
+class RankedToken(TypedDict):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedToken] | None]  # at each position, by token id
+
+
 class Choice(TypedDict):
     index: int
     text: str
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
+    token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class PromptDetails(TypedDict):
@@ -79,32 +91,55 @@ def _top(entry: TokenLogprob) -> dict[str, float] | None:
     return {name: logprob for _, name, logprob in entry.top} | {entry.token: entry.logprob}
 
 
-def encode_choice(chunk: Chunk, with_logprobs: bool) -> Choice:
+def _ranked(entry: TokenLogprob) -> dict[str, RankedToken] | None:
+    if entry.logprob is None:
+        return None
+    tokens = [(entry.rank, (entry.id, entry.token, entry.logprob)), *enumerate(entry.top, 1)]
+    return {
+        str(i): {"logprob": logprob, "rank": rank, "decoded_token": name}
+        for rank, (i, name, logprob) in tokens
+    }
+
+
+def encode_prompt_logprobs(chunk: Chunk) -> PromptLogprobs:
+    return list(map(_ranked, chunk.prompt_logprobs))
+
+
+def encode_choice(chunk: Chunk, completion: Completion, is_first: bool = True) -> Choice:
+    """In a stream, only a choice's first chunk has its prompt's ids."""
+    request = completion.request
     logprobs: Logprobs | None = None
-    if with_logprobs:
+    if request.params.logprobs is not None:
         logprobs = {
             "tokens": [entry.token for entry in chunk.logprobs],
             "token_logprobs": [entry.logprob for entry in chunk.logprobs],
             "top_logprobs": [_top(entry) for entry in chunk.logprobs],
             "text_offset": [entry.offset for entry in chunk.logprobs],
         }
-    return {
+    choice: Choice = {
         "index": chunk.index,
         "text": chunk.text,
         "logprobs": logprobs,
         "finish_reason": chunk.finish_reason,
     }
+    if request.return_token_ids:
+        choice["token_ids"] = list(chunk.ids)
+        if is_first:
+            choice["prompt_token_ids"] = list(completion.prompts[chunk.index // request.params.n].ids)
+    if request.params.prompt_logprobs is not None:
+        choice["prompt_logprobs"] = encode_prompt_logprobs(chunk)
+    return choice
 
 
 class ReplyWriter:
     """Encodes one completion, whose first update has arrived."""
 
-    def __init__(self, completion: Completion, first: Update, model: str, with_logprobs: bool) -> None:
+    def __init__(self, completion: Completion, first: Update, model: str) -> None:
         self.cache = completion.cache
-        self.num_logprobs = sum(len(chunk.logprobs) for chunk in first.chunks)
+        self.num_logprobs = sum(chunk.num_logprobs for chunk in first.chunks)
         self._completion = completion
         self._first = first
-        self._with_logprobs = with_logprobs
+        self._begun: set[int] = set()  # the choices that have had a chunk
         self._generated = 0
         self._cached = first.cached_tokens
         self._head: dict[str, Any] = {
@@ -116,7 +151,7 @@ class ReplyWriter:
         }
 
     def whole(self) -> dict[str, Any]:
-        choices = [self._choice(chunk) for chunk in self._first.chunks]
+        choices = [self._counted(chunk) for chunk in self._first.chunks]
         return self._head | {"choices": choices, "usage": self._usage()}
 
     async def events(self, options: StreamOptions) -> AsyncGenerator[bytes, None]:
@@ -130,16 +165,21 @@ class ReplyWriter:
         yield usage + b"data: [DONE]\n\n"
 
     def _event(self, chunk: Chunk, options: StreamOptions) -> bytes:
-        reply = self._head | {"choices": [self._choice(chunk)]}
+        reply = self._head | {"choices": [self._counted(chunk)]}
         if options.continuous_usage_stats:
             reply["usage"] = self._usage()
         elif options.include_usage:
             reply["usage"] = None
         return event(reply)
 
-    def _choice(self, chunk: Chunk) -> Choice:
+    def _counted(self, chunk: Chunk) -> Mapping[str, Any]:
+        choice = self._choice(chunk, chunk.index not in self._begun)
         self._generated += chunk.num_tokens
-        return encode_choice(chunk, self._with_logprobs)
+        self._begun.add(chunk.index)
+        return choice
+
+    def _choice(self, chunk: Chunk, is_first: bool) -> Mapping[str, Any]:
+        return encode_choice(chunk, self._completion, is_first)
 
     def _usage(self) -> Usage:
         prompt = self._completion.prompt_tokens

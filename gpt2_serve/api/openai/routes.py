@@ -1,4 +1,4 @@
-"""The routes for completions and models."""
+"""The routes for completions, chat and models."""
 
 import asyncio
 import time
@@ -9,27 +9,48 @@ from fastapi import APIRouter, Request, Response
 from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.http import caller_of, json_reply
 from gpt2_serve.api.long_json import long_json_reply
+from gpt2_serve.api.openai.chat_reply import ChatReply, ChatWriter
+from gpt2_serve.api.openai.chat_request import EXAMPLES as CHAT_EXAMPLES
+from gpt2_serve.api.openai.chat_request import ChatBody
+from gpt2_serve.api.openai.generation import StreamOptions
 from gpt2_serve.api.openai.reply import ERRORS, CompletionReply, ReplyWriter, encode_error
-from gpt2_serve.api.openai.request import EXAMPLES, CompletionBody, StreamOptions
+from gpt2_serve.api.openai.request import EXAMPLES, CompletionBody
 from gpt2_serve.api.sse import EventStream
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.checks import served_name
+from gpt2_serve.flows.complete import Completion
 from gpt2_serve.flows.flows import Flows
 
 MANY_LOGPROBS = 10_000  # encoding more at once would hold up every stream
 
 
-async def start_completion(body: CompletionBody, flows: Flows, caller: Caller) -> ReplyWriter:
-    """Returns once the first update has arrived, so that a refusal comes before any status is sent."""
+async def start_flow(body: CompletionBody | ChatBody, flows: Flows, caller: Caller) -> Completion:
     if body.model is not None:
         served_name(body.model, flows.settings.names)
-    completion = await flows.complete.start(body.decode(), caller)
+    if isinstance(body, ChatBody):
+        return await flows.chat.start(body.decode(), caller)
+    return await flows.complete.start(body.decode(), caller)
+
+
+async def start_completion(body: CompletionBody | ChatBody, flows: Flows, caller: Caller) -> ReplyWriter:
+    """Returns once the first update has arrived, so that a refusal comes before any status is sent."""
+    completion = await start_flow(body, flows, caller)
     first = await anext(completion.updates)
     if not body.stream:
         await completion.updates.aclose()
-    return ReplyWriter(
-        completion, first, flows.settings.names[0], body.sampling_params().logprobs is not None
-    )
+    writer = ChatWriter if isinstance(body, ChatBody) else ReplyWriter
+    return writer(completion, first, flows.settings.names[0])
+
+
+async def _answer(request: Request, body: CompletionBody | ChatBody, flows: Flows) -> Response:
+    writer = await start_completion(body, flows, caller_of(request))
+    if body.stream:
+        events = writer.events(body.stream_options or StreamOptions())
+        return EventStream(events, {"X-Cache": writer.cache}, encode_error)
+    if writer.num_logprobs < MANY_LOGPROBS:
+        return json_reply(writer.whole(), writer.cache)
+    whole = await asyncio.to_thread(writer.whole)
+    return await long_json_reply(whole.pop("choices"), writer.cache, within=(whole, "choices"))
 
 
 def openai_routes(flows: Flows) -> APIRouter:
@@ -50,18 +71,16 @@ def openai_routes(flows: Flows) -> APIRouter:
     )
     async def create_completion(request: Request) -> Response:
         """Continues one or more prompts. The `X-Cache` header says whether the cache answered."""
-        body = await read_body(request, CompletionBody, settings)
-        writer = await start_completion(body, flows, caller_of(request))
-        if body.stream:
-            return EventStream(
-                writer.events(body.stream_options or StreamOptions()),
-                {"X-Cache": writer.cache},
-                encode_error,
-            )
-        if writer.num_logprobs < MANY_LOGPROBS:
-            return json_reply(writer.whole(), writer.cache)
-        whole = await asyncio.to_thread(writer.whole)
-        return await long_json_reply(whole.pop("choices"), writer.cache, within=(whole, "choices"))
+        return await _answer(request, await read_body(request, CompletionBody, settings), flows)
+
+    @router.post(
+        "/chat/completions",
+        openapi_extra=documented(ChatBody, CHAT_EXAMPLES),
+        responses={200: {"model": ChatReply, "content": {"text/event-stream": {}}}},
+    )
+    async def create_chat_completion(request: Request) -> Response:
+        """Gives the assistant's next message. The oldest turns are dropped if the rest would not fit."""
+        return await _answer(request, await read_body(request, ChatBody, settings), flows)
 
     @router.get("/models")
     async def list_models() -> dict[str, Any]:

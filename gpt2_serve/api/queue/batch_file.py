@@ -10,7 +10,7 @@ from gpt2_serve.errors import InvalidRequest, LimitExceeded, quote
 from gpt2_serve.jobs.lines import read_lines
 from gpt2_serve.settings import Settings
 
-Endpoint = Literal["/v1/completions", "/v1/embeddings", "/score"]
+Endpoint = Literal["/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/score"]
 
 
 class BatchLine(Body):

@@ -1,11 +1,13 @@
 """Runs queued requests as their routes would. The Jobs deployment has a runner for each model here."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any
 
 import pydantic_core
 
 from gpt2_serve.api.body import LARGE_BODY, validate_fields
+from gpt2_serve.api.openai.chat_request import ChatBody
 from gpt2_serve.api.openai.embeddings import EmbeddingsBody, answer_embeddings
 from gpt2_serve.api.openai.reply import encode_error
 from gpt2_serve.api.openai.request import CompletionBody
@@ -15,12 +17,22 @@ from gpt2_serve.api.score import ScoreBody, answer_score
 from gpt2_serve.errors import InvalidRequest, ServeError, Unavailable
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.flows import Flows
+from gpt2_serve.flows.validation import EVERY_OPTION, CompletionRequest
 from gpt2_serve.jobs.lines import reply_line
 from gpt2_serve.jobs.records import Finished, Work
 from gpt2_serve.messages import ModelInfo
 
 CPU_ROWS, GPU_ROWS = 64, 256  # that a generator runs at once
 EMBEDDING_REQUESTS = 64
+
+
+class StoredCompletion(CompletionBody):
+    """What /add_prompt has stored. The checkpoint's defaults were settled when it was accepted."""
+
+    skip_special_tokens: bool = True
+
+    def decode(self) -> CompletionRequest:
+        return replace(super().decode(), given=EVERY_OPTION)
 
 
 class GeneratorModel:
@@ -93,12 +105,14 @@ async def _reply(request: Work, flows: Flows) -> dict[str, Any]:
     return (await start_completion(body, flows, caller)).whole()
 
 
-def _body(request: Work) -> CompletionBody | EmbeddingsBody | ScoreBody:
+def _body(request: Work) -> CompletionBody | ChatBody | EmbeddingsBody | ScoreBody:
     stored = pydantic_core.from_json(request.body)  # it was checked as JSON when it was accepted
     if request.prompt_id:
-        return validate_fields(stored, CompletionBody)
+        return validate_fields(stored, StoredCompletion)
     if stored["url"] == "/v1/embeddings":
         return validate_fields(stored["body"], EmbeddingsBody)
+    if stored["url"] == "/v1/chat/completions":
+        return validate_fields(stored["body"], ChatBody)
     if stored["url"] == "/score":
         return validate_fields(stored["body"], ScoreBody)
     return validate_fields(stored["body"], CompletionBody)

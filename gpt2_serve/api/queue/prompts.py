@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -10,23 +11,28 @@ from fastapi import APIRouter, Header, Request, Response
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 from typing_extensions import TypedDict
 
-from gpt2_serve.api.body import documented, read_body
+from gpt2_serve.api.body import documented, read_body, validate_fields
 from gpt2_serve.api.http import caller_of, json_reply
 from gpt2_serve.api.openai.request import CompletionBody
-from gpt2_serve.api.queue.executors import GeneratorModel
+from gpt2_serve.api.queue.executors import GeneratorModel, StoredCompletion
 from gpt2_serve.api.queue.parameters import PageQuery, TextFields, documented_query, plausible_id, read_query
 from gpt2_serve.api.sampling_fields import sampling_field
 from gpt2_serve.errors import LimitExceeded
 from gpt2_serve.flows.checks import served_name
+from gpt2_serve.flows.defaults import applicable_defaults
 from gpt2_serve.flows.flows import Flows
-from gpt2_serve.flows.validation import CompletionRequest, validate
+from gpt2_serve.flows.validation import validate
 from gpt2_serve.jobs.records import NewPrompt, PromptStatus, StoredPrompt, new_id
-from gpt2_serve.sampling_params import FILTERS
+from gpt2_serve.messages import ModelInfo
+from gpt2_serve.sampling_params import ALIASES, FILTERS, SamplingParams
 
 if TYPE_CHECKING:
     from gpt2_serve.jobs.queue import Queue
 
-LEFT_OUT = ("prompt", "stream", "stream_options", "echo", "logprobs", "n")
+LEFT_OUT = (
+    *("prompt", "stream", "stream_options", "echo", "logprobs", "prompt_logprobs", "return_token_ids"),
+    *("n", "num_return_sequences"),
+)
 EXAMPLES: dict[str, dict[str, Any]] = {
     "Twenty greedy tokens": {"text": "Once upon a time,"},
     "Sampled": {"text": "The recipe calls for", "temperature": 0.8, "max_tokens": 64, "stop": "\n"},
@@ -47,24 +53,35 @@ class PromptBody(CompletionBody):
     temperature: float = sampling_field(
         "temperature",
         default=0.0,
-        description=f"0 always picks the likeliest token. 1 if {', '.join(FILTERS)} or best_of is set.",
+        description=f"0 is greedy. 1 if do_sample, {', '.join(FILTERS)} or best_of is set.",
     )
+    skip_special_tokens: bool = sampling_field("skip_special_tokens", default=True)
 
     @field_validator(*LEFT_OUT)
     @classmethod
     def _only_neutral(cls, value: Any, info: ValidationInfo) -> Any:
         if info.field_name == "prompt":
             raise ValueError("should be called text on this route")
-        if value != cls.model_fields[str(info.field_name)].default:
+        if value != cls.model_fields[ALIASES.get(name := str(info.field_name), name)].default:
             raise ValueError("should be left out of a queued prompt (a line of a batch may have it)")
         return value
 
-    def as_completion(self) -> dict[str, Any]:
+    def as_completion(self, info: ModelInfo) -> dict[str, Any]:
         """The request that is stored. It names no model, since another server may have other names."""
         given = self.model_fields_set - {*LEFT_OUT, "text", "model", "user"}
-        params = self.sampling_params()
-        samples = params.filtered or params.num_candidates > 1
-        fields = {"max_tokens": self.max_tokens, "temperature": float(samples), "truncate_prompt_tokens": -1}
+        request = self.decode()
+        params = request.params
+        samples = params.do_sample or params.filtered or params.num_candidates > 1
+        # The route's default temperature of 0 is no wish to be greedy, if anything else asks to sample.
+        wanted = params if "temperature" in given else params.changed(temperature=1.0)
+        defaults = applicable_defaults(replace(request, params=wanted), info)
+        fields = {
+            "max_tokens": self.max_tokens,
+            "temperature": float(samples or defaults.get("do_sample", False)),
+            "truncate_prompt_tokens": -1,
+        } | defaults
+        if "max_length" in given or "max_length" in defaults:
+            del fields["max_tokens"]
         stored: dict[str, Any] = (
             fields | {name: getattr(self, name) for name in given} | {"prompt": self.text}
         )
@@ -150,15 +167,20 @@ async def _accept(body: PromptBody, flows: Flows) -> NewPrompt:
     if body.model is not None:
         served_name(body.model, flows.settings.names)
     info = await flows.generator.info()
-    params = body.decode().params
-    params = replace(params, truncate_prompt_tokens=params.truncate_prompt_tokens or -1)
-    (encoded,) = await flows.tokenizer.encode([body.text], info.context)
+    fields = body.as_completion(info)
+    options = pydantic_core.from_json(pydantic_core.to_json(fields | {"prompt": ""}))
+    request = validate_fields(options, StoredCompletion).decode()
+    (encoded,) = await flows.tokenizer.encode([body.text], info.context, request.params.add_special_tokens)
     # Only the ids that fit the context came back. If there were more, one is added so that it is too long.
     ids = encoded.ids[:1] * (encoded.count > len(encoded.ids)) + encoded.ids
-    generation = await validate(
-        CompletionRequest((ids,), params), info, flows.settings, flows.tokenizer, None
-    )
-    stored = pydantic_core.to_json(body.as_completion())
+    generation = await validate(replace(request, prompts=(ids,)), info, flows.settings, flows.tokenizer, None)
+    if request.params.constraint:  # only a generator can compile it, which it does even for no tokens
+        trial = SamplingParams(max_tokens=0, constraint=request.params.constraint)
+        async with aclosing(
+            flows.generator.generate(replace(generation, params=trial, background=True), False)
+        ) as updates:
+            await anext(updates)
+    stored = pydantic_core.to_json(fields)
     truncated = encoded.count > len(generation.prompts[0].ids)
     return NewPrompt(new_id("prompt-"), GeneratorModel.name_of(info), stored, truncated)
 

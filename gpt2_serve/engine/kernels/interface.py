@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
-from gpt2_serve.engine.batch import Batch, Details, Floats, Ints, Logprobs, SamplingBatch
+from gpt2_serve.engine.batch import Batch, Details, Floats, Ints, Logprobs, SamplingBatch, TopTokens
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.errors import StartupError
@@ -75,7 +75,18 @@ class Kernels(Protocol[Array, Step, Cache]):
         """Gathers rows."""
 
     def sample(self, logits: Array, rows: SamplingBatch, vocab_size: int) -> Ints:
-        """Picks an id below `vocab_size` for each row, or -1 if its logits are not finite. Keeps `logits`."""
+        """Picks an id below `vocab_size` for each row, and leaves `logits` as they are.
+
+        A row gets -1 if its logits are not finite, or if it is allowed no token.
+        """
+
+    def top_tokens(
+        self, logits: Array, rows: SamplingBatch, num_top: int, vocab_size: int, width: int
+    ) -> TopTokens:
+        """Returns each row's best ids below `vocab_size`, for beam search.
+
+        As in transformers, the edits and masks apply to log-probabilities, which are over `width` logits.
+        """
 
     def logprobs(self, logits: Array, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
         """Returns each row's log-probability of its token, and its top log-probabilities."""

@@ -15,7 +15,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Details, Floats, Ints, Logprobs, SamplingBatch
+from gpt2_serve.engine.batch import (
+    BLOCK_SIZE,
+    Batch,
+    Details,
+    Floats,
+    Ints,
+    Logprobs,
+    SamplingBatch,
+    TopTokens,
+)
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
@@ -150,6 +159,11 @@ class ReferenceKernels:
 
     def sample(self, logits: Tensor, rows: SamplingBatch, vocab_size: int) -> Ints:
         return torch_sampling.sample(logits[:, :vocab_size], rows)
+
+    def top_tokens(
+        self, logits: Tensor, rows: SamplingBatch, num_top: int, vocab_size: int, width: int
+    ) -> TopTokens:
+        return torch_sampling.top_tokens(logits[:, :width].log_softmax(dim=1)[:, :vocab_size], rows, num_top)
 
     def logprobs(self, logits: Tensor, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
         return torch_sampling.logprobs(logits[:, :vocab_size], tokens, num_top)

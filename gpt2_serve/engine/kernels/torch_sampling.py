@@ -4,13 +4,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpt2_serve.engine.batch import SAMPLING_COLUMNS, Details, Floats, Ints, Logprobs, SamplingBatch
+from gpt2_serve.engine.batch import (
+    SAMPLING_COLUMNS,
+    Details,
+    Floats,
+    Ints,
+    Logprobs,
+    SamplingBatch,
+    TopTokens,
+)
 
 _ONE = 2.0**40  # weights are summed as integers: exactly, in whatever order the device adds them
 
 
 def sample(logits: Tensor, rows: SamplingBatch) -> Ints:
-    """Picks a token for each row, or -1 if its logits are not finite."""
+    """Picks a token for each row, or -1 if its logits are not finite or it is allowed none."""
     params, vocab_size = torch.from_numpy(rows.params).to(logits.device), logits.shape[1]
 
     def column(name: str) -> Tensor:
@@ -19,7 +27,9 @@ def sample(logits: Tensor, rows: SamplingBatch) -> Ints:
     finite = logits.sum(dim=1).isfinite()
     logits = _edited(logits.where(finite[:, None], 0), rows)
     peak, picked = logits.max(dim=1, keepdim=True)
+    finite &= peak[:, 0].isfinite()
     if rows.column("inverse_temperature").any():
+        logits, peak = logits.where(finite[:, None], 0), peak.where(finite[:, None], 0)
         gaps = (peak - logits).abs()  # abs() turns -0.0, whose bits would sort last, into 0.0
         inverse_temperature = column("inverse_temperature")
         relative = (-gaps * inverse_temperature.clamp(min=1e-20)).exp()  # the likeliest token has 1
@@ -31,10 +41,22 @@ def sample(logits: Tensor, rows: SamplingBatch) -> Ints:
             wanted = weights.sum(dim=1, keepdim=True) * column("top_p").double()
             weights *= _within(gaps, weights, wanted.ceil().long().clamp(min=1))
         weights *= relative >= column("min_p")
+        if (rows.column("typical_p") < 1).any():
+            # A token's surprisal differs from the entropy as its gap does from the mean gap.
+            mass = weights.sum(dim=1, keepdim=True)
+            mean = (weights * gaps.where(weights > 0, 0).double()).sum(dim=1, keepdim=True) / mass
+            wanted = (mass * column("typical_p").double()).ceil().long().clamp(min=1)
+            weights *= _within((gaps - mean.float()).abs(), weights, wanted)
         cumulative = weights.cumsum(dim=1)
         point = (cumulative[:, -1:] * column("uniform").double()).long()
         picked = torch.searchsorted(cumulative, point, right=True).where(inverse_temperature > 0, picked)
     return picked[:, 0].where(finite, -1).int().cpu().numpy()
+
+
+def top_tokens(logprobs: Tensor, rows: SamplingBatch, num_top: int) -> TopTokens:
+    """Returns each row's best tokens, by their edited log-probabilities."""
+    scores, ids = _edited(logprobs.clone(), rows).topk(num_top, dim=1)
+    return TopTokens(ids.int().cpu().numpy(), *torch.stack([scores, logprobs.gather(1, ids)]).cpu().numpy())
 
 
 def logprobs(logits: Tensor, tokens: Ints, num_top: int) -> Logprobs:
@@ -60,6 +82,11 @@ def _edited(logits: Tensor, rows: SamplingBatch) -> Tensor:
         bias, repetition, penalty = torch.from_numpy(rows.edit_values).to(logits.device).T
         values = logits[where] + bias
         logits[where] = torch.where(values < 0, values * repetition, values / repetition) - penalty
+    if len(masked := rows.column("mask").nonzero()[0]):
+        words = torch.from_numpy(rows.masks[rows.column("mask")[masked].astype(int) - 1]).to(logits.device)
+        bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device) & 1
+        which = torch.from_numpy(masked).to(logits.device)
+        logits[which] = logits[which].where(bits.flatten(1)[:, : logits.shape[1]] == 1, -torch.inf)
     return logits
 
 

@@ -1,7 +1,7 @@
 """Follows one sequence, and turns its new tokens into text and log-probabilities."""
 
-from gpt2_serve.engine.sequence import Priority, Sequence
-from gpt2_serve.messages import Chunk, Generation, TokenLogprob
+from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.messages import Chunk, TokenLogprob
 from gpt2_serve.text.decoder import IncrementalDecoder
 from gpt2_serve.text.stops import StopMatcher
 from gpt2_serve.text.token_bytes import TokenBytes
@@ -9,38 +9,25 @@ from gpt2_serve.text.token_bytes import TokenBytes
 
 class Choice:
     def __init__(
-        self, index: int, generation: Generation, stop_ids: frozenset[int], tokens: TokenBytes
+        self, index: int, sequence: Sequence, echo: bool, unwritten: frozenset[int], tokens: TokenBytes
     ) -> None:
+        """The sequence holds any tokens that have been delivered. `unwritten` ids add no text."""
+        self.sequence = sequence
         self._index = index
-        self._params = params = generation.params
+        self._params = params = sequence.sampling
+        self._unwritten = unwritten
         self._tokens = tokens
         self._decoder = IncrementalDecoder()
-        self._stops = StopMatcher(params.stop, params.keep_stop)
-        prompt = generation.prompts[index // params.num_candidates]
-        delivered = generation.delivered[index] if generation.delivered else ()
-        self._num_read = 0 if prompt.echo else len(prompt.ids)
-        self._num_delivered = len(prompt.ids) + len(delivered) if delivered else 0
-        self.sequence = Sequence(
-            list(prompt.ids),
-            params.max_tokens,
-            params,
-            prompt.seed,
-            choice=index % params.num_candidates,
-            stop_ids=frozenset() if params.ignore_eos else stop_ids,
-            min_tokens=params.min_tokens,
-            logprobs=params.logprobs or 0 if params.ranked else params.logprobs,
-            score_prompt=prompt.echo and params.logprobs is not None and not delivered,
-            priority=Priority.QUEUED if generation.background else Priority.LIVE,
-            cache_salt=generation.cache_salt,
-        )
-        self.sequence.tokens += delivered or ()
-        self._num_taken = len(self.sequence.tokens)  # the tokens before this are in no later chunk's ids
+        self._stops = StopMatcher(params.stop, params.include_stop_str_in_output)
+        self._num_read = 0 if echo else sequence.num_prompt
+        self._num_taken = len(sequence.tokens)  # the tokens before this are in no later chunk's ids
+        self._num_delivered = self._num_taken if sequence.num_generated else 0
         self._texts: list[str] = []
         self._entries: list[TokenLogprob] = []
         # A stop string must end the sequence at once. Entries are many, so they are made a few at a time.
         self.reads_every_step = bool(params.stop) or params.logprobs is not None
-        if not params.max_tokens and not self.sequence.score_prompt:
-            self.sequence.finish_reason = "length"  # there is nothing to compute
+        if not sequence.max_tokens and not sequence.score_prompt:
+            sequence.finish_reason = "length"  # there is nothing to compute
 
     def advance(self) -> bool:
         """Reads the tokens that are new. Ends the sequence if a stop string appears."""
@@ -64,6 +51,7 @@ class Choice:
             tuple(self._entries),
             sum(sequence.scores[position].logprob for position in generated) if self._params.ranked else 0.0,
             sequence.finish_reason,
+            self._prompt_entries() if sequence.finish_reason else (),
         )
         self._texts, self._entries, self._num_taken = [], [], generated.stop
         if sequence.finish_reason:
@@ -77,15 +65,17 @@ class Choice:
         if not self.reads_every_step:
             if start < end:
                 last = sequence.finish_reason is not None and end == len(sequence.tokens)
-                stop_id = last and sequence.finish_reason == "stop"
-                data = self._tokens.join(sequence.tokens[start : end - stop_id])
-                self._texts.append(self._decoder.decode(data, final=last))
+                ids = sequence.tokens[start:end]
+                if not self._unwritten.isdisjoint(ids):
+                    echoed = max(sequence.num_prompt - start, 0)
+                    ids[echoed:] = [token for token in ids[echoed:] if token not in self._unwritten]
+                self._texts.append(self._decoder.decode(self._tokens.join(ids), final=last))
             return
         for position in range(start, end):
             offset, text = self._read_token(position)
             self._texts.append(text)
             if scored:
-                self._entries.append(self._entry(position, offset, text))
+                self._entries.append(self._entry(position, offset, text, self._params.logprobs))
             if self._stops.stopped:
                 sequence.stop_at(position + 1)
                 return
@@ -95,7 +85,7 @@ class Choice:
         sequence, token = self.sequence, self.sequence.tokens[position]
         generated = position >= sequence.num_prompt
         may_stop = position - sequence.num_prompt >= sequence.min_tokens
-        data = b"" if generated and token in sequence.stop_ids else self._tokens[token]
+        data = b"" if generated and token in self._unwritten else self._tokens[token]
         offset, text = (
             (0, self._decoder.decode(data)) if self._params.logprobs is None else self._decoder.push(data)
         )
@@ -104,11 +94,16 @@ class Choice:
             text += self._stops.push(self._decoder.flush(), may_stop) + self._stops.flush()
         return offset, text
 
-    def _entry(self, position: int, offset: int, text: str) -> TokenLogprob:
+    def _prompt_entries(self) -> tuple[TokenLogprob, ...]:
+        if (num_top := self._params.prompt_logprobs) is None:
+            return ()
+        return tuple(self._entry(position, 0, "", num_top) for position in range(self.sequence.num_prompt))
+
+    def _entry(self, position: int, offset: int, text: str, num_top: int | None) -> TokenLogprob:
         token = self.sequence.tokens[position]
         name = self._tokens.name(token)
         if position == 0:
             return TokenLogprob(token, name, text, offset, None, ())
         score = self.sequence.scores[position]
-        top = tuple((other, self._tokens.name(other), logprob) for other, logprob in score.top)
-        return TokenLogprob(token, name, text, offset, score.logprob, top)
+        top = tuple((other, self._tokens.name(other), logprob) for other, logprob in score.top[:num_top])
+        return TokenLogprob(token, name, text, offset, score.logprob, top, score.rank)

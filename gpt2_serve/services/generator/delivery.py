@@ -72,7 +72,7 @@ class Delivery:
         request, output = owner
         stream = request.stream
         if sequence.error:
-            stream.fail(GenerationFailed(f"Generation failed: {sequence.error}."))
+            stream.fail(sequence.refusal or GenerationFailed(f"Generation failed: {sequence.error}."))
             self._forget(sequence)
             return
         if not output.advance():

@@ -13,14 +13,16 @@ from gpt2_serve import heap
 from gpt2_serve.engine.sequence import Priority
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost
 from gpt2_serve.messages import Generation, Scoring
-from gpt2_serve.services.generator.choice import Choice
+from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.services.generator.delivery import Delivery
 from gpt2_serve.services.generator.flush_clock import FlushClock
 from gpt2_serve.services.generator.load import load
+from gpt2_serve.services.generator.request import GrammarFor, choices_of
 from gpt2_serve.services.generator.scoring_window import ScoringWindow
 from gpt2_serve.services.generator.stream import Stream
 
-if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
+if TYPE_CHECKING:  # they need pydantic and llguidance, and `scripts/check-gpu` runs this without
+    from gpt2_serve.services.generator.grammars import Grammars
     from gpt2_serve.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -47,14 +49,24 @@ class EngineThread:
         self.failure: str | None = None
         self.engine, self.info, self.vocabulary, self._tokens = load(settings, fill_device=serving)
         self._delivery = Delivery(FlushClock(shares_cores=self.info.device == "cpu") if serving else None)
+        self._grammars: Grammars | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def open(self, generation: Generation, incremental: bool) -> Stream:
+    async def compile(self, constraint: Constraint, owner: str) -> GrammarFor:
+        """Compiles a grammar on another thread, for `open`. Raises if it is bad."""
+        from gpt2_serve.services.generator.grammars import GrammarProcessor, Grammars
+
+        if not self._grammars:
+            self._grammars = Grammars(
+                self.vocabulary, self._tokens, self.info, self._settings.grammar_timeout_s
+            )
+        start = await self._grammars.compile(constraint, owner)
+        return partial(GrammarProcessor, start, constraint.param, self.info.vocab_size)
+
+    def open(self, generation: Generation, incremental: bool, grammar: GrammarFor | None = None) -> Stream:
         """Makes a request's stream. Nothing runs until it is admitted, and it must always be closed."""
-        rows = range(len(generation.prompts) * generation.params.num_candidates)
-        unfinished = (i for i in rows if not generation.delivered or generation.delivered[i] is not None)
-        choices = [Choice(i, generation, self.info.stop_ids, self._tokens) for i in unfinished]
+        choices = choices_of(generation, self.info, self._tokens, grammar)
         return Stream(choices, incremental, accepted=bool(generation.delivered))
 
     def open_scoring(self, scoring: Scoring) -> tuple[Stream, list[ScoringWindow]]:
@@ -110,6 +122,8 @@ class EngineThread:
         self._inbox.put(None)
         self._thread.join()
         self.engine.close()
+        if self._grammars:
+            self._grammars.close()
 
     def _reserve_room(self, stream: Stream) -> Overloaded | None:
         """Counts a request as waiting, or returns its refusal. Only near a limit are the others recounted."""

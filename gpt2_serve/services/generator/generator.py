@@ -33,7 +33,9 @@ class Generator:
             raise ReplicaBroken(self.thread.failure)
 
     async def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
-        stream = self.thread.open(generation, incremental)
+        constraint = generation.params.constraint
+        grammar = await self.thread.compile(constraint, generation.cache_salt) if constraint else None
+        stream = self.thread.open(generation, incremental, grammar)
         async with aclosing(self._run(stream)) as parts:
             async for chunks in parts:
                 yield Update(self.thread.info.fingerprint, tuple(chunks), stream.cached_tokens)

@@ -10,7 +10,9 @@ from gpt2_serve.engine.checkpoint import Checkpoint, open_checkpoint
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sizing import EngineOptions
-from gpt2_serve.messages import ModelInfo
+from gpt2_serve.generation_config import read_defaults
+from gpt2_serve.messages import ChatTemplate, ModelInfo
+from gpt2_serve.text.chat_files import load_chat_template
 from gpt2_serve.text.token_bytes import TokenBytes
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
 
@@ -31,19 +33,27 @@ def load(settings: "Settings", fill_device: bool) -> Loaded:
     if not settings.tokenizer:
         revision = model_files.commit_of(source, checkpoint.folder)
     vocabulary = load_vocabulary(source, revision)
+    template = load_chat_template(settings.chat_template, vocabulary)
     shared = settings.model_dump(include={field.name for field in fields(EngineOptions)})
     options = EngineOptions(**shared, fill_device=fill_device)
     with ThreadPoolExecutor(1, "digest") as pool:  # weights that are new here are hashed as they load
         hashing = pool.submit(model_files.digest, (*checkpoint.files, *vocabulary.files))
         engine = load_engine(checkpoint, options, vocabulary.size)
     try:
-        return _describe(checkpoint, engine, vocabulary, hashing.result())
+        return _describe(settings, checkpoint, engine, vocabulary, template, hashing.result())
     except BaseException:
         engine.close()
         raise
 
 
-def _describe(checkpoint: Checkpoint, engine: Engine, vocabulary: Vocabulary, model_digest: str) -> Loaded:
+def _describe(
+    settings: "Settings",
+    checkpoint: Checkpoint,
+    engine: Engine,
+    vocabulary: Vocabulary,
+    template: ChatTemplate,
+    model_digest: str,
+) -> Loaded:
     folder = checkpoint.folder
     end_ids = vocabulary.end_of_text_ids(folder, engine.vocab_size)
 
@@ -52,7 +62,11 @@ def _describe(checkpoint: Checkpoint, engine: Engine, vocabulary: Vocabulary, mo
     begins_word = [tokens.begins_word(token) for token in range(checkpoint.config.vocab_size)]
     if any(begins_word):
         engine.scorer.word_starts[:] = begins_word
-    start_id = end_ids[0] if end_ids else None
+    defaults, unapplied = read_defaults(
+        model_files.read_json(folder / "generation_config.json"),
+        settings.generation_config == "model",
+        engine.vocab_size,
+    )
     known_bos = vocabulary.bos_id is not None and vocabulary.bos_id < engine.vocab_size
     identity = (
         model_digest,
@@ -67,18 +81,20 @@ def _describe(checkpoint: Checkpoint, engine: Engine, vocabulary: Vocabulary, mo
         fingerprint="fp_" + hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest(),
         context=checkpoint.config.n_positions,
         vocab_size=engine.vocab_size,
-        start_id=start_id,
+        start_id=vocabulary.start_id(folder, engine.vocab_size),
         device=kernels.device,
         kernels=kernels.name,
         precision=kernels.precision,
         batch_invariant=kernels.batch_invariant,
         cuda_graphs=engine.graphs is not None,
         overlap=engine.overlap,
-        warnings=engine.warnings,
+        warnings=(*engine.warnings, *unapplied),
         model_digest=model_digest,
-        bos_id=vocabulary.bos_id if known_bos else start_id,
+        bos_id=vocabulary.bos_id if known_bos else next(iter(end_ids), None),
         stop_ids=frozenset(end_ids),
         special_ids=vocabulary.special_ids | frozenset(end_ids),
         config=model_files.read_json(folder / "config.json"),
+        defaults=defaults,
+        chat_template=template,
     )
     return Loaded(engine, info, vocabulary, tokens)

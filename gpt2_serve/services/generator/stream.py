@@ -44,11 +44,13 @@ class Stream:
         return sum([output.sequence.num_reused for output in self.outputs if not output.sequence.choice])
 
     def waiting(self) -> tuple[int, int]:
-        """Returns the sequences that have not started, and the tokens that they may come to hold."""
-        lengths = [
-            s.max_length for output in self.outputs if not (s := output.sequence).blocks and not s.done
-        ]
-        return len(lengths), sum(lengths)
+        """Returns the rows that have not started, and the tokens that they may come to hold."""
+        rows = tokens = 0
+        for output in self.outputs:
+            s = output.sequence
+            if not s.blocks and not s.done and not (s.search and s is not s.search.leader):
+                rows, tokens = rows + s.num_rows, tokens + s.num_rows * s.max_length
+        return rows, tokens
 
     def receive(self, chunks: list[Chunk], finished: bool) -> None:
         self._chunks += chunks

@@ -15,6 +15,7 @@ from gpt2_serve.engine.batch import (
     Ints,
     Logprobs,
     SamplingBatch,
+    TopTokens,
 )
 from gpt2_serve.engine.config import ACTIVATIONS, ModelConfig
 from gpt2_serve.engine.head import FoldedHead
@@ -191,6 +192,17 @@ class CpuKernels:
         )
         self.finish()
         return tokens
+
+    def top_tokens(
+        self, logits: Buffer, rows: SamplingBatch, num_top: int, vocab_size: int, width: int
+    ) -> TopTokens:
+        shape, scratch = (logits.rows, num_top), self.commands.buffer(logits.rows, logits.width)
+        found = TopTokens(np.empty(shape, np.int32), *np.empty((2, *shape), np.float32))
+        inputs = logits.address, logits.width, vocab_size, width, scratch.address, num_top
+        arrays = map(self.commands.hold, (*found, *rows))
+        self.commands.add(thread_pool.TOP_TOKENS, logits.rows, *inputs, *arrays)
+        self.finish()
+        return found
 
     def logprobs(self, logits: Buffer, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
         shape, scratch = (logits.rows, num_top), self.commands.buffer(logits.rows, logits.width)

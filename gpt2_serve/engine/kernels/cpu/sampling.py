@@ -14,20 +14,24 @@ from gpt2_serve.engine.kernels.cpu.vector import (
     lane_numbers,
     lanes_between,
     load,
+    maximum,
     peak,
     round_up,
     splat,
     store,
     total,
     where_below,
+    where_set,
 )
 
 NUM_COLUMNS = len(SAMPLING_COLUMNS)
 INVERSE_TEMPERATURE = SAMPLING_COLUMNS["inverse_temperature"]
 UNIFORM = SAMPLING_COLUMNS["uniform"]
+MASK = SAMPLING_COLUMNS["mask"]
 TOP_K = SAMPLING_COLUMNS["top_k"]
 TOP_P = SAMPLING_COLUMNS["top_p"]
 MIN_P = SAMPLING_COLUMNS["min_p"]
+TYPICAL_P = SAMPLING_COLUMNS["typical_p"]
 
 _BUCKETS = 1 << 11
 
@@ -36,19 +40,17 @@ _BUCKETS = 1 << 11
 def sample(arguments: Any, r: int) -> None:
     """Picks row r's token. `scratch` has two rows for each row of logits."""
     logits, stride, vocab_size, scratch, out = unpack(arguments, 5)
-    starts, tokens, edits, all_params = unpack(at(arguments, 5), 4)  # a SamplingBatch
-    params = at(floats(all_params), r * NUM_COLUMNS)
+    batch = at(arguments, 5)  # a SamplingBatch, of which `params` is the last
+    params = at(floats(batch[4]), r * NUM_COLUMNS)
     row, count = at(floats(scratch), 2 * r * stride), round_up(vocab_size)
     if not _copy_row(at(floats(logits), r * stride), vocab_size, row):
         ints(out)[r] = -1
         return
-    for e in range(ints(starts)[r], ints(starts)[r + 1]):
-        token = ints(tokens)[e]
-        bias, repetition, penalty = unpack(at(floats(edits), 3 * e), 3)
-        logit = row[token] + bias
-        row[token] = (logit * repetition if logit < 0 else logit / repetition) - penalty
-
+    _edit(row, vocab_size, batch, r)
     best = peak(row, count)
+    if best == -np.inf:
+        ints(out)[r] = -1
+        return
     if params[INVERSE_TEMPERATURE] == 0:
         ints(out)[r] = _first_equal(row, count, best)
         return
@@ -65,7 +67,26 @@ def sample(arguments: Any, r: int) -> None:
         _keep_first((gaps, keys, weights), count, params[TOP_P] * _sum(weights, count), True, histogram)
     for i in range(0, count, LANES):
         store(weights, i, where_below(load(weights, i), params[MIN_P], 0.0, load(weights, i)))
+    if params[TYPICAL_P] < 1:
+        mass = _sum(weights, count)
+        _center(gaps, weights, count, mass)
+        _keep_first((gaps, keys, weights), count, max(params[TYPICAL_P] * mass, 1e-30), True, histogram)
     ints(out)[r] = _token_at(weights, count, params[UNIFORM] * _sum(weights, count))
+
+
+@compiled
+def top_tokens(arguments: Any, r: int) -> None:
+    """Fills row r of a TopTokens."""
+    logits, stride, vocab_size, width, scratch, num_top, ids, scores, own = unpack(arguments, 9)
+    row, count = at(floats(scratch), r * stride), round_up(width)
+    finite = _copy_row(at(floats(logits), r * stride), width, row)
+    log_sum = _log_sum_exp(row, count) if finite else np.nan
+    for i in range(0, count, LANES):
+        store(row, i, load(row, i) - log_sum)
+    _edit(row, vocab_size, at(arguments, 9), r)
+    _most_likely(row, vocab_size, 0.0, num_top, at(ints(ids), r * num_top), at(floats(scores), r * num_top))
+    for i in range(r * num_top, (r + 1) * num_top):
+        floats(own)[i] = floats(logits)[r * stride + ints(ids)[i]] - log_sum
 
 
 @compiled
@@ -110,6 +131,36 @@ def _copy_row(source: Any, vocab_size: int, row: Any) -> bool:
         sums = sums + where_below(lane_numbers(), vocab_size - i, load(source, i), 0.0)
         store(row, i, where_below(lane_numbers(), vocab_size - i, load(source, i), -np.inf))
     return math.isfinite(total(sums))
+
+
+@compiled
+def _edit(row: Any, vocab_size: int, batch: Any, r: int) -> None:
+    """Applies the edits and the mask that a SamplingBatch has for row r."""
+    starts, tokens, edits, masks, all_params = unpack(batch, 5)
+    for e in range(ints(starts)[r], ints(starts)[r + 1]):
+        token = ints(tokens)[e]
+        bias, repetition, penalty = unpack(at(floats(edits), 3 * e), 3)
+        logit = row[token] + bias
+        row[token] = (logit * repetition if logit < 0 else logit / repetition) - penalty
+    number = int(floats(all_params)[r * NUM_COLUMNS + MASK])
+    if number:
+        mask = at(ints(masks), (number - 1) * ((vocab_size + 31) // 32))
+        for i in range(0, vocab_size, LANES):
+            store(row, i, where_set(np.int32(mask[i // 32] >> i % 32), load(row, i), splat(-np.inf)))
+
+
+@compiled
+def _center(gaps: Any, weights: Any, count: int, mass: float) -> None:
+    """Replaces each gap with its distance from the mean gap.
+
+    That is the distance of the token's surprisal from the entropy, times the temperature.
+    """
+    weighted = 0.0
+    for i in range(0, count, LANES):
+        weighted += total(where_below(0.0, load(weights, i), load(weights, i) * load(gaps, i), 0.0))
+    mean = weighted / mass
+    for i in range(0, count, LANES):
+        store(gaps, i, maximum(load(gaps, i) - mean, mean - load(gaps, i)))
 
 
 @compiled

@@ -43,7 +43,8 @@ from gpt2_serve.engine.kernels.cpu.memory import (
 
 (
     EMBED, TAKE, LAYER_NORM, ADD_SHIFT, QUANTIZE, LINEAR, WRITE_CACHE, ATTENTION, SAMPLE, LOGPROBS, DETAILS,
-) = range(11)  # fmt: skip
+    TOP_TOKENS,
+) = range(12)  # fmt: skip
 HEADER = 4  # before an operation's arguments: its kind, tasks, counters per thread, and number of arguments
 LINE = CACHE_LINE // 4  # counters in a cache line
 GRACE_NS = 15_000  # a task is overdue when none has ended for this much longer than one usually takes
@@ -75,6 +76,8 @@ def _do(kind: int, arguments: Any, task: int, state: Any) -> bool:
         sampling.logprobs(arguments, task)
     elif kind == DETAILS:
         sampling.details(arguments, task)
+    elif kind == TOP_TOKENS:
+        sampling.top_tokens(arguments, task)
     return True
 
 

@@ -158,6 +158,18 @@ def where_below(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def where_set(_: Any, bits: Any, then: Any, otherwise: Any) -> Any:
+    """Returns `then` in each lane whose bit is set, and `otherwise` in the rest. Lane 0 has the lowest."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        spread = builder.bitcast(_emit_splat(builder, builder.bitcast(values[0], ir.FloatType())), INTS)
+        own = builder.and_(spread, INTS([1 << lane for lane in range(LANES)]))
+        return builder.select(builder.icmp_signed("!=", own, INTS([0] * LANES)), *values[1:])
+
+    return VECTOR(types.int32, VECTOR, VECTOR), emit
+
+
+@intrinsic
 def lanes_between(_: Any, pointer: Any, offset: Any, low: Any, high: Any) -> Any:
     """Loads LANES integers, and returns a bit for each: whether low <= value <= high."""
 

@@ -10,6 +10,7 @@ from gpt2_serve.engine.kernels.cuda.cards import Tile
 from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.probe import all_logits
+from gpt2_serve.engine.processors import processors_for
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.errors import device_failed
@@ -82,9 +83,16 @@ def probe_options(row: int, vocab_size: int) -> SamplingParams:
     return (
         SamplingParams(temperature=0.8, top_k=20, top_p=0.9, repetition_penalty=1.3),
         SamplingParams(temperature=0, logit_bias=((row % vocab_size, 100.0),)),
-        SamplingParams(temperature=1.5, min_p=0.01),
-        SamplingParams(temperature=0),
+        SamplingParams(temperature=1.5, min_p=0.01, typical_p=0.8, no_repeat_ngram_size=1),
+        SamplingParams(temperature=0, allowed_token_ids=tuple(range(0, min(vocab_size, 999), 3))),
     )[row % 4]
+
+
+def probe_sequence(prompt: list[int], new: int, sampling: SamplingParams, size: int, **rest: Any) -> Sequence:
+    """Makes a sequence with its options' processors. An n-gram ban is left out of a tiny vocabulary."""
+    if size <= len(prompt) + new:
+        sampling = sampling.changed(no_repeat_ngram_size=0)
+    return Sequence(prompt, new, sampling, processors=processors_for(sampling, (), size), **rest)
 
 
 def _check_sampling(
@@ -96,14 +104,18 @@ def _check_sampling(
         4, stride, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
     )
     logits = (noise * 5).to(kernels.device)
-    sequences = [Sequence([0], 1, probe_options(row, vocab_size), seed=row) for row in range(len(logits))]
-    rows = Sampler().pack(sequences)
+    rows = Sampler(vocab_size).pack(
+        [probe_sequence([0], 1, probe_options(i, vocab_size), vocab_size, seed=i) for i in range(len(logits))]
+    )
     found, expected = kernels.sample(logits, rows, vocab_size), reference.sample(logits, rows, vocab_size)
     if not np.array_equal(found, expected):
         raise Mismatch(f"the sampler picked {found.tolist()}, and the reference {expected.tolist()}")
     scores = [each.logprobs(logits, expected, 1, width).chosen for each in (kernels, reference)]
     if not np.allclose(scores[0], scores[1], atol=1e-3):
         raise Mismatch("log-probabilities differ from the reference kernels'")
+    best = [each.top_tokens(logits, rows, 1, vocab_size, width).scores for each in (kernels, reference)]
+    if not np.allclose(best[0], best[1], atol=1e-3):
+        raise Mismatch("the scores of beams differ from the reference kernels'")
     marks = (np.arange(width) % 2 == 0).astype(np.float32)
     details = [each.details(logits, expected, marks, width) for each in (kernels, reference)]
     if not np.allclose(details[0], details[1], atol=1e-3):

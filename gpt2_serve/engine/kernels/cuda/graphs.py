@@ -3,7 +3,8 @@
 At GPT-2's size a step is bound by launches and Python, not by arithmetic. The layers have a graph for each
 bucket of tokens. The head and the sampler have one for each bucket of rows that pick a token. All read
 fixed buffers, attention's tiles included, so a graph serves any mix of sequences that fits it. A step costs
-one copy to the device, two more if it edits logits, two replays and one copy back, and waits for none.
+one copy to the device, two more if it edits logits and one if it masks them, two replays and one copy back.
+It waits for none.
 """
 
 import bisect
@@ -13,7 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpt2_serve.engine.batch import BLOCK_SIZE, SAMPLING_COLUMNS, Batch, Ints, SamplingBatch, blocks_for
+from gpt2_serve.engine.batch import (
+    BLOCK_SIZE,
+    SAMPLING_COLUMNS,
+    Batch,
+    Ints,
+    SamplingBatch,
+    blocks_for,
+    mask_words,
+)
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.kernels.cuda.attention import QUERY_TILE
 from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels, TritonStep
@@ -59,6 +68,8 @@ class StepGraphs:
         self._max_edits = edits = picks * config.n_positions
         self._edit_tokens = Staging({"edits": (torch.int32, (edits,))}, device, stream)
         self._edit_values = Staging({"edits": (torch.float32, (edits, 3))}, device, stream)
+        masks = picks, mask_words(engine.vocab_size)
+        self._masks = Staging({"masks": (torch.int32, masks)}, device, stream)
         self._hidden = torch.zeros(tokens, config.n_embd, dtype=torch.float32, device=device)
         self._picked = torch.zeros(picks, dtype=torch.int32, device=device)
         self._picked_on_host = [pinned(picks, device) for _ in range(SIDES)]
@@ -86,7 +97,8 @@ class StepGraphs:
         given = self._inputs.device
         logits: Tensor = self._model.head(self._hidden.index_select(0, given["rows"][:picks]))
         edits = given["edit_starts"], self._edit_tokens.device["edits"], self._edit_values.device["edits"]
-        self._kernels.sample_on_device(logits, [*edits, given["params"]], self._vocab_size, self._picked)
+        sampling = *edits, self._masks.device["masks"], given["params"]
+        self._kernels.sample_on_device(logits, sampling, self._vocab_size, self._picked)
         return logits
 
     def launch(self, batch: Batch, rows: Ints, sampling: SamplingBatch) -> Computed | None:
@@ -111,6 +123,9 @@ class StepGraphs:
             self._edit_values.host[side]["edits"][:edits] = sampling.edit_values
             self._edit_tokens.upload(side, edits)
             self._edit_values.upload(side, edits)
+        if masks := len(sampling.masks):
+            self._masks.host[side]["masks"][:masks] = sampling.masks
+            self._masks.upload(side, masks)
         self._layers[token_bucket]()
         replay_head, logits = self._heads[pick_bucket]
         picked = self._picked_arrays[side]
@@ -142,7 +157,7 @@ class StepGraphs:
     def _stage_picks(
         self, host: dict[str, np.ndarray], rows: Ints, sampling: SamplingBatch, bucket: int
     ) -> None:
-        """Picks that pad the bucket are greedy ones from the first row, with no edits."""
+        """Picks that pad the bucket are greedy ones from the first row, with no edits or mask."""
         count, starts = len(rows), sampling.edit_starts
         host["rows"][:count], host["rows"][count:bucket] = rows, 0
         host["params"][:count], host["params"][count:bucket] = sampling.params, 0

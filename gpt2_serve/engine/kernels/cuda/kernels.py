@@ -11,9 +11,19 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
-from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Details, Floats, Ints, Logprobs, SamplingBatch
+from gpt2_serve.engine.batch import (
+    BLOCK_SIZE,
+    Batch,
+    Details,
+    Floats,
+    Ints,
+    Logprobs,
+    SamplingBatch,
+    TopTokens,
+)
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
+from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import Card, best_tile, grid_for
 from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm
@@ -169,6 +179,12 @@ class TritonKernels:
             sampling.log_sum_exp, (len(logits),), logits, out, logits.shape[1], **_over_vocabulary(vocab_size)
         )
         return out
+
+    def top_tokens(
+        self, logits: Tensor, rows: SamplingBatch, num_top: int, vocab_size: int, width: int
+    ) -> TopTokens:
+        logprobs = logits[:, :vocab_size] - self.log_sum_exp(logits, width)
+        return torch_sampling.top_tokens(logprobs, rows, num_top)
 
     def logprobs(self, logits: Tensor, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
         sums = self.log_sum_exp(logits, vocab_size)

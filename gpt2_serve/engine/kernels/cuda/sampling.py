@@ -1,7 +1,8 @@
 """Sampling and the log-softmax's sum. A program is one row, which it reads a BLOCK at a time.
 
 A token's *gap* is how far its logit is below the largest, and its *weight* is its probability relative to the
-likeliest token's. top_k and top_p each lower a *limit*, the widest gap that is kept.
+likeliest token's. top_k and top_p each lower a *limit*, the widest gap that is kept. typical_p may drop the
+likeliest tokens too, so it makes the gaps of those that it drops infinite.
 """
 
 import triton
@@ -12,9 +13,11 @@ from gpt2_serve.engine.batch import SAMPLING_COLUMNS
 NUM_COLUMNS = tl.constexpr(len(SAMPLING_COLUMNS))
 INVERSE_TEMPERATURE = tl.constexpr(SAMPLING_COLUMNS["inverse_temperature"])
 UNIFORM = tl.constexpr(SAMPLING_COLUMNS["uniform"])
+MASK = tl.constexpr(SAMPLING_COLUMNS["mask"])
 TOP_K = tl.constexpr(SAMPLING_COLUMNS["top_k"])
 TOP_P = tl.constexpr(SAMPLING_COLUMNS["top_p"])
 MIN_P = tl.constexpr(SAMPLING_COLUMNS["min_p"])
+TYPICAL_P = tl.constexpr(SAMPLING_COLUMNS["typical_p"])
 LOG2_E = tl.constexpr(1.4426950408889634)
 OCTAVE = tl.constexpr(1 << 23)  # between the bits of a float and those of its double
 
@@ -27,6 +30,7 @@ def sample(
     edit_starts: tl.tensor,  # from here to `all_params`, a SamplingBatch
     edit_tokens: tl.tensor,
     edit_values: tl.tensor,
+    masks: tl.tensor,
     all_params: tl.tensor,
     stride: tl.tensor,
     VOCAB: tl.constexpr,
@@ -38,16 +42,20 @@ def sample(
     row, gaps = logits + r.to(tl.int64) * stride, scratch + r.to(tl.int64) * PADDED
     peak, token, finite = _likeliest(row, stride, VOCAB, BLOCK)
     first_edit, end_of_edits = tl.load(edit_starts + r), tl.load(edit_starts + r + 1)
-    if first_edit < end_of_edits:
+    params = all_params + r * NUM_COLUMNS
+    mask_number = tl.load(params + MASK).to(tl.int32)
+    if (first_edit < end_of_edits) | (mask_number > 0):
+        mask, masked = masks + (mask_number - 1) * ((VOCAB + 31) // 32), tl.minimum(mask_number, 1) * VOCAB
         for start in range(0, PADDED, BLOCK):
             i = start + tl.arange(0, BLOCK)
-            tl.store(gaps + i, _logits(row, i, stride, VOCAB))
+            allowed = tl.load(mask + i // 32, i < masked, other=-1) >> i % 32 & 1
+            tl.store(gaps + i, tl.where(allowed == 1, _logits(row, i, stride, VOCAB), -float("inf")))
         row = gaps
         tl.debug_barrier()  # threads of this program read what others of it wrote
         _edit(row, edit_tokens, edit_values, first_edit, end_of_edits)
         tl.debug_barrier()
         peak, token, _ = _likeliest(row, stride, VOCAB, BLOCK)
-    params = all_params + r * NUM_COLUMNS
+        finite &= peak > -float("inf")
     inverse_temperature = tl.load(params + INVERSE_TEMPERATURE)
     if finite & (inverse_temperature > 0):
         limit = _store_gaps(row, gaps, peak, stride, VOCAB, PADDED, BLOCK)
@@ -60,6 +68,10 @@ def sample(
             mass = tl.sum(_chunk_masses(gaps, decay, limit, 0.0, PADDED, BLOCK, CHUNKS), 0)
             limit = _cut_off(gaps, decay, limit, mass, top_p * mass, PADDED, BLOCK)
         min_p, uniform = tl.load(params + MIN_P), tl.load(params + UNIFORM)
+        typical_p = tl.load(params + TYPICAL_P)
+        if typical_p < 1:
+            _drop_atypical(gaps, decay, limit, min_p, typical_p, PADDED, BLOCK)
+            tl.debug_barrier()
         token = _token_at(gaps, decay, limit, min_p, uniform, PADDED, BLOCK, CHUNKS)
     tl.store(out + r, tl.where(finite, token, -1))
 
@@ -239,6 +251,44 @@ def _three_masses(
 def _kept_weights(gap: tl.tensor, decay: tl.tensor, limit: tl.tensor, min_p: tl.tensor) -> tl.tensor:
     weights = _weight(gap, decay)
     return tl.where((gap <= limit) & (weights >= min_p), weights, 0.0)
+
+
+@triton.jit
+def _drop_atypical(
+    gaps: tl.tensor,
+    decay: tl.tensor,
+    limit: tl.tensor,
+    min_p: tl.tensor,
+    typical_p: tl.tensor,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Keeps the fewest tokens nearest the mean gap that hold `typical_p`, by bisecting a distance's bits.
+
+    A gap's distance from the mean is that of the token's surprisal from the entropy, times the temperature.
+    """
+    masses, weighted = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, PADDED, BLOCK):
+        gap = tl.load(gaps + start + tl.arange(0, BLOCK))
+        weights = _kept_weights(gap, decay, limit, min_p)
+        masses += weights
+        weighted += weights * tl.where(weights > 0, gap, 0.0)
+    mass = tl.sum(masses, 0)
+    mean, wanted = tl.sum(weighted, 0) / mass, tl.maximum(typical_p * mass, 1e-30)
+    low, high = tl.full((), 0, tl.int32), tl.maximum(limit, mean).to(tl.int32, bitcast=True)
+    while low < high:
+        middle = low + (high - low) // 2
+        masses = tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, PADDED, BLOCK):
+            gap = tl.load(gaps + start + tl.arange(0, BLOCK))
+            near = tl.abs(gap - mean) <= _from_bits(middle)
+            masses += tl.where(near, _kept_weights(gap, decay, limit, min_p), 0.0)
+        low, high, mass = _narrowed(low, high, mass, middle, tl.sum(masses, 0), wanted)
+    tl.debug_barrier()
+    for start in range(0, PADDED, BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        gap = tl.load(gaps + i)
+        tl.store(gaps + i, tl.where(tl.abs(gap - mean) <= _from_bits(high), gap, float("inf")))
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import uuid
 
 from gpt2_serve.engine.engine import Engine
-from gpt2_serve.engine.kernels.cuda.checks import Mismatch, probe_options
+from gpt2_serve.engine.kernels.cuda.checks import Mismatch, probe_options, probe_sequence
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import SamplingParams
 
@@ -55,7 +55,10 @@ def _sequence(
 ) -> Sequence:
     """Makes a sequence with a cache salt of its own, so that all of its prompt is computed."""
     prompt = [(7 * row + i + 1) % engine.vocab_size for i in range(length)]
-    return Sequence(prompt, new, sampling, seed=row, logprobs=logprobs, cache_salt=uuid.uuid4().hex)
+    salt = uuid.uuid4().hex
+    return probe_sequence(
+        prompt, new, sampling, engine.vocab_size, seed=row, logprobs=logprobs, cache_salt=salt
+    )
 
 
 def _generate(engine: Engine, tokens: int, rows: int, exact: bool) -> list[Sequence]:

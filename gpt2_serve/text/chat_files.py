@@ -1,0 +1,49 @@
+"""Finds the chat template that a server uses: the setting's, or else the tokenizer's own."""
+
+from pathlib import Path
+
+from gpt2_serve import model_files
+from gpt2_serve.errors import StartupError
+from gpt2_serve.messages import ChatTemplate
+from gpt2_serve.text.vocabulary import TEMPLATE_FILE, Vocabulary
+
+
+def load_chat_template(setting: str | None, vocabulary: Vocabulary) -> ChatTemplate:
+    """A setting's template must compile. A tokenizer's need not, since its model may never chat."""
+    folder = vocabulary.files[0].parent
+    config = model_files.read_json(folder / "tokenizer_config.json")
+    named = {role: token for role, token in config.items() if role.endswith("_token")}
+    named |= {role: token for role, token in vocabulary.named_tokens.items() if token}
+    texts = {
+        role: token.get("content") if isinstance(token, dict) else token for role, token in named.items()
+    }
+    tokens = {role: text for role, text in texts.items() if isinstance(text, str)}
+    if setting:
+        return ChatTemplate(read_setting(setting), tokens)
+    if (folder / TEMPLATE_FILE).is_file():
+        return ChatTemplate((folder / TEMPLATE_FILE).read_text("utf-8-sig", errors="replace"), tokens)
+    source = config.get("chat_template")
+    if isinstance(source, list):  # several, by name
+        defaults = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
+        source = next(defaults, {}).get("template")
+    return ChatTemplate(source if isinstance(source, str) else None, tokens)
+
+
+def read_setting(setting: str) -> str:
+    """Returns the template that the setting `chat_template` names."""
+    from jinja2 import TemplateSyntaxError  # which only chat needs
+
+    from gpt2_serve.chat_template import DIALOGPT, compile_template
+
+    if setting.lower() == "dialogpt":
+        return DIALOGPT
+    try:
+        source = Path(setting).read_text("utf-8-sig")
+        compile_template(source)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"chat_template must be dialogpt, or a Jinja file in UTF-8: {error}") from None
+    except TemplateSyntaxError as error:
+        raise StartupError(f"chat_template {setting}, line {error.lineno}: {error.message}") from None
+    if "messages" not in source or source.lstrip().startswith('{"') or setting.lower().endswith(".json"):
+        raise StartupError(f"chat_template {setting} must be a Jinja template that reads `messages`")
+    return source
