@@ -49,13 +49,13 @@ async def send(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -
     return text, first or 0.0
 
 
-async def drive(url: str, workload: Workload, tokenizer: Any) -> Result:
+async def drive(url: str, workload: Workload, tokenizer: Any, **fields: Any) -> Result:
     options = {
         "temperature": workload.temperature,
         "top_p": workload.top_p,
         "stream": True,
         "ignore_eos": True,
-    }
+    } | fields
     unsent = [
         (i, options | {"prompt": tokenizer.decode(request.prompt), "max_tokens": request.new_tokens})
         for i, request in reversed(list(enumerate(workload.requests)))

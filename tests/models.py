@@ -45,3 +45,12 @@ def oracle_greedy(oracle, ids, count, **options):
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False, **options
     )
     return output[0, len(ids) :].tolist()
+
+
+def oracle_generate(oracle, ids, **options):
+    """Returns each sequence's new tokens from `generate`, without the padding after its end."""
+    prompt = torch.tensor([ids])
+    ends = options.get("eos_token_id", oracle.generation_config.eos_token_id)
+    ends = set(ends) if isinstance(ends, list) else {ends}
+    rows = oracle.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[:, len(ids) :].tolist()
+    return [row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)] for row in rows]

@@ -92,9 +92,9 @@ def test_text_and_scores_are_transformers(llm, tiny_folder):
     ],
 )
 def test_generate_has_the_bits_of_the_route(llm, post, options):
-    assert (
-        plain(llm.generate(TEXTS, **options)) == post("/v1/completions", prompt=TEXTS, **options)["choices"]
-    )
+    unasked = dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs"))
+    expected = [unasked | choice for choice in post("/v1/completions", prompt=TEXTS, **options)["choices"]]
+    assert plain(llm.generate(TEXTS, **options)) == expected
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,10 @@ def tgi_grammar(given: dict[str, Any], param: str = "grammar") -> Constraint:
 def response_format(given: dict[str, Any], param: str = "response_format") -> Constraint | None:
     """Reads OpenAI's field. TGI's clients send their `grammar` in it."""
     present = {name: value for name, value in given.items() if value is not None}
-    if "value" in present:
-        return tgi_grammar(present, param)
+    if "value" in present:  # InferenceClient rewrites a json_schema as a json_object with a value
+        return tgi_grammar(
+            present | {"type": "json"} if given.get("type") == "json_object" else present, param
+        )
     if present == {"type": "text"}:
         return None
     if present == {"type": "json_object"}:

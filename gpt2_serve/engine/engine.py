@@ -360,7 +360,8 @@ class Engine:
 def _too_wide(leader: Sequence, num_blocks: int) -> LimitExceeded:
     return LimitExceeded(
         f"These beams need room for {leader.num_blocks * BLOCK_SIZE} tokens in the KV cache, which holds "
-        f"{num_blocks * BLOCK_SIZE}. Lower num_beams or max_tokens, or raise the setting kv_cache_bytes.",
+        f"{num_blocks * BLOCK_SIZE}. Lower num_beams or max_tokens, or raise the settings kv_cache_bytes "
+        "and max_running_rows.",
         "num_beams",
     )
 

@@ -12,8 +12,13 @@ def load_chat_template(setting: str | None, vocabulary: Vocabulary) -> ChatTempl
     """A setting's template must compile. A tokenizer's need not, since its model may never chat."""
     folder = vocabulary.files[0].parent
     config = model_files.read_json(folder / "tokenizer_config.json")
-    named = {role: token for role, token in config.items() if role.endswith("_token")}
-    named |= {role: token for role, token in vocabulary.named_tokens.items() if token}
+    saved = model_files.read_json(folder / "special_tokens_map.json") | config
+    named = {role: token for role, token in saved.items() if role.endswith("_token")}
+    # GPT-2's own tokenizer class has defaults for the roles that the files leave out.
+    has_defaults = str(config.get("tokenizer_class", "GPT2")).startswith("GPT2")
+    for role, token in vocabulary.named_tokens.items():
+        if token and (has_defaults or named.get(role) or role == "eos_token"):
+            named[role] = token
     texts = {
         role: token.get("content") if isinstance(token, dict) else token for role, token in named.items()
     }

@@ -17,7 +17,10 @@ def test_a_body_is_read_as_windows_sends_it(http, encoding):
     assert reply.json()["choices"][0]["text"] == "é🙂"
 
 
-@pytest.mark.parametrize("path", ["/v1/completions", "/score", "/tokenize", "/detokenize", "/", "/generate"])
+@pytest.mark.parametrize(
+    "path",
+    ["/v1/completions", "/v1/chat/completions", "/score", "/tokenize", "/detokenize", "/", "/generate"],
+)
 def test_the_documented_examples_run_and_match_the_documented_shapes(http, path):
     document = http.get("/openapi.json").json()
     operation = document["paths"][path]["post"]

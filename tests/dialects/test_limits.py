@@ -9,8 +9,8 @@ pytestmark = pytest.mark.tiny
     ("body", "param", "words"),
     [
         ({"messages": []}, "messages", "not supported"),
-        ({"suffix": "x"}, "suffix", "not supported"),
-        ({"num_beams": 2}, "num_beams", "no beam search"),
+        ({"suffix": "x"}, "suffix", "cannot fill a gap"),
+        ({"num_beams": 2, "stream": True}, "num_beams", "cannot be streamed"),
         ({"stream_options": {"include_usage": True}}, "stream_options", "needs stream"),
         ({"stream": True, "stream_options": {"other": 1}}, "stream_options.other", "not supported"),
         ({"max_tokens": "5"}, "max_tokens", "valid integer"),

@@ -62,6 +62,16 @@ def test_the_controls_have_their_defaults_and_follow_the_method(ui):
     assert ui.field("Tokens to generate").input_value() == "7"
 
 
+def test_beams_and_the_ngram_ban_give_a_text_with_its_probabilities(ui, http):
+    assert ui.field("Number of beams").is_disabled()
+    ui.sample("Beams", Number_of_beams=3)
+    ui.field("Ban repeated n-grams").fill("2")
+    ui.generate("The city of", 8)
+    assert (ui.sent["num_beams"], ui.sent["no_repeat_ngram_size"], ui.sent["stream"]) == (3, 2, False)
+    assert ui.parts.all_text_contents() == answer(http, ui.sent)["logprobs"]["tokens"]
+    assert ui.status.inner_text() == "8 tokens"
+
+
 def test_a_wrong_value_is_pointed_at_and_not_sent(ui):
     ui.sample("Nucleus", p=2)
     ui.panel.locator("summary").click()
@@ -305,6 +315,7 @@ def test_it_works_by_keyboard_alone(ui):
     tab_to(ui.panel.locator("summary"))
     keyboard.press("Enter")
     tab_to(ui.field("Nucleus"))
+    keyboard.press("ArrowLeft")
     keyboard.press("ArrowLeft")
     assert ui.field("Greedy").is_checked()
     tab_to(ui.button("Generate"))

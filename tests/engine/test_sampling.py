@@ -10,13 +10,20 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    TypicalLogitsWarper,
+)
 
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
+from gpt2_serve.engine.processors import processors_for
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.sampling_params import SamplingParams
+from gpt2_serve.sampling_params import FILTERS, SamplingParams
 from tests.cuda import DEVICE
 
 LAST = 1 - 2**-24
@@ -47,8 +54,13 @@ def on_device(kernels, logits):
     return buffer
 
 
+def sequence_of(size, **options):
+    params = SamplingParams(**options)
+    return Sequence([0], 1, params, seed=3, processors=processors_for(params, (), size))
+
+
 def pick(kernels, logits, points, **options):
-    rows = Sampler(len(logits)).pack([Sequence([0], 1, SamplingParams(**options)) for _ in points])
+    rows = Sampler(len(logits)).pack([sequence_of(len(logits), **options) for _ in points])
     rows.column("uniform")[:] = points
     return kernels.sample(on_device(kernels, [logits] * len(points)), rows, len(logits)).tolist()
 
@@ -77,6 +89,14 @@ def kept(kernels, probabilities, **options):
         ({"min_p": 0.6}, {2, 3}),
         ({"min_p": 1.0}, {2}),
         ({"top_k": 2, "top_p": 0.5}, {2}),
+        ({"typical_p": 0.0}, {3}),
+        ({"typical_p": 0.4}, {1, 3}),
+        ({"typical_p": 0.8}, {1, 2, 3}),
+        ({"typical_p": 0.4, "top_k": 2}, {2}),
+        ({"suppress_tokens": (2,), "top_k": 2}, {1, 3}),
+        ({"allowed_token_ids": (0, 1), "temperature": 0, "logit_bias": ((2, 100.0),)}, {1}),
+        ({"allowed_token_ids": (0,), "no_repeat_ngram_size": 1, "typical_p": 0.5}, {-1}),
+        ({"allowed_token_ids": (0,), "no_repeat_ngram_size": 1, "temperature": 0}, {-1}),
         ({"temperature": 0}, {2}),
         ({"temperature": 1e-320}, {2}),
         ({"temperature": 1e300, "top_k": 3}, {1, 2, 3}),
@@ -101,7 +121,7 @@ def test_greedy_takes_the_lowest_id_among_equals(kernels):
     assert pick(kernels, [0.0] * 20 + [1.0] * 30, [0.7], temperature=0) == [20]
 
 
-@settings(max_examples=15)
+@settings(max_examples=25)
 @given(
     seed=st.integers(0, 1000),
     size=st.sampled_from([2, 17, 203, 4500]),
@@ -109,17 +129,25 @@ def test_greedy_takes_the_lowest_id_among_equals(kernels):
     top_k=st.integers(0, 60),
     top_p=st.just(1.0) | st.floats(0.05, 0.99),
     min_p=st.just(0.0) | st.floats(0.001, 0.5),
+    typical_p=st.just(1.0) | st.floats(0.05, 0.99),
+    masked=st.booleans(),
 )
-def test_the_distribution_is_that_of_transformers(kernels, seed, size, temperature, top_k, top_p, min_p):
+def test_the_distribution_is_that_of_transformers(kernels, seed, size, masked, **options):
+    temperature, top_k, top_p, min_p, typical_p = (options[name] for name in ("temperature", *FILTERS))
     random = np.random.default_rng(seed)
     logits = (random.normal(size=size) * 3 - 100).astype(np.float32)
     scores = torch.from_numpy(logits).double()[None]
+    if masked:
+        options["suppress_tokens"] = tuple(random.choice(size, size // 2).tolist())
+        scores[0, list(options["suppress_tokens"])] = -math.inf
     warpers = TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or size), TopPLogitsWarper(top_p)
     for warper in (*warpers, MinPLogitsWarper(min_p)):
         scores = warper(None, scores)
+    if typical_p < 1:
+        scores = TypicalLogitsWarper(typical_p)(None, scores)
     probabilities = scores.softmax(dim=1)[0].numpy()
     points = np.array([0, *random.random(1 if kernels.name == "triton" else 30), LAST], np.float32)
-    tokens = pick(kernels, logits, points, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    tokens = pick(kernels, logits, points, **options)
     assert (probabilities[tokens] > 0).all()
     above = probabilities.cumsum()[tokens]
     assert (above - probabilities[tokens] - 1e-5 <= points).all()
@@ -128,8 +156,9 @@ def test_the_distribution_is_that_of_transformers(kernels, seed, size, temperatu
 
 def test_rows_with_different_options_do_not_affect_each_other(kernels):
     options = [{"temperature": 0}, {"top_k": 3}, {"top_p": 0.3}, {}, {"logit_bias": ((5, 100.0),)}]
-    logits = np.random.default_rng(0).normal(size=(5, 99))
-    sequences = [Sequence([0], 1, SamplingParams(**option), seed=3) for option in options]
+    options += [{"allowed_token_ids": (31, 98)}, {"typical_p": 0.2}, {"suppress_tokens": tuple(range(90))}]
+    logits = np.random.default_rng(0).normal(size=(len(options), 99))
+    sequences = [sequence_of(99, **option) for option in options]
     together = kernels.sample(on_device(kernels, logits), Sampler(99).pack(sequences), 99).tolist()
     point = noise([(3, 0, 1)])
     assert together == [pick(kernels, row, point, **o)[0] for row, o in zip(logits, options, strict=True)]
@@ -153,6 +182,22 @@ def test_logprobs_are_the_log_softmax_and_sampling_leaves_the_logits_alone(kerne
     np.testing.assert_allclose(found.top, expected.topk(5).values, atol=1e-4)
     assert found.top_ids.tolist() == expected.topk(5).indices.tolist()
     assert found.chosen[2] == found.top[2, 0]  # lm-eval tests greediness by exact equality
+
+
+def test_beams_get_the_best_edited_log_probabilities_of_the_ids_that_may_be_generated(kernels):
+    logits = np.random.default_rng(0).normal(size=(3, 110)).astype(np.float32) * 3 - 50
+    logits[:, 105] = -40  # the model is padded, and its likeliest id is not in the vocabulary
+    own = torch.from_numpy(logits).log_softmax(dim=1)[1:, :100]
+    edited = own.clone()
+    edited[0, 0], edited[0, 7] = 0.01 * own[0, 0], own[0, 7] + 50
+    edited[1, [i for i in range(100) if i not in (32, 99)]] = -math.inf
+    options = [{"top_k": 2}, {"repetition_penalty": 0.01, "logit_bias": ((7, 50.0),)}]
+    sequences = [sequence_of(100, **each) for each in (*options, {"allowed_token_ids": (32, 99)})]
+    rows = Sampler(100).pack(sequences).take(np.array([1, 2], np.int32))
+    found = kernels.top_tokens(on_device(kernels, logits[1:]), rows, 4, 100, 110)
+    np.testing.assert_allclose(found.scores, edited.topk(4).values, atol=1e-4)
+    assert found.ids[:, :2].tolist() == edited.topk(2).indices.tolist()
+    np.testing.assert_allclose(found.logprobs[:, :2], own.gather(1, edited.topk(2).indices), atol=1e-4)
 
 
 def test_details_are_the_rank_the_entropy_and_the_marked_tokens_share(kernels):

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ SAMPLED = {"prompt": "a b c", "max_tokens": 400, "ignore_eos": True, "n": 2, "se
 SAMPLED |= {"logprobs": 1, "echo": True, "stop": ["the end of", " and so"], "frequency_penalty": 0.1}
 GREEDY = {"prompt": ["a", "b c"], "max_tokens": 600, "ignore_eos": True, "temperature": 0}
 GREEDY |= {"repetition_penalty": 1.3, "logprobs": 0}
+BEAMS = {"prompt": "a", "num_beams": 3, "n": 2, "max_tokens": 200, "guided_regex": "[a-z]{9999}"}
 
 
 def read_stream(cluster, body, after_first=lambda: None):
@@ -124,16 +126,19 @@ def test_requests_outlive_their_only_generator(cluster, undisturbed):
     (replica,) = cluster.replicas("Generator")
     process, before = psutil.Process(inside(replica, os.getpid)), deaths_seen(cluster)
     begun = threading.Barrier(2, action=process.kill)
-    slow_down(replica)  # so that all three requests are under way when it dies
-    with ThreadPoolExecutor(3) as pool:
-        whole = pool.submit(cluster.http.post, "/v1/completions", json=GREEDY)
-        wait_for(lambda: running_rows(replica))
+    search = partial(cluster.http.post, "/v1/completions", json=BEAMS, headers={"Cache-Control": "no-store"})
+    best = search().json()["choices"]
+    slow_down(replica)  # so that all four requests are under way when it dies
+    with ThreadPoolExecutor(4) as pool:
+        whole, beams = pool.submit(cluster.http.post, "/v1/completions", json=GREEDY), pool.submit(search)
+        wait_for(lambda: running_rows(replica) == 2 + 3)
         streams = [pool.submit(read_stream, cluster, body, begun.wait) for body in (SAMPLED, GREEDY)]
         wait_for(lambda: cluster.http.get("/health").status_code == 503)
         assert [stream.result() for stream in streams] == undisturbed
         texts = [choice["text"] for choice in whole.result().json()["choices"]]
     assert texts == [undisturbed[1][i][0] for i in range(2)]
-    assert deaths_seen(cluster) - before == 3
+    assert beams.result().json()["choices"] == best
+    assert deaths_seen(cluster) - before == 4
     wait_for(lambda: cluster.http.get("/health").status_code == 200)
 
 

@@ -14,7 +14,7 @@ from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailabl
 from gpt2_serve.flows import resume
 from gpt2_serve.flows.resume import ResumingGenerator
 from gpt2_serve.messages import Generation, Prompt, Update, join_chunks
-from gpt2_serve.sampling_params import SamplingParams
+from gpt2_serve.sampling_params import Constraint, SamplingParams
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.stream import Stream
 from gpt2_serve.settings import load_settings
@@ -38,7 +38,9 @@ class Mortal(Generator):
         life = self.lives.pop(0) if self.lives else None
         if isinstance(life, Exception):
             raise life
-        stream, chunks = self.thread.open(generation, incremental=True), []
+        constraint = generation.params.constraint
+        grammar = constraint and await self.thread.compile(constraint, "")
+        stream, chunks = self.thread.open(generation, True, grammar), []
         stream.receive = lambda new, finished: (chunks.extend(new), Stream.receive(stream, new, finished))
         with mock.patch.object(self.thread._delivery, "_clock", None):  # so that each step has its chunk
             self.thread.admit([stream])
@@ -95,6 +97,8 @@ def collect(replicas, generation, **args):
     min_tokens=st.sampled_from([0, 6]),
     logprobs=st.sampled_from([None, 2]),
     speculation=st.booleans(),
+    no_repeat_ngram_size=st.sampled_from([0, 3]),
+    constraint=st.sampled_from([None, None, Constraint("regex", "( [ab]|🙂){6,20}", "guided_regex")]),
 )
 def test_a_resumed_stream_has_the_same_text_and_digits(
     tiny_thread, lives, seed, n, echo, temperature, speculation, **options

@@ -52,6 +52,15 @@ def test_the_plainest_request_works_as_curl_sends_it(http):
     assert 1 <= reply.json()["usage"]["completion_tokens"] <= 16
 
 
+@covers("POST /v1/chat/completions")
+def test_a_chat_is_constrained_and_a_bad_grammar_is_refused(http):
+    body = {"messages": [{"role": "user", "content": "Is the sun a star?"}], "temperature": 0}
+    reply = http.post("/v1/chat/completions", json=body | {"guided_choice": ["Yes", "No"]}).json()
+    assert reply["choices"][0]["message"]["content"] in ("Yes", "No")
+    refused = http.post("/v1/chat/completions", json=body | {"guided_regex": "(", "stream": True})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "guided_regex")
+
+
 @covers("POST /forward")
 def test_a_list_gives_a_list_for_each_text_and_wakes_no_pipeline(http):
     texts = ["The first thing that", ""]

@@ -51,7 +51,7 @@ def test_files_that_were_joined_may_each_have_a_byte_order_mark():
         (line(7), "custom_id should be a valid string"),
         (line("a"), "custom_id 'a' was used on line 1"),
         (line("b", method="GET"), "method should be 'POST'"),
-        (line("b", url="/v1/chat/completions"), "url should be '/v1/completions'"),
+        (line("b", url="/v1/responses"), "url should be '/v1/completions'"),
         (line("b", url="/v1/embeddings"), "the lines before it are for /score"),
         (line("b", body="text"), "body should be a valid dictionary"),
         (line("b", headers={}), "'headers' is not supported"),

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt2_serve.messages import Generation, Prompt
+from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.generator import delivery
 from gpt2_serve.services.generator.choice import Choice
@@ -32,14 +32,18 @@ class Pieces:
         return b"".join(PIECES[token] for token in tokens)
 
 
+def choice_of(pieces, max_tokens, **options):
+    sequence = Sequence([0], max_tokens, SamplingParams(**options), stop_ids=frozenset({END}))
+    return Choice(0, sequence, False, sequence.stop_ids, pieces)
+
+
 def deliver(tokens, step_s, streams=1, shares_cores=False, incremental=True, **options):
     """Gives each stream one token a step. Returns the first's timed chunks, and the count of reads."""
     pieces, now, received = Pieces(), 0.0, []
-    generation = Generation((Prompt((0,)),), SamplingParams(max_tokens=len(tokens), **options))
 
     async def main():
         nonlocal now
-        choices = [Choice(0, generation, frozenset({END}), pieces) for _ in range(streams)]
+        choices = [choice_of(pieces, len(tokens), **options) for _ in range(streams)]
         opened = [Stream([choice], incremental) for choice in choices]
         opened[0].receive = lambda chunks, finished: received.extend((now, chunk) for chunk in chunks)
         sender = delivery.Delivery(FlushClock(shares_cores))
@@ -90,11 +94,10 @@ def test_under_load_the_loop_is_woken_once_for_many_answers_and_none_is_left_beh
     now, wakes = 0.0, []
     monkeypatch.setattr(delivery, "time", SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(delivery, "_receive", lambda messages: wakes.append((now, len(messages))))
-    generation = Generation((Prompt((0,)),), SamplingParams(max_tokens=1))
 
     async def main():
         nonlocal now
-        choices = [Choice(0, generation, frozenset(), Pieces()) for _ in range(300)]
+        choices = [choice_of(Pieces(), 1) for _ in range(300)]
         sender = delivery.Delivery(FlushClock(shares_cores=False))
         sender.add([Stream([choice], incremental=False) for choice in choices])
         for choice in choices:

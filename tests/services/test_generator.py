@@ -79,9 +79,9 @@ def test_the_fingerprint_follows_the_content_and_not_the_folder(start, tiny_fold
 
 
 def test_a_separate_tokenizer_a_padded_vocabulary_and_another_end_of_text_id(start, tiny_folder, tmp_path):
-    tiny_model(vocab_size=50304, n_embd=12, eos_token_id=13).save_pretrained(tmp_path)
+    tiny_model(vocab_size=50304, n_embd=12, eos_token_id=13, bos_token_id=None).save_pretrained(tmp_path)
     worker = start(model=str(tmp_path), tokenizer=str(tiny_folder))
-    assert (worker.info.vocab_size, worker.info.start_id, worker.info.context) == (50257, 13, 150)
+    assert (worker.info.vocab_size, worker.info.start_id, worker.info.context) == (50257, 50256, 150)
     ((chunk,),) = run(worker, generation(1, logit_bias=((13, 100.0),)))
     assert (chunk.text, chunk.num_tokens, chunk.finish_reason) == ("", 1, "stop")
 

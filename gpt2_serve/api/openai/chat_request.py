@@ -87,6 +87,12 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool | None = Field(None, description="It changes nothing.")
     store: Literal[False] = Field(False, description="Only false.")
 
+    @field_validator("model")
+    @classmethod
+    def _no_placeholder(cls, name: str) -> str | None:
+        """InferenceClient sends "dummy" when it is given no model, and TGI's examples send "tgi"."""
+        return None if name in ("dummy", "tgi") else name
+
     def decode(self) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-from more_itertools import chunked
-
 from gpt2_serve.engine.beam_search import BeamSearch
 from gpt2_serve.engine.processors import LogitsProcessor, processors_for
 from gpt2_serve.engine.sequence import Priority, Sequence
@@ -56,8 +54,8 @@ def choices_of(
     if params.num_beams > 1:
         stops = tuple(stop.encode() for stop in params.stop)
         has_stop = partial(_completes_a_stop, stops, unwritten, tokens) if stops else None
-        for results in chunked(choices, params.n):
-            BeamSearch([choice.sequence for choice in results], has_stop)
+        for first in range(0, len(choices), params.n):
+            BeamSearch([choice.sequence for choice in choices[first : first + params.n]], has_stop)
     return choices
 
 

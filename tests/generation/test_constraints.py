@@ -1,0 +1,132 @@
+"""Constrained output, from a random model that would never write it by itself."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from gpt2_serve import LLM, InvalidRequest
+from tests.generation.conftest import END, TINY
+from tests.streams import events
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "age": {"type": "integer", "minimum": 3, "maximum": 120},
+        "pets": {"type": "array", "items": {"$ref": "#/$defs/pet"}, "maxItems": 2},
+    },
+    "required": ["name", "age", "pets"],
+    "additionalProperties": False,
+    "$defs": {"pet": {"enum": ["cat", "é🙂", None]}},
+}
+CHOICES = ["yes", "yes, sir", '"é"\n🙂', "<|pad|>", ""]
+SUMS = r"[0-9](\+[0-9]){0,3}"
+CASES = {
+    "choice": ({"choice": CHOICES}, CHOICES.__contains__),
+    "regex": ({"regex": SUMS}, re.compile(SUMS).fullmatch),
+    "json": ({"json": SCHEMA}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
+    "lark": ({"grammar": 'start: D ("+" D)~0..3\nD: /[0-9]/'}, re.compile(SUMS).fullmatch),
+    "gbnf": ({"grammar": 'root ::= [0-9] ("+" [0-9]){0,3}'}, re.compile(SUMS).fullmatch),
+}
+
+
+@pytest.mark.parametrize("search", [{"n": 24, "seed": 0}, {"n": 3, "num_beams": 4}], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_every_reply_that_stops_is_valid(llm, name, search):
+    constraint, is_valid = CASES[name]
+    choices = llm.generate("a", structured_outputs=constraint, max_tokens=150, **search)
+    assert {choice.finish_reason for choice in choices} == {"stop"}
+    assert all(is_valid(choice.text) for choice in choices)
+    assert len({choice.text for choice in choices}) > 1
+
+
+def test_a_stop_token_ends_only_a_whole_match_and_is_not_in_it(llm, tokenizer):
+    (plus,) = tokenizer.encode("+")
+    options = {"eos_token_id": plus, "logit_bias": {plus: 100}, "include_stop_str_in_output": True}
+    (choice,) = llm.generate("a", guided_regex=r"[a+]{4,}", **options)
+    assert (choice.text, choice.finish_reason) == ("aaaa", "stop")
+
+
+def test_a_match_that_is_cut_short_ends_with_length(llm):
+    (choice,) = llm.generate("a", guided_regex="abcdef", max_tokens=3)
+    assert (choice.text, choice.finish_reason) == ("abc", "length")
+
+
+def test_every_dialects_field_gives_the_same_text(http):
+    def text(**fields):
+        body = {"prompt": "a", "temperature": 0, "max_tokens": 100} | fields
+        return http.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+    def tgi(**grammar):
+        return http.post("/generate", json={"inputs": "a", "parameters": {"grammar": grammar}}).json()
+
+    named = {"name": "person", "strict": True, "schema": SCHEMA}
+    assert (
+        text(structured_outputs={"json": SCHEMA, "regex": None})
+        == text(guided_json=json.dumps(SCHEMA))
+        == text(response_format={"type": "json_schema", "json_schema": named})
+        == tgi(type="json", value=SCHEMA)["generated_text"]
+        == tgi(type="json_schema", value=named)["generated_text"]
+    )
+    assert text(response_format={"type": "text"}) == text()
+    assert text(response_format={"type": "json_object"}).startswith("{")
+
+
+DEEP = "start: a0\n" + "".join(f'a{i}: a{i + 1} "x"\n' for i in range(9000)) + 'a9000: "y"'
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"guided_regex": "(a"}, "unclosed group"),
+        ({"guided_regex": "[a&&b]"}, "no text can match it"),
+        ({"guided_regex": "a" * 300_000}, "the limit is 262144"),
+        (
+            {"guided_json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
+            "uniqueItems",
+        ),
+        ({"guided_json": {"$ref": "other.json"}}, "other.json"),
+        ({"guided_json": "{oops"}, "guided_json cannot be used"),
+        ({"guided_json": 5}, "should have a JSON schema"),
+        ({"guided_choice": []}, "non-empty list of texts"),
+        ({"guided_grammar": "start: missing"}, "missing"),
+        ({"guided_grammar": DEEP}, "nested too deeply"),  # which overflows llguidance's stack
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "just one of"),
+        ({"response_format": {"type": "json_schema"}}, "with a json_schema"),
+        ({"guided_regex": "a", "stop": "a"}, "could cut a match"),
+        ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
+        (
+            {"guided_regex": "aaa", "no_repeat_ngram_size": 2},
+            "After 2 generated tokens, every token is banned",
+        ),
+        ({"guided_regex": "a", "min_tokens": 2}, "by guided_regex and min_tokens"),
+        ({"guided_regex": "a", "suppress_tokens": [END]}, "every token is banned"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_grammar_or_a_dead_end_fails_its_own_request_alone(http, fields, cause):
+    def post(**fields):
+        body = {"prompt": "b", "max_tokens": 60, "seed": 1} | fields
+        return http.post("/v1/completions", json=body, headers={"Cache-Control": "no-store"})
+
+    expected = post(guided_regex="[a-z]{50}").json()["choices"]
+    with ThreadPoolExecutor() as pool:
+        beside, reply = pool.submit(post, guided_regex="[a-z]{50}"), post(**fields)
+    assert (reply.status_code, beside.result().json()["choices"]) == (400, expected)
+    assert cause in reply.json()["error"]["message"]
+
+
+def test_a_dead_end_in_a_stream_is_its_last_event(http):
+    body = {"prompt": "b", "guided_regex": "a{300}b", "bad_words_ids": [[64, 65]], "max_tokens": 350}
+    reply = http.post("/v1/completions", json=body | {"stream": True})
+    assert (events(reply) or [reply.json()])[-1]["error"]["code"] == "dead_end"
+
+
+def test_a_slow_grammar_is_given_up_and_the_next_one_compiles(folder):
+    with LLM(folder, grammar_timeout_s=0.05, **TINY) as llm:
+        with pytest.raises(InvalidRequest, match=r"takes over the limit of 0\.05 seconds"):
+            llm.generate("a", guided_regex="(a{1000}){1000}{1000}")
+        assert llm.generate("a", guided_choice=["b"])[0].text == "b"
