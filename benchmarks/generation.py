@@ -1,4 +1,4 @@
-"""Beam search against transformers and CTranslate2, and what a JSON schema or an n-gram ban costs the crowd."""
+"""Beam search against transformers and CTranslate2, and what a JSON schema or a ban costs the crowd."""
 
 import asyncio
 import statistics
@@ -82,9 +82,8 @@ def compare_beams(model: str, tokens: list[int], rounds: int, folder: Path) -> N
     for request in workloads.batch(tokens, rounds + 1).requests:
         for name in contenders:
             seconds[name].append(timed(partial(search, name, Workload("beams", 1, [request]))))
-    print(
-        f"| {BEAMS} beams, 32 + 64 tokens | Seconds | Against transformers | The same tokens |\n|---|---|---|---|"
-    )
+    print(f"| {BEAMS} beams, 32 + 64 tokens | Seconds | Against transformers | The same tokens |")
+    print("|---|---|---|---|")
     for name in contenders:  # the first round is a warm-up
         times = list(zip(seconds["transformers float32"], seconds[name], strict=True))[1:]
         ratio = statistics.median(theirs / own for theirs, own in times)

@@ -1,5 +1,7 @@
 """transformers' options give the tokens of its `generate`."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from transformers import GPT2LMHeadModel
 
 from gpt2_serve import LLM, InvalidRequest, StartupError
 from tests.generation.conftest import END, PAD, SIZE, START, TINY
+from tests.loopback import ROOT
 from tests.models import oracle_generate, random_ids
 
 
@@ -134,3 +137,13 @@ def test_beams_that_cannot_fit_the_kv_cache_are_refused(folder):
         with pytest.raises(InvalidRequest, match="kv_cache_bytes"):
             llm.generate("a", num_beams=20, max_tokens=300)
         assert llm.generate("a", num_beams=20, max_tokens=3)
+
+
+def test_the_manuals_two_scripts_print_the_same(capsys):
+    printed = []
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/generation.md").read_text(), re.S):
+        exec(example, {})
+        printed.append(capsys.readouterr().out)
+    theirs, ours = printed
+    assert ours == theirs
+    assert ours.count("I enjoy walking") == 2

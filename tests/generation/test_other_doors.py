@@ -92,7 +92,8 @@ def test_the_command_line_has_the_options_of_a_script(serve, folder, llm, tmp_pa
     url = str(serve(folder).base_url)
     flags = (
         "--num-beams 3 --num-return-sequences 2 --max-length 12 --min-new-tokens 4 --no-do-sample "
-        "--early-stopping True --bad-words-ids [[1,2],[3]] --bad-words-ids 4,5 --eos-token-id 6,7 --format jsonl"
+        "--early-stopping True --bad-words-ids [[1,2],[3]] --bad-words-ids 4,5 --eos-token-id 6,7 "
+        "--format jsonl"
     )
     options = {"num_beams": 3, "n": 2, "max_length": 12, "min_tokens": 4, "early_stopping": True}
     expected = llm.generate("a", **options, bad_words_ids=[[1, 2], [3], [4, 5]], eos_token_id=[6, 7])
