@@ -20,7 +20,9 @@ _NOT_OPTIONS = (
 TRANSFORMERS_TOP_K = 50
 
 
-def read_defaults(file: dict[str, Any], wanted: bool, vocab_size: int) -> tuple[dict[str, Any], list[str]]:
+def read_defaults(
+    file: dict[str, Any], wanted: bool, vocab_size: int, context: int
+) -> tuple[dict[str, Any], list[str]]:
     """Returns the defaults, by option, and a warning if any of the file's options is not among them."""
     options = {name: value for name, value in file.items() if _changes_tokens(name, value)}
     applied = {name: value for name, value in options.items() if wanted and name in APPLIED}
@@ -36,12 +38,16 @@ def read_defaults(file: dict[str, Any], wanted: bool, vocab_size: int) -> tuple[
         return {}, warnings
 
     defaults = {ALIASES.get(name, name): _checked(name, value, vocab_size) for name, value in applied.items()}
-    # What the file leaves out has transformers' default, and its shorter way to give a length wins.
-    if defaults.setdefault("do_sample", False) and file.get("top_k") is None:
+    # What the file leaves out has transformers' default, and a count of new tokens wins over a length.
+    defaults.setdefault("do_sample", False)
+    if file.get("top_k") is None:
         defaults["top_k"] = TRANSFORMERS_TOP_K
     for tokens, length in (("max_tokens", "max_length"), ("min_tokens", "min_length")):
         if tokens in defaults:
             defaults.pop(length, None)
+    for name, most in (("max_tokens", context - 1), ("max_length", context)):
+        if name in defaults:
+            defaults[name] = min(defaults[name], most)
     return defaults, warnings
 
 

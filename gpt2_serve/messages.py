@@ -137,6 +137,10 @@ class Encoded:
     def end_of(cls, tokens: Tokens, keep: int) -> "Encoded":
         return cls(len(tokens.ids), tuple(tokens.ids[-keep:].tolist()))
 
+    def as_prompt(self) -> tuple[int, ...]:
+        """Returns the ids. If the text had more, one is added, so that they too exceed what was asked for."""
+        return self.ids[:1] * (self.count > len(self.ids)) + self.ids
+
 
 class ChatTemplate(NamedTuple):
     source: str | None = None  # with none, a conversation is a plain transcript

@@ -44,6 +44,8 @@ class ChatFlow:
     async def start(self, chat: ChatRequest, caller: Caller) -> Completion:
         """As `CompletionFlow.start`."""
         check_limit("The number of messages", len(chat.messages), self._settings.max_messages, "messages")
+        num_top = chat.completion.params.logprobs or 0
+        check_limit("top_logprobs", num_top, self._settings.max_logprobs, "top_logprobs")
         info = await self._generator.info()
         request = with_defaults(chat.completion, info)
         prompt, dropped = await self._prompt(chat.messages, request, info)
@@ -80,9 +82,7 @@ class ChatFlow:
                 )
             return encoded[cut].count
 
-        longest = min(params.max_length or info.context, info.context)
-        flexible = request.shrinks_to_fit or params.max_length
-        room = longest - (min(LEAST_ROOM, longest // 4, params.max_tokens) if flexible else params.max_tokens)
+        room, flexible = _room(request, info.context), request.shrinks_to_fit or params.max_length
         is_short = sum(len(each["content"]) for each in messages) <= CHARACTERS_PER_TOKEN * info.context
         cut = 0 if is_short and await count(0) <= room else await _first_within(count, len(cuts), room)
         length, least_reply = await count(cut), 1 if flexible else params.max_tokens
@@ -93,10 +93,16 @@ class ChatFlow:
                 f"take {length}{asked}.",
                 "messages" if length >= info.context else "max_tokens",
             )
-        ids = encoded[cut].ids
-        if length > len(ids):  # only those that fit came back. One more makes it too long, unless it is cut
-            ids = ids[:1] + ids
-        return ids, len(messages) - len(kept(cut))
+        return encoded[cut].as_prompt(), len(messages) - len(kept(cut))
+
+
+def _room(request: CompletionRequest, context: int) -> int:
+    """Returns the most tokens that the prompt should have, if turns can be dropped."""
+    params = request.params
+    if not request.shrinks_to_fit and not params.max_length:
+        return context - params.max_tokens
+    longest = min(params.max_length or context, context)
+    return longest - max(min(LEAST_ROOM, longest // 4, params.max_tokens), params.min_tokens)
 
 
 async def _first_within(count: Callable[[int], Awaitable[int]], num_cuts: int, room: int) -> int:

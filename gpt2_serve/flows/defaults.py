@@ -21,6 +21,10 @@ def applicable_defaults(request: CompletionRequest, info: ModelInfo) -> dict[str
     for pair in ({"max_tokens", "max_length"}, {"min_tokens", "min_length"}):
         if given & pair:
             overridden |= pair
+    if request.shrinks_to_fit:  # such a route takes any prompt that fits the context
+        overridden.add("max_length")
+    if params.constraint:  # which these could lead into a dead end
+        overridden |= {"min_tokens", "min_length", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens"}
     return {name: value for name, value in info.defaults.items() if name not in overridden}
 
 
@@ -30,4 +34,5 @@ def with_defaults(request: CompletionRequest, info: ModelInfo) -> CompletionRequ
     defaults = applicable_defaults(request, info)
     if "max_length" in defaults:
         defaults["max_tokens"] = INT_MAX
-    return replace(request, params=request.params.changed(**defaults))
+    shrinks = request.shrinks_to_fit or "max_tokens" in defaults
+    return replace(request, params=request.params.changed(**defaults), shrinks_to_fit=shrinks)

@@ -126,6 +126,10 @@ def _out_of_bounds(
         name = "best_of" if params.num_candidates > params.n else "n" if params.n > 1 else "prompt"
     rows = len(request.prompts) * params.num_rows
     yield over_limit(f"The number of prompts times {what}", rows, limits.max_choices, name)
+    if (params.max_length or 0) > info.context:
+        yield ContextLengthExceeded(
+            f"max_length ({params.max_length}) is above the model's context of {info.context}.", "max_length"
+        )
     if params.stop:
         yield over_limit("The number of stop strings", len(params.stop), limits.max_stop_strings, "stop")
         yield over_limit("A stop string's length", max(map(len, params.stop)), limits.max_stop_length, "stop")
@@ -195,8 +199,6 @@ def _check_lengths(count: int, request: CompletionRequest, context: int) -> None
     params, most = request.params, request.params.most_tokens(count)
     if params.max_length:
         name = f"max_length ({params.max_length}{_origin(request, 'max_length')})"
-        if params.max_length > context:
-            raise ContextLengthExceeded(f"{name} is above the model's context of {context}.", "max_length")
         if count >= params.max_length:
             raise ContextLengthExceeded(
                 f"{name} counts the prompt, which has {count} tokens. Raise it, or use max_tokens.",

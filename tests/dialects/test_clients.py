@@ -71,7 +71,8 @@ def test_the_inference_client(origin, expected):
     schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": City.model_json_schema()}}
     reply = client.chat_completion(MESSAGES, response_format=schema)
     assert City.model_validate_json(reply.choices[0].message.content)
-    text = client.text_generation(QUESTION, grammar={"type": "json", "value": City.model_json_schema()})
+    grammar = {"type": "json", "value": City.model_json_schema()}
+    text = client.text_generation(QUESTION, grammar=grammar, return_full_text=False, seed=2)
     assert City.model_validate_json(text)
 
 

@@ -22,6 +22,7 @@ from tests.models import FREE_ROWS
 
 # " a", " b", the two halves of an emoji, and the end of text.
 BIAS = ((257, 20.0), (275, 20.0), (8582, 20.0), (25081, 20.0), (50256, 17.0))
+WORDS = Constraint("regex", "( [ab]|🙂| and then){6,20}", "guided_regex")
 PLAIN = Generation((Prompt((1,)),), SamplingParams(max_tokens=5))
 
 
@@ -97,17 +98,16 @@ def collect(replicas, generation, **args):
     min_tokens=st.sampled_from([0, 6]),
     logprobs=st.sampled_from([None, 2]),
     speculation=st.booleans(),
-    no_repeat_ngram_size=st.sampled_from([0, 3]),
-    constraint=st.sampled_from([None, None, Constraint("regex", "( [ab]|🙂){6,20}", "guided_regex")]),
+    processor=st.sampled_from([{}, {"no_repeat_ngram_size": 3}, {"constraint": WORDS}]),
 )
 def test_a_resumed_stream_has_the_same_text_and_digits(
-    tiny_thread, lives, seed, n, echo, temperature, speculation, **options
+    tiny_thread, lives, seed, n, echo, temperature, speculation, processor, **options
 ):
     sampling = SamplingParams(
         temperature, top_p=0.99, repetition_penalty=1.05, frequency_penalty=0.1, logit_bias=BIAS
     )
     prompts = Prompt((64, 8582), seed, echo), Prompt((5,), seed)  # the first ends inside a character
-    generation = Generation(prompts, replace(sampling, max_tokens=16, n=n, best_of=n, **options))
+    generation = Generation(prompts, replace(sampling, max_tokens=16, n=n, best_of=n, **options, **processor))
     worker = tiny_thread
     with mock.patch.object(worker.engine, "speculator", None):
         expected = collect(Mortal(worker, []), generation)

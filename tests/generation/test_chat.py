@@ -117,6 +117,11 @@ def test_the_fewest_oldest_turns_are_dropped_and_never_the_system_message(
     assert choice.text == ""  # special tokens are skipped
 
 
+def test_turns_are_dropped_to_make_room_for_min_tokens(llm):
+    (choice,) = llm.chat(conversation("x" * 250, "b", "c"), min_tokens=200, return_token_ids=True)
+    assert (choice.dropped_messages, len(choice.token_ids) >= 200) == (2, True)
+
+
 def test_a_stream_joins_to_the_whole_reply(http):
     body = {"n": 2, "seed": 3, "max_completion_tokens": 50, "logprobs": True, "top_logprobs": 2}
     body["messages"] = conversation("x" * 400, "b", "c")
@@ -160,6 +165,8 @@ def test_the_bytes_of_log_probabilities_spell_the_text(http):
         ({"messages": conversation("a", "b", "x" * 500)}, "the last turn and any system messages take 517"),
         ({"max_tokens": CONTEXT}, f"max_tokens is {CONTEXT}"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, "disagree"),
+        ({"max_tokens": 2, "max_new_tokens": 3}, "max_new_tokens (3) and max_tokens (2) disagree"),
+        ({"top_logprobs": 21, "logprobs": True}, "top_logprobs is 21"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"prompt": "a"}, "Use messages"),
     ],

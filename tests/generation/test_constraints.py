@@ -84,10 +84,11 @@ DEEP = "start: a0\n" + "".join(f'a{i}: a{i + 1} "x"\n' for i in range(9000)) + '
         ({"guided_regex": "(a"}, "unclosed group"),
         ({"guided_regex": "[a&&b]"}, "no text can match it"),
         ({"guided_regex": "a" * 300_000}, "the limit is 262144"),
-        (
-            {"guided_json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
-            "uniqueItems",
-        ),
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": {"type": "object", "x-guidance": {"key_separator": "="}}}, "no x-guidance"),
+        ({"guided_json": {"enum": [1, 2**53 + 1]}}, "would be rounded"),
+        ({"guided_grammar": "root ::= ("}, "not valid GBNF"),
+        ({"guided_regex": "ba", "stop_token_ids": [64]}, "needs a token of stop_token_ids"),
         ({"guided_json": {"$ref": "other.json"}}, "other.json"),
         ({"guided_json": "{oops"}, "guided_json cannot be used"),
         ({"guided_json": 5}, "should have a JSON schema"),
@@ -126,7 +127,30 @@ def test_a_dead_end_in_a_stream_is_its_last_event(http):
 
 
 def test_a_slow_grammar_is_given_up_and_the_next_one_compiles(folder):
+    slow = "start: " + " | ".join(f"/[a-z]{{{i}}}\\w{{20}}x/" for i in range(1, 3000))
     with LLM(folder, grammar_timeout_s=0.05, **TINY) as llm:
         with pytest.raises(InvalidRequest, match=r"takes over the limit of 0\.05 seconds"):
-            llm.generate("a", guided_regex="(a{1000}){1000}{1000}")
+            llm.generate("a", guided_grammar=slow)
         assert llm.generate("a", guided_choice=["b"])[0].text == "b"
+
+
+def test_an_ambiguous_grammar_is_given_up_before_it_holds_up_the_engine(llm):
+    with pytest.raises(InvalidRequest, match="takes too long to follow"):
+        llm.generate("a", guided_grammar="start: a\na: a a | a a a | /./", min_tokens=390, max_tokens=390)
+
+
+def test_a_billion_forced_letters_are_not_expanded(llm):
+    (choice,) = llm.generate("a", guided_regex="[0-9](a{1000}){1000}{1000}", max_tokens=4)
+    assert choice.text[1:] == "aaa"
+
+
+def test_forced_text_is_written_in_whole_tokens_unless_it_branches_or_they_are_banned(tiny_folder):
+    def spellings(choices, **options):
+        found = llm.generate("a", guided_choice=choices, n=24, seed=0, logprobs=0, **options)
+        return {"|".join(choice.logprobs.tokens[:-1]) for choice in found}
+
+    with LLM(tiny_folder, **TINY) as llm:
+        assert spellings(["hello world"]) == {"hello| world"}
+        assert spellings(["hello"], suppress_tokens=[31373]) == {"hell|o"}
+        for choices in (["hello", "hel"], ["hello", "hellq"]):
+            assert {each.replace("|", "") for each in spellings(choices)} == set(choices)

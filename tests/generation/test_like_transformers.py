@@ -127,6 +127,16 @@ def test_a_checkpoint_that_samples_has_transformers_top_k_and_yields_to_a_reques
             assert tokens_of(tuned, "a", **options) == tokens_of(llm, "a", **options)
 
 
+@pytest.mark.parametrize(
+    "length", [{"max_length": 5000}, {"max_new_tokens": 5000}, {"max_length": 30}], ids=str
+)
+def test_the_checkpoints_defaults_give_way_to_the_context_a_chat_and_a_constraint(variant, length):
+    folder = variant({"generation_config.json": length | {"min_length": 20, "no_repeat_ngram_size": 1}})
+    with LLM(folder, generation_config="model", **TINY) as llm:
+        assert llm.generate("a", guided_choice=["aaa"])[0].text == "aaa"
+        assert llm.chat([{"role": "user", "content": "x" * 40}], guided_choice=["aaa"])[0].text == "aaa"
+
+
 def test_a_bad_default_stops_the_start(variant):
     with pytest.raises(StartupError, match="sets top_p to 7"):
         LLM(variant({"generation_config.json": {"top_p": 7}}), generation_config="model", **TINY)

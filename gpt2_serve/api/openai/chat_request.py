@@ -96,7 +96,7 @@ class ChatBody(GenerationBody):
     def decode(self) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        request = self.completion_request((), logprobs=self.top_logprobs or 0 if self.logprobs else None)
+        request = self.completion_request((), logprobs=(self.top_logprobs or 0) if self.logprobs else None)
         request = replace(request, shrinks_to_fit="max_tokens" not in request.given)
         return ChatRequest(tuple(message.decode() for message in self.messages), request)
 

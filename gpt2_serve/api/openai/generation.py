@@ -25,6 +25,7 @@ class StreamOptions(Body):
 
 class GenerationBody(SamplingFields):
     aliases: ClassVar[dict[str, str]] = ALIASES
+    overridable: ClassVar[frozenset[str]] = frozenset()  # options whose alias wins, where others disagree
     instead: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("attention_mask", "use_cache", "return_dict_in_generate"), _NOT_NEEDED),
         **dict.fromkeys(("output_scores", "output_logits"), "Use logprobs."),
@@ -47,7 +48,7 @@ class GenerationBody(SamplingFields):
     }
 
     model: str | None = Field(None, description="A served name, or its last part.")
-    max_new_tokens: int | None = Field(None, ge=0, le=INT_MAX, description="Overrides max_tokens.")
+    max_new_tokens: int | None = Field(None, ge=0, le=INT_MAX, description="As max_tokens.")
     min_new_tokens: int | None = Field(None, ge=0, le=INT_MAX, description="The same as min_tokens.")
     num_return_sequences: int | None = Field(None, ge=1, le=INT_MAX, description="The same as n.")
     use_beam_search: bool | None = Field(None, description="A beam search with best_of, or else n, beams.")
@@ -78,11 +79,12 @@ class GenerationBody(SamplingFields):
     ) -> CompletionRequest:
         """`options` are those that a dialect has worked out for itself."""
         sent, faults = self.model_fields_set, []
+        sent_as = {name: name for name in sent - self.overridable}
         for alias in sorted(sent & self.aliases.keys()):
             name, value = self.aliases[alias], getattr(self, alias)
-            other = options.get(name, getattr(self, name) if name in sent else value)
-            if value != other and (name in options or alias != "max_new_tokens"):
-                faults.append(_disagreement(alias, value, name, other))
+            other = sent_as.setdefault(name, alias)
+            if value != getattr(self, other):
+                faults.append(_disagreement(alias, value, other, getattr(self, other)))
             options[name] = value
         given = frozenset(sent | options.keys())
         if "max_length" in given and "max_tokens" not in given:

@@ -30,6 +30,7 @@ Prompts = Annotated[
 
 
 class CompletionBody(GenerationBody):
+    overridable: ClassVar[frozenset[str]] = frozenset({"max_tokens"})  # as released programs expect
     instead: ClassVar[dict[str, str]] = GenerationBody.instead | {
         **dict.fromkeys(("input_ids", "inputs", "input", "text"), "Use prompt."),
         "messages": "Use prompt, or /v1/chat/completions.",

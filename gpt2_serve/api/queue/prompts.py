@@ -168,12 +168,12 @@ async def _accept(body: PromptBody, flows: Flows) -> NewPrompt:
         served_name(body.model, flows.settings.names)
     info = await flows.generator.info()
     fields = body.as_completion(info)
+    # What is stored is checked, as it will be read. The text is left out, since it may be megabytes.
     options = pydantic_core.from_json(pydantic_core.to_json(fields | {"prompt": ""}))
     request = validate_fields(options, StoredCompletion).decode()
     (encoded,) = await flows.tokenizer.encode([body.text], info.context, request.params.add_special_tokens)
-    # Only the ids that fit the context came back. If there were more, one is added so that it is too long.
-    ids = encoded.ids[:1] * (encoded.count > len(encoded.ids)) + encoded.ids
-    generation = await validate(replace(request, prompts=(ids,)), info, flows.settings, flows.tokenizer, None)
+    request = replace(request, prompts=(encoded.as_prompt(),))
+    generation = await validate(request, info, flows.settings, flows.tokenizer, None)
     if request.params.constraint:  # only a generator can compile it, which it does even for no tokens
         trial = SamplingParams(max_tokens=0, constraint=request.params.constraint)
         async with aclosing(

@@ -55,14 +55,11 @@ class EngineThread:
 
     async def compile(self, constraint: Constraint, owner: str) -> GrammarFor:
         """Compiles a grammar on another thread, for `open`. Raises if it is bad."""
-        from gpt2_serve.services.generator.grammars import GrammarProcessor, Grammars
+        from gpt2_serve.services.generator.grammars import Grammars
 
         if not self._grammars:
-            self._grammars = Grammars(
-                self.vocabulary, self._tokens, self.info, self._settings.grammar_timeout_s
-            )
-        start = await self._grammars.compile(constraint, owner)
-        return partial(GrammarProcessor, start, constraint.param, self.info.vocab_size)
+            self._grammars = Grammars(self._tokens, self.info, self._settings.grammar_timeout_s)
+        return await self._grammars.compile(constraint, owner)
 
     def open(self, generation: Generation, incremental: bool, grammar: GrammarFor | None = None) -> Stream:
         """Makes a request's stream. Nothing runs until it is admitted, and it must always be closed."""

@@ -4,6 +4,7 @@ This file also runs as that child's script, so it imports nothing from the packa
 """
 
 import contextlib
+import json
 import os
 import pickle
 import resource
@@ -11,45 +12,37 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
 
 MEMORY_BYTES = 2 << 30
 STACK_BYTES = 4 << 20  # half of a thread's on Linux, so that what passes here has room to spare there
 # These count work, not time, so a grammar fails or passes at any load. A state takes 1 to 2 KB.
 LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 # Given the choice, GPT-2 writes white space until it runs out of tokens.
-SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-EXACT: Any = {"lenient": False, "coerce_one_of": False}  # whatever a schema's x-guidance says
+JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Or else llguidance expands all the text that a grammar forces in one step, which may be gigabytes.
+NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 
-def tokenizer_of(
-    tokens: list[bytes], special_ids: list[int], encode: Callable[[str], list[int] | None]
-) -> LLTokenizer:
-    """Makes llguidance's tokenizer. It ends with an end-of-text token of its own, which no model has.
+class _Vocabulary:
+    """What llguidance needs of a tokenizer. It ends with an end-of-text token that no model has."""
 
-    `encode` splits the text that a grammar forces. Where it returns None, the longest tokens are taken.
-    """
+    def __init__(self, tokens: list[bytes], special_ids: list[int]) -> None:
+        self.tokens = [*tokens, b"<|end of grammar|>"]
+        self.eos_token_id, self.bos_token_id = len(tokens), None
+        self.special_token_ids = [*special_ids, len(tokens)]
 
-    class Vocabulary(SimpleNamespace):
-        def __call__(self, data: bytes) -> list[int]:
-            text = data.decode()
-            return encode(text) or (tokenizer.greedy_tokenize(text) if tokenizer else [])
+    def __call__(self, text: bytes) -> list[int]:
+        raise NotImplementedError("only forced text is tokenized, and none is forced")
 
-    tokenizer: LLTokenizer | None = None  # the wrapper tries the vocabulary out before there is one
-    vocabulary = Vocabulary(
-        tokens=[*tokens, b"<|end of grammar|>"],
-        eos_token_id=len(tokens),
-        bos_token_id=None,
-        special_token_ids=[*special_ids, len(tokens)],
-    )
-    tokenizer = LLTokenizer(llguidance.TokenizerWrapper(vocabulary))
-    return tokenizer
+
+def tokenizer_of(tokens: list[bytes], special_ids: list[int]) -> LLTokenizer:
+    return LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokens, special_ids)))
 
 
 def compile_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
@@ -111,10 +104,29 @@ class Trials:
         return pickle.load(pipes.stdout)
 
 
-def _translated(kind: Any, source: str) -> str:
-    if kind == "json":
-        return LLMatcher.grammar_from_json_schema(source, SPACING, EXACT)
-    return llguidance.grammar_from(kind, source)
+def _translated(kind: str, source: str) -> str:
+    if kind == "choice":
+        lark = "start: " + " | ".join(map(json.dumps, json.loads(source)))
+    elif kind == "regex":
+        lark = f"start: /{llguidance.regex_to_lark(source, '')}/"
+    elif kind == "json":
+        schema = json.loads(source, object_hook=_with_exact_numbers)
+        if not isinstance(schema, dict) or "x-guidance" in schema:
+            raise ValueError("a schema must be a JSON object, with no x-guidance")
+        lark = "start: %json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS})
+    else:
+        try:
+            lark = any_to_lark(source)
+        except Exception as error:  # its parser raises nothing more specific
+            raise ValueError(f"it is not valid GBNF: {error}") from None
+    return LLMatcher.grammar_from_lark(lark + NO_FORCING)
+
+
+def _with_exact_numbers(schema: dict[str, Any]) -> dict[str, Any]:
+    listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
+    if any(isinstance(value, int) and abs(value) > 2**53 for value in (schema.get("const"), *listed)):
+        raise ValueError("an integer above 2**53 in const or enum would be rounded")
+    return schema
 
 
 def _answer_questions() -> None:
@@ -123,7 +135,7 @@ def _answer_questions() -> None:
         sys.stdout.buffer.flush()
 
     tokens, special_ids, timeout_s = pickle.load(sys.stdin.buffer)
-    tokenizer = tokenizer_of(tokens, special_ids, lambda text: None)
+    tokenizer = tokenizer_of(tokens, special_ids)
     reply(None)
     while True:
         kind, source = pickle.load(sys.stdin.buffer)

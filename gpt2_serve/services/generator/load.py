@@ -66,6 +66,7 @@ def _describe(
         model_files.read_json(folder / "generation_config.json"),
         settings.generation_config == "model",
         engine.vocab_size,
+        checkpoint.config.n_positions,
     )
     known_bos = vocabulary.bos_id is not None and vocabulary.bos_id < engine.vocab_size
     identity = (

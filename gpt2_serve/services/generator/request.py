@@ -23,7 +23,9 @@ def choices_of(
     stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else end_ids)
     unwritten = _unwritten_ids(params, stop_ids, info.special_ids)
     shared = processors_for(params, end_ids, info.vocab_size)
-    wanted_tops = [count for count in (params.logprobs, params.prompt_logprobs) if count is not None]
+    # Candidates are ranked by their log-probabilities, even if none are reported.
+    scored = params.reports_logprobs or params.ranked
+    num_top = max(params.logprobs or 0, params.prompt_logprobs or 0) if scored else None
     for index in range(len(generation.prompts) * params.num_candidates):
         delivered = generation.delivered[index] if generation.delivered else ()
         if delivered is None:
@@ -39,7 +41,7 @@ def choices_of(
             choice=index % params.num_candidates,
             stop_ids=stop_ids,
             min_tokens=params.fewest_tokens(length),
-            logprobs=max(wanted_tops) if wanted_tops else 0 if params.ranked else None,
+            logprobs=num_top,
             score_prompt=scores_prompt and not delivered,
             detailed=params.prompt_logprobs is not None,
             priority=Priority.QUEUED if generation.background else Priority.LIVE,
