@@ -145,6 +145,7 @@ class Encoded:
 class ChatTemplate(NamedTuple):
     source: str | None = None  # with none, a conversation is a plain transcript
     tokens: Mapping[str, str] = {}  # the special ones, by role, such as eos_token
+    failure: str | None = None  # why it could not be fetched
 
 
 @dataclass(frozen=True)

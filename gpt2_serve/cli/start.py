@@ -55,7 +55,8 @@ def _fetch_model(settings: Settings) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     read_config(model_files.find_config(settings.model, settings.revision))
-    load_chat_template(settings.chat_template, load_vocabulary(*settings.tokenizer_source))
+    source, revision = settings.tokenizer_source
+    load_chat_template(settings.chat_template, source, load_vocabulary(source, revision))
     model_files.find_weights(settings.model, settings.revision)
 
 

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from gpt2_serve import chat_template
-from gpt2_serve.errors import ContextLengthExceeded
+from gpt2_serve.errors import ContextLengthExceeded, ModelUnavailable
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.checks import check_limit
 from gpt2_serve.flows.complete import Completion, CompletionFlow
@@ -62,7 +62,9 @@ class ChatFlow:
         self, messages: tuple[Message, ...], request: CompletionRequest, info: ModelInfo
     ) -> tuple[tuple[int, ...], int]:
         """Returns the prompt's ids, and the number of messages that were dropped."""
-        params, (source, tokens) = request.params, info.chat_template
+        params, (source, tokens, failure) = request.params, info.chat_template
+        if failure:
+            raise ModelUnavailable(f"The chat template is missing, since {failure}")
         # A conversation is cut only before a user's turn, since templates may insist on starting with one.
         turns = [i for i, message in enumerate(messages) if message["role"] != "system"]
         cuts = [0, *(i for i in turns[1:] if messages[i]["role"] == "user")]

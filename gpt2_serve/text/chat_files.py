@@ -5,11 +5,13 @@ from pathlib import Path
 from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError
 from gpt2_serve.messages import ChatTemplate
-from gpt2_serve.text.vocabulary import TEMPLATE_FILE, Vocabulary
+from gpt2_serve.text.vocabulary import Vocabulary
+
+TEMPLATE_FILE = "chat_template.jinja"
 
 
-def load_chat_template(setting: str | None, vocabulary: Vocabulary) -> ChatTemplate:
-    """A setting's template must compile. A tokenizer's need not, since its model may never chat."""
+def load_chat_template(setting: str | None, tokenizer: str, vocabulary: Vocabulary) -> ChatTemplate:
+    """A setting's template must compile. A fault in the tokenizer's fails only chat, which may go unused."""
     folder = vocabulary.files[0].parent
     config = model_files.read_json(folder / "tokenizer_config.json")
     saved = model_files.read_json(folder / "special_tokens_map.json") | config
@@ -25,6 +27,12 @@ def load_chat_template(setting: str | None, vocabulary: Vocabulary) -> ChatTempl
     tokens = {role: text for role, text in texts.items() if isinstance(text, str)}
     if setting:
         return ChatTemplate(read_setting(setting), tokens)
+    try:
+        folder = model_files.fetch(
+            tokenizer, model_files.commit_of(tokenizer, folder), [TEMPLATE_FILE], "tokenizer"
+        )
+    except StartupError as error:  # such as offline, with a copy that was fetched without it
+        return ChatTemplate(failure=str(error))
     if (folder / TEMPLATE_FILE).is_file():
         return ChatTemplate((folder / TEMPLATE_FILE).read_text("utf-8-sig", errors="replace"), tokens)
     source = config.get("chat_template")

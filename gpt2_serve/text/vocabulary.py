@@ -22,7 +22,6 @@ FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
 ]
-TEMPLATE_FILE = "chat_template.jinja"
 GPT2_END_OF_TEXT_ID = 50256
 
 
@@ -91,7 +90,7 @@ class Vocabulary:
 
 def load_vocabulary(source: str, revision: str | None = None) -> Vocabulary:
     """Loads the tokenizer of a folder or a hub id, without importing transformers or torch."""
-    folder = model_files.fetch(source, revision, [*FILES, TEMPLATE_FILE], role="tokenizer")
+    folder = model_files.fetch(source, revision, FILES, role="tokenizer")
     files = tuple(folder / name for name in FILES if (folder / name).is_file())
     names = {path.name for path in files}
     if "tokenizer.json" not in names and not {"vocab.json", "merges.txt"} <= names:

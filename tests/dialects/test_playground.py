@@ -65,7 +65,7 @@ def test_the_controls_have_their_defaults_and_follow_the_method(ui):
 def test_beams_and_the_ngram_ban_give_a_text_with_its_probabilities(ui, http):
     assert ui.field("Number of beams").is_disabled()
     ui.sample("Beams", Number_of_beams=3)
-    ui.field("Ban repeated n-grams").fill("2")
+    ui.field("N-gram ban size").fill("2")
     ui.generate("The city of", 8)
     assert (ui.sent["num_beams"], ui.sent["no_repeat_ngram_size"], ui.sent["stream"]) == (3, 2, False)
     assert ui.parts.all_text_contents() == answer(http, ui.sent)["logprobs"]["tokens"]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from gpt2_serve import LLM, InvalidRequest, StartupError
+from gpt2_serve import LLM, InvalidRequest, ServeError, StartupError, model_files
 from gpt2_serve.chat_template import render
 from tests.generation.conftest import CONTEXT, PAD, TINY
 from tests.streams import events
@@ -72,6 +72,19 @@ def test_the_setting_wins_over_the_tokenizers_template(variant, tokenizer, tmp_p
         LLM(folder, chat_template=folder / "chat_template.jinja", **TINY)
     with pytest.raises(StartupError, match="must be dialogpt, or a Jinja file"):
         LLM(folder, chat_template="chatml", **TINY)
+
+
+def test_a_template_that_cannot_be_fetched_fails_chat_alone(folder, monkeypatch):
+    def offline(source, revision, patterns, role="model"):
+        if patterns == ["chat_template.jinja"]:
+            raise StartupError("the hub is down")
+        return folder
+
+    monkeypatch.setattr(model_files, "fetch", offline)
+    with LLM(folder, **TINY) as llm:
+        assert llm.generate("a")
+        with pytest.raises(ServeError, match="template is missing, since the hub is down"):
+            llm.chat(HI)
 
 
 @pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}"])

@@ -91,6 +91,7 @@ DEEP = "start: a0\n" + "".join(f'a{i}: a{i + 1} "x"\n' for i in range(9000)) + '
         ({"guided_regex": "ba", "stop_token_ids": [64]}, "needs a token of stop_token_ids"),
         ({"guided_json": {"$ref": "other.json"}}, "other.json"),
         ({"guided_json": "{oops"}, "guided_json cannot be used"),
+        ({"guided_json": {"type": "text"}}, "used: failed to compile JSON schema: Invalid type: text."),
         ({"guided_json": 5}, "should have a JSON schema"),
         ({"guided_choice": []}, "non-empty list of texts"),
         ({"guided_grammar": "start: missing"}, "missing"),

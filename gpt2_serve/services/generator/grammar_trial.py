@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import pickle
+import re
 import resource
 import signal
 import subprocess
@@ -55,7 +56,8 @@ def compile_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 def cause_of(matcher: LLMatcher) -> str:
-    error = matcher.get_error().removesuffix("<non-verbose/>")
+    # What follows an error quotes the Lark grammar, which for most kinds is not what the user wrote.
+    error = re.split(r"\n +[0-9]+ \| |<non-verbose/>", matcher.get_error())[0]
     return "no text can match it" if error.startswith("NoExtension") else " ".join(error.split())[:300]
 
 
@@ -144,7 +146,8 @@ def _answer_questions() -> None:
             compile_matcher(tokenizer, grammar := _translated(kind, source))
             answer: object = grammar
         except ValueError as error:
-            answer = ValueError(" ".join(str(error).split())[:300])
+            cause = " ".join(str(error).split())[:300]
+            answer = ValueError(cause if kind == "grammar" else re.sub(r"^at 1\([0-9]+\): ", "", cause))
         signal.setitimer(signal.ITIMER_PROF, 0)
         reply(answer)
 

@@ -33,7 +33,7 @@ def load(settings: "Settings", fill_device: bool) -> Loaded:
     if not settings.tokenizer:
         revision = model_files.commit_of(source, checkpoint.folder)
     vocabulary = load_vocabulary(source, revision)
-    template = load_chat_template(settings.chat_template, vocabulary)
+    template = load_chat_template(settings.chat_template, source, vocabulary)
     shared = settings.model_dump(include={field.name for field in fields(EngineOptions)})
     options = EngineOptions(**shared, fill_device=fill_device)
     with ThreadPoolExecutor(1, "digest") as pool:  # weights that are new here are hashed as they load
