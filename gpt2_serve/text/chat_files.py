@@ -5,7 +5,7 @@ from pathlib import Path
 from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError
 from gpt2_serve.messages import ChatTemplate
-from gpt2_serve.text.vocabulary import Vocabulary
+from gpt2_serve.text.vocabulary import FILES, Vocabulary
 
 TEMPLATE_FILE = "chat_template.jinja"
 
@@ -29,7 +29,7 @@ def load_chat_template(setting: str | None, tokenizer: str, vocabulary: Vocabula
         return ChatTemplate(read_setting(setting), tokens)
     try:
         folder = model_files.fetch(
-            tokenizer, model_files.commit_of(tokenizer, folder), [TEMPLATE_FILE], "tokenizer"
+            tokenizer, model_files.commit_of(tokenizer, folder), [*FILES, TEMPLATE_FILE], "tokenizer"
         )
     except StartupError as error:  # such as offline, with a copy that was fetched without it
         return ChatTemplate(failure=str(error))

@@ -76,7 +76,7 @@ def test_the_setting_wins_over_the_tokenizers_template(variant, tokenizer, tmp_p
 
 def test_a_template_that_cannot_be_fetched_fails_chat_alone(folder, monkeypatch):
     def offline(source, revision, patterns, role="model"):
-        if patterns == ["chat_template.jinja"]:
+        if "chat_template.jinja" in patterns:
             raise StartupError("the hub is down")
         return folder
 

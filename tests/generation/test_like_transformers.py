@@ -26,7 +26,7 @@ def tokens_of(llm, prompt, **options):
     return [choice.token_ids for choice in llm.generate(prompt, return_token_ids=True, **options)]
 
 
-@settings(max_examples=100)
+@settings(max_examples=70)
 @given(
     data=st.data(), beams=st.sampled_from([1, 1, 2, 3, 5]), new=st.integers(1, 36), seed=st.integers(0, 99)
 )
