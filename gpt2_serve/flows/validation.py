@@ -65,7 +65,15 @@ async def validate(
 def _canonical(request: CompletionRequest, room: int, info: ModelInfo) -> SamplingParams:
     """Gives the same cache key to requests that must give the same text."""
     params = request.params
+    # Where the only special tokens are those that end the text unwritten, there is none to skip.
+    may_write_special = (
+        params.ignore_eos
+        or params.eos_token_id
+        or params.include_stop_str_in_output
+        or info.special_ids != info.stop_ids
+    )
     return params.changed(
+        skip_special_tokens=params.skip_special_tokens and bool(may_write_special),
         best_of=params.n if params.greedy else params.num_candidates,  # greedy candidates are all the same
         temperature=0.0 if params.do_sample is False or params.num_beams > 1 else params.temperature,
         top_k=max(params.top_k, 0),

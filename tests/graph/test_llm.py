@@ -15,6 +15,7 @@ def test_it_generates_scores_and_embeds_exactly_as_the_routes_do(http):
         return http.post(path, json=body).raise_for_status().json()
 
     options = {"seed": 7, "n": 2, "max_tokens": 8, "top_p": 0.9, "logprobs": 3, "echo": True}
+    options |= {"return_token_ids": True, "prompt_logprobs": 2}
     with LLM(GPT2, device="cpu") as llm:
         choices = llm.generate(TEXTS, **options)
         scores = llm.score(TEXTS, detail="words")

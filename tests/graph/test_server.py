@@ -42,7 +42,7 @@ def test_a_route_works_with_a_trailing_slash(http, path):
 
 
 def test_wrong_routes_and_methods_get_openais_errors_and_a_request_id(http):
-    missing, wrong = http.post("/v1/chat/completions"), http.get("/v1/completions")
+    missing, wrong = http.post("/v1/responses"), http.get("/v1/completions")
     assert (missing.status_code, missing.json()["error"]["code"]) == (404, "not_found")
     assert (wrong.status_code, wrong.headers["Allow"]) == (405, "POST")
     assert missing.headers["X-Request-Id"] != wrong.headers["X-Request-Id"]
