@@ -148,7 +148,7 @@ class SamplingParams:
         return max(self.min_tokens, self.min_length - num_prompt)
 
     def changed(self, **values: Any) -> "SamplingParams":
-        """Returns a copy with other values. `dataclasses.replace` takes ten times as long."""
+        """Returns a copy with other values. `dataclasses.replace` takes several times as long."""
         copy = object.__new__(SamplingParams)
         vars(copy).update(vars(self), **values)
         return copy

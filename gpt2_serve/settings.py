@@ -113,9 +113,7 @@ class Settings(BaseSettings):
     max_stop_strings: PositiveInt = 32
     max_stop_length: PositiveInt = 256
     max_stop_token_ids: PositiveInt = 256
-    max_listed_tokens: PositiveInt = (
-        300_000  # in each of bad_words_ids, suppress_tokens and allowed_token_ids
-    )
+    max_listed_tokens: PositiveInt = 300_000  # in each list of banned or allowed tokens
     max_beams: PositiveInt = 64
     max_messages: PositiveInt = 10_000  # of a chat
     max_grammar_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(256 << 10)

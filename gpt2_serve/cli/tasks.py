@@ -30,9 +30,7 @@ class Task:
 
     def blames_an_option(self, refusal: Refusal) -> bool:
         """Whether the refusal of one text would be that of every text."""
-        if refusal.code == "limit_exceeded":
-            return refusal.param in self.options and refusal.param != "max_tokens"
-        return refusal.code == "invalid_request" and refusal.param in self.options
+        return refusal.code in ("invalid_request", "limit_exceeded") and refusal.param in self.options
 
 
 def generation(options: dict[str, Any]) -> Task:

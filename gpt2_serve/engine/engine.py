@@ -94,7 +94,7 @@ class Engine:
 
     def add(self, sequences: list[Sequence]) -> None:
         """Queues the sequences of one request. One that would read or write out of bounds fails alone."""
-        sequences = [s for s in sequences if not s.search or s is s.search.leader]
+        sequences = [sequence for sequence in sequences if sequence.is_scheduled]
         for sequence in sequences:
             ids = [
                 *sequence.tokens,
@@ -334,9 +334,7 @@ class Engine:
                 self._advance_search(search)
 
     def _advance_search(self, search: BeamSearch) -> None:
-        for beam in search.beams:
-            self._tables.remove(beam)
-            self._sampler.forget(beam)
+        self.scheduler.notify_released(search.beams)
         search.advance(self.scheduler.pool.copies)
         if search.leader.done:
             self.counters.generated += sum(sequence.num_generated for sequence in search.results)

@@ -17,7 +17,7 @@ A beam search is admitted as one sequence, with rows and blocks for all of its b
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gpt2_serve.engine.blocks import BlockPool
@@ -99,10 +99,12 @@ class Scheduler:
                 self._rows[request.priority] -= rows
                 request.num_blocks -= len(sequence.blocks)
                 self.pool.free(sequence)
-                for notify in self.on_release:
-                    notify(sequence)
-                    for beam in sequence.search.beams if sequence.search else ():
-                        notify(beam)
+                self.notify_released((sequence, *sequence.search.beams) if sequence.search else (sequence,))
+
+    def notify_released(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            for notify in self.on_release:
+                notify(sequence)
 
     def _waiting_queue(self, priority: Priority) -> deque[_Request]:
         return self._waiting_queued if priority is Priority.QUEUED else self._waiting

@@ -61,7 +61,7 @@ class Scorer:
                 raise
             if len(spans) == 1:
                 logger.exception("A sequence failed")
-                spans[0].sequence.error = f"{type(error).__name__}: {error}"
+                spans[0].sequence.fail(error)
                 return
         for span in spans:  # out here, the traceback no longer holds the failed slice's memory
             self.score([span], logits_of)

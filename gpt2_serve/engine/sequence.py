@@ -83,6 +83,11 @@ class Sequence:
         return self.finish_reason is not None or self.error is not None
 
     @property
+    def is_scheduled(self) -> bool:
+        """Whether the scheduler is given it. Of a beam search, it is given only the leader."""
+        return not self.search or self is self.search.leader
+
+    @property
     def num_rows(self) -> int:
         """Its share of the batch."""
         return self.search.width if self.search else 1

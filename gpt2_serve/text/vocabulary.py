@@ -60,32 +60,29 @@ class Vocabulary:
 
     def end_of_text_ids(self, model_folder: Path, vocab_size: int) -> list[int]:
         """Returns the ids that end a document, for the model or the tokenizer."""
-        return self._named_ids(
-            model_folder, ("config.json", "generation_config.json"), "eos_token", vocab_size
-        )
+        files = "config.json", "generation_config.json"
+        return self._named_ids(model_folder, files, "eos_token_id", self.eos_id, vocab_size)
 
     def start_id(self, model_folder: Path, vocab_size: int) -> int | None:
         """Returns the id that an empty prompt stands for: a start token, or else an end-of-text token."""
         files = "generation_config.json", "config.json"
-        starts, ends = (
-            self._named_ids(model_folder, files, "bos_token", vocab_size),
-            self.end_of_text_ids(model_folder, vocab_size),
-        )
+        starts = self._named_ids(model_folder, files, "bos_token_id", self.bos_id, vocab_size)
         # A fine-tune may name its own start token in just one place, and keep GPT-2's in the others.
         own = [token for token in starts if token != GPT2_END_OF_TEXT_ID]
-        return next(iter([*own, *starts, *ends]), None)
+        return next(iter(own or starts or self.end_of_text_ids(model_folder, vocab_size)), None)
 
-    def _named_ids(self, folder: Path, files: tuple[str, ...], role: str, vocab_size: int) -> list[int]:
+    def _named_ids(
+        self, folder: Path, files: tuple[str, ...], key: str, own: int | None, vocab_size: int
+    ) -> list[int]:
+        """Returns the ids that the model's files have under a key, and then the tokenizer's own."""
         ids: list[Any] = []
         for name in files:
-            named = model_files.read_json(folder / name).get(f"{role}_id")
+            named = model_files.read_json(folder / name).get(key)
             ids += named if isinstance(named, list) else [named]
         # A model trained on a new tokenizer often keeps GPT2Config's default, which is then a plain word.
         if GPT2_END_OF_TEXT_ID not in self.tokenizer.get_added_tokens_decoder():
             ids = [token for token in ids if token != GPT2_END_OF_TEXT_ID]
-        return list(
-            dict.fromkeys(i for i in [*ids, self._id_of(role)] if isinstance(i, int) and 0 <= i < vocab_size)
-        )
+        return list(dict.fromkeys(i for i in [*ids, own] if isinstance(i, int) and 0 <= i < vocab_size))
 
 
 def load_vocabulary(source: str, revision: str | None = None) -> Vocabulary:

@@ -48,7 +48,7 @@ class Stream:
         rows = tokens = 0
         for output in self.outputs:
             s = output.sequence
-            if not s.blocks and not s.done and not (s.search and s is not s.search.leader):
+            if not s.blocks and not s.done and s.is_scheduled:
                 rows, tokens = rows + s.num_rows, tokens + s.num_rows * s.max_length
         return rows, tokens
 
