@@ -29,25 +29,35 @@ class Target:
     model: str | None
     url: str
     api_key: str | None
+    settings: dict[str, Any]  # that the flags give to `--local` or `--ray`
+    ray: str | None  # the cluster's address, or "local"
 
     @property
     def fields(self) -> dict[str, str]:
         """What each request to a server says of the model."""
-        return {} if self.local or self.model is None else {"model": self.model}
+        return {} if self.local or self.ray is not None or self.model is None else {"model": self.model}
 
-    def open(self, settings: dict[str, Any]) -> AbstractContextManager[Backend]:
-        """Returns the backend. `settings` are those that the flags give to `--local`."""
+    def check(self) -> None:
+        if self.local and self.ray is not None:
+            raise Misuse("--local runs in this process, and --ray on Ray. Choose one.")
+        if self.local or self.ray is not None:
+            self._refuse(
+                ("url", "api_key"),
+                f"is for a server, and does not go with {'--local' if self.local else '--ray'}.",
+            )
+        else:
+            names = tuple(name for name in self.settings if name != "model")
+            self._refuse(names, "needs --local or --ray. A server has its own.")
+
+    def open(self) -> AbstractContextManager[Backend]:
+        self.check()
         if self.local:
             from gpt2_serve.cli.local import LocalBackend
 
-            self._refuse(("url", "api_key"), "is for a server, and does not go with --local.")
-            return LocalBackend(settings)
+            return LocalBackend(self.settings)
 
         from gpt2_serve.cli.client import Server
 
-        self._refuse(
-            tuple(name for name in settings if name != "model"), "needs --local. A server has its own."
-        )
         return Server(self.url, self.api_key)
 
     def _refuse(self, names: tuple[str, ...], reason: str) -> None:

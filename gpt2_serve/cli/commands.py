@@ -1,5 +1,6 @@
 """The commands that send work, or look at a server. Each imports late, so that --help is quick."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +19,7 @@ from gpt2_serve.cli.options import (
     Device,
     Encoding,
     File,
+    FileColumn,
     Files,
     Form,
     GenerationConfig,
@@ -28,6 +30,9 @@ from gpt2_serve.cli.options import (
     OutputPath,
     Pooling,
     Precision,
+    Ray,
+    Resume,
+    Sheet,
     Text,
     Tokenizer,
     Url,
@@ -51,12 +56,16 @@ def generate(
     system: Annotated[str | None, typer.Option(help="The system message of --chat.")] = None,
     file: File = None,
     column: Column = None,
+    sheet: Sheet = None,
+    file_column: FileColumn = None,
     input_format: Form = None,
     encoding: Encoding = None,
     output: OutputPath = None,
     output_format: OutputForm = None,
+    resume: Resume = False,
     concurrency: Concurrency = DEFAULT_CONCURRENCY,
     local: Local = False,
+    ray: Ray = None,
     model: ModelName = None,
     tokenizer: Tokenizer = None,
     base_model: BaseModel = None,
@@ -72,18 +81,30 @@ def generate(
     """Continue a prompt, or each row of a file, or hold a conversation."""
     from gpt2_serve.cli import run, single, tasks
 
-    files = Files(file, column, input_format, encoding, output, output_format, concurrency)
-    target = Target(context, local, model, url, api_key)
+    files = Files(
+        file or (),
+        column,
+        sheet,
+        file_column,
+        input_format,
+        encoding,
+        output,
+        output_format,
+        resume,
+        concurrency,
+    )
     settings: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "base_model": base_model}
     settings |= {"max_model_len": max_model_len, "device": device, "precision": precision}
     settings |= {"chat_template": chat_template, "generation_config": generation_config}
-    with exit_status(abandon_threads=local), target.open(settings) as backend:
+    target = Target(context, local, model, url, api_key, settings, ray)
+    with exit_status(abandon_threads=local):
         options = sampling_body(flags) | constraint_body(choices, regex, json_schema, grammar) | target.fields
-        if (chat or interactive) and (files.as_rows or column or input_format or encoding):
+        if (chat or interactive) and (files.as_rows or files.reading or resume or ray):
             mode = "--chat" if chat else "--interactive"
             raise Misuse(f"{mode} does not go with --file, --output or the options for them.")
         if chat:
-            single.chat(backend, tasks.chat(options), prompt, system)
+            with target.open() as backend:
+                single.chat(backend, tasks.chat(options), prompt, system)
             return
         if system is not None or chat_template:
             raise Misuse(f"{'--chat-template' if chat_template else '--system'} needs --chat.")
@@ -91,37 +112,66 @@ def generate(
             options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
         task = tasks.generation(options)
         if interactive:
-            single.prompt_by_prompt(backend, task, prompt)
+            with target.open() as backend:
+                single.prompt_by_prompt(backend, task, prompt)
         else:
-            run.run(backend, task, prompt, files, single.show_completion, needs_text=False)
+            run.run(target, task, prompt, files, single.show_completion, needs_text=False)
 
 
 def score(
     context: typer.Context,
     text: Text = None,
     words: Annotated[bool, typer.Option("--words", help="Give each word's surprisal, a row a word.")] = False,
+    tokens: Annotated[
+        bool, typer.Option("--tokens", help="Give a row a token, with its rank and entropy.")
+    ] = False,
+    top: Annotated[
+        int | None,
+        typer.Option(min=1, max=100, help="Give each token's likeliest alternatives. Implies --tokens."),
+    ] = None,
+    context_column: Annotated[
+        str | None,
+        typer.Option(help="Score each text as a target that follows this column's, as in a cloze table."),
+    ] = None,
     group_by: Annotated[
         list[str] | None,
         typer.Option(help="Read a file of one word a row as texts, told apart by this column. Repeatable."),
     ] = None,
+    order_by: Annotated[
+        list[str] | None, typer.Option(help="The column of each word's position in its text. Repeatable.")
+    ] = None,
+    separator: Annotated[str | None, typer.Option(help="What joins words.", show_default="a space")] = None,
+    attach_punctuation: Annotated[
+        bool,
+        typer.Option(
+            "--attach-punctuation", help="Join a row of punctuation to its word, with no separator."
+        ),
+    ] = False,
     bow_correction: Annotated[
         bool, typer.Option("--bow-correction", help="Count the space after a word toward that word.")
     ] = False,
     bos: Annotated[
         bool, typer.Option(help="Put the start token first, so that every word is scored.")
     ] = True,
+    truncate: Annotated[
+        int | None, typer.Option(min=1, help="Score only this many of a text's first tokens.")
+    ] = None,
     stride: Annotated[
         int | None,
         typer.Option(help="Tokens between a long text's windows.", show_default="half the context"),
     ] = None,
     file: File = None,
     column: Column = None,
+    sheet: Sheet = None,
+    file_column: FileColumn = None,
     input_format: Form = None,
     encoding: Encoding = None,
     output: OutputPath = None,
     output_format: OutputForm = None,
+    resume: Resume = False,
     concurrency: Concurrency = DEFAULT_CONCURRENCY,
     local: Local = False,
+    ray: Ray = None,
     model: ModelName = None,
     tokenizer: Tokenizer = None,
     base_model: BaseModel = None,
@@ -132,22 +182,36 @@ def score(
     api_key: ApiKey = None,
 ) -> None:
     """Say how likely a text is, or each row of a file."""
-    from gpt2_serve.cli import run, single, tasks
+    from gpt2_serve.cli import run, score_task, single
 
-    groups = tuple(group_by or ())
-    files = Files(file, column, input_format, encoding, output, output_format, concurrency, groups)
-    options = {"bos": bos, "stride": stride, "bow_correction": bow_correction or None}
-    target = Target(context, local, model, url, api_key)
+    files = Files(
+        file or (),
+        column,
+        sheet,
+        file_column,
+        input_format,
+        encoding,
+        output,
+        output_format,
+        resume,
+        concurrency,
+    )
+    files = replace(files, group_by=group_by or (), order_by=order_by or (), context_column=context_column)
+    options: dict[str, Any] = {
+        "bos": bos,
+        "stride": stride,
+        "truncate": truncate,
+        "top": top,
+        "separator": separator,
+    }
+    options |= {"attach_punctuation": attach_punctuation or None, "bow_correction": bow_correction or None}
     settings: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "base_model": base_model}
     settings |= {"max_model_len": max_model_len, "device": device, "precision": precision}
-    with exit_status(abandon_threads=local), target.open(settings) as backend:
-        run.run(
-            backend,
-            tasks.scoring(options | target.fields, words, bool(groups)),
-            text,
-            files,
-            single.show_score,
-        )
+    target = Target(context, local, model, url, api_key, settings, ray)
+    with exit_status(abandon_threads=local):
+        files.check(text)
+        task = score_task.scoring(options | target.fields, words, tokens, files)
+        run.run(target, task, text, files, single.show_score)
 
 
 def embed(
@@ -162,12 +226,16 @@ def embed(
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut a text that is too long.")] = False,
     file: File = None,
     column: Column = None,
+    sheet: Sheet = None,
+    file_column: FileColumn = None,
     input_format: Form = None,
     encoding: Encoding = None,
     output: OutputPath = None,
     output_format: OutputForm = None,
+    resume: Resume = False,
     concurrency: Concurrency = DEFAULT_CONCURRENCY,
     local: Local = False,
+    ray: Ray = None,
     model: ModelName = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="cpu")] = None,
     url: Url = DEFAULT_URL,
@@ -176,14 +244,25 @@ def embed(
     """Give the vector of a text, or of each row of a file."""
     from gpt2_serve.cli import run, single, tasks
 
-    files = Files(file, column, input_format, encoding, output, output_format, concurrency)
+    files = Files(
+        file or (),
+        column,
+        sheet,
+        file_column,
+        input_format,
+        encoding,
+        output,
+        output_format,
+        resume,
+        concurrency,
+    )
     options = {"pooling": pooling, "normalize": normalize, "truncate": truncate or None}
-    target = Target(context, local, model, url, api_key)
     settings: dict[str, Any] = {"embedding_model": model, "device": device}
     if device:
         settings["gpus_per_embedder"] = device.strip().lower() not in ("auto", "cpu", "-1")
-    with exit_status(abandon_threads=local), target.open(settings) as backend:
-        run.run(backend, tasks.embedding(options | target.fields), text, files, single.show_embedding)
+    target = Target(context, local, model, url, api_key, settings, ray)
+    with exit_status(abandon_threads=local):
+        run.run(target, tasks.embedding(options | target.fields), text, files, single.show_embedding)
 
 
 def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:

@@ -1,9 +1,10 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from gpt2_serve import __version__
 from gpt2_serve.cli import commands
@@ -22,6 +23,19 @@ from gpt2_serve.errors import StartupError
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+
+
+class WithOptionalAddress(TyperCommand):
+    """Lets `--ray` go without a value, for which Typer has no option."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        valued = {name for each in self.params if not getattr(each, "is_flag", True) for name in each.opts}
+        args, index = list(args), 0
+        while index < len(args) and args[index] != "--":
+            if args[index] == "--ray" and "".join(args[index + 1 : index + 2] or "-").startswith("-"):
+                args[index] = "--ray=local"
+            index += 2 if args[index] in valued else 1
+        return super().parse_args(ctx, args)
 
 
 def _show_version(wanted: bool) -> None:
@@ -104,4 +118,4 @@ def start(
 
 
 for command in (commands.generate, commands.score, commands.embed, commands.status):
-    app.command()(command)
+    app.command(cls=WithOptionalAddress)(command)

@@ -1,9 +1,11 @@
 """The options that the commands share."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,51 +19,81 @@ class InputFormat(StrEnum):
     text = "text"
     csv = "csv"
     jsonl = "jsonl"
+    parquet = "parquet"
+    xlsx = "xlsx"
 
 
-class OutputFormat(StrEnum):
-    jsonl = "jsonl"
-    csv = "csv"
+FORMAT_BY_ENDING = {
+    ".txt": InputFormat.text,
+    **dict.fromkeys((".csv", ".tsv", ".tab"), InputFormat.csv),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), InputFormat.jsonl),
+    **dict.fromkeys((".parquet", ".pq"), InputFormat.parquet),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), InputFormat.xlsx),
+}
 
 
 class Pooling(StrEnum):
     pooler = "pooler"
     cls = "cls"
     mean = "mean"
+    last = "last"
+    none = "none"
+
+
+class Direction(StrEnum):
+    left = "left"
+    right = "right"
 
 
 Text = Annotated[str | None, typer.Argument(help="Read from standard input if it is left out.")]
 File = Annotated[
-    Path | None,
+    list[Path] | None,
     typer.Option(
         "--file",
         "-f",
         readable=False,
-        help="Many texts: lines, JSON Lines, CSV or TSV. - is standard input.",
+        help="Many texts: a file, a folder, a quoted glob, or - for standard input. Repeatable.",
     ),
 ]
 Column = Annotated[
-    str | None, typer.Option(help="The column that holds the texts.", show_default="text or prompt")
+    str | None,
+    typer.Option(help="The column of texts. doc.text is a nested field.", show_default="text or prompt"),
 ]
+Sheet = Annotated[str | None, typer.Option(help="A workbook's.", show_default="the one with the texts")]
+FileColumn = Annotated[str | None, typer.Option(help="Add a column of this name, with each row's file.")]
 Form = Annotated[InputFormat | None, typer.Option(help="csv covers TSV too.", show_default="detected")]
 Encoding = Annotated[str | None, typer.Option(help="The input's, such as cp1251.", show_default="detected")]
 OutputPath = Annotated[
     Path | None,
-    typer.Option("--output", "-o", readable=False, help="Where rows go.", show_default="standard output"),
+    typer.Option(
+        "--output",
+        "-o",
+        readable=False,
+        help="Where rows go. With --ray, a folder.",
+        show_default="standard output",
+    ),
 ]
 OutputForm = Annotated[
-    OutputFormat | None,
-    typer.Option("--format", help="How rows are written.", show_default="by name, or as the input"),
+    str | None,
+    typer.Option(
+        "--format",
+        help="jsonl, csv, tsv, parquet, xlsx, or such as jsonl.gz or csv.zst.",
+        show_default="by name, or as the input",
+    ),
 ]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with an --output that is half finished.")]
 Concurrency = Annotated[int, typer.Option(min=1, max=256, help="Requests in flight.")]
 Url = Annotated[str, typer.Option(envvar="GPT2_SERVE_URL", help="The server's address.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="GPT2_SERVE_API_KEY", help="If the server wants one.")]
 Local = Annotated[bool, typer.Option("--local", help="Run in this process, with no server.")]
+Ray = Annotated[
+    str | None, typer.Option(metavar="[ADDRESS]", help="Run on Ray Data: on this machine, or on a cluster.")
+]
 ModelName = Annotated[
-    str | None, typer.Option(help="One of the server's models. With --local, a hub id or a path.")
+    str | None, typer.Option(help="One of the server's models. With --local or --ray, a hub id or a path.")
 ]
 
-# These choose how a model is loaded, by `start` or by `--local`.
+# These choose how a model is loaded, by `start`, `--local` or `--ray`.
 Tokenizer = Annotated[str | None, typer.Option(help="A hub id or a folder.", show_default="the model's")]
 BaseModel = Annotated[
     str | None, typer.Option(help="What a LoRA adapter is merged into.", show_default="its config's")
@@ -83,30 +115,60 @@ GenerationConfig = Annotated[
 
 @dataclass(frozen=True)
 class Files:
-    file: Path | None
-    column: str | None
-    input_format: InputFormat | None
-    encoding: str | None
-    output: Path | None
-    output_format: OutputFormat | None
-    concurrency: int
-    group_by: tuple[str, ...] = ()
+    """The options that say what is read, and what is written."""
+
+    paths: Sequence[Path] = ()
+    column: str | None = None
+    sheet: str | None = None
+    file_column: str | None = None
+    input_format: InputFormat | None = None
+    encoding: str | None = None
+    output: Path | None = None
+    output_format: str | None = None
+    resume: bool = False
+    concurrency: int = DEFAULT_CONCURRENCY
+    group_by: Sequence[str] = ()
+    order_by: Sequence[str] = ()
+    context_column: str | None = None
 
     @property
     def as_rows(self) -> bool:
-        return bool(self.file or self.output or self.output_format)
+        return bool(self.paths or self.output or self.output_format)
+
+    @property
+    def destination(self) -> Path | None:
+        """None is standard output."""
+        return None if str(self.output) == "-" else self.output
+
+    @property
+    def other_columns(self) -> list[str]:
+        """Those that options name, beside the texts'."""
+        return [*self.group_by, *self.order_by, *filter(None, [self.context_column])]
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options that were given for reading files."""
+        names = (
+            "column",
+            "sheet",
+            "file_column",
+            "input_format",
+            "encoding",
+            "group_by",
+            "order_by",
+            "context_column",
+        )
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
 
     def check(self, text: str | None) -> None:
         """Every option is honoured, or refused by name."""
-        if self.file and text is not None:
-            raise Misuse("Give a text or --file, not both.")
-        for_files = {
-            "--column": self.column,
-            "--input-format": self.input_format,
-            "--group-by": self.group_by,
-        }
-        for name, value in for_files.items():
-            if value and not self.file:
-                raise Misuse(f"{name} needs --file.")
+        if self.paths and text is not None:
+            hint = " For several files, repeat --file, or put quotes round a glob." * os.path.isfile(text)
+            raise Misuse(f"Give a text or --file, not both.{hint}")
+        for name in [*self.reading, *["resume"] * self.resume]:
+            if name != "encoding" and not self.paths:
+                raise Misuse(f"--{name.replace('_', '-')} needs --file.")
+        if self.order_by and not self.group_by:
+            raise Misuse("--order-by orders the words of each text, and so needs --group-by.")
         if self.encoding and text is not None:
             raise Misuse("--encoding is for a file or standard input.")

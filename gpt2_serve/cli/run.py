@@ -6,19 +6,23 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from gpt2_serve.cli.backend import Backend
-from gpt2_serve.cli.bulk import run_table
-from gpt2_serve.cli.errors import Failure
+from gpt2_serve.cli.asking import Asker
+from gpt2_serve.cli.backend import Backend, Target
+from gpt2_serve.cli.bulk import run_corpus
+from gpt2_serve.cli.errors import Failure, Misuse
 from gpt2_serve.cli.options import Files
-from gpt2_serve.cli.output import Output
-from gpt2_serve.cli.source import open_source
-from gpt2_serve.cli.table import Table, one_text, read_table
+from gpt2_serve.cli.reading.corpus import Corpus, one_text, open_corpus
+from gpt2_serve.cli.reading.source import open_source
 from gpt2_serve.cli.tasks import Task
-from gpt2_serve.cli.terminal import ROWS_FAILED, tell
+from gpt2_serve.cli.terminal import tell
+from gpt2_serve.cli.writing.formats import Format, choose_format, writer_for
+from gpt2_serve.cli.writing.journal import describe_run
+from gpt2_serve.cli.writing.output import Output
+from gpt2_serve.cli.writing.resumable import ResumableOutput, can_resume
 
 
 def run(
-    backend: Backend,
+    target: Target,
     task: Task,
     text: str | None,
     files: Files,
@@ -26,36 +30,67 @@ def run(
     needs_text: bool = True,
 ) -> None:
     files.check(text)
-    output = None if str(files.output) == "-" else files.output
-    if files.file:
-        with open_source(files.file, files.encoding, output) as source:
-            table = read_table(source, files.input_format, files.column, files.group_by)
-            _write_rows(backend, task, table, files, output)
+    if target.ray is not None:
+        from gpt2_serve.cli.on_ray import run_on_ray
+
+        run_on_ray(target, task, files)
         return
-    if text is None:
-        text = _piped_text(files.encoding, output)
-    elif os.path.isfile(text):
-        tell(f"note: {text} is taken as the text itself. --file reads a file.")
-    if needs_text and not text:
-        raise Failure("There is no text. Give one, pipe one in, or name a --file.")
-    if files.as_rows:
-        _write_rows(backend, task, one_text(text), files, output)
-    else:
-        show(backend, task, text)
+    form = choose_format(files.destination, files.output_format)
+    _check_destination(files)
+    with target.open() as backend:
+        asker = Asker(backend, task, files.concurrency)
+        if files.paths:
+            with open_corpus(files, files.destination) as corpus:
+                _write_rows(asker, target, task, corpus, files, form)
+            return
+        if text is None:
+            text = _piped_text(files.encoding, files.destination)
+        elif os.path.isfile(text):
+            tell(f"note: {text} is taken as the text itself. --file reads a file.")
+        if needs_text and not text:
+            raise Failure("There is no text. Give one, pipe one in, or name a --file.")
+        if files.as_rows:
+            _write_rows(asker, target, task, one_text(text), files, form)
+        else:
+            show(backend, task, text)
+
+
+def _check_destination(files: Files) -> None:
+    """Finds now what would otherwise stop a run only when its rows are written."""
+    if path := files.destination:
+        if path.is_dir():
+            raise Failure(f"{path} is a folder. --output names a file, unless the run is on --ray.")
+        if not path.parent.is_dir():
+            raise Failure(f"{path}: No such file or directory.")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise Failure(f"{path}: Permission denied.")
+    if files.resume and not (path and can_resume(path)):
+        raise Misuse("--resume needs an --output that is a plain file, in a folder that can be written.")
 
 
 def _piped_text(encoding: str | None, output: Path | None) -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     with open_source(Path("-"), encoding, output) as source:
+        if source.binary:
+            raise Failure("Standard input is not text. `--file -` reads Parquet or a workbook as rows.")
         text = "".join(source.lines()).removesuffix("\n")
     if "\n" in text:
         tell("note: Standard input is taken as one text. `--file -` reads it as rows.")
     return text
 
 
-def _write_rows(backend: Backend, task: Task, table: Table, files: Files, path: Path | None) -> None:
-    with contextlib.closing(Output(table, task.fields, files.output_format, path)) as output:
-        bar = bool(path) or not sys.stdout.isatty()  # rows on the same screen would tear it
-        if not run_table(backend, task, table, output, files.concurrency, bar):
-            raise SystemExit(ROWS_FAILED)
+def _write_rows(asker: Asker, target: Target, task: Task, corpus: Corpus, files: Files, form: Format) -> None:
+    path, writer = files.destination, writer_for(form, corpus, task)
+    if files.paths and path and can_resume(path):
+        output: Output = ResumableOutput(
+            writer, path, describe_run(target, task, corpus, files, str(form)), asker.model
+        )
+    else:
+        output = Output(writer, path)
+    with contextlib.closing(output):
+        if isinstance(output, ResumableOutput):
+            output.begin(files.resume)
+        run_corpus(
+            asker, corpus, output, bar=bool(path) or not sys.stdout.isatty()
+        )  # rows on one screen tear it

@@ -100,11 +100,13 @@ def _each_line(task: Task, first: str | None, what: str, answer: Callable[[str],
 
 def show_score(backend: Backend, task: Task, text: str) -> None:
     rows = _answer(backend, task, text)
-    if "word" not in task.fields:
+    if "perplexity" in task.fields:
         show_pairs({name: _figure(value) for name, value in rows[0].items()})
         return
-    names = [name for name in task.fields if name != "word_index"]
-    _show_columns([names, *([_figure(row[name]) for name in names] for row in rows)])
+    names = [name for name in task.fields if name not in ("word_index", "token_index")]
+    if "token" in names:  # in quotes, which show its spaces
+        rows = [row | {"token": _quoted(row["token"])} for row in rows]
+    _show_columns([names, *([_figure(row.get(name)) for name in names] for row in rows)])
 
 
 def show_embedding(backend: Backend, task: Task, text: str) -> None:
@@ -126,11 +128,20 @@ def _show_prompt(prompt: str) -> None:
         sys.stdout.write(f"\x1b[2m{printable(prompt)}\x1b[0m")
 
 
+def _quoted(token: str) -> str:
+    return json.dumps(token, ensure_ascii=False)
+
+
 def _figure(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(f"{_quoted(each['text'])} {each['logprob']:.2f}" for each in value)
     return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
 def _show_columns(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *figures in rows:
-        write("  ".join([first.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]) + "\n")
+        cells = [first.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]
+        if rows[0][-1] == "top":
+            cells[-1] = figures[-1]
+        write("  ".join(cells) + "\n")

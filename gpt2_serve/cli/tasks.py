@@ -1,15 +1,44 @@
-"""What generate, score and embed ask the server, and which fields of its reply they keep."""
+"""What a command asks the server, and which fields of its reply it keeps. For `score`, see score_task.py."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpt2_serve.cli.errors import Misuse, Refusal
 
 Fields = dict[str, Any]
 
-TEXT_SCORES = ("num_tokens", "logprob", "mean_nll", "perplexity")
-WORD_SCORES = ("num_tokens", "logprob", "surprisal_bits")
+# Limits on these fields are on what they ask of a text, so a shorter text may pass.
+_SIZED_BY_THE_TEXT = ("detail", "top", "pooling")
+
+
+class Cloze(NamedTuple):
+    context: str
+    target: str
+
+
+Item = str | list[str] | Cloze  # one text as it is sent
+
+
+class Joining(NamedTuple):
+    """How a target follows its context."""
+
+    separator: str
+    attach_punctuation: bool
+
+    def joined(self, cloze: Cloze) -> Cloze:
+        """GPT-2's tokens begin with their space, so the one between the two is the target's."""
+        context, target = cloze.context.rstrip(" "), cloze.target
+        if not context or context[-1].isspace():
+            return Cloze(cloze.context if context else "", target)
+        between = cloze.context[len(context) :]
+        if not between and not target[0].isspace():
+            between = "" if self.attach_punctuation and _attaches(context, target) else self.separator
+        return Cloze(context, between + target)
+
+
+def _attaches(context: str, target: str) -> bool:
+    return False
 
 
 @dataclass(frozen=True)
@@ -20,16 +49,34 @@ class Task:
     fields: tuple[str, ...]
     texts_per_request: int
     read: Callable[[Any], list[list[Fields]]]  # a reply, as the rows for each text
+    cloze: Joining | None = None
 
     @property
     def takes_words(self) -> bool:
-        return self.key == "words"
+        """Whether each row of input is one word of a text."""
+        return self.key == "words" and not self.cloze
 
-    def body(self, texts: Sequence[str | list[str] | dict[str, str]]) -> dict[str, Any]:
-        return self.options | {self.key: texts}
+    def body(self, items: Sequence[Any]) -> dict[str, Any]:
+        if not self.cloze:
+            return self.options | {self.key: items}
+        pairs = list(map(self.cloze.joined, items))
+        if self.key == "words":
+            return self.options | {"words": [list(filter(None, pair)) for pair in pairs]}
+        return self.options | {
+            "context": [pair.context for pair in pairs],
+            "input": [pair.target for pair in pairs],
+        }
+
+    def probe(self) -> dict[str, Any]:
+        """Returns a request that costs next to nothing, and whose reply tells which model answers."""
+        if self.key == "prompt":
+            return given({"model": self.options.get("model"), "prompt": ["A"], "max_tokens": 1})
+        return self.body([Cloze("", "A") if self.cloze else ["A"] if self.takes_words else "A short text."])
 
     def blames_an_option(self, refusal: Refusal) -> bool:
         """Whether the refusal of one text would be that of every text."""
+        if refusal.code == "limit_exceeded" and refusal.param in _SIZED_BY_THE_TEXT:
+            return False
         return refusal.code in ("invalid_request", "limit_exceeded") and refusal.param in self.options
 
 
@@ -62,38 +109,18 @@ def chat(options: dict[str, Any]) -> Task:
     return Task("/v1/chat/completions", "messages", options, ("completion",), 1, read)
 
 
-def scoring(options: dict[str, Any], words: bool, grouped: bool) -> Task:
-    if options["bow_correction"] and not (words or grouped):
-        raise Misuse("--bow-correction changes only the scores of words. Add --words or --group-by.")
-    by_word = words or grouped
-
-    def read(reply: Any) -> list[list[Fields]]:
-        if not by_word:
-            return [[_pick(result, TEXT_SCORES)] for result in reply["results"]]
-        return [
-            [
-                {"word_index": index, "word": word["text"], **_pick(word, WORD_SCORES)}
-                for index, word in enumerate(result["words"])
-            ]
-            for result in reply["results"]
-        ]
-
-    fields = WORD_SCORES if grouped else ("word_index", "word", *WORD_SCORES) if words else TEXT_SCORES
-    options = _given(options | {"detail": "words" if by_word else None})
-    return Task("/score", "words" if grouped else "input", options, fields, 32, read)
-
-
 def embedding(options: dict[str, Any]) -> Task:
     def read(reply: Any) -> list[list[Fields]]:
-        return [[{"embedding": [float(value) for value in vector]}] for vector in reply]
+        return [[{"embedding": _floats(vector)}] for vector in reply]
 
-    return Task("/embed", "inputs", _given(options), ("embedding",), 32, read)
+    return Task("/embed", "inputs", given(options), ("embedding",), 32, read)
 
 
-def _given(options: dict[str, Any]) -> dict[str, Any]:
+def _floats(vector: list[Any]) -> list[Any]:
+    """With no pooling, there is a vector for each token."""
+    return list(map(_floats if vector and isinstance(vector[0], list) else float, vector))
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
     """The server's defaults stand for the rest."""
     return {name: value for name, value in options.items() if value is not None and value != []}
-
-
-def _pick(result: Any, names: Sequence[str]) -> Fields:
-    return {name: result[name] for name in names}

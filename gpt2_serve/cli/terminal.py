@@ -5,7 +5,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from gpt2_serve.cli.errors import Failure, Misuse
@@ -36,13 +36,40 @@ def tell(message: str) -> None:
 class Notes:
     """Tells of the first case of each kind, since a long run may meet thousands."""
 
-    def __init__(self) -> None:
-        self._told: set[str] = set()
+    def __init__(self, told: set[str] | None = None, file: str = "") -> None:
+        self._told = set() if told is None else told
+        self._file = file
+
+    def about(self, file: str) -> "Notes":
+        """Returns the notes for one of several files, which name it."""
+        return Notes(self._told, file)
 
     def once(self, kind: str, message: str) -> None:
         if kind not in self._told:
             self._told.add(kind)
-            tell(f"note: {message}")
+            tell(f"note: {message}" if self._file in message else f"note: {self._file}: {message}")
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, done: int, wanted: bool) -> Iterator[Callable[[int], None]]:
+    """Yields a function that shows how many rows are done."""
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda done: None
+        return
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        "rows, time left:",
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        redirect_stdout=False,
+        refresh_per_second=4,
+        speed_estimate_period=300,  # rows arrive in bursts
+    ) as bar:
+        rows = bar.add_task("", total=total, completed=done)
+        yield lambda done: bar.update(rows, completed=done)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.cli import peak_mb, write_table
 from benchmarks.stand_in import Reply, answer
-from gpt2_serve.cli import bulk, client
+from gpt2_serve.cli import asking, client
 from tests.cli.running import COMMAND, failure, invoke, json_rows, refusal
 from tests.loopback import free_port, wait_for
 
@@ -104,7 +104,7 @@ def test_it_rides_out_a_restart_and_says_if_the_model_changed(cli, server, texts
 
 
 def test_a_server_that_stays_away_leaves_whole_rows_and_their_count(cli, server, texts, monkeypatch):
-    monkeypatch.setattr(bulk, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(asking, "PATIENCE_S", 0.05)
 
     def dying(path, body):
         if "row 32" not in body["prompt"]:
@@ -146,7 +146,10 @@ def test_rows_are_written_as_they_come_and_ctrl_c_waits_for_nothing(server, text
             assert process.wait(60) == 130
         finally:
             released.set()
-        assert process.stderr.read() == "Interrupted. The first 16 of 200 rows were written.\n"
+        assert (
+            process.stderr.read()
+            == "Interrupted. The first 16 of 200 rows were written. --resume goes on from there.\n"
+        )
     assert answered(output.read_text()) == TEXTS[:16]
 
 

@@ -1,26 +1,18 @@
-"""Reads CSV and TSV: finds the separator and the header, and puts each cell under its column's name.
+"""Finds the header of a CSV file or a sheet, and puts each cell below it under its column's name."""
 
-csv.Sniffer cannot do the finding: it takes the commas of prose for separators, and knows nothing of titles.
-Here the header is looked for under each separator, with the help of the column names that are wanted.
-"""
-
-import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import zip_longest
 
 from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.quoting import Record, find_quoting, records, records_below
-from gpt2_serve.cli.rows import Row, fold, tidy, unused_name
-from gpt2_serve.cli.source import Source
+from gpt2_serve.cli.reading.quoting import Record
+from gpt2_serve.cli.reading.rows import Row, fold, tidy, unused_name
+from gpt2_serve.cli.reading.source import Source
 from gpt2_serve.errors import quote
 
-SEPARATORS = "\t,;|"
 NO_SEPARATOR = "\x1f"  # for one column, whose commas are the text's own
-SAMPLE_LINES = 100
-LONGEST_CELL = 1 << 23  # what a request can hold. It also bounds the search for a closing quote
 
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 
@@ -35,23 +27,17 @@ class Layout:
     named: bool  # whether the header has a name that was looked for
 
 
-def find_layout(source: Source, names: Collection[str]) -> Layout | None:
-    """Returns the likeliest separator and header, or None if the file is empty."""
-    csv.field_size_limit(LONGEST_CELL)
-    sample = list(islice(source.lines(), SAMPLE_LINES))
-    wanted = set(map(fold, names))
-    layouts = [layout for separator in SEPARATORS for layout in _layouts(sample, separator, wanted)]
-
+def best_layout(found: Iterable[Layout]) -> Layout | None:
     def merit(layout: Layout) -> tuple[bool, bool, bool, int]:
         columns = layout.header.filled
         return layout.named, layout.regular or not layout.above, layout.regular and columns > 1, columns
 
-    return max(layouts, key=merit, default=None)
+    return max(found, key=merit, default=None)
 
 
-def _layouts(sample: list[str], separator: str, wanted: set[str]) -> Iterator[Layout]:
+def layouts(sample: Iterable[Record], separator: str, names: Collection[str]) -> Iterator[Layout]:
     """Yields a layout for each record that could be the header: none above it looks like a row."""
-    found = [record for record in records(sample, separator) if record.filled]
+    found, wanted = [record for record in sample if record.filled], set(map(fold, names))
     for index, header in enumerate(found):
         above, below, width = found[:index], found[index + 1 :], len(header.cells)
         named = any(fold(cell) in wanted for cell in header.cells)
@@ -71,52 +57,13 @@ def _layouts(sample: list[str], separator: str, wanted: set[str]) -> Iterator[La
             yield Layout(separator, header, above, below, regular, named)
 
 
-def is_table(layout: Layout, source: Source) -> bool:
-    """Returns whether a file with no telling name is a table. Prose has commas too, so this is strict."""
-    if layout.separator == NO_SEPARATOR:
-        return layout.named and not layout.above
-    if layout.named:
-        return layout.regular and not _is_prose(layout, source)
-    sample = [line for line in islice(source.lines(), SAMPLE_LINES) if line.strip()]
-    widths = {len(record.cells) for record in records(sample, layout.separator)}
-    return layout.regular and len(widths) == 1 and not re.search("[,;] ", sample[0])
-
-
-def _is_prose(layout: Layout, source: Source) -> bool:
-    """Returns whether the header is really a sentence that holds a column's name between commas.
-
-    Unlike most headers, a sentence has a space after each comma.
-    """
-    header, below, separator = layout.header, layout.below, layout.separator
-    written = header.written[0].strip()
-    if (
-        separator not in ",;"
-        or written.count(separator) != written.count(separator + " ")
-        or written[0] == '"'
-    ):
-        return False
-    numbers = Counter(
-        column for record in below for column, cell in enumerate(record.cells) if cell.strip().isdecimal()
-    )
-    if 2 * max(numbers.values(), default=0) > len(below):
-        return False
-    if all(len(record.cells) == len(header.cells) for record in below):
-        raise Failure(
-            f"Line {header.line} of {source.name}, {quote(written)}, may be a header or a text. "
-            "Give --input-format csv or --input-format text."
-        )
-    source.notes.once(
-        "prose", f"Line {header.line} is read as a text. If it is a header, give --input-format csv."
-    )
-    return True
-
-
-class DelimitedRows:
+class HeadedRows:
     """Iterates over the rows below a header, any number of times."""
 
-    def __init__(self, source: Source, layout: Layout, names: Collection[str]) -> None:
-        self._source, self._layout = source, layout
-        self._quoting = find_quoting(source, layout.header, layout.separator)
+    def __init__(
+        self, source: Source, layout: Layout, names: Collection[str], records: Callable[[], Iterator[Record]]
+    ) -> None:
+        self._source, self._layout, self._records = source, layout, records
         header = [tidy(cell) for cell in layout.header.cells]
         for name in names:
             if header.count(name) > 1:
@@ -156,15 +103,14 @@ class DelimitedRows:
                 )
                 cells = [*cells[: width - 1], separator.join(cells[width - 1 :])]
             named = dict(zip_longest(names, cells[:width], fillvalue=""))
-            kept = (name for name in self._names if name not in self._unnamed or named[name].strip())
+            kept = [name for name in self._names if name not in self._unnamed or named[name].strip()]
+            if record.values is not None:
+                named = dict(zip(names, record.values, strict=True))
             yield Row(record.line, {name: named[name] for name in kept}, error)
 
     @property
     def order(self) -> list[str]:
         return self._names
-
-    def _records(self) -> Iterator[Record]:
-        return records_below(self._source, self._layout.header, self._layout.separator, self._quoting)
 
     def _is_header(self, record: Record) -> bool:
         """Returns whether a record repeats the header, as in joined files."""

@@ -1,20 +1,24 @@
-"""Opens a file or standard input as lines of text that can be read many times."""
+"""Opens a file or standard input so that it can be read many times, and decodes its lines."""
 
 import contextlib
 import io
 import math
 import os
+import re
 import shutil
 import stat
 import sys
 import tempfile
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
 import charset_normalizer
 
+from gpt2_serve.cli.compression import DAMAGED, open_bytes
 from gpt2_serve.cli.errors import Failure
+from gpt2_serve.cli.options import InputFormat
 from gpt2_serve.cli.terminal import Notes
 from gpt2_serve.errors import quote
 
@@ -24,35 +28,63 @@ MAX_CHAOS = 0.45  # charset_normalizer's measure of how garbled a reading is
 SAMPLE_BYTES = 4096
 
 _ADVICE = "Give its --encoding, such as cp1252, cp1250, cp1251, mac-roman, shift-jis or utf-16-le."
-_NOT_TEXT = {
-    b"PK\x03\x04": "a workbook, a document or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Office file",
-    b"\x1f\x8b": "compressed with gzip",
-    b"PAR1\x15": "a Parquet file",
-    b"%PDF-": "a PDF",
-    b"{\\rtf": "rich text",
+_BINARY = {
+    rb"PAR1[\x15\x19]": InputFormat.parquet,
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": InputFormat.xlsx,  # or any other zip archive or Office file
+}
+_NOT_READ = {
+    rb"%PDF-": "a PDF",
+    rb"{\\rtf": "rich text",
+    rb"ARROW1|\xff\xff\xff\xff": "an Arrow file",
+    rb"SQLite format 3\0": "a SQLite database",
+    rb"(?s).{257}ustar[\0 ]": "a tar archive",
 }
 
 
 class Source:
-    """Decodes a seekable file, in the encoding given or else in the one detected."""
+    """A file on disk, perhaps compressed. It is open only while it is read, and so can be pickled."""
 
-    def __init__(self, name: str, file: IO[bytes], encoding: str | None) -> None:
-        self.name = name
-        self.notes = Notes()
-        self._descriptor = file.fileno()
-        self._encoding = encoding or _detect_encoding(name, file)
-        if not encoding and self._encoding == "windows-1252":
+    def __init__(self, name: str, path: Path, encoding: str | None, notes: Notes) -> None:
+        self.name, self.path, self.notes = name, path, notes
+        with self.open() as file:
+            start = file.read(512)
+        for signature, kind in _NOT_READ.items():
+            if re.match(signature, start):
+                raise Failure(f"{name} is {kind}. Save its rows as CSV, JSON Lines or Parquet.")
+        self.binary = next((form for signature, form in _BINARY.items() if re.match(signature, start)), None)
+        if encoding or self.binary:
+            self._encoding = encoding
+            return
+        with self.open() as file:
+            self._encoding = _detect_encoding(name, file)
+        if self._encoding == "windows-1252":
             self._refuse_utf8_lines()
-        if not encoding and self._encoding != "utf-8":
+        if self._encoding != "utf-8":
             self._note_encoding()
 
-    def lines(self) -> Iterator[str]:
-        """Yields the lines from the start, with plain newlines. Only one pass may run at a time."""
-        os.lseek(self._descriptor, 0, os.SEEK_SET)
-        with open(self._descriptor, encoding=self._encoding, closefd=False) as file:
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """Opens the file's content, decompressed."""
+        with open_bytes(self.path) as file:
             try:
-                for line in file:
+                yield file
+            except DAMAGED as error:
+                raise Failure(f"{self.name} is cut short or damaged: {error}.") from None
+
+    @contextlib.contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """Opens the content for a reader that jumps about in it, which is slow through compression."""
+        with self.open() as file, tempfile.TemporaryFile() as copy:
+            if not isinstance(file, io.BufferedReader):
+                shutil.copyfileobj(file, copy)
+                copy.seek(0)
+            yield file if isinstance(file, io.BufferedReader) else copy
+
+    def lines(self) -> Iterator[str]:
+        """Yields the lines from the start, with plain newlines."""
+        with self.open() as file:
+            try:
+                for line in io.TextIOWrapper(file, self._encoding):
                     yield line.lstrip("\ufeff")  # on any line, since files get joined
             except UnicodeError as error:
                 raise Failure(f"{self.name} is not valid {self._encoding}{_near(error)}. {_ADVICE}") from None
@@ -80,10 +112,6 @@ class Source:
 
 def _detect_encoding(name: str, file: IO[bytes]) -> str:
     """Returns the name of the file's encoding, or refuses the file."""
-    start = os.pread(file.fileno(), 8, 0)
-    for signature, kind in _NOT_TEXT.items():
-        if start.startswith(signature):
-            raise Failure(f"{name} is {kind}. Save it as CSV or as plain text.")
     sample = _sample(file)
     # Almost any bytes pass as unmarked UTF-16, but a file that really is has NULs.
     unmarked = UNMARKED if b"\0" in sample.rstrip(b"\0") else []
@@ -102,15 +130,15 @@ def _detect_encoding(name: str, file: IO[bytes]) -> str:
 
 def _sample(file: IO[bytes]) -> bytes:
     """Returns the file's first block that is not ASCII, however far in, or else its first block."""
-    file.seek(0)
-    blocks = iter(lambda: file.read(SAMPLE_BYTES), b"")
+    first = file.read(SAMPLE_BYTES)
+    blocks = chain([first], iter(lambda: file.read(SAMPLE_BYTES), b""))
     sample = bytearray(next((block for block in blocks if not block.isascii()), b""))
     # Read on to bytes that end a character in every candidate, since half of one would rule its own out.
     while sample[-2:-1] >= b"\xc0" or sample[-1:] >= b"\x80":
         if not (more := file.read(4)):
             break
         sample += more
-    return bytes(sample) or os.pread(file.fileno(), SAMPLE_BYTES, 0)
+    return bytes(sample) or first
 
 
 def _near(error: UnicodeError) -> str:
@@ -121,7 +149,9 @@ def _near(error: UnicodeError) -> str:
 
 
 @contextlib.contextmanager
-def open_source(path: Path, encoding: str | None, output: Path | None) -> Iterator[Source]:
+def open_source(
+    path: Path, encoding: str | None, output: Path | None, notes: Notes | None = None
+) -> Iterator[Source]:
     """Opens a path, or standard input for `-`. A pipe is copied to disk, since it is read several times."""
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
@@ -129,20 +159,19 @@ def open_source(path: Path, encoding: str | None, output: Path | None) -> Iterat
         raise Failure(f"--encoding {quote(encoding)} is not known. Try a name such as cp1252.") from None
     piped = str(path) == "-"
     name = "standard input" if piped else str(path)
-    with contextlib.ExitStack() as stack:
-        file: IO[bytes] = sys.stdin.buffer if piped else stack.enter_context(path.open("rb"))
-        _refuse_to_overwrite(name, file, output)
-        if piped or not file.seekable():
-            copy = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(file, copy)
-            copy.flush()
-            file = copy
-        yield Source(name, file, encoding)
-
-
-def _refuse_to_overwrite(name: str, file: IO[bytes], output: Path | None) -> None:
+    status = None
+    with contextlib.suppress(io.UnsupportedOperation):  # standard input may have no descriptor
+        status = os.stat(sys.stdin.fileno() if piped else path)
+    on_disk = status is not None and stat.S_ISREG(status.st_mode)
     with contextlib.suppress(OSError):  # an output that does not exist yet
-        read = os.fstat(file.fileno())
         written = output.stat() if output else os.fstat(sys.stdout.fileno())
-        if stat.S_ISREG(read.st_mode) and os.path.samestat(read, written):
-            raise Failure(f"The output would overwrite the input, {name}. Write to another file.")
+        if status and on_disk and os.path.samestat(status, written):
+            raise Failure(f"The output would overwrite the input, {name}. Write to another place.")
+    if on_disk and not piped and path.resolve().exists():  # a shell's here-document has no path
+        yield Source(name, path.resolve(), encoding, notes or Notes())
+        return
+    with tempfile.NamedTemporaryFile(prefix="gpt2-serve-") as copy:
+        with contextlib.nullcontext(sys.stdin.buffer) if piped else path.open("rb") as file:
+            shutil.copyfileobj(file, copy)
+        copy.flush()
+        yield Source(name, Path(copy.name), encoding, notes or Notes())

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain
+from typing import Any
 
 from more_itertools import peekable, side_effect
 
 from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.rows import FENCE
-from gpt2_serve.cli.source import Source
+from gpt2_serve.cli.reading.rows import FENCE
+from gpt2_serve.cli.reading.source import Source
 
 _OWN_BACKSLASH = re.compile(r'\\(?!")')  # R escapes quotes, and leaves a text's backslashes as they are
 _NEEDLESSLY_QUOTED = re.compile(r'"[^",;]+"')  # a spreadsheet quotes commas and semicolons in TSV too
@@ -31,6 +32,7 @@ class Record:
     cells: list[str]
     written: list[str]  # its lines in the file
     stray_quote: bool
+    values: list[Any] | None = None  # the cells with their types, in a workbook
 
     @property
     def filled(self) -> int:

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 
 from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.rows import FENCE, Row
-from gpt2_serve.cli.source import Source
+from gpt2_serve.cli.reading.rows import FENCE, Row
+from gpt2_serve.cli.reading.source import Source
 from gpt2_serve.errors import quote
 
 _BETWEEN = re.compile(r"[\s,\[\]]*")

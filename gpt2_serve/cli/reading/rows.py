@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,45 @@ FENCE = re.compile(r"\s*```\w*\s*")  # round a table that was copied from Markdo
 @dataclass(slots=True)
 class Row:
     line: int
-    cells: dict[str, Any]
+    cells: Mapping[str, Any]
     error: str | None = None  # why it is not sent
     text: str = ""
+    context: str = ""
+    file: str = ""  # its file's name, where a run has several
+    group: tuple[str, ...] = ()  # with --group-by, which text it is a word of
+    position: tuple[float, ...] = ()  # with --order-by
+    word_index: int = 0
+
+    @property
+    def place(self) -> str:
+        return f"line {self.line}" + (f" of {self.file}" if self.file else "")
+
+
+Passage = list[Row]  # the rows that make one text: a single one, or with --group-by one a word
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column, or a field nested in one, as `doc.text` names it."""
+
+    column: str
+    keys: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return ".".join((self.column, *self.keys))
+
+    def of(self, row: Row) -> Any:
+        value = row.cells.get(self.column)
+        for key in self.keys:
+            if isinstance(value, dict):
+                value = value.get(
+                    key if key in value else next((k for k in value if fold(k) == fold(key)), key)
+                )
+            elif isinstance(value, list) and key.isdecimal() and int(key) < len(value):
+                value = value[int(key)]
+            else:
+                return None
+        return value
 
 
 def tidy(text: str) -> str:
@@ -42,6 +78,15 @@ def find_column(columns: Sequence[str], names: Sequence[str], option: str, sourc
         else f"has no column named {' or '.join(map(quote, names))}"
     )
     raise Failure(f"{source} {problem}. Give {option} one of its columns: {listing(columns)}.")
+
+
+def find_field(columns: Sequence[str], names: Sequence[str], option: str, source: str) -> Field:
+    """Returns the column of that name, or else the nested field that the name's dots lead to."""
+    first, *keys = names[0].split(".")
+    folded = set(map(fold, columns))
+    if keys and fold(names[0]) not in folded and fold(first) in folded:
+        return Field(find_column(columns, [first], option, source), tuple(keys))
+    return Field(find_column(columns, names, option, source))
 
 
 def listing(columns: Sequence[str], most: int = 40) -> str:

@@ -1,0 +1,111 @@
+"""Reads all of a run's files as one table: once to find its columns and faults, and again as it is sent."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from gpt2_serve.cli.errors import Failure, Misuse
+from gpt2_serve.cli.options import Files, InputFormat
+from gpt2_serve.cli.reading.groups import check_groups, grouped
+from gpt2_serve.cli.reading.paths import Found, find_files
+from gpt2_serve.cli.reading.rows import Passage, Row, fold
+from gpt2_serve.cli.reading.source import Source, open_source
+from gpt2_serve.cli.reading.table import Table, read_table, relabelled
+from gpt2_serve.cli.reading.texts import Texts, text_names
+from gpt2_serve.cli.terminal import Notes
+from gpt2_serve.errors import quote
+
+
+@dataclass(frozen=True)
+class Corpus:
+    columns: list[str]
+    num_rows: int
+    parts: Sequence[Texts] = ()  # one for each file that has rows
+    text: str | None = None  # in place of files
+    scattered: bool = False  # whether the rows of some group lie apart, which needs --order-by
+
+    @property
+    def tables(self) -> list[Table]:
+        return [part.table for part in self.parts]
+
+    def rows(self, skip: int = 0) -> Iterator[Row]:
+        if self.text is not None:
+            yield Row(1, {"text": self.text}, text=self.text)
+        for part in self.parts:
+            if skip < part.table.num_rows:
+                yield from islice(part, skip, None)
+            skip = max(skip - part.table.num_rows, 0)
+
+    def passages(self, skip: int = 0) -> Iterator[Passage]:
+        """Yields the texts after the first `skip` rows, which should end a passage."""
+        rows = self.rows(skip)
+        return grouped(rows) if self.parts and self.parts[0].keys else ([row] for row in rows)
+
+    def digests(self) -> list[Any]:
+        """Returns each file's name and a digest of its bytes."""
+        found = []
+        for table in self.tables:
+            with table.source.path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256")
+            digest.update(ascii(table.constants).encode())
+            found.append([table.source.name, digest.hexdigest()[:32]])
+        return found
+
+
+def one_text(text: str) -> Corpus:
+    return Corpus(["text"], 1, text=text)
+
+
+@contextlib.contextmanager
+def open_corpus(files: Files, output: Path | None) -> Iterator[Corpus]:
+    notes = Notes()
+    found = find_files(files.paths, files.file_column, notes)
+    several = len(found) > 1
+    with contextlib.ExitStack() as stack:
+        sources = (
+            stack.enter_context(open_source(path, files.encoding, output, notes.about(str(path) * several)))
+            for path, _ in found
+        )
+        parts = list(_parts(zip(sources, found, strict=True), files, several))
+        if not parts:
+            raise Failure(f"None of the {len(found):,} files has any rows.")
+        if files.sheet is not None and all(part.table.format != InputFormat.xlsx for part in parts):
+            raise Misuse("--sheet is for a workbook, and no --file is one.")
+        columns = list(dict.fromkeys(chain.from_iterable(part.table.columns for part in parts)))
+        scattered = bool(files.group_by) and check_groups(parts, files)
+        yield Corpus(columns, sum(part.table.num_rows for part in parts), parts, scattered=scattered)
+
+
+def _parts(sources: Iterable[tuple[Source, Found]], files: Files, several: bool) -> Iterator[Texts]:
+    spellings: dict[str, str] = {}  # each column is spelt as in the first file that has it
+    for source, (_, constants) in sources:
+        table = read_table(source, files, text_names(files))
+        if not table.num_rows:
+            if not several:
+                raise Failure(f"{source.name} has no rows.")
+            source.notes.once("empty", f"{source.name} has no rows.")
+            continue
+        if not table.columns:
+            first = next(table.rows())
+            raise Failure(
+                f"{source.name} has no row that can be read. Line {first.line}: {first.error or 'empty'}"
+            )
+        folded = [fold(column) for column in table.columns]
+        if files.file_column and fold(files.file_column) in folded:
+            raise Failure(
+                f"{source.name} has a column {quote(files.file_column)}. Give --file-column a new name."
+            )
+        distinct = len(set(folded)) == len(folded)
+        names = {
+            column: known
+            for column, name in zip(table.columns, folded, strict=True)
+            if distinct and (known := spellings.setdefault(name, column)) != column
+        }
+        constants = {name: value for name, value in constants.items() if fold(name) not in folded}
+        if names or constants:
+            table = relabelled(table, names, constants)
+        yield Texts(table, files, table.columns[: len(folded)], source.name * several)

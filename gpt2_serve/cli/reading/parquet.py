@@ -1,0 +1,93 @@
+"""Reads Parquet. A cell stays in Arrow's memory until it is asked for, and so keeps its exact type."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gpt2_serve.cli.errors import Failure
+from gpt2_serve.cli.reading.rows import Row
+from gpt2_serve.cli.reading.source import Source
+from gpt2_serve.errors import quote
+
+BATCH_ROWS = 256
+
+
+class Block:
+    """Neighbouring rows of one file."""
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self.batch = batch
+        self.names = dict.fromkeys(batch.schema.names)
+        self._values: dict[str, list[Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Block, (self.batch,)
+
+    def values(self, name: str) -> list[Any]:
+        if name not in self._values:
+            self._values[name] = python_values(self.batch.column(name))
+        return self._values[name]
+
+
+class ArrowCells(Mapping[str, Any]):
+    __slots__ = ("block", "index")
+
+    def __init__(self, block: Block, index: int) -> None:
+        self.block, self.index = block, index
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.block.names:
+            raise KeyError(name)
+        return self.block.values(name)[self.index]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.block.names)
+
+    def __len__(self) -> int:
+        return len(self.block.names)
+
+
+def python_values(array: pa.Array) -> list[Any]:
+    try:
+        values: list[Any] = array.to_pylist()
+    except (ValueError, OverflowError):  # such as a date past the year 9999, or a text that is not UTF-8
+        is_text = pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
+        values = array.cast(pa.large_binary() if is_text else pa.string()).to_pylist()
+    if pa.types.is_floating(array.type):
+        return [value if value == value else None for value in values]  # JSON has no NaN
+    return values
+
+
+def describe(source: Source) -> tuple[pa.Schema, int]:
+    """Returns the file's schema and its number of rows, which its footer holds."""
+    with _opened(source) as file:
+        schema, num_rows = file.schema_arrow, file.metadata.num_rows
+    for name in schema.names:
+        if len(schema.get_all_field_indices(name)) > 1:
+            raise Failure(f"{source.name} has two columns named {quote(name)}. Rename one.")
+    return schema, num_rows
+
+
+def parquet_rows(source: Source, columns: list[str], constants: Mapping[str, str]) -> Iterator[Row]:
+    """Yields the rows, with their columns named as in `columns`. A row's `line` is its number."""
+    line = 0
+    with _opened(source) as file:
+        for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
+            added = [pa.repeat(value, len(batch)) for value in constants.values()]
+            block = Block(pa.record_batch([*batch.columns, *added], [*columns, *constants]))
+            for index in range(len(batch)):
+                line += 1
+                yield Row(line, ArrowCells(block, index))
+
+
+@contextlib.contextmanager
+def _opened(source: Source) -> Iterator[pq.ParquetFile]:
+    try:
+        with source.seekable() as file:
+            # With a buffer, a large row group is read as it is needed, and not all at once.
+            yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    except pa.ArrowException as error:
+        raise Failure(f"{source.name} cannot be read as Parquet: {error}") from None

@@ -1,0 +1,64 @@
+"""Scores texts whose words lie all over the input, as in a corpus that is sorted by spelling.
+
+The texts are gathered and scored first, and each row then looks up its word. Both wait on disk.
+"""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Callable, Generator, Iterator
+from itertools import groupby
+
+from more_itertools import chunked
+
+from gpt2_serve.cli.asking import Asker
+from gpt2_serve.cli.reading.corpus import Corpus
+from gpt2_serve.cli.reading.groups import grouped
+from gpt2_serve.cli.reading.rows import Row
+from gpt2_serve.cli.tasks import Fields
+from gpt2_serve.cli.writing.layout import Results
+
+ROWS_PER_WRITE = 1000
+
+
+def scattered_results(
+    asker: Asker, corpus: Corpus, skip: int, store: str, show: Callable[[int], None]
+) -> Generator[Results, None, None]:
+    """Yields the results of the rows after the first `skip`. Texts that `store` has are not scored again."""
+    with contextlib.closing(sqlite3.connect(store)) as database:
+        database.executescript(
+            "CREATE TABLE IF NOT EXISTS scores (name, position, fields, PRIMARY KEY (name, position));"
+            "CREATE TEMP TABLE words (name, position, word, PRIMARY KEY (name, position)) WITHOUT ROWID"
+        )
+        with database:
+            words = ((*_key(row), json.dumps(row.text)) for row in corpus.rows() if not row.error)
+            total = database.executemany("INSERT OR IGNORE INTO words VALUES (?, ?, ?)", words).rowcount
+            done = database.execute("DELETE FROM words WHERE name IN (SELECT name FROM scores)").rowcount
+        with contextlib.closing(asker.results(grouped(_words(database)))) as found:
+            for results in found:
+                by_word = groupby(results, lambda each: _key(each[0]))
+                scores = [(*key, json.dumps([fields for _, fields in each])) for key, each in by_word]
+                with database:
+                    done += database.executemany("INSERT INTO scores VALUES (?, ?, ?)", scores).rowcount
+                show(corpus.num_rows * done // total)
+        for rows in chunked(corpus.rows(skip), ROWS_PER_WRITE):
+            yield [(row, fields) for row in rows for fields in _scores(database, row)]
+
+
+def _key(row: Row) -> tuple[str, str]:
+    return json.dumps(row.group), json.dumps(row.position)
+
+
+def _words(database: sqlite3.Connection) -> Iterator[Row]:
+    for stored in database.execute("SELECT name, position, word FROM words ORDER BY name"):
+        group, position, word = map(json.loads, stored)
+        yield Row(0, {}, text=word, group=tuple(group), position=tuple(position))
+
+
+def _scores(database: sqlite3.Connection, row: Row) -> list[Fields]:
+    if row.error:
+        return [{"error": row.error}]
+    (stored,) = database.execute(
+        "SELECT fields FROM scores WHERE (name, position) = (?, ?)", _key(row)
+    ).fetchone()
+    return list(json.loads(stored))

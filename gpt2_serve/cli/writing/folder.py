@@ -1,0 +1,105 @@
+"""Writes the shards of a run on Ray to a folder, a file each, in whatever order they finish."""
+
+import os
+import re
+from dataclasses import astuple
+from pathlib import Path
+from typing import NamedTuple
+
+from gpt2_serve.cli.errors import Failure
+from gpt2_serve.cli.terminal import tell
+from gpt2_serve.cli.writing.journal import Journal, Run, Tally, check_model
+
+# Readers of datasets pass over names that start with an underscore.
+_JOURNAL, _UNFINISHED, _SUCCESS = "_journal", "_unfinished", "_SUCCESS"
+_SHARD = re.compile(r"part-\d{12}\.[a-z0-9.]+")
+
+
+class Written(NamedTuple):
+    """A finished shard."""
+
+    start: int  # the index of its first row in the input
+    content: bytes
+    tally: Tally
+    model: str
+
+
+class OutputFolder:
+    def __init__(self, path: Path, ending: str, run: Run) -> None:
+        self.path, self._ending, self._run = path, ending, run
+        self.finished: dict[int, Tally] = {}  # by each shard's start
+        self.num_rows = 0
+        self._journal = Journal(path / _JOURNAL, path)
+        self._model: str | None = None  # once this run has a journal
+        self._checked = False
+
+    def begin(self, resume: bool) -> None:
+        """Finds what an earlier run has left, and changes nothing."""
+        if not self._journal.path.exists():
+            if self.path.is_dir() and any(not each.name.startswith(".") for each in self.path.iterdir()):
+                raise Failure(
+                    f"{self.path} holds files that no run on --ray wrote. Give a new or empty folder."
+                )
+            return
+        recorded = self._journal.open()
+        if recorded and resume:
+            self._run.check(recorded, self.path)
+            self._model = recorded["model"]
+            for start, size, *tally in self._journal.entries():
+                if (file := self._file(start)).exists() and file.stat().st_size == size:
+                    self.finished[start] = Tally(*tally)
+            self.num_rows = sum(tally.rows for tally in self.finished.values())
+            tell(f"note: Going on with {self.num_rows:,} rows already done.")
+        elif recorded and not (self.path / _SUCCESS).exists():
+            tell(f"note: {self.path} is half finished, and will be replaced. --resume would go on with it.")
+
+    def add(self, shard: Written) -> None:
+        if self._model is None:
+            self._start(shard.model)
+        elif not self._checked:
+            check_model(self._model, shard.model, self.path)
+        elif shard.model != self._model:
+            raise Failure(
+                f"Two workers have different models, with the fingerprints {self._model} and {shard.model}. "
+                "Give every node the same files and the same release."
+            )
+        self._checked = True
+        if shard.tally.rows:
+            (self.path / _SUCCESS).unlink(missing_ok=True)
+            with (self.path / _UNFINISHED).open("wb") as file:
+                file.write(shard.content)
+                file.flush()
+                os.fsync(file.fileno())
+            self._journal.append([shard.start, len(shard.content), *astuple(shard.tally)])
+            os.replace(file.name, self._file(shard.start))
+            self.finished[shard.start] = shard.tally
+            self.num_rows += shard.tally.rows
+
+    def finish(self) -> Tally:
+        (self.path / _SUCCESS).touch()
+        total = Tally()
+        for start in sorted(self.finished):
+            total.add(self.finished[start])
+        return total
+
+    def kept(self, total: int) -> str:
+        if not (self._checked and self.num_rows):
+            return ""
+        return f"{self.num_rows:,} of {total:,} rows were written. --resume does the rest."
+
+    def close(self) -> None:
+        self._journal.close()
+
+    def _start(self, model: str) -> None:
+        """Only now, so that a run that never starts leaves an earlier result alone."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._journal.open()
+        (self.path / _SUCCESS).unlink(missing_ok=True)
+        for file in self.path.iterdir():
+            if _SHARD.fullmatch(file.name):
+                file.unlink()
+        self._journal.start(self._run.record(model))
+        self._model = model
+
+    def _file(self, start: int) -> Path:
+        return self.path / f"part-{start:012d}{self._ending}"

@@ -1,0 +1,89 @@
+"""Writes a run's rows to one file, or to standard output.
+
+Plain text grows as rows arrive. Any other format is readable only when it is whole, so its chunks wait in a
+spool, and the file is made of them at the end.
+"""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from gpt2_serve.cli.compression import zstd
+from gpt2_serve.cli.errors import Misuse
+from gpt2_serve.cli.terminal import write
+from gpt2_serve.cli.writing.journal import Tally
+from gpt2_serve.cli.writing.layout import Results, Writer
+
+_LENGTH_BYTES = 8  # before each chunk in a spool
+
+
+class Output:
+    """An output that cannot be resumed, such as a pipe."""
+
+    def __init__(self, writer: Writer, path: Path | None) -> None:
+        self.tally = Tally()
+        self._writer, self._path = writer, path
+        self._file: IO[bytes] | None = None  # the output itself, or else the spool
+        if writer.header is None and path is None and sys.stdout.isatty():
+            raise Misuse("This --format is not text. Give --output, or pipe it.")
+
+    def write(self, results: Results) -> None:
+        """Writes the rows in one piece, so that a run that is cut short leaves whole rows."""
+        data, header = self._writer.encode(results), self._writer.header
+        if header is None:
+            data = zstd.compress(data, 1)
+            data = len(data).to_bytes(_LENGTH_BYTES) + data
+        elif not self.tally.rows:
+            data = header + data
+        self._append(data, Tally.of(results))
+
+    def finish(self) -> None:
+        if self._writer.header is None:
+            with tempfile.TemporaryFile() as whole:  # since a pipe cannot seek
+                self._writer.assemble(self._chunks(), whole)
+                whole.seek(0)
+                with (
+                    self._path.open("wb") if self._path else contextlib.nullcontext(sys.stdout.buffer) as file
+                ):
+                    shutil.copyfileobj(whole, file)
+                    file.flush()
+
+    def store(self) -> str:
+        """Returns a path for a SQLite database that lasts as long as the run can be resumed."""
+        return ""  # for which SQLite makes a temporary file
+
+    def kept(self, total: int) -> str:
+        """Says what a run that is cut short has left."""
+        if not self.tally.rows or self._writer.header is None:
+            return ""
+        return f"The first {self.tally.rows:,} of {total:,} rows were written."
+
+    def close(self) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):  # all was flushed, so this could only repeat a write's error
+                self._file.close()
+
+    def _append(self, data: bytes, tally: Tally) -> None:
+        if self._path is None and self._writer.header is not None:
+            write(data.decode())
+        else:
+            # Only now, so that a run that never starts leaves an earlier result alone.
+            self._file = self._file or self._open()
+            self._file.write(data)
+            self._file.flush()
+        self.tally.add(tally)
+
+    def _open(self) -> IO[bytes]:
+        if self._path and self._writer.header is not None:
+            return self._path.open("wb")
+        return tempfile.TemporaryFile()
+
+    def _chunks(self) -> Iterator[bytes]:
+        assert self._file
+        self._file.seek(0)
+        while length := self._file.read(_LENGTH_BYTES):
+            yield zstd.decompress(self._file.read(int.from_bytes(length)))

@@ -1,0 +1,148 @@
+"""Writes a run's rows to one file, so that `--resume` can go on after a kill at any moment.
+
+Until the run ends, a folder beside the output holds its journal and its spool. Each entry of the journal
+has a chunk's length and checksum, and the run goes on after the last chunk that is really there.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable
+from dataclasses import astuple
+from pathlib import Path
+from typing import IO, Any
+
+from gpt2_serve.cli.reading.paths import PARTIAL
+from gpt2_serve.cli.terminal import tell
+from gpt2_serve.cli.writing.journal import Journal, Run, Tally, cannot_resume, check_model
+from gpt2_serve.cli.writing.layout import Writer
+from gpt2_serve.cli.writing.output import Output
+from gpt2_serve.model_files import cache_folder
+
+_JOURNAL, _SPOOL, _WHOLE, _STORE = "journal", "rows", "whole", "scores"
+
+
+def can_resume(path: Path) -> bool:
+    """Returns whether the output is a plain file, in a folder where its journal can go."""
+    real = path.resolve()
+    if str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")) or (path.exists() and not path.is_file()):
+        return False
+    return len(os.fsencode(real.name + PARTIAL)) < 256 and os.access(real.parent, os.W_OK)
+
+
+class ResumableOutput(Output):
+    def __init__(self, writer: Writer, path: Path, run: Run, model: Callable[[], str]) -> None:
+        super().__init__(writer, path)
+        self._name, self._real, self._run, self._model = path, path.resolve(), run, model
+        self._folder = Path(f"{self._real}{PARTIAL}")
+        self._rows = self._folder / _SPOOL if writer.header is None else self._real
+        self._journal = Journal(self._folder / _JOURNAL, path)
+        # A finished run leaves nothing beside its output. Its record is kept here, for a --resume too many.
+        self._receipt = cache_folder() / "finished" / hashlib.sha256(os.fsencode(self._real)).hexdigest()[:32]
+        self._record: dict[str, Any] | None = None  # once this run has a journal
+
+    def begin(self, resume: bool) -> None:
+        """Finds what an earlier run has left, and changes nothing unless it is to be resumed."""
+        begun = self._journal.path.exists()
+        recorded = self._journal.open() if begun else None
+        if recorded and not resume:
+            tell(f"note: {self._name} is half finished, and will be replaced. --resume would go on with it.")
+        elif recorded:
+            self._check(recorded)
+            self._go_on()
+            self._record = recorded
+            tell(f"note: Going on after the first {self.tally.rows:,} rows.")
+        elif resume and not begun and self._real.exists() and self._real.stat().st_size:
+            receipt = self._read_receipt()
+            self._check(receipt["run"])
+            self.tally = Tally(*receipt["tally"])
+            tell(f"note: {self._name} is already finished.")
+
+    def finish(self) -> None:
+        if self._record:
+            if self._writer.header is None:
+                with (self._folder / _WHOLE).open("wb") as whole:
+                    self._writer.assemble(self._chunks(), whole)
+                    whole.flush()
+                    os.fsync(whole.fileno())  # before the spool goes
+                with contextlib.suppress(OSError):
+                    shutil.copymode(self._real, whole.name)
+                os.replace(whole.name, self._real)
+            super().close()  # after which the time of the last change is settled
+            self._write_receipt()
+        for name in (_JOURNAL, _SPOOL, _WHOLE, _STORE, f"{_STORE}-journal"):
+            (self._folder / name).unlink(missing_ok=True)
+        self._journal.close()
+        with contextlib.suppress(OSError):
+            self._folder.rmdir()
+
+    def store(self) -> str:
+        self._file = self._file or self._open()
+        return str(self._folder / _STORE)
+
+    def kept(self, total: int) -> str:
+        if not self._record:
+            return ""
+        spooled = f"{self.tally.rows:,} of {total:,} rows are kept in {self._name}{PARTIAL}."
+        return f"{super().kept(total) or spooled} --resume goes on from there."
+
+    def close(self) -> None:
+        super().close()
+        self._journal.close()
+
+    def _check(self, recorded: dict[str, Any]) -> None:
+        self._run.check(recorded, self._name)
+        check_model(recorded["model"], self._model(), self._name)
+
+    def _go_on(self) -> None:
+        self._file = file = self._rows.open("a+b")
+        file.seek(0)
+        kept = 0
+        with contextlib.closing(self._journal.entries()) as entries:
+            for length, checksum, *tally in entries:
+                if zlib.crc32(file.read(length)) != checksum:
+                    tell(f"note: {self._name} was cut or changed after row {self.tally.rows:,}.")
+                    break
+                kept += length
+                self.tally.add(Tally(*tally))
+        file.truncate(kept)
+
+    def _open(self) -> IO[bytes]:
+        record = self._run.record(self._model())
+        self._folder.mkdir(exist_ok=True)
+        self._journal.open()
+        for name in (_STORE, f"{_STORE}-journal"):
+            (self._folder / name).unlink(missing_ok=True)
+        self._journal.start(record)
+        self._record = record
+        return self._rows.open("w+b")
+
+    def _append(self, data: bytes, tally: Tally) -> None:
+        if self.tally.first_error:
+            tally.first_error = ""
+        super()._append(data, tally)
+        self._journal.append([len(data), zlib.crc32(data), *astuple(tally)])
+
+    def _write_receipt(self) -> None:
+        receipt = {"run": self._record, "tally": astuple(self.tally), "file": self._stamp()}
+        with contextlib.suppress(OSError):
+            self._receipt.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._receipt.write_text(json.dumps(receipt))
+
+    def _read_receipt(self) -> Any:
+        try:
+            receipt = json.loads(self._receipt.read_bytes())
+        except (OSError, ValueError):
+            raise cannot_resume(
+                self._name, "there is no record of a run that left it half finished"
+            ) from None
+        if receipt["file"] != self._stamp():
+            raise cannot_resume(self._name, "it was finished, and has changed since")
+        return receipt
+
+    def _stamp(self) -> list[int]:
+        status = self._real.stat()
+        return [status.st_size, status.st_mtime_ns]

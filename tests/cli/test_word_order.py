@@ -1,0 +1,92 @@
+"""Which words make a text, and in what order. The stand-in's score of a word is minus its place."""
+
+import pytest
+
+from benchmarks.stand_in import answer
+from tests.cli.running import csv_rows, failure
+
+
+@pytest.fixture
+def score(cli, save):
+    def score(table, *options):
+        return cli("score", "-f", save("a.csv", table.replace(" ", "\n")), "--group-by", "item", *options)
+
+    return score
+
+
+def places(result):
+    return [row["error"] or -float(row["logprob"]) for row in csv_rows(result.stdout)]
+
+
+@pytest.mark.parametrize(
+    ("table", "column"),
+    [
+        ("word,zone,item a,3,1 b,2,1 c,1,1", "zone"),
+        ("word,k,item a,3,1 b,1,1 c,2,1", "k"),
+        ("word,WordNum,item a,10,1 b,2,1", "WordNum"),  # sorted as text
+        ("word,zone,item a,1,1 b,2,1 a,1,1 b,2,1", "zone"),  # two readers
+        ("word,zone,item a,1,1 b,2,1 c,2,2 d,NA,2 e,1,2", "zone"),
+        ("word,zone,item a,1,1 b,2,1 c,1,2 d,5,2", None),
+        ("word,rt,length,item The,310,3,1 old,290,3,1 cats,305,4,1 go,280,2,1", None),
+        ("word,pos,rating,item a,DT,2,1 b,NN,1,1", None),
+    ],
+)
+def test_a_position_that_is_out_of_order_gets_a_warning(score, table, column):
+    result = score(table)
+    assert result.exit_code == 0
+    assert f"give --order-by {column}." in result.stderr if column else not result.stderr
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("word,zone,item a,10,1 b,9,1 c,8,1 d,1,2", [3, 2, 1, 1]),
+        ("word,zone,item a,2,x a,1,y b,1,x c,2,y c,3,x", [2, 1, 1, 2, 3]),
+    ],
+)
+def test_words_follow_their_positions_and_rows_keep_their_order(score, table, expected):
+    result = score(table, "--order-by", "Zone")
+    assert (places(result), result.stderr) == (expected, "")
+
+
+@pytest.mark.parametrize("other", ["", " z,1,2,1"])
+def test_each_readers_row_gets_the_score_of_one_reading(score, other):
+    result = score(f"word,zone,item,reader b,2,1,1 a,1,1,1{other} a,1,1,2 b,2,1,2", "--order-by", "zone")
+    assert places(result) == [2, 1, *[1] * bool(other), 1, 2]
+    assert "The word is read once" in result.stderr
+
+
+def test_positions_in_doubt_are_named(score):
+    table = "word,sentence,zone,item c,2,1,1 b,1,2,1 a,1,1,1"
+    assert "zone 1 is 'c' on line 2, and 'a' on line 4" in failure(score(table, "--order-by", "zone"))
+    assert places(score(table, "--order-by", "sentence", "--order-by", "zone")) == [3, 2, 1]
+    result = score("word,zone,item a,1,1 b,2,1 c,x,1 d,4,1", "--order-by", "zone")
+    assert places(result) == [1, 2, "'zone' should be a number, not 'x'.", 3]
+    assert "item '1' has no zone 3" in result.stderr
+    assert "No row can be put in order" in failure(score("word,zone,item a,x,1", "--order-by", "zone"))
+    assert "perhaps 'zone'" in failure(score("word,zone,item a,2,x a,1,y b,1,x"))
+
+
+def test_a_group_in_two_files_is_ambiguous(score, save):
+    table, second = "item,zone,word 1,2,b", ("-f", save("b.csv", "item,zone,word\n1,1,a"))
+    assert "such as a --file-column" in failure(score(table, *second))
+    assert places(score(table, *second, "--file-column", "file", "--group-by", "file")) == [1, 1]
+    assert places(score(table, *second, "--order-by", "zone")) == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "sent"),
+    [
+        ('"I like", "word": "tea"', (), ("I like", " tea")),
+        ('"I like ", "word": "tea"', (), ("I like", " tea")),
+        ('"I like", "word": " tea"', (), ("I like", " tea")),
+        ('"I like\\n", "word": "tea"', (), ("I like\n", "tea")),
+        ('null, "word": "Tea"', (), ("", "Tea")),
+        ('"今天", "word": "很好"', ("--separator", ""), ("今天", "很好")),
+    ],
+)
+def test_a_target_follows_its_context_with_one_separator(cli, server, save, row, options, sent):
+    bodies = []
+    server.answer = lambda path, body: bodies.append(body) or answer(path, body)
+    cli("score", "-f", save("a.jsonl", f'{{"before": {row}}}'), "--context-column", "before", *options)
+    assert [(*body["context"], *body["input"]) for body in bodies] == [sent]
