@@ -6,7 +6,7 @@ from ray import serve
 
 from gpt2_serve import heap
 from gpt2_serve.cluster.calls import returning_errors
-from gpt2_serve.messages import Encoded, Tokens, WhichTokenizer
+from gpt2_serve.messages import Encoded, Tokens, Truncation, WhichTokenizer
 from gpt2_serve.services import tokenizer
 from gpt2_serve.settings import Settings
 from gpt2_serve.sources import tokenizer_source
@@ -31,8 +31,9 @@ class Tokenizer:
         special: bool,
         with_spans: bool,
         continuing: Container[int],
+        truncation: Truncation | None = None,
     ) -> list[Tokens]:
-        return await self._of(lambda: which).tokenize(texts, special, with_spans, continuing)
+        return await self._of(lambda: which).tokenize(texts, special, with_spans, continuing, truncation)
 
     @returning_errors
     async def encode(
@@ -43,6 +44,10 @@ class Tokenizer:
     @returning_errors
     async def ids_to_tokens(self, which: WhichTokenizer, ids: list[int]) -> list[str]:
         return await self._of(lambda: which).ids_to_tokens(ids)
+
+    @returning_errors
+    async def token_names(self, which: WhichTokenizer, ids: list[int]) -> list[str]:
+        return await self._of(lambda: which).token_names(ids)
 
     @returning_errors
     async def decode(self, which: WhichTokenizer, ids: list[int], skip_special: bool, param: str) -> str:

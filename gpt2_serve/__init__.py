@@ -10,11 +10,12 @@ from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, ServeError,
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
     from gpt2_serve.llm import LLM
-    from gpt2_serve.results import ChatChoice, Choice, Logprobs, TextScore, TokenScore, WordScore
+    from gpt2_serve.results import Alternative, ChatChoice, Choice, Logprobs, TextScore, TokenScore, WordScore
 
 __version__ = "0.2.0"
 __all__ = [
     "LLM",
+    "Alternative",
     "ChatChoice",
     "Choice",
     "ContextLengthExceeded",

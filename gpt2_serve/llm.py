@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -26,7 +27,7 @@ from gpt2_serve.flows.validation import CompletionRequest
 from gpt2_serve.in_process import inputs as read
 from gpt2_serve.in_process.bulk import Progress, run_batches
 from gpt2_serve.in_process.runtime import Runtime, local_settings
-from gpt2_serve.results import ChatChoice, Choice, Logprobs, TextScore, TokenScore, WordScore
+from gpt2_serve.results import Alternative, ChatChoice, Choice, Logprobs, TextScore, TokenScore, WordScore
 
 Message = Mapping[str, Any]
 
@@ -35,6 +36,7 @@ COMPLETION_BATCHES = 32
 # While one batch of texts runs, the others are tokenized, or have their results described.
 TEXT_BATCHES = 3
 SCORE_CHARACTERS_PER_STEP_TOKEN = 16  # so a batch is about four steps of the engine
+CHARACTERS_PER_TOKEN = 4  # in English
 EMBED_CHARACTERS, MOST_TEXTS = 100_000, 512
 
 
@@ -170,7 +172,7 @@ class LLM:
 
         `words` stands in for `input`, with texts that are already cut into words. `context` is conditioned on
         and not scored: one for all, or one each. `options` are the other fields of POST /score: `bos`,
-        `stride` and `bow_correction`.
+        `stride`, `top`, `truncate`, `separator`, `attach_punctuation` and `bow_correction`.
         """
         given = {"input": None if input is None else "", "words": None if words is None else [""]}
         body = read.body_of(ScoreBody, options | given | {"detail": detail})
@@ -186,7 +188,9 @@ class LLM:
             return [_text_score(result) for result in reply["results"]]
 
         pairs = _with_contexts(texts, read.texts("" if context is None else context, "context"))
-        batches = constrained_batches(pairs, characters, MOST_TEXTS, _characters, strict=False)
+        batches = constrained_batches(
+            pairs, characters, MOST_TEXTS, partial(_characters, body.truncate), strict=False
+        )
         bar = Progress(texts.expected, "text", progress)
         with closing(run_batches(self._runtime, score, batches, TEXT_BATCHES, bar)) as results:
             return [result for batch in results for result in batch]
@@ -256,9 +260,11 @@ def _with_contexts(texts: read.Inputs[Any], contexts: read.Inputs[str]) -> Itera
         yield text, context
 
 
-def _characters(pair: tuple[str | list[str], str]) -> int:
+def _characters(truncate: int | None, pair: tuple[str | list[str], str]) -> int:
+    """Estimates a text's work. What is cut off counts a little, since it is held in memory too."""
     text, context = pair
-    return len(context) + (len(text) if isinstance(text, str) else sum(map(len, text)))
+    size = len(text) if isinstance(text, str) else sum(map(len, text))
+    return len(context) + (min(size, CHARACTERS_PER_TOKEN * truncate + size // 100) if truncate else size)
 
 
 async def _choices(completion: Completion, first_prompt: int) -> list[dict[str, Any]]:
@@ -272,6 +278,8 @@ async def _choices(completion: Completion, first_prompt: int) -> list[dict[str, 
 
 
 def _text_score(result: dict[str, Any]) -> TextScore:
+    for token in result.get("tokens", ()):
+        token["top"] = token["top"] and [Alternative(**each) for each in token["top"]]
     tokens = [TokenScore(**token) for token in result.pop("tokens", ())]
     words = [WordScore(**word) for word in result.pop("words", ())]
     return TextScore(**result, tokens=tokens, words=words)

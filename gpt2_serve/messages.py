@@ -108,6 +108,7 @@ class Scoring:
     cache_salt: str = ""
     accepted: bool = False  # an earlier part of the request was admitted, so this one is not refused
     tokenizer_digest: str = ""  # of the one that made the ids
+    num_top: int = 0  # likeliest tokens to find at each position, if detailed
 
 
 class Scores(NamedTuple):
@@ -118,6 +119,15 @@ class Scores(NamedTuple):
     entropies: NDArray[np.float32] = np.empty(0, np.float32)
     # Where a token starts a word, the log-probability that one would; else 0. One more may follow the end.
     boundaries: NDArray[np.float32] = np.empty(0, np.float32)
+    variances: NDArray[np.float32] = np.empty(0, np.float32)
+    top_ids: NDArray[np.int32] = np.empty((0, 0), np.int32)  # [N, K], the likeliest first
+    top_logprobs: NDArray[np.float32] = np.empty((0, 0), np.float32)
+
+    def without_last(self) -> "Scores":
+        """Drops the last token. Its boundary stays, as the one that follows the end."""
+        count = len(self.logprobs) - 1
+        kept = Scores._make(part[:count] for part in self)
+        return kept._replace(boundaries=self.boundaries[: count + 1])
 
 
 @dataclass(frozen=True)
@@ -129,6 +139,13 @@ class Scored:
 class Tokens(NamedTuple):
     ids: NDArray[np.int32]
     spans: NDArray[np.int32]  # [N, 2] in code points, the end exclusive; empty unless asked for
+
+
+class Truncation(NamedTuple):
+    """How much of a text to keep. Any tokens that are put round it are kept, and count."""
+
+    num_tokens: int
+    keep_end: bool = False
 
 
 class WhichTokenizer(NamedTuple):

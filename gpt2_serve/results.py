@@ -38,8 +38,21 @@ class ChatChoice(Choice):
 
 
 @dataclass(frozen=True, slots=True)
+class Alternative:
+    """One of the likeliest tokens at a position. Part of a character is spelt as its bytes."""
+
+    id: int
+    text: str
+    logprob: float
+
+
+@dataclass(frozen=True, slots=True)
 class TokenScore:
-    """One token of a scored text. `start` and `end` index the text, and `entropy` is in nats."""
+    """One token of a scored text. `start` and `end` index the text.
+
+    `entropy` and `variance`, which is the log-probability's, describe the distribution that the token was
+    predicted from. `top` is None unless it was asked for.
+    """
 
     id: int
     text: str
@@ -48,11 +61,16 @@ class TokenScore:
     logprob: float | None
     rank: int | None
     entropy: float | None
+    variance: float | None = None
+    top: list[Alternative] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class WordScore:
-    """One word of a scored text. `start` and `end` index the text."""
+    """One word of a scored text. `start` and `end` index the text.
+
+    `shares_token` says that one token holds characters of this word and of another. The first has its score.
+    """
 
     text: str
     start: int
@@ -60,6 +78,7 @@ class WordScore:
     num_tokens: int
     logprob: float | None
     surprisal_bits: float | None
+    shares_token: bool = False
 
 
 @dataclass(frozen=True, slots=True)

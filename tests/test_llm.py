@@ -105,6 +105,8 @@ def test_generate_has_the_bits_of_the_route(llm, post, options):
         {"input": TEXTS, "context": ["a", "b", "", "d"]},
         {"words": ["The", "old man", "."]},
         {"words": [["a", "b"], [], ["c"]]},
+        {"input": TEXTS, "context": "Once upon a time", "top": 3, "truncate": 2},
+        {"words": ["a", "b", ".", '"'], "separator": "-", "attach_punctuation": True, "top": 0, "bos": False},
     ],
 )
 def test_score_has_the_bits_of_the_route(llm, post, fields):

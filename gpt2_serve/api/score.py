@@ -1,6 +1,7 @@
 """POST /score."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -10,16 +11,18 @@ from typing_extensions import TypedDict
 from gpt2_serve.api.body import Body, Texts, documented, read_body
 from gpt2_serve.api.http import caller_of, json_reply
 from gpt2_serve.api.openai.reply import ERRORS
-from gpt2_serve.errors import InvalidRequest
+from gpt2_serve.errors import InvalidRequest, refuse
 from gpt2_serve.flows import surprisal
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.checks import check_limit
 from gpt2_serve.flows.each_cached import CacheStatus
 from gpt2_serve.flows.flows import Flows
+from gpt2_serve.flows.joining import Joiner
 from gpt2_serve.flows.registry import Registry
 from gpt2_serve.flows.score import ScoredTexts, ScoreRequest
 
 MANY_TOKENS = 5_000  # describing more would hold up every stream on the event loop
+MAX_TOP = 100
 
 
 def _word_lists(value: Any) -> list[list[str]]:
@@ -40,7 +43,11 @@ class ScoreBody(Body):
     model: str | None = Field(None, description="A served name, or its last part.")
     input: Texts | None = Field(None, description="A text or texts, of any length.")
     words: WordLists | None = Field(
-        None, description="Instead of input: words, which are joined with spaces."
+        None, description="Instead of input: words, which are joined with the separator."
+    )
+    separator: str | None = Field(None, description="What goes between words. A space by default.")
+    attach_punctuation: bool = Field(
+        False, description="Put no separator before closing punctuation, or after opening punctuation."
     )
     context: Texts | None = Field(
         None, description="Conditioned on, and not scored: one for all, or one each."
@@ -54,27 +61,56 @@ class ScoreBody(Body):
     bow_correction: bool = Field(
         False, description="Count the start of the next word as the end of this one."
     )
+    top: int | None = Field(
+        None, ge=0, le=MAX_TOP, description="Give each token this many of the likeliest at its position."
+    )
+    truncate: int | None = Field(
+        None, ge=1, le=2**31 - 1, description="Score only each text's first so many tokens."
+    )
 
     @property
     def level(self) -> str:
-        return self.detail or ("words" if self.words else "none")
+        return self.detail or ("words" if self.words else "none" if self.top is None else "tokens")
+
+    @property
+    def joiner(self) -> Joiner:
+        return Joiner(" " if self.separator is None else self.separator, self.attach_punctuation)
 
     def decode(self) -> ScoreRequest:
         if (self.input is None) == (self.words is None):
             raise InvalidRequest("Send either input or words.", "input")
-        if self.bow_correction and self.level != "words":
-            raise InvalidRequest(
-                'bow_correction changes only words: set detail to "words".', "bow_correction"
-            )
+        refuse(list(self._conflicts()))
         return ScoreRequest(
-            self.input or tuple(" ".join(words) for words in self.words or ()),
+            self.input or tuple(map(self.joiner.join, self.words or ())),
             self.context or (),
             self.bos,
             self.stride,
             detailed=self.level != "none",
             look_past_end=self.bow_correction,
             param="words" if self.words else "input",
+            num_top=self.top or 0,
+            truncate=self.truncate,
         )
+
+    def _conflicts(self) -> Iterator[InvalidRequest]:
+        if self.bow_correction and self.level != "words":
+            yield InvalidRequest(
+                'bow_correction changes only words: set detail to "words".', "bow_correction"
+            )
+        if self.bow_correction and self.joiner.separator != " ":
+            yield InvalidRequest(
+                "bow_correction moves the probability of the space between words, so separator must be a "
+                "space. Leave one of them out.",
+                "bow_correction",
+            )
+        if self.top is not None and self.level == "none":
+            yield InvalidRequest('top describes tokens: leave detail out, or set it to "tokens".', "top")
+        for name, given in (
+            ("separator", self.separator is not None),
+            ("attach_punctuation", self.attach_punctuation),
+        ):
+            if given and not self.words:
+                yield InvalidRequest(f"{name} says how words are joined: send words in place of input.", name)
 
 
 class ScoreUsage(TypedDict):
@@ -89,25 +125,27 @@ class ScoreReply(TypedDict):
 
 
 async def answer_score(body: ScoreBody, flows: Flows, caller: Caller) -> tuple[CacheStatus, dict[str, Any]]:
-    request = body.decode()
-    check_limit(
-        "The number of words", sum(map(len, body.words or ())), flows.settings.max_computed_tokens, "words"
-    )
+    settings, words = flows.settings, sum(map(len, body.words or ()))
+    check_limit("The number of words", words, settings.max_computed_tokens, "words")
+    separators = words * len(body.joiner.separator.encode())
+    check_limit("The number of bytes in all the separators", separators, settings.max_body_bytes, "separator")
+    request = body.decode() if words < MANY_TOKENS else await asyncio.to_thread(body.decode)
     scored = await flows.score.run(request, caller)
-    if scored.prompt_tokens < MANY_TOKENS:
+    if max(scored.prompt_tokens * (request.num_top + 1), words) < MANY_TOKENS:
         return scored.cache, dict(_encode(body, request, scored))
     return scored.cache, dict(await asyncio.to_thread(_encode, body, request, scored))
 
 
 def _encode(body: ScoreBody, request: ScoreRequest, scored: ScoredTexts) -> ScoreReply:
-    results = []
-    for i, (text, tokens, scores) in enumerate(zip(request.texts, scored.tokens, scored.scores, strict=True)):
+    results, names = [], None if body.top is None else scored.names
+    texts = zip(request.texts, scored.tokens, scored.scores, scored.cuts, strict=True)
+    for i, (text, tokens, scores, cut) in enumerate(texts):
         result = surprisal.score_text(scores)
         if body.level != "none":
-            result["tokens"] = surprisal.score_tokens(text, tokens, scores)
+            result["tokens"] = surprisal.score_tokens(text, tokens, scores, names)
         if body.level == "words":
-            spans = surprisal.joined_spans(body.words[i]) if body.words else surprisal.word_spans(text)
-            result["words"] = surprisal.score_words(text, spans, tokens, scores, body.bow_correction)
+            spans = body.joiner.spans(body.words[i]) if body.words else surprisal.word_spans(text, cut)
+            result["words"] = surprisal.score_words(text, spans, tokens, scores, body.bow_correction, cut)
         results.append(result)
     usage: ScoreUsage = {"prompt_tokens": scored.prompt_tokens, "total_tokens": scored.prompt_tokens}
     return {"results": results, "usage": usage, "system_fingerprint": scored.fingerprint}
@@ -117,6 +155,8 @@ EXAMPLES: dict[str, dict[str, Any]] = {
     "Perplexity": {"input": ["The cat sat on the mat.", "The mat sat on the cat."]},
     "Choose an ending": {"context": "The capital of France is", "input": [" Paris", " Rome"]},
     "Surprisal of each word": {"words": [["The", "old", "man", "the", "boat."]], "bow_correction": True},
+    "Punctuation as words": {"words": ["She", "fed", "the", "cat", "."], "attach_punctuation": True},
+    "Alternatives": {"input": "The capital of France is Paris.", "top": 5, "truncate": 6},
 }
 
 

@@ -18,7 +18,7 @@ from gpt2_serve.flows.embed import EmbedBatch, EmbedderInfo, Embedding
 from gpt2_serve.flows.forward import PipelineRequest
 from gpt2_serve.flows.registry import Registry
 from gpt2_serve.flows.resume import ResumingGenerator
-from gpt2_serve.messages import Encoded, Tokens, WhichTokenizer
+from gpt2_serve.messages import Encoded, Tokens, Truncation, WhichTokenizer
 from gpt2_serve.services.embedder import embedder_name
 from gpt2_serve.services.pipeline import pipeline_name
 from gpt2_serve.settings import Settings
@@ -79,6 +79,7 @@ class TokenizerClient:
 
         self._which, self._vocabulary = which, vocabulary
         self._encode, self._tokenize = method("encode"), method("tokenize")
+        self._token_names = method("token_names")
         self._ids_to_tokens, self._decode, self._special_tokens = (
             method("ids_to_tokens"),
             method("decode"),
@@ -92,12 +93,20 @@ class TokenizerClient:
         return cast(list[Encoded], await self._encode(texts, keep, special))
 
     async def tokenize(
-        self, texts: list[str], special: bool, with_spans: bool, continuing: Container[int] = ()
+        self,
+        texts: list[str],
+        special: bool,
+        with_spans: bool,
+        continuing: Container[int] = (),
+        truncation: Truncation | None = None,
     ) -> list[Tokens]:
-        return cast(list[Tokens], await self._tokenize(texts, special, with_spans, continuing))
+        return cast(list[Tokens], await self._tokenize(texts, special, with_spans, continuing, truncation))
 
     async def ids_to_tokens(self, ids: list[int]) -> list[str]:
         return cast(list[str], await self._ids_to_tokens(ids))
+
+    async def token_names(self, ids: list[int]) -> list[str]:
+        return cast(list[str], await self._token_names(ids))
 
     async def decode(self, ids: list[int], skip_special: bool, param: str) -> str:
         return cast(str, await self._decode(ids, skip_special, param))

@@ -96,7 +96,7 @@ class Logprobs(NamedTuple):
     """The log-probability of each row's token, and its top K log-probabilities."""
 
     chosen: Floats  # [R]
-    top_ids: Ints  # [R, K], most likely first
+    top_ids: Ints  # [R, K], most likely first, and the lowest id among equal logits
     top: Floats  # [R, K]
 
 
@@ -114,3 +114,4 @@ class Details(NamedTuple):
     rank: Ints  # [R]: one more than the number of tokens that are likelier than the row's
     entropy: Floats  # [R]
     marked: Floats  # [R]: the log-probability of all the marked tokens together
+    variance: Floats  # [R]: of the log-probability, whose mean is minus the entropy

@@ -9,7 +9,7 @@ from gpt2_serve.engine.batch import Floats
 
 # The columns of a row. Pairs of an id and its log-probability follow from TOP, the likeliest first.
 # float32 holds ids and ranks exactly.
-LOGPROB, RANK, ENTROPY, WORD_START, TOP = range(5)
+LOGPROB, RANK, ENTROPY, WORD_START, VARIANCE, TOP = range(6)
 
 _NO_ROWS = np.empty((0, TOP), np.float32)
 
@@ -22,6 +22,7 @@ class TokenLogprobs(NamedTuple):
     rank: int = 0  # from here on, only for a `detailed` sequence
     entropy: float = 0.0
     word_start: float = 0.0  # the log-probability of all the tokens that begin a word
+    variance: float = 0.0
 
 
 class ScoreTable(Mapping[int, TokenLogprobs]):
@@ -57,7 +58,9 @@ class ScoreTable(Mapping[int, TokenLogprobs]):
         row = self._array[position - self._first].tolist()
         top = tuple(zip(map(int, row[TOP::2]), row[TOP + 1 :: 2], strict=True))
         if self._detailed:
-            return TokenLogprobs(row[LOGPROB], top, int(row[RANK]), row[ENTROPY], row[WORD_START])
+            return TokenLogprobs(
+                row[LOGPROB], top, int(row[RANK]), row[ENTROPY], row[WORD_START], row[VARIANCE]
+            )
         return TokenLogprobs(row[LOGPROB], top)
 
     def __iter__(self) -> Iterator[int]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpt2_serve.engine.batch import Floats, Ints
 from gpt2_serve.engine.model import Model
-from gpt2_serve.engine.scores import ENTROPY, LOGPROB, RANK, TOP, WORD_START
+from gpt2_serve.engine.scores import ENTROPY, LOGPROB, RANK, TOP, VARIANCE, WORD_START
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.errors import device_failed
 
@@ -93,4 +93,4 @@ class Scorer:
         )
         if detailed:
             details = kernels.details(logits, tokens, self.word_starts, width)
-            out[:, RANK], out[:, ENTROPY], out[:, WORD_START] = details
+            out[:, RANK], out[:, ENTROPY], out[:, WORD_START], out[:, VARIANCE] = details

@@ -1,23 +1,18 @@
 """The scoring flow: tokenize, validate, look up, and read what is missing in windows."""
 
-import asyncio
-from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from more_itertools import constrained_batches
 
-from gpt2_serve.errors import InvalidRequest, Unavailable, quote
+from gpt2_serve.errors import InvalidRequest, quote
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.checks import check_ids, check_limit
 from gpt2_serve.flows.each_cached import CacheStatus, each_cached
+from gpt2_serve.flows.parts import in_parts
 from gpt2_serve.flows.services import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.flows.windows import Document, tokens_in_windows
-from gpt2_serve.messages import ModelInfo, Scored, Scores, Scoring, Tokens
+from gpt2_serve.messages import ModelInfo, Scores, Scoring, Tokens, Truncation, Window
 from gpt2_serve.settings import Settings
-
-# A large request goes in parts, two at a time: a generator then never holds much of it, and never runs dry.
-PART_TOKENS, PART_WINDOWS, PARTS_AT_ONCE = 16_384, 256, 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +24,8 @@ class ScoreRequest:
     detailed: bool = False
     look_past_end: bool = False
     param: str = "input"  # the field that held the texts
+    num_top: int = 0
+    truncate: int | None = None  # how many of each text's first tokens to score
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,8 @@ class ScoredTexts:
     prompt_tokens: int
     tokens: list[Tokens]
     scores: list[Scores]  # of a text's last tokens: with nothing before it, its first has no score
+    cuts: list[int | None]  # where each text's first dropped token starts, if it has one and is detailed
+    names: dict[int, str]  # of the tokens in any `top_ids`
 
 
 class ScoreFlow:
@@ -56,30 +55,51 @@ class ScoreFlow:
     async def run(self, request: ScoreRequest, caller: Caller) -> ScoredTexts:
         info = await self._generator.info()
         stride = self._check(request, info)
-        given = request.contexts or ("",)
-        continuing = {i for i in range(len(request.texts)) if given[i % len(given)]}
-        both = await self._tokenizer.tokenize(
-            [*request.texts, *request.contexts], False, request.detailed, continuing
-        )
-        tokens, contexts = both[: len(request.texts)], both[len(request.texts) :]
-        documents = self._documents(request, info, stride, tokens, contexts)
-        look_past_end = request.look_past_end
+        read, contexts = await self._tokenize(request)
+        most, look_past_end = request.truncate, request.look_past_end
+        tokens = [Tokens(text.ids[:most], text.spans[:most]) for text in read]
+        # The correction of a cut text's last word needs the token that follows, so that is scored too.
+        computed = read if look_past_end else tokens
+        documents = self._documents(request, info, stride, computed, contexts)
+        self._check_details(request, sum(len(text.ids) for text in tokens))
+
+        async def score(windows: tuple[Window, ...], accepted: bool) -> tuple[str, tuple[Scores, ...]]:
+            options = request.detailed, caller.background, caller.owner, accepted
+            scored = await self._generator.score(
+                Scoring(windows, *options, info.tokenizer_digest, request.num_top)
+            )
+            return scored.fingerprint, scored.windows
 
         async def compute(missing: list[Document]) -> list[Scores]:
             windows = [list(document.windows(info.context, stride, look_past_end)) for document in missing]
-            whole = Scoring(
-                tuple(w for parts in windows for w in parts),
-                request.detailed,
-                caller.background,
-                caller.owner,
-                tokenizer_digest=info.tokenizer_digest,
-            )
-            found = iter(await self._read(whole, info.fingerprint))
+            flat = [window for parts in windows for window in parts]
+            found = iter(await in_parts(flat, lambda window: len(window.ids), score, info.fingerprint))
             return [_join([next(found) for _ in parts]) for parts in windows]
 
-        identity = "score", self._settings.names[0], info.fingerprint, stride, request.detailed, look_past_end
+        options = stride, request.detailed, look_past_end, request.num_top
+        identity = "score", self._settings.names[0], info.fingerprint, *options
         status, scores = await each_cached(self._cache, caller, identity, documents, compute)
-        return ScoredTexts(status, info.fingerprint, sum(len(d.ids) for d in documents), tokens, scores)
+        surplus = [len(text.ids) - len(kept.ids) for text, kept in zip(computed, tokens, strict=True)]
+        scores = [each.without_last() if more else each for each, more in zip(scores, surplus, strict=True)]
+        prompt_tokens = sum(len(document.ids) for document in documents) - sum(surplus)
+        cuts = [int(text.spans[most, 0]) if most and len(text.spans) > most else None for text in read]
+        names = await self._names(scores) if request.num_top else {}
+        return ScoredTexts(status, info.fingerprint, prompt_tokens, tokens, scores, cuts, names)
+
+    async def _tokenize(self, request: ScoreRequest) -> tuple[list[Tokens], list[Tokens]]:
+        """Returns the texts' tokens and the contexts'. A text that is cut keeps one more than is scored."""
+        texts, contexts, tokenize = list(request.texts), list(request.contexts), self._tokenizer.tokenize
+        continuing = {i for i in range(len(texts)) if contexts and contexts[i % len(contexts)]}
+        if request.truncate is None:
+            both = await tokenize(texts + contexts, False, request.detailed, continuing)
+            return both[: len(texts)], both[len(texts) :]
+        starts = await tokenize(texts, False, request.detailed, continuing, Truncation(request.truncate + 1))
+        return starts, await tokenize(contexts, False, False) if contexts else []
+
+    async def _names(self, scores: list[Scores]) -> dict[int, str]:
+        every = np.concatenate([each.top_ids.ravel() for each in scores])
+        ids = np.bincount(every).nonzero()[0].tolist()
+        return dict(zip(ids, await self._tokenizer.token_names(ids), strict=True))
 
     def _check(self, request: ScoreRequest, info: ModelInfo) -> int:
         """Returns the stride."""
@@ -101,6 +121,14 @@ class ScoreFlow:
             )
         return stride
 
+    def _check_details(self, request: ScoreRequest, count: int) -> None:
+        """Limits what is said of `count` tokens."""
+        if request.detailed:
+            check_limit("The number of tokens to detail", count, self._settings.max_detailed_tokens, "detail")
+        if request.num_top:
+            what = f"The number of log-probabilities, {count} tokens x (top + 1),"
+            check_limit(what, count * (request.num_top + 1), self._settings.max_logprob_entries, "top")
+
     def _documents(
         self,
         request: ScoreRequest,
@@ -115,37 +143,12 @@ class ScoreFlow:
         computed = sum(tokens_in_windows(len(a) + len(b), info.context, stride) for a, b in pairs)
         what = "The number of tokens to compute, in every window and context,"
         check_limit(what, computed, self._settings.max_computed_tokens, request.param)
-        if request.detailed:
-            detailed = sum(len(text.ids) for text in tokens)
-            check_limit(
-                "The number of tokens to detail", detailed, self._settings.max_detailed_tokens, "detail"
-            )
         for param, texts in ((request.param, tokens), ("context", contexts)):
             check_ids([int(text.ids.max(initial=0)) for text in texts], info.vocab_size, param)
         return [Document(np.concatenate(pair), max(len(pair[0]), 1)) for pair in pairs]
 
-    async def _read(self, whole: Scoring, fingerprint: str) -> list[Scores]:
-        found: list[Scores] = []
-        calls: deque[asyncio.Task[Scored]] = deque()
-        parts = constrained_batches(
-            whole.windows, PART_TOKENS, PART_WINDOWS, lambda window: len(window.ids), strict=False
-        )
-        try:
-            while True:
-                # The first part goes alone. Only it may be refused, so that no work is wasted.
-                while len(calls) < (PARTS_AT_ONCE if found else 1) and (part := next(parts, None)):
-                    scoring = replace(whole, windows=part, accepted=bool(found))
-                    calls.append(asyncio.create_task(self._generator.score(scoring)))
-                if not calls:
-                    return found
-                scored = await calls.popleft()
-                if scored.fingerprint != fingerprint:
-                    raise Unavailable("The model was replaced during the request. Send it again.")
-                found += scored.windows
-        finally:
-            for call in calls:
-                call.cancel()
-
 
 def _join(windows: list[Scores]) -> Scores:
-    return Scores(*map(np.concatenate, zip(Scores(np.empty(0, np.float32)), *windows, strict=True)))
+    if not windows:
+        return Scores(np.empty(0, np.float32))
+    return Scores(*map(np.concatenate, zip(*windows, strict=True)))

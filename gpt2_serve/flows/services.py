@@ -6,7 +6,17 @@ Each method raises only this package's errors.
 from collections.abc import AsyncGenerator, Container
 from typing import Protocol
 
-from gpt2_serve.messages import Encoded, Generation, ModelInfo, ModelStatus, Scored, Scoring, Tokens, Update
+from gpt2_serve.messages import (
+    Encoded,
+    Generation,
+    ModelInfo,
+    ModelStatus,
+    Scored,
+    Scoring,
+    Tokens,
+    Truncation,
+    Update,
+)
 
 
 class TokenizerService(Protocol):
@@ -14,7 +24,12 @@ class TokenizerService(Protocol):
         """Counts each prompt's tokens, and returns the last `keep` of them."""
 
     async def tokenize(
-        self, texts: list[str], special: bool, with_spans: bool, continuing: Container[int] = ()
+        self,
+        texts: list[str],
+        special: bool,
+        with_spans: bool,
+        continuing: Container[int] = (),
+        truncation: Truncation | None = None,
     ) -> list[Tokens]:
         """`special` adds any tokens that the tokenizer puts round a text. GPT-2's own puts none.
 
@@ -23,6 +38,9 @@ class TokenizerService(Protocol):
 
     async def ids_to_tokens(self, ids: list[int]) -> list[str]:
         """The tokens as the vocabulary writes them."""
+
+    async def token_names(self, ids: list[int]) -> list[str]:
+        """The tokens as log-probabilities name them: their text, or the bytes of part of a character."""
 
     async def decode(self, ids: list[int], skip_special: bool, param: str) -> str:
         """Refuses an unknown id, naming `param`."""

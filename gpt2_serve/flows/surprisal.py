@@ -2,15 +2,24 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from typing import NotRequired
 
 import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from gpt2_serve.messages import Scores, Tokens
 
 Span = tuple[int, int]
+
+_WORD = re.compile(r"\S+")
+
+
+class Alternative(TypedDict):
+    id: int
+    text: str
+    logprob: float
 
 
 class TokenScore(TypedDict):
@@ -21,6 +30,8 @@ class TokenScore(TypedDict):
     logprob: float | None
     rank: int | None
     entropy: float | None
+    variance: float | None
+    top: list[Alternative] | None
 
 
 class WordScore(TypedDict):
@@ -30,6 +41,7 @@ class WordScore(TypedDict):
     num_tokens: int
     logprob: float | None
     surprisal_bits: float | None
+    shares_token: bool
 
 
 class TextScore(TypedDict):
@@ -48,9 +60,14 @@ def score_text(scores: Scores) -> TextScore:
     return {"num_tokens": count, "logprob": total, "mean_nll": mean, "perplexity": perplexity}
 
 
-def score_tokens(text: str, tokens: Tokens, scores: Scores) -> list[TokenScore]:
+def score_tokens(
+    text: str, tokens: Tokens, scores: Scores, names: Mapping[int, str] | None
+) -> list[TokenScore]:
+    """`names` has those of the alternatives, or is None if they were not asked for."""
     unscored = [None] * (len(tokens.ids) - len(scores.logprobs))
-    values = (unscored + part.tolist() for part in (scores.logprobs, scores.ranks, scores.entropies))
+    parts = scores.logprobs, scores.ranks, scores.entropies, scores.variances
+    values = (unscored + part.tolist() for part in parts)
+    tops = [None] * len(tokens.ids) if names is None else [*unscored, *_alternatives(scores, names)]
     return [
         {
             "id": id,
@@ -60,41 +77,48 @@ def score_tokens(text: str, tokens: Tokens, scores: Scores) -> list[TokenScore]:
             "logprob": p,
             "rank": rank,
             "entropy": h,
+            "variance": variance,
+            "top": top,
         }
-        for id, (start, end), p, rank, h in zip(
-            tokens.ids.tolist(), tokens.spans.tolist(), *values, strict=True
+        for id, (start, end), p, rank, h, variance, top in zip(
+            tokens.ids.tolist(), tokens.spans.tolist(), *values, tops, strict=True
         )
     ]
 
 
-def word_spans(text: str) -> list[Span]:
-    return [word.span() for word in re.finditer(r"\S+", text)]
+def _alternatives(scores: Scores, names: Mapping[int, str]) -> Iterator[list[Alternative]]:
+    for ids, logprobs in zip(scores.top_ids.tolist(), scores.top_logprobs.tolist(), strict=True):
+        yield [{"id": id, "text": names[id], "logprob": p} for id, p in zip(ids, logprobs, strict=True)]
 
 
-def joined_spans(words: Sequence[str]) -> list[Span]:
-    """Where each word lies once they are joined with spaces."""
-    ends = (np.cumsum([len(word) + 1 for word in words]) - 1).tolist()
-    return [(end - len(word), end) for word, end in zip(words, ends, strict=True)]
+def word_spans(text: str, cut: int | None) -> list[Span]:
+    """Finds the runs of non-whitespace that end by `cut`."""
+    end = len(text) if cut is None else cut
+    return [word.span() for word in _WORD.finditer(text, 0, end + 1) if word.end() <= end]
 
 
 def score_words(
-    text: str, spans: list[Span], tokens: Tokens, scores: Scores, corrected: bool
+    text: str, spans: list[Span], tokens: Tokens, scores: Scores, corrected: bool, cut: int | None
 ) -> list[WordScore]:
-    """A token belongs to the first word that ends after it starts, so whitespace goes to the next word."""
+    """A token belongs to the first word that ends after it starts, so whitespace goes to the next word.
+
+    A word that ends after `cut` has lost tokens, so it has no values.
+    """
     values = scores.logprobs.astype(np.float64)
     if corrected and len(values):
         # That a new word follows is part of the word that it ends. As in minicons, the first keeps its own.
         values += scores.boundaries[1:]
         values[1:] -= scores.boundaries[1:-1]
     values = np.concatenate([np.full(len(tokens.ids) - len(values), np.nan), values])
-    owners = np.searchsorted([end for _, end in spans], tokens.spans[:, 0], side="right")
+    bounds = np.array(spans, np.int64).reshape(-1, 2)
+    owners = np.searchsorted(bounds[:, 1], tokens.spans[:, 0], side="right")
     counts = np.bincount(owners, minlength=len(spans)).tolist()
     sums = np.bincount(owners, values, minlength=len(spans)).tolist()
     words: list[WordScore] = []
-    for (start, end), count, total in zip(
-        spans, counts, sums, strict=False
-    ):  # trailing whitespace is no word's
-        known = count and not math.isnan(total)
+    shared = _sharing_a_token(bounds, tokens.spans)
+    # Tokens after the last word, such as trailing whitespace, have a count and a sum too.
+    for (start, end), count, total, shares_token in zip(spans, counts, sums, shared, strict=False):
+        known = count and not math.isnan(total) and (cut is None or end <= cut)
         words.append(
             {
                 "text": text[start:end],
@@ -103,6 +127,20 @@ def score_words(
                 "num_tokens": count,
                 "logprob": total if known else None,
                 "surprisal_bits": -total / math.log(2) if known else None,
+                "shares_token": shares_token,
             }
         )
     return words
+
+
+def _sharing_a_token(words: NDArray[np.int64], tokens: NDArray[np.int32]) -> list[bool]:
+    """Marks each word that has characters in a token which also has another word's. Both are spans."""
+    (written,) = (words[:, 0] < words[:, 1]).nonzero()
+    # Of the words that are not empty, a token touches those from `first` up to `stop`.
+    first = np.searchsorted(words[written, 1], tokens[:, 0], side="right")
+    stop = np.searchsorted(words[written, 0], tokens[:, 1], side="left")
+    shared, straddles = np.zeros(len(words), bool), stop - first > 1
+    for a, b in zip(first[straddles], stop[straddles], strict=True):
+        shared[written[a:b]] = True
+    marks: list[bool] = shared.tolist()
+    return marks

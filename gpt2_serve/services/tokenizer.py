@@ -1,7 +1,7 @@
 """The tokenizer service: text to ids, and back."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Container, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -13,14 +13,16 @@ from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable
 from gpt2_serve.flows.checks import check_ids
 from gpt2_serve.flows.forward import pipeline_source
 from gpt2_serve.flows.single_flight import SingleFlight
-from gpt2_serve.messages import Encoded, Tokens, WhichTokenizer
+from gpt2_serve.messages import Encoded, Tokens, Truncation, WhichTokenizer
 from gpt2_serve.settings import Settings, name_of
 from gpt2_serve.sources import tokenizer_source
 from gpt2_serve.text.encoding import Piece, TextEncoder
+from gpt2_serve.text.token_bytes import TokenBytes
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
 
 CHUNK_CHARACTERS = 20_000  # of one request in a batch: some twenty milliseconds of work
 LOADS_AT_ONCE = 4
+CHARACTERS_PER_TOKEN = 6  # more than most text has, so one piece usually holds the tokens that are kept
 
 Result = TypeVar("Result")
 
@@ -103,12 +105,23 @@ class Tokenizer:
         self._long_work = tokenizers.long_work
 
     async def tokenize(
-        self, texts: list[str], special: bool, with_spans: bool, continuing: Container[int] = ()
+        self,
+        texts: list[str],
+        special: bool,
+        with_spans: bool,
+        continuing: Container[int] = (),
+        truncation: Truncation | None = None,
     ) -> list[Tokens]:
         encoder = (await self._vocabulary()).encoder
-        found = [
-            encoder.join(each, False) for each in await self._pieces(encoder, texts, with_spans, continuing)
-        ]
+        if truncation and not truncation.keep_end:
+            pieces = await self._first_pieces(encoder, texts, with_spans, continuing, truncation.num_tokens)
+        else:
+            pieces = await self._pieces(encoder, texts, with_spans, continuing)
+        found = [encoder.join(each, False) for each in pieces]
+        if truncation:
+            room = max(truncation.num_tokens - special * len(encoder.opening + encoder.closing), 1)
+            kept = slice(-room, None) if truncation.keep_end else slice(room)
+            found = [Tokens(tokens.ids[kept], tokens.spans[kept]) for tokens in found]
         return [encoder.enclose(tokens, with_spans) for tokens in found] if special else found
 
     async def encode(self, texts: list[str], keep: int, special: bool = True) -> list[Encoded]:
@@ -120,6 +133,10 @@ class Tokenizer:
     async def ids_to_tokens(self, ids: list[int]) -> list[str]:
         tokenizer = (await self._vocabulary()).tokenizer
         return await self._by_size(ids, lambda: [tokenizer.id_to_token(i) or "" for i in ids])
+
+    async def token_names(self, ids: list[int]) -> list[str]:
+        tokens = TokenBytes((await self._vocabulary()).tokenizer)
+        return await self._by_size(ids, lambda: [tokens.name(i) for i in ids])
 
     async def decode(self, ids: list[int], skip_special: bool, param: str) -> str:
         vocabulary = await self._vocabulary()
@@ -139,16 +156,38 @@ class Tokenizer:
         """Returns the tokens of each piece of each text."""
         size = CHUNK_CHARACTERS // 2
         pieces = [list(encoder.cut(text, size, with_spans, i in continuing)) for i, text in enumerate(texts)]
-        flat = (piece for parts in pieces for piece in parts)
+        ready = iter(await self._encode(encoder, (piece for parts in pieces for piece in parts)))
+        return [[next(ready) for _ in parts] for parts in pieces]
+
+    async def _first_pieces(
+        self,
+        encoder: TextEncoder,
+        texts: list[str],
+        with_spans: bool,
+        continuing: Container[int],
+        enough: int,
+    ) -> list[list[Tokens]]:
+        """As `_pieces`, but reads no further in a text once it has `enough` tokens."""
+        size = min(CHARACTERS_PER_TOKEN * enough, CHUNK_CHARACTERS // 2)
+        unread = {i: encoder.cut(text, size, with_spans, i in continuing) for i, text in enumerate(texts)}
+        found: list[list[Tokens]] = [[] for _ in texts]
+        counts = [0] * len(texts)
+        while pieces := {i: piece for i, rest in unread.items() if (piece := next(rest, None))}:
+            for i, tokens in zip(pieces, await self._encode(encoder, pieces.values()), strict=True):
+                found[i].append(tokens)
+                counts[i] += len(tokens.ids)
+            unread = {i: unread[i] for i in pieces if counts[i] < enough}
+        return found
+
+    async def _encode(self, encoder: TextEncoder, pieces: Iterable[Piece]) -> list[Tokens]:
         done: list[Tokens] = []
-        for some in constrained_batches(flat, CHUNK_CHARACTERS, get_len=_characters, strict=False):
+        for some in constrained_batches(pieces, CHUNK_CHARACTERS, get_len=_characters, strict=False):
             chunk = Chunk(encoder, list(some))
             if sum(map(_characters, some)) > CHUNK_CHARACTERS:
                 done += await self._in_thread(partial(encoder.encode, chunk.pieces))
             else:
                 done += await self._batcher(chunk) if self._batcher else encoder.encode(chunk.pieces)
-        ready = iter(done)
-        return [[next(ready) for _ in parts] for parts in pieces]
+        return done
 
     async def _by_size(self, ids: list[int], work: Callable[[], Result]) -> Result:
         return work() if len(ids) <= CHUNK_CHARACTERS else await self._in_thread(work)

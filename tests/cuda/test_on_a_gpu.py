@@ -100,6 +100,18 @@ def test_a_whole_context_matches_its_oracle(pair):
     assert (expected.exp() * (expected - found)).sum(dim=1).mean() < 1e-5
 
 
+def test_variances_and_alternatives_match_the_oracle(pair):
+    oracle, engine = pair
+    ids = random_ids(200, vocab_size=50257)
+    engine.run([sequence := Sequence(ids, 0, logprobs=100, score_prompt=True, detailed=True)])
+    table = oracle(ids)[:-1].double().log_softmax(dim=1)
+    variances = (table.exp() * table**2).sum(dim=1) - (table.exp() * table).sum(dim=1) ** 2
+    scores = list(sequence.scores.values())
+    assert [score.variance for score in scores] == pytest.approx(variances.tolist(), rel=0.02)
+    top = torch.tensor([[logprob for _, logprob in score.top] for score in scores])
+    assert (top - table.topk(100).values).abs().max() < 0.05
+
+
 def test_a_row_has_the_same_bits_alone_and_in_a_crowd(pair):
     _, engine = pair
     skip_on_cublas(engine)

@@ -1,6 +1,8 @@
 """POST /score on the real GPT-2, against transformers and minicons."""
 
 import math
+import runpy
+import sys
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from minicons.scorer import IncrementalLMScorer
 from transformers import AutoTokenizer
 
 from tests.conftest import GPT2
+from tests.loopback import ROOT
 from tests.prose import PROSE
 
 SENTENCES = [
@@ -56,6 +59,37 @@ def test_a_tokens_rank_and_entropy_are_transformers(score, gpt2_oracle):
         assert token["logprob"] == pytest.approx(row[token["id"]].item(), abs=5e-3)
         assert token["entropy"] == pytest.approx(-(row.exp() * row).sum().item(), abs=5e-3)
         assert token["rank"] == (row > row[token["id"]]).sum().item() + 1
+
+
+@pytest.mark.parametrize(
+    ("body", "logprob"),
+    [
+        ({"words": ["She", "fed", "the", "cat", "."], "attach_punctuation": True}, -2.6068),
+        ({"words": ["She", "fed", "the", "cat", "."]}, -7.535),
+        ({"words": ["今天", "很好"], "separator": ""}, -15.3342),
+    ],
+)
+def test_a_word_with_no_space_before_it_has_transformers_score(score, body, logprob):
+    last = score(**body)[0]["words"][-1]
+    assert (last["logprob"], last["shares_token"]) == (pytest.approx(logprob, abs=0.01), False)
+
+
+def test_the_example_gives_fast_detectgpts_statistic(
+    origin, gpt2_oracle, gpt2_vocabulary, monkeypatch, capsys
+):
+    monkeypatch.setenv("GPT2_SERVE_URL", origin)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(sys, "argv", ["example", "Hi", *SENTENCES])
+    runpy.run_path(str(ROOT / "examples/fast_detectgpt.py"), run_name="__main__")
+    lone, *found = (float(line.split("\t")[0]) for line in capsys.readouterr().out.splitlines())
+    assert math.isnan(lone)
+    for text, statistic in zip(SENTENCES, found, strict=True):
+        ids = gpt2_vocabulary.encode(text, 9999).ids
+        table = log_softmax(gpt2_oracle, ids)
+        means = (table.exp() * table).sum(dim=1)
+        variances = (table.exp() * table**2).sum(dim=1) - means**2
+        expected = (table[range(len(table)), ids[1:]].sum() - means.sum()) / variances.sum().sqrt()
+        assert statistic == pytest.approx(expected.item(), abs=5e-3)
 
 
 @pytest.mark.parametrize("corrected", [False, True])

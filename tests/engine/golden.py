@@ -38,7 +38,7 @@ def checkpoint(**options):
 
 
 def digests(precision, **config):
-    """Returns a digest of the logits, and one of sampled tokens and their scores."""
+    """Returns a digest of the logits, one of sampled tokens and their scores, and one of variances."""
     model = Model(checkpoint(**config), CpuKernels(precision, threads=2))
     # Steps of 140 rows, and then of every height that a tile has.
     logits = all_logits(model, [i * i % VOCABULARY for i in range(161)], [140, 141, 143, 146, 150, 155])
@@ -52,8 +52,10 @@ def digests(precision, **config):
         for n in range(1, 60, 7)
     ]
     build_engine(model, EngineOptions()).run(sequences)
-    results = [(s.tokens, sorted((at, tuple(score)) for at, score in s.scores.items())) for s in sequences]
-    return [hashlib.sha256(data).hexdigest()[:16] for data in (logits.tobytes(), repr(results).encode())]
+    results = [(s.tokens, sorted((at, score[:-1]) for at, score in s.scores.items())) for s in sequences]
+    variances = [score.variance for s in sequences for score in s.scores.values()]
+    parts = logits.tobytes(), repr(results).encode(), repr(variances).encode()
+    return [hashlib.sha256(data).hexdigest()[:16] for data in parts]
 
 
 if __name__ == "__main__":

@@ -14,11 +14,11 @@ from gpt2_serve.engine.kernels.cpu.host import ARM, TARGET
 from tests.engine.golden import ALIBI, digests
 
 GOLDEN = {
-    "float32": ["0e25c19d10e394bd", "0d8ab185db01d78d"],
-    "float16": ["1d8a957138bdb957", "3e2518cc94270548"],
-    "int8": ["434c872b09350f33", "c315a0f8d8a7d557"],
+    "float32": ["0e25c19d10e394bd", "0d8ab185db01d78d", "6e01777037002596"],
+    "float16": ["1d8a957138bdb957", "3e2518cc94270548", "660e6fda365c6435"],
+    "int8": ["434c872b09350f33", "c315a0f8d8a7d557", "d141c209f21ee0b6"],
 }
-GOLDEN_ALIBI = ["d8d6f0aeb7b3d0ef", "6383bf4b8bf315a5"]  # with exact GELU
+GOLDEN_ALIBI = ["d8d6f0aeb7b3d0ef", "6383bf4b8bf315a5", "df921ec131c60d6f"]  # with exact GELU
 AVX2 = "+avx2,+fma,+f16c"
 LOAD = """
 from gpt2_serve.engine.load import load_engine
@@ -49,7 +49,7 @@ def test_this_host_gives_the_golden_digests_of_alibi_and_exact_gelu():
 def test_so_do_the_kernels_of_older_processors(processor, features, lanes):
     if ARM or TARGET.lanes < lanes:
         pytest.skip(f"this host cannot run code for {processor}")
-    expected = [digest for pair in GOLDEN.values() for digest in pair] + GOLDEN_ALIBI
+    expected = [digest for each in GOLDEN.values() for digest in each] + GOLDEN_ALIBI
     assert run_as(processor, features, "-m", "tests.engine.golden") == expected
 
 

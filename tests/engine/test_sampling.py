@@ -212,6 +212,25 @@ def test_details_are_the_rank_the_entropy_and_the_marked_tokens_share(kernels):
     np.testing.assert_allclose(found.marked, table[:, ::3].logsumexp(dim=1), atol=1e-4)
 
 
+def test_the_variance_keeps_its_digits_when_it_is_small_beside_the_entropy(kernels):
+    logits = np.random.default_rng(0).normal(size=(4, 1001)).astype(np.float32) * [[4], [1e-2], [1e-2], [1]]
+    logits[2:, 0] = 0.5, 25  # the rest lie far below the peak, and close together
+    logits = (logits - 100).astype(np.float32)
+    table = torch.from_numpy(logits).double().log_softmax(dim=1)
+    expected = (table.exp() * table**2).sum(dim=1) - (table.exp() * table).sum(dim=1) ** 2
+    found = kernels.details(
+        on_device(kernels, logits), np.zeros(4, np.int32), np.ones(1001, np.float32), 1001
+    )
+    np.testing.assert_allclose(found.variance, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("num_top", [1, 5, 100])
+def test_top_tokens_that_tie_come_by_rising_id_however_many_are_asked_for(kernels, num_top):
+    logits = np.random.default_rng(0).integers([[2], [300], [10**6]], size=(3, 1001)).astype(np.float32)
+    found = kernels.logprobs(on_device(kernels, logits), np.zeros(3, np.int32), num_top, 1001)
+    assert found.top_ids.tolist() == np.argsort(-logits, kind="stable")[:, :num_top].tolist()
+
+
 def test_the_noise_of_a_seed_never_changes():
     keys = [(0, 0, 1), (-7, 3, 1023), (2**63, 127, 40)]
     digests = [hashlib.blake2b(b"%d %d %d" % key, digest_size=3).digest() for key in keys]

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from starlette.testclient import TestClient
 from transformers import GPT2LMHeadModel
 
-from gpt2_serve.flows import score
+from gpt2_serve.flows import parts
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.settings import load_settings
+from gpt2_serve.text.encoding import TextEncoder
 from tests.prose import PROSE
 from tests.rig import app_of
 
@@ -36,6 +37,7 @@ def generator(tiny_pool):
 @pytest.fixture(scope="module")
 def post(tiny_pool, generator):
     limits = load_settings({"max_texts": 300, "max_computed_tokens": 30_000, "max_detailed_tokens": 2_000})
+    limits = limits.model_copy(update={"max_logprob_entries": 10_000})
     with TestClient(app_of(limits, tiny_pool, generator)) as client:
         yield lambda **body: client.post("/score", json=body)
 
@@ -89,7 +91,7 @@ def test_each_token_is_scored_once_in_the_first_window_that_holds_it(
 
 
 def test_a_large_request_reaches_the_generator_in_bounded_parts(post, generator, monkeypatch):
-    monkeypatch.setattr(score, "PART_TOKENS", 500)
+    monkeypatch.setattr(parts, "PART_TOKENS", 500)
     generator.scorings.clear()
     texts = [PROSE * 3, *(f"text {i}" for i in range(40))]
     together = post(input=texts).json()["results"]
@@ -108,7 +110,14 @@ def test_each_text_is_cached_on_its_own(post, generator):
     results = reply.json()["results"]
     assert results[1] == results[3] != results[0]
     assert post(input="three").headers["X-Cache"] == "HIT"
-    for other in ({"bos": False}, {"context": "a"}, {"stride": 9}, {"detail": "tokens"}):
+    for other in (
+        {"bos": False},
+        {"context": "a"},
+        {"stride": 9},
+        {"detail": "tokens"},
+        {"top": 1},
+        {"top": 2},
+    ):
         assert post(input="three", **other).headers["X-Cache"] == "MISS"
 
 
@@ -151,11 +160,107 @@ def test_with_nothing_to_score_the_values_are_null(post):
             None,
             None,
         )
-    assert [pair["tokens"][0][name] for name in ("logprob", "rank", "entropy")] == [None] * 3
+    assert [pair["tokens"][0][name] for name in ("logprob", "rank", "entropy", "variance")] == [None] * 4
     assert [word["surprisal_bits"] for word in pair["words"]] == [
         None,
         pytest.approx(-pair["logprob"] / math.log(2)),
     ]
+
+
+def test_alternatives_and_variances_are_transformers_in_every_window(post, tiny_folder, gpt2_vocabulary):
+    body = {"input": PROSE[:1300], "context": "Once", "bos": False, "stride": 200}
+    tokens = post(**body, top=7).json()["results"][0]["tokens"]
+    ids = [*gpt2_vocabulary.encode("Once", 1).ids, *(token["id"] for token in tokens)]
+    assert CONTEXT < len(ids) <= 200 + CONTEXT
+    model = GPT2LMHeadModel.from_pretrained(tiny_folder).eval().requires_grad_(False)
+    first, second = (model(torch.tensor([part])).logits[0, :-1] for part in (ids[:CONTEXT], ids[200:]))
+    table = torch.cat([first, second[CONTEXT - 201 :]]).log_softmax(dim=1)
+    found = torch.tensor([[other["logprob"] for other in token["top"]] for token in tokens])
+    found_ids = torch.tensor([[other["id"] for other in token["top"]] for token in tokens])
+    torch.testing.assert_close(found, table.topk(7).values, atol=1e-4, rtol=0)
+    torch.testing.assert_close(found, table.gather(1, found_ids), atol=1e-4, rtol=0)
+    for token, row in list(zip(tokens, table, strict=True))[::20]:
+        p, row = row.double().softmax(dim=0), row.double()
+        assert token["variance"] == pytest.approx((p @ row**2 - (p @ row) ** 2).item(), abs=1e-4)
+        for other in token["top"]:
+            text = gpt2_vocabulary.tokenizer.decode([other["id"]], skip_special_tokens=False)
+            assert other["text"] == text or other["text"].startswith("bytes:")
+    plain = post(**body, detail="tokens").json()["results"][0]["tokens"]
+    assert plain == [token | {"top": None} for token in tokens]
+
+
+def test_alternatives_are_the_same_in_a_crowd_from_the_cache_and_among_more(post):
+    def tops(reply, index=0):
+        return [token["top"] for token in reply.json()["results"][index]["tokens"]]
+
+    text = "Tops of a text"
+    alone, again = (post(input=text, top=3, bos=False) for _ in range(2))
+    assert (again.headers["X-Cache"], again.content) == ("HIT", alone.content)
+    among_more = tops(post(input=["", "a", PROSE[:200], text], top=100, bos=False), 3)
+    assert tops(alone) == [None, *(top[:3] for top in among_more[1:])]
+    assert len(among_more[1]) == 100
+    assert tops(post(input="a b", top=0, bos=False)) == [None, []]
+
+
+@settings(max_examples=40)
+@given(text=TEXTS, count=st.integers(1, 9), corrected=st.booleans(), bos=st.booleans())
+def test_a_truncated_text_has_the_whole_ones_first_tokens_and_whole_words(post, text, count, corrected, bos):
+    body = {"input": text, "context": "a b c" * bos, "bos": bos, "bow_correction": corrected, "top": 1}
+    whole = post(**body, detail="words").json()
+    cut = post(**body, detail="words", truncate=count).json()
+    (expected,), (found,) = whole["results"], cut["results"]
+    dropped = expected["tokens"][count:]
+    assert found["tokens"] == expected["tokens"][:count]
+    assert found["words"] == [w for w in expected["words"] if not dropped or w["end"] <= dropped[0]["start"]]
+    assert found["logprob"] == pytest.approx(sum(token["logprob"] or 0 for token in found["tokens"]))
+    assert cut["usage"]["prompt_tokens"] == whole["usage"]["prompt_tokens"] - len(dropped)
+
+
+def test_words_that_truncation_cuts_or_drops_have_null_values(post):
+    words = ["The", "🙂", "cat"]  # the emoji's bytes are cut in two
+    whole = post(words=words, separator="").json()["results"][0]["words"]
+    found = post(words=words, separator="", truncate=2).json()["results"][0]["words"]
+    assert found[0] == whole[0]
+    assert [(w["text"], w["num_tokens"], w["logprob"], w["surprisal_bits"]) for w in found[1:]] == [
+        ("🙂", 1, None, None),
+        ("cat", 0, None, None),
+    ]
+
+
+def test_little_of_a_huge_text_is_tokenized_for_its_first_tokens(post, monkeypatch):
+    encode, read = TextEncoder.encode, []
+    monkeypatch.setattr(TextEncoder, "encode", lambda self, some: read.extend(some) or encode(self, some))
+    texts = [PROSE * 1000, " unquestionably" * 100_000]
+    results = post(input=texts, truncate=20, detail="words").json()["results"]
+    assert [result["num_tokens"] for result in results] == [20, 20]
+    assert sum(len(piece.text) for piece in read) < 1000
+
+
+@pytest.mark.parametrize(
+    ("body", "counts", "shared"),
+    [
+        ({"words": ["A", " c", "at", "", " sat"], "separator": ""}, [1, 1, 0, 0, 1], [0, 1, 1, 0, 0]),
+        ({"words": ['"', "Go", ".", '"'], "attach_punctuation": True}, [1, 1, 1, 0], [0, 0, 1, 1]),
+        ({"words": ["a", "b"], "separator": "\n"}, [1, 2], [0, 0]),
+        ({"words": ["🙂", "🙂"], "separator": ""}, [2, 2], [0, 0]),
+    ],
+)
+def test_a_token_of_two_words_counts_toward_the_first_and_marks_both(post, body, counts, shared):
+    (result,) = post(**body).json()["results"]
+    words = result["words"]
+    assert [(w["num_tokens"], w["shares_token"]) for w in words] == list(zip(counts, shared, strict=True))
+    assert [word["logprob"] is None for word in words] == [count == 0 for count in counts]
+    assert sum(word["logprob"] or 0 for word in words) == pytest.approx(result["logprob"])
+
+
+def test_attached_punctuation_takes_the_correction_of_the_word_that_it_ends(post):
+    def logprobs(words, **options):
+        return [word["logprob"] for word in post(words=words, **options).json()["results"][0]["words"]]
+
+    apart = ["cat", ",", "(", "dog", ")"]
+    cat, comma, *bracketed = logprobs(apart, attach_punctuation=True, bow_correction=True)
+    assert [cat + comma, sum(bracketed)] == pytest.approx(logprobs(["cat,", "(dog)"], bow_correction=True))
+    assert cat == logprobs(apart, attach_punctuation=True)[0]
 
 
 @pytest.mark.parametrize(
@@ -171,6 +276,14 @@ def test_with_nothing_to_score_the_values_are_null(post):
         ({"input": "a", "stride": 256}, "stride", "from 1 to 255"),
         ({"input": "a", "detail": "all"}, "detail", "'words'"),
         ({"input": "a", "bow_correction": True}, "bow_correction", "detail"),
+        ({"input": "a", "top": 101}, "top", "100"),
+        ({"input": "a", "top": 0, "detail": "none"}, "top", "detail"),
+        ({"input": " a" * 100, "top": 100}, "top", "10100, and the limit is 10000"),
+        ({"input": "a", "truncate": 0}, "truncate", "1"),
+        ({"input": "a", "truncate": True}, "truncate", "integer"),
+        ({"input": "a", "separator": "", "attach_punctuation": True}, "separator", "attach_punctuation says"),
+        ({"words": ["a"], "separator": "", "bow_correction": True}, "bow_correction", "separator"),
+        ({"words": ["a"] * 3000, "separator": "-" * 3000}, "separator", "9000000, and the limit is 8388608"),
         ({"input": ["a"] * 301}, "input", "301, and the limit is 300"),
         ({"input": " a" * 400, "stride": 1}, "input", "37376, and the limit is 30000"),
         ({"input": ["a"] * 200, "context": " a" * 200}, "input", "40400, and the limit is 30000"),

@@ -93,7 +93,7 @@ class Kernels(Protocol[Array, Step, Cache]):
         """Returns each row's log-probability of its token, and its top log-probabilities."""
 
     def details(self, logits: Array, tokens: Ints, marks: Floats, vocab_size: int) -> Details:
-        """Returns each row's rank and entropy, and the log-probability of the tokens whose mark is 1."""
+        """Returns each row's rank, entropy and variance, and the log-probability of the tokens marked 1."""
 
     def read(self, x: Array) -> Floats:
         """Returns a copy on the host, for tests and benchmarks."""

@@ -15,6 +15,7 @@ from gpt2_serve.engine.batch import (
 )
 
 _ONE = 2.0**40  # weights are summed as integers: exactly, in whatever order the device adds them
+SORTED_ROWS = 64  # at once, since a sort takes several times its rows' memory
 
 
 def sample(logits: Tensor, rows: SamplingBatch) -> Ints:
@@ -62,8 +63,21 @@ def top_tokens(logprobs: Tensor, rows: SamplingBatch, num_top: int) -> TopTokens
 def logprobs(logits: Tensor, tokens: Ints, num_top: int) -> Logprobs:
     table = logits.log_softmax(dim=1)
     chosen = table.gather(1, torch.from_numpy(tokens).to(logits.device).long()[:, None])[:, 0]
-    top, ids = table.topk(num_top, dim=1)
-    return Logprobs(chosen.cpu().numpy(), ids.int().cpu().numpy(), top.cpu().numpy())
+    ids = likeliest(logits, num_top)
+    return Logprobs(chosen.cpu().numpy(), ids.int().cpu().numpy(), table.gather(1, ids).cpu().numpy())
+
+
+def likeliest(logits: Tensor, num_top: int) -> Tensor:
+    """Returns the ids [R, K] of each row's largest logits. Among equals the lower id comes first.
+
+    `topk` orders ties as it likes, and that may depend on K. So the few rows that have one are sorted.
+    """
+    top, ids = logits.topk(min(num_top + 1, logits.shape[1]) if num_top else 0, dim=1)
+    ids = ids[:, :num_top]
+    for rows in (top[:, 1:] == top[:, :-1]).any(dim=1).nonzero()[:, 0].split(SORTED_ROWS):
+        if len(rows):
+            ids[rows] = logits[rows].argsort(dim=1, descending=True, stable=True)[:, :num_top]
+    return ids
 
 
 def details(logits: Tensor, tokens: Ints, marks: Floats) -> Details:
@@ -72,7 +86,8 @@ def details(logits: Tensor, tokens: Ints, marks: Floats) -> Details:
     rank = (logits > chosen).sum(dim=1).int() + 1
     entropy = -(table.exp() * table).sum(dim=1)
     marked = (table + torch.from_numpy(marks).to(logits.device).log()).logsumexp(dim=1)
-    return Details(rank.cpu().numpy(), entropy.cpu().numpy(), marked.cpu().numpy())
+    variance = (table + entropy[:, None]).square_().mul_(table.exp()).sum(dim=1)
+    return Details(rank.cpu().numpy(), *torch.stack([entropy, marked, variance]).cpu().numpy())
 
 
 def _edited(logits: Tensor, rows: SamplingBatch) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpt2_serve.engine.batch import Floats
-from gpt2_serve.engine.scores import ENTROPY, LOGPROB, RANK, WORD_START
+from gpt2_serve.engine.scores import ENTROPY, LOGPROB, RANK, TOP, VARIANCE, WORD_START
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.messages import Chunk, Scores, Scoring
 
@@ -24,6 +24,7 @@ class ScoringWindow:
             max_tokens=0,
             priority=Priority.QUEUED if scoring.background else Priority.SCORING,
             cache_salt=scoring.cache_salt,
+            logprobs=scoring.num_top,
             score_prompt=True,
             first_scored=window.first_scored,
             following=following,
@@ -42,7 +43,13 @@ class ScoringWindow:
             moved = rows[:, WORD_START].copy()
             moved[: len(scored)] *= self._word_starts[scored]
             self.scores = Scores(
-                self.scores.logprobs, own[:, RANK].astype(np.int32), own[:, ENTROPY].copy(), moved
+                self.scores.logprobs,
+                ranks=own[:, RANK].astype(np.int32),
+                entropies=own[:, ENTROPY].copy(),
+                boundaries=moved,
+                variances=own[:, VARIANCE].copy(),
+                top_ids=own[:, TOP::2].astype(np.int32),
+                top_logprobs=own[:, TOP + 1 :: 2].copy(),
             )
         sequence.scores.clear()
         return True

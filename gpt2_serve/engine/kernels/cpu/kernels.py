@@ -232,7 +232,7 @@ class CpuKernels:
         return found
 
     def details(self, logits: Buffer, tokens: Ints, marks: Floats, vocab_size: int) -> Details:
-        found = Details(np.empty(logits.rows, np.int32), *np.empty((2, logits.rows), np.float32))
+        found = Details(np.empty(logits.rows, np.int32), *np.empty((3, logits.rows), np.float32))
         scratch, arrays = self.commands.buffer(logits.rows, logits.width), (tokens, padded(marks), *found)
         inputs = logits.address, logits.width, vocab_size, scratch.address
         self.commands.add(thread_pool.DETAILS, logits.rows, *inputs, *map(self.commands.hold, arrays))

@@ -106,7 +106,9 @@ def logprobs(arguments: Any, r: int) -> None:
 @compiled
 def details(arguments: Any, r: int) -> None:
     """Fills row r of a Details."""
-    logits, stride, vocab_size, scratch, tokens, marks, rank, entropy, marked = unpack(arguments, 9)
+    logits, stride, vocab_size, scratch, tokens, marks, rank, entropy, marked, variance = unpack(
+        arguments, 10
+    )
     row, count = at(floats(scratch), r * stride), round_up(vocab_size)
     _copy_row(at(floats(logits), r * stride), vocab_size, row)
     best, chosen = peak(row, count), row[ints(tokens)[r]]
@@ -117,9 +119,16 @@ def details(arguments: Any, r: int) -> None:
         weights = exp(values - best)
         mass += total(weights)
         weighted_gaps += total(where_below(0.0, weights, weights * (best - values), 0.0))
+    # A second pass sums squares about the mean. The mean square less the squared mean would cancel.
+    mean_gap, squares = weighted_gaps / mass, 0.0
+    for i in range(0, count, LANES):
+        values = load(row, i)
+        weights, deviations = exp(values - best), best - values - mean_gap
+        squares += total(where_below(0.0, weights, weights * deviations * deviations, 0.0))
         store(row, i, where_below(0.0, load(floats(marks), i), values, -np.inf))
     ints(rank)[r] = int(total(likelier)) + 1
-    floats(entropy)[r] = math.log(mass) + weighted_gaps / mass
+    floats(entropy)[r] = math.log(mass) + mean_gap
+    floats(variance)[r] = squares / mass
     floats(marked)[r] = _log_sum_exp(row, count) - (best + math.log(mass))
 
 

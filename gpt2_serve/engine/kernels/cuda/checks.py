@@ -119,4 +119,4 @@ def _check_sampling(
     marks = (np.arange(width) % 2 == 0).astype(np.float32)
     details = [each.details(logits, expected, marks, width) for each in (kernels, reference)]
     if not np.allclose(details[0], details[1], atol=1e-3):
-        raise Mismatch("ranks or entropies differ from the reference kernels'")
+        raise Mismatch("ranks, entropies or variances differ from the reference kernels'")

@@ -197,21 +197,22 @@ class TritonKernels:
         sums = self.log_sum_exp(logits, vocab_size)
         parts = [logits.gather(1, self._put(tokens.astype(np.int64))[:, None]) - sums]
         if num_top:
-            top, ids = logits[:, :vocab_size].topk(num_top, dim=1)
-            parts += top - sums, ids.float()  # exact below 2**24, and one copy then brings everything back
+            ids = torch_sampling.likeliest(logits[:, :vocab_size], num_top)
+            # An id below 2**24 is exact as a float, and one copy then brings everything back.
+            parts += logits.gather(1, ids) - sums, ids.float()
         found = self.read(torch.cat(parts, dim=1))
         return Logprobs(found[:, 0], found[:, 1 + num_top :].astype(np.int32), found[:, 1 : 1 + num_top])
 
     def details_on_device(self, logits: Tensor, tokens: Tensor, marks: Tensor, vocab_size: int) -> Tensor:
-        out = self._empty(len(logits), 3)
+        out = self._empty(len(logits), len(Details._fields))
         arguments = logits, tokens, marks, out, logits.shape[1]
         self.launch(sampling.details, (len(logits),), *arguments, **_over_vocabulary(vocab_size))
         return out
 
     def details(self, logits: Tensor, tokens: Ints, marks: Floats, vocab_size: int) -> Details:
         found = self.details_on_device(logits, self._put(tokens), self._put(marks), vocab_size)
-        rank, entropy, marked = self.read(found).T
-        return Details(rank.astype(np.int32), entropy, marked)
+        rank, *others = self.read(found).T
+        return Details(rank.astype(np.int32), *others)
 
     def read(self, x: Tensor) -> Floats:
         return self._torch.read(x)

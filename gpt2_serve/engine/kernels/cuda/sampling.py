@@ -95,7 +95,7 @@ def details(
     logits: tl.tensor,
     tokens: tl.tensor,
     marks: tl.tensor,
-    out: tl.tensor,  # [R, 3]: a row's Details
+    out: tl.tensor,  # [R, 4]: a row's Details
     stride: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -115,9 +115,18 @@ def details(
         weighted_gaps += weights * tl.where(i < VOCAB, peak - values, 0.0)
         marked += weights * tl.load(marks + i, i < VOCAB, other=0.0)
     whole = tl.sum(mass, 0)
-    tl.store(out + 3 * r, tl.sum(likelier, 0) + 1)
-    tl.store(out + 3 * r + 1, tl.log(whole) + tl.sum(weighted_gaps, 0) / whole)
-    tl.store(out + 3 * r + 2, tl.log(tl.maximum(tl.sum(marked, 0) / whole, 1e-37)))
+    mean_gap = tl.sum(weighted_gaps, 0) / whole
+    tl.store(out + 4 * r, tl.sum(likelier, 0) + 1)
+    tl.store(out + 4 * r + 1, tl.log(whole) + mean_gap)
+    tl.store(out + 4 * r + 2, tl.log(tl.maximum(tl.sum(marked, 0) / whole, 1e-37)))
+    # A second pass sums squares about the mean. The mean square less the squared mean would cancel.
+    squares = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        values = _logits(row, i, stride, VOCAB)
+        deviations = tl.where(i < VOCAB, peak - values - mean_gap, 0.0)
+        squares += tl.exp(values - peak) * deviations * deviations
+    tl.store(out + 4 * r + 3, tl.sum(squares, 0) / whole)
 
 
 @triton.jit
