@@ -2,12 +2,13 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from gpt2_serve.cli.errors import Misuse
 from gpt2_serve.cli.options import Files
-from gpt2_serve.cli.tasks import Fields, Joining, Task, given
+from gpt2_serve.cli.tasks import Fields, Task, given
+from gpt2_serve.flows.joining import Joiner
 
 TEXT_SCORES = ("num_tokens", "logprob", "mean_nll", "perplexity")
 WORD_SCORES = ("num_tokens", "logprob", "surprisal_bits")
@@ -27,7 +28,8 @@ def scoring(options: dict[str, Any], words: bool, tokens: bool, files: Files) ->
     options = given(options)
     grouped, cloze, tokens = bool(files.group_by), bool(files.context_column), tokens or "top" in options
     _check(options, words, tokens, grouped, cloze)
-    key, joining = "words" if grouped else "input", None
+    key = "words" if grouped else "input"
+    joiner = Joiner(options.get("separator", " "), "attach_punctuation" in options)
     rows_of: Callable[[Any], list[Fields]]
     fields: tuple[str, ...]
     if tokens:
@@ -44,14 +46,18 @@ def scoring(options: dict[str, Any], words: bool, tokens: bool, files: Files) ->
     by_word = grouped or words or "bow_correction" in options
     if by_word or tokens:
         options["detail"] = "words" if by_word else "tokens"
-    if cloze:
-        joining = Joining(options.pop("separator", " "), options.pop("attach_punctuation", False))
-        if "bow_correction" in options:
-            # The correction takes from the target the chance that the context's last word has ended.
-            key, rows_of, options["separator"] = "words", _last_word, ""
-    return Task(
-        "/score", key, options, fields, 32, lambda reply: list(map(rows_of, reply["results"])), joining
-    )
+    if grouped and not tokens and (joiner.attach_punctuation or not joiner.separator.startswith(" ")):
+        fields += ("shares_token",)
+    if cloze and "bow_correction" in options:
+        # The correction takes from the target the chance that the context's last word has ended.
+        key, rows_of = "words", _last_word
+    elif cloze:
+        options = {name: value for name, value in options.items() if name not in Joiner._fields}
+
+    def read(reply: Any) -> list[list[Fields]]:
+        return list(map(rows_of, reply["results"]))
+
+    return Task("/score", key, options, fields, 32, read, joiner if cloze else None)
 
 
 def _check(options: dict[str, Any], words: bool, tokens: bool, grouped: bool, cloze: bool) -> None:
@@ -65,6 +71,8 @@ def _check(options: dict[str, Any], words: bool, tokens: bool, grouped: bool, cl
                 "Leave out --tokens and --top" if tokens else "Add --words, --group-by or --context-column"
             )
             raise Misuse(f"--bow-correction changes only the scores of words. {advice}.")
+        if options.get("separator", " ") != " ":
+            raise Misuse("--bow-correction is about the space between words, and takes no other --separator.")
         if cloze and (words or "truncate" in options):
             raise Misuse("With --context-column, --bow-correction does not go with --words or --truncate.")
     for name in ("separator", "attach_punctuation"):
@@ -75,7 +83,7 @@ def _check(options: dict[str, Any], words: bool, tokens: bool, grouped: bool, cl
 
 
 def _text(result: Any) -> list[Fields]:
-    return [_pick(result, TEXT_SCORES)]
+    return [{name: result[name] for name in TEXT_SCORES}]
 
 
 def _target(result: Any) -> list[Fields]:
@@ -84,10 +92,7 @@ def _target(result: Any) -> list[Fields]:
 
 
 def _words(result: Any) -> list[Fields]:
-    return [
-        {"word_index": index, "word": word["text"], **_pick(word, WORD_SCORES)}
-        for index, word in enumerate(result["words"])
-    ]
+    return [word | {"word_index": index, "word": word["text"]} for index, word in enumerate(result["words"])]
 
 
 def _last_word(result: Any) -> list[Fields]:
@@ -120,7 +125,3 @@ def _tokens_by_word(result: Any) -> list[Fields]:
 
 def _bits(logprob: float | None) -> float | None:
     return None if logprob is None else -logprob / math.log(2)
-
-
-def _pick(result: Any, names: Sequence[str]) -> Fields:
-    return {name: result[name] for name in names}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpt2_serve.cli.errors import Misuse, Refusal
+from gpt2_serve.flows.joining import Joiner
 
 Fields = dict[str, Any]
 
@@ -20,25 +21,16 @@ class Cloze(NamedTuple):
 Item = str | list[str] | Cloze  # one text as it is sent
 
 
-class Joining(NamedTuple):
-    """How a target follows its context."""
-
-    separator: str
-    attach_punctuation: bool
-
-    def joined(self, cloze: Cloze) -> Cloze:
-        """GPT-2's tokens begin with their space, so the one between the two is the target's."""
-        context, target = cloze.context.rstrip(" "), cloze.target
-        if not context or context[-1].isspace():
-            return Cloze(cloze.context if context else "", target)
-        between = cloze.context[len(context) :]
-        if not between and not target[0].isspace():
-            between = "" if self.attach_punctuation and _attaches(context, target) else self.separator
-        return Cloze(context, between + target)
-
-
-def _attaches(context: str, target: str) -> bool:
-    return False
+def _with_separator(cloze: Cloze, joiner: Joiner) -> Cloze:
+    """GPT-2's tokens begin with their space, so what is between the two goes to the target."""
+    context, target = cloze.context.rstrip(" "), cloze.target
+    if not context or context[-1].isspace():
+        return Cloze(cloze.context if context else "", target)
+    between = cloze.context[len(context) :]
+    if not between and not target[0].isspace():
+        (_, end), (start, _) = joiner.spans([*context.split(), target])[-2:]
+        between = joiner.separator if start > end else ""
+    return Cloze(context, between + target)
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,7 @@ class Task:
     fields: tuple[str, ...]
     texts_per_request: int
     read: Callable[[Any], list[list[Fields]]]  # a reply, as the rows for each text
-    cloze: Joining | None = None
+    cloze: Joiner | None = None  # how a target follows its context
 
     @property
     def takes_words(self) -> bool:
@@ -59,12 +51,13 @@ class Task:
     def body(self, items: Sequence[Any]) -> dict[str, Any]:
         if not self.cloze:
             return self.options | {self.key: items}
-        pairs = list(map(self.cloze.joined, items))
         if self.key == "words":
+            pairs = ((context.rstrip(" "), target.lstrip(" ")) for context, target in items)
             return self.options | {"words": [list(filter(None, pair)) for pair in pairs]}
+        joined = [_with_separator(item, self.cloze) for item in items]
         return self.options | {
-            "context": [pair.context for pair in pairs],
-            "input": [pair.target for pair in pairs],
+            "context": [pair.context for pair in joined],
+            "input": [pair.target for pair in joined],
         }
 
     def probe(self) -> dict[str, Any]:

@@ -100,3 +100,55 @@ def test_status(cli, http):
     assert lines["kernels"] == http.get("/health").json()["kernels"]
     assert lines["context"] == "1,024 tokens"
     assert lines["backlog"].endswith(" running")
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "expected"),
+    [
+        (
+            "dog,3 old,2 outside.,5 slept,4 The,1",
+            ["--order-by", "zone"],
+            [-6.7893, -7.6963, -8.1672, -8.7237, -3.2781],
+        ),
+        ("She,1 fed,2 the,3 cat,4 .,5", ["--attach-punctuation"], [-2.6068]),
+        ("今天,1 很好,2", ["--separator", ""], [-15.3342]),
+    ],
+)
+def test_words_are_ordered_and_joined_as_transformers_scores_them(cli, words, options, expected):
+    table = "word,zone,item\n" + "".join(f"{row},1\n" for row in words.split())
+    rows = csv_rows(cli("score", "-f", "-", "--group-by", "item", *options, stdin=table).stdout)
+    assert [float(row["logprob"]) for row in rows][-len(expected) :] == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize("options", [[], ["--bow-correction"], ["--attach-punctuation"], ["--top", 2]])
+def test_a_cloze_target_scores_as_the_same_word_of_a_text_does(cli, options):
+    words = ["Antelopes", "graze", "."]
+    cloze = "before,target\n" + "".join(f"{' '.join(words[:i])},{word}\n" for i, word in enumerate(words))
+    grouped = "item,word\n" + "".join(f"1,{word}\n" for word in words)
+    ours, theirs = (
+        [
+            (row.get("target") or row["word"], row["logprob"], row.get("top"))
+            for row in csv_rows(result.stdout)
+        ]
+        for result in (
+            cli("score", "-f", "-", "--context-column", "before", *options, stdin=cloze),
+            cli("score", "-f", "-", "--group-by", "item", *options, stdin=grouped),
+        )
+    )
+    assert ours == theirs
+    assert len(ours) > 3 if "--top" in options else len(ours) == 3
+
+
+@pytest.mark.tiny
+def test_tokens_are_shown_and_a_text_is_cut(cli):
+    header, *rows = cli("score", "The old man", "--top", 2, "--truncate", 2).stdout.splitlines()
+    assert header.split()[-4:] == ["rank", "entropy", "variance", "top"]
+    assert [row[:6] for row in rows] == ['"The" ', '" old"']
+    table = "item,word\n1,The\n1,old\n1,man\n"
+    result = cli("score", "-f", "-", "--group-by", "item", "--tokens", "--truncate", 2, stdin=table)
+    assert [(row["word"], row["token"]) for row in csv_rows(result.stdout)] == [
+        ("The", "The"),
+        ("old", " old"),
+        ("man", ""),
+    ]

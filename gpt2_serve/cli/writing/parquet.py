@@ -25,6 +25,7 @@ _RESULT_TYPES = {
     **dict.fromkeys(
         ("logprob", "mean_nll", "perplexity", "surprisal_bits", "entropy", "variance"), pa.float64()
     ),
+    "shares_token": pa.bool_(),
     "top": pa.list_(pa.struct({"id": pa.int64(), "text": pa.string(), "logprob": pa.float64()})),
     "embedding": pa.list_(pa.float32()),
 }
