@@ -33,7 +33,7 @@ WORKERS = 2
 # spend much of their time waiting, so they are two groups: as one, they would outlast all the rest.
 GROUPS = {
     "graph": ("tests/graph/", "tests/faults/"),
-    "clusters": ("tests/clusters/",),
+    "clusters": ("tests/clusters/", "tests/data/"),
     "dialects": ("tests/dialects/",),
 }
 

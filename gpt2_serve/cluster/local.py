@@ -2,45 +2,29 @@
 
 import contextlib
 import logging
-import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ray
 import yaml
 from ray import serve
 
-from gpt2_serve.cluster import fork_server, ray_compat
+from gpt2_serve.cluster import ray_compat
+from gpt2_serve.cluster.local_node import OBJECT_STORE_BYTES as OBJECT_STORE_BYTES
+from gpt2_serve.cluster.local_node import local_node
 from gpt2_serve.errors import StartupError
-
-OBJECT_STORE_BYTES = 256 << 20  # it holds only large messages in flight; the default is 30% of memory
 
 
 @contextlib.contextmanager
-def local_cluster(fork_workers: bool = sys.platform == "linux", **options: Any) -> Iterator[Path]:
+def local_cluster(**options: Any) -> Iterator[Path]:
     """Yields the folder of Ray's logs. `private_home.isolate` must have run before Ray was imported."""
-    for name, value in ray_compat.LOCAL_TUNING.items():
-        os.environ.setdefault(name, value)
-    with contextlib.ExitStack() as cluster:
-        with contextlib.ExitStack() as starting:
-            if fork_workers:
-                variables = cluster.enter_context(fork_server.running(ray_compat.worker_launcher()))
-                starting.enter_context(ray_compat.launching_workers_with(fork_server.__file__, variables))
-            context = ray.init(
-                address="local",
-                namespace="serve",
-                object_store_memory=OBJECT_STORE_BYTES,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                **options,
-            )
-        cluster.callback(ray.shutdown)
-        cluster.callback(serve.shutdown)
-        yield ray_compat.logs_folder(context)
+    with local_node(namespace="serve", **options) as logs:
+        try:
+            yield logs
+        finally:
+            serve.shutdown()
 
 
 def deploy(config: dict[str, Any], logs: Path) -> None:

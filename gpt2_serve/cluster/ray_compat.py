@@ -6,13 +6,17 @@ Importing it does not import Ray, which reads its switches from the environment 
 import asyncio
 import contextlib
 import io
+import logging
 import os
 import pickle
 import re
 import socket
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from gpt2_serve.errors import StartupError
 
 # Serve's controller passes these on to the proxies. serve_config.yaml and k8s/base/rayservice.yaml repeat
 # them, and tests check that all agree.
@@ -51,15 +55,19 @@ LOCAL_TUNING = {
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
 }
 
+NO_USAGE_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",  # no such scheme, so the report fails before it connects
+}
+
 
 def keep_to_loopback(home: Path) -> None:
     """Sets the switches that keep a new Ray cluster off the network. `home` must become HOME."""
     # Without this file, Ray asks the cloud providers' metadata addresses where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ.update(
+        NO_USAGE_REPORTS,
         RAY_ADDRESS="local",  # always a new cluster, whatever `ray start` has left behind
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_USAGE_STATS_REPORT_URL="disabled:",  # no such scheme, so the report fails before it connects
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this makes the node's address 127.0.0.1
     )
 
@@ -155,3 +163,115 @@ def client_socket(send: Any) -> socket.socket:
     """Returns a request's socket, given uvicorn's `send`, which the outermost middleware gets."""
     connection: socket.socket = send.__self__.transport.get_extra_info("socket")
     return connection
+
+
+def in_worker() -> bool:
+    """Returns whether this process runs actors or tasks. A driver does not."""
+    import ray
+
+    return ray.is_initialized() and bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+def running_cluster_address() -> str:
+    """Returns the host:port that "auto" stands for."""
+    from ray._private.services import get_ray_address_from_environment
+
+    try:
+        return str(get_ray_address_from_environment("auto", None))
+    except ConnectionError:
+        raise StartupError("no Ray cluster is running on this machine") from None
+
+
+def check_cluster(address: str, timeout_s: int) -> None:
+    """Raises unless a driver here can join. Alone, `ray.init` would take minutes to find that out."""
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    from ray._private.services import find_node_ids
+    from ray._raylet import GcsClient
+
+    ensure_token_if_auth_enabled(create_token_if_missing=False)
+    with _muted():
+        nodes = GcsClient(address=address).get_all_node_info(timeout=timeout_s)
+    if not {node.hex() for node in nodes} & set(find_node_ids()):
+        raise StartupError(
+            f"this machine is not a node of the Ray cluster at {address}: run the command on one, "
+            f"or first run `ray start --address {address} --num-cpus 0` here"
+        )
+
+
+@contextlib.contextmanager
+def quiet_driver() -> Iterator[None]:
+    """Keeps Ray's logs and notices off the terminal of a driver that connects meanwhile."""
+    from unittest.mock import patch
+
+    import ray.data  # noqa: F401  # which sets up its logger
+    from ray._private import worker
+
+    # The driver's C++ core writes errors to the terminal, and each of Ray Data's actor pools causes one. The
+    # level is set only as it connects, so that a local cluster's other processes keep their logs.
+    connect = _muted()(patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL="fatal")(worker.connect))
+    logger = logging.getLogger("ray.data")
+    with (
+        patch.object(worker, "connect", connect),
+        patch.object(worker, "print_to_stdstream", _ignore),  # it reports each worker that dies
+        patch.object(logger, "handlers", [each for each in logger.handlers if each.name != "console"]),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", module=r"ray\.")
+        yield
+
+
+def _ignore(*_: object, **__: object) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def _muted() -> Iterator[None]:
+    """Discards what is written to standard output and error, by C++ too."""
+    with contextlib.ExitStack() as restore, open(os.devnull, "wb") as nowhere:
+        for stream in (1, 2):
+            restore.callback(os.close, saved := os.dup(stream))
+            restore.callback(os.dup2, saved, stream)
+            os.dup2(nowhere.fileno(), stream)
+        yield
+
+
+def free_resources() -> list[dict[str, float]]:
+    """Returns what nothing has reserved on each live node."""
+    from ray._private.state import available_resources_per_node
+
+    return list(available_resources_per_node().values())
+
+
+def bound_queues(context: Any, blocks: int) -> None:
+    """Makes each operator of a dataset wait while about this many of its blocks are queued.
+
+    Ray Data's own backpressure lets readers fill a share of the whole cluster's object store, though all that
+    they read is on one node. A lower limit in bytes would idle the actors when results are large.
+    """
+    from ray.data._internal.execution import backpressure_policy
+
+    class BoundedQueues(backpressure_policy.BackpressurePolicy):
+        def can_add_input(self, op: Any) -> bool:
+            return self._room(op) > 0
+
+        def max_task_output_bytes_to_read(self, op: Any) -> int:
+            return max(self._room(op), 0) * int(op.metrics.average_bytes_per_output or 1)
+
+        def _room(self, op: Any) -> int:
+            return blocks - self._topology[op].total_enqueued_output_blocks()
+
+    context.set_config(backpressure_policy.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [BoundedQueues])
+
+
+def kill_map_actors(udf: type) -> None:
+    """Ends this job's actors that run a class for `map_batches`. Ray Data lets them finish what they hold."""
+    import ray
+    from ray._private import state, worker
+
+    if not ray.is_initialized():
+        return
+    driver: Any = worker.global_worker
+    for actor in state.actors(job_id=driver.current_job_id).values():
+        if actor["State"] != "DEAD" and f"MapBatches({udf.__name__})" in actor["ActorClassName"]:
+            with contextlib.suppress(ValueError, ray.exceptions.RayError):  # it has just ended
+                driver.core_worker.kill_actor(ray.ActorID.from_hex(actor["ActorID"]), True)

@@ -1,0 +1,72 @@
+"""Connects a bulk run to Ray: to a new cluster on this machine, or to one that is running.
+
+Importing it does not import Ray, which reads its switches from the environment as it loads.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import socket
+from collections.abc import Iterator
+
+from gpt2_serve.cluster import ray_compat
+from gpt2_serve.cluster.private_home import isolate
+from gpt2_serve.errors import StartupError, quote
+
+CONNECT_TIMEOUT_S = 5
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """Joins the cluster at `address`, "auto" or "host:port". With None, starts one, and changes HOME.
+
+    Enter it on the main thread, before anything has imported Ray.
+    """
+    os.environ.update(ray_compat.NO_USAGE_REPORTS)
+    if address is None:
+        isolate()
+        from gpt2_serve.cluster.local_node import local_node
+
+        cluster: contextlib.AbstractContextManager[object] = local_node(include_dashboard=False)
+    else:
+        cluster = _joined(_reachable(address))
+    with ray_compat.quiet_driver(), cluster:
+        yield
+
+
+def _reachable(address: str) -> str:
+    """Returns the address as host:port, if something listens there. Ray would try it for many minutes."""
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or ray_compat.running_cluster_address()
+    parts = re.fullmatch(r"\[?([^/\s]+?)\]?:([0-9]{1,5})", address)
+    if not parts or int(parts[2]) > 65535:
+        raise StartupError(
+            f"the Ray address {quote(address)} should be auto, or the head's host:port, as in 10.0.0.1:6379. "
+            "Run the command on a node of the cluster: Ray Client and the dashboard's address do not work"
+        )
+    try:
+        socket.create_connection((parts[1], int(parts[2])), CONNECT_TIMEOUT_S).close()
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"no Ray cluster answers at {address}: {error}") from None
+    return address
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        try:
+            ray_compat.check_cluster(address, CONNECT_TIMEOUT_S)
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except ray.exceptions.AuthenticationError:
+            raise StartupError(
+                f"the token for the Ray cluster at {address} is missing or wrong: put the cluster's in "
+                "~/.ray/auth_token or RAY_AUTH_TOKEN, or set RAY_AUTH_MODE=disabled if it has none"
+            ) from None
+        except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+            raise StartupError(f"cannot join the Ray cluster at {address}: {error}") from None
+        yield
+    finally:
+        ray.shutdown()

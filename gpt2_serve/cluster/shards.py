@@ -1,0 +1,61 @@
+"""Runs a function over shards of input on Ray Data, with an actor for each GPU or each group of cores.
+
+    with connected(address), closing(map_shards(readers, make_worker, "auto")) as results:
+        for result in results: ...
+
+Importing it does not import Ray, so that `connected` can set Ray's switches first.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
+
+from gpt2_serve.cluster import ray_compat
+from gpt2_serve.cluster.actor_pool import plan_pool
+from gpt2_serve.cluster.connection import connected
+from gpt2_serve.cluster.placement import MOST_THREADS
+from gpt2_serve.errors import Unavailable
+
+__all__ = ["connected", "map_shards"]
+
+
+def map_shards(
+    readers: Sequence[Callable[[], Iterable[Any]]],
+    make_worker: Callable[[dict[str, Any]], Callable[[Any], Any]],
+    device: str,
+    most_threads: int = MOST_THREADS,
+) -> Generator[Any, None, None]:
+    """Yields each shard's result once, in any order. Closing the iterator stops the work.
+
+    Readers run on this node. If their process dies they run again, and Ray skips as many shards as it has
+    had, so each must give the same shards every time. `make_worker` gets the settings that its actor's
+    resources imply, and returns a thread-safe function of a shard. What any of them raises is raised here.
+    """
+    import ray
+
+    from gpt2_serve.cluster.carried_errors import Carried
+    from gpt2_serve.cluster.shard_dataset import ShardWorker, shard_dataset, unpacked
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    pool = plan_pool(device, nodes, ray_compat.free_resources(), most_threads)
+    if not readers:
+        return
+    blocks: Any = iter(
+        shard_dataset(readers, make_worker, pool).iter_batches(
+            batch_size=None, batch_format="pyarrow", prefetch_batches=0
+        )
+    )
+    try:
+        for block in blocks:
+            yield unpacked(block)
+        return
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None)
+        if isinstance(cause, Carried):
+            failure = cause.unpacked()
+        else:
+            reason = str(cause or error).strip().partition("\n")[0]
+            failure = Unavailable(f"Ray could not finish a shard: {reason}")
+    finally:
+        blocks.close()
+        ray_compat.kill_map_actors(ShardWorker)
+    raise failure
