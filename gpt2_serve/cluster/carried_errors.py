@@ -4,7 +4,6 @@ Ray would raise a class of its own making, with the worker's traceback in the me
 """
 
 import contextlib
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +11,10 @@ from ray import cloudpickle
 
 
 class Carried(Exception):
-    """Its arguments are the pickled exception, and its traceback as text."""
+    """Its argument is the pickled exception."""
 
     def unpacked(self) -> Exception:
         error: Exception = cloudpickle.loads(self.args[0])
-        error.__cause__ = RuntimeError(f"in a Ray worker:\n{self.args[1]}")
         return error
 
 
@@ -25,7 +23,7 @@ def carrying_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise Carried(_pickled(error), traceback.format_exc()) from None
+        raise Carried(_pickled(error)) from error  # whose traceback Ray Data's log then has
 
 
 def _pickled(error: Exception) -> bytes:

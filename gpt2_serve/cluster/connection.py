@@ -15,6 +15,8 @@ from gpt2_serve.cluster.private_home import isolate
 from gpt2_serve.errors import StartupError, quote
 
 CONNECT_TIMEOUT_S = 5
+# A gRPC server, such as Ray's head, answers the first with a frame of the second type.
+HTTP2_PREFACE, SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 
 
 @contextlib.contextmanager
@@ -36,7 +38,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 
 def _reachable(address: str) -> str:
-    """Returns the address as host:port, if something listens there. Ray would try it for many minutes."""
+    """Returns the address as host:port, if a gRPC server listens there. Ray would try it for many minutes."""
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or ray_compat.running_cluster_address()
     parts = re.fullmatch(r"\[?([^/\s]+?)\]?:([0-9]{1,5})", address)
@@ -46,7 +48,11 @@ def _reachable(address: str) -> str:
             "Run the command on a node of the cluster: Ray Client and the dashboard's address do not work"
         )
     try:
-        socket.create_connection((parts[1], int(parts[2])), CONNECT_TIMEOUT_S).close()
+        with socket.create_connection((parts[1], int(parts[2])), CONNECT_TIMEOUT_S) as connection:
+            if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+                connection.sendall(HTTP2_PREFACE)
+                if connection.recv(4, socket.MSG_WAITALL)[3:] != SETTINGS_FRAME:
+                    raise ConnectionError("something else listens there. The head's port is usually 6379")
     except (OSError, UnicodeError) as error:
         raise StartupError(f"no Ray cluster answers at {address}: {error}") from None
     return address

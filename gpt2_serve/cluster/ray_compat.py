@@ -12,7 +12,7 @@ import pickle
 import re
 import socket
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -261,6 +261,16 @@ def bound_queues(context: Any, blocks: int) -> None:
             return blocks - self._topology[op].total_enqueued_output_blocks()
 
     context.set_config(backpressure_policy.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [BoundedQueues])
+
+
+def block_refs(dataset: Any) -> Generator[Any, None, None]:
+    """Runs a dataset, and yields a reference to each block. Closing the iterator stops the executor."""
+    bundles, _, executor = dataset._execute_to_iterator()
+    try:
+        for bundle in bundles:
+            yield from bundle.block_refs
+    finally:
+        executor.shutdown(force=False)
 
 
 def kill_map_actors(udf: type) -> None:

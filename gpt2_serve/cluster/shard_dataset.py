@@ -3,7 +3,8 @@
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
@@ -25,8 +26,12 @@ SHARDS_AT_ONCE = 2  # in an actor: one keeps the engine busy while the other is 
 # More wait in the actor, since Ray Data hands out work only ten times a second. They cannot move to an idle
 # actor at the end, so a CPU, which is slow, gets few.
 SHARDS_IN_FLIGHT = {"cpu": 3, "gpu": 4}
+QUEUED_PER_ACTOR = 4  # shards that no actor has taken, and results that the driver has not
 ACTORS_PER_READ_TASK, MOST_READ_TASKS = 4, 8
-MAX_RETRIES = 5  # of a shard whose process dies, which the shard itself may cause
+FETCH_PATIENCE_S = 2
+# Of one actor or read task, since a shard may be what kills it. An actor's calls are retried with no limit:
+# they fail many times before Ray notices that a node is gone.
+MAX_RESTARTS = 10
 
 
 def shard_dataset(readers: Sequence[Reader], make_worker: MakeWorker, pool: ActorPool) -> Dataset:
@@ -44,7 +49,7 @@ def shard_dataset(readers: Sequence[Reader], make_worker: MakeWorker, pool: Acto
             batch_format="pyarrow",
             num_cpus=0,  # the actors hold every core, and a head node may have none
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
-            max_retries=MAX_RETRIES,
+            max_retries=MAX_RESTARTS,
         )
         return shards.map_batches(
             ShardWorker,
@@ -58,8 +63,28 @@ def shard_dataset(readers: Sequence[Reader], make_worker: MakeWorker, pool: Acto
             ),
             num_cpus=pool.num_cpus,
             num_gpus=pool.num_gpus,
-            max_task_retries=MAX_RETRIES,
+            max_restarts=MAX_RESTARTS,
         )
+
+
+def results_of(dataset: Dataset) -> Generator[Any, None, None]:
+    """Runs the dataset, and yields its results. Closing the iterator ends the actors.
+
+    A result that was lost with its node is made again only once another actor has ended and left room. So
+    one that is slow to come is set aside: to wait for it would stop those actors for good.
+    """
+    late: list[Any] = []
+    try:
+        with closing(ray_compat.block_refs(dataset)) as refs:
+            for ref in refs:
+                ray.wait([ref], timeout=FETCH_PATIENCE_S)
+                ready, late = ray.wait([*late, ref], num_returns=len(late) + 1, timeout=0)
+                yield from (unpacked(ray.get(each)) for each in ready)
+        while late:
+            ready, late = ray.wait(late)
+            yield unpacked(ray.get(ready[0]))
+    finally:
+        ray_compat.kill_map_actors(ShardWorker)
 
 
 def packed(value: Any) -> pa.Table:
@@ -77,7 +102,7 @@ def _context(pool: ActorPool) -> DataContext:
     context.enable_progress_bars = False
     context.raise_original_map_exception = True
     context.execution_no_progress_timeout_s = -1  # on a CPU, one shard of prompts can take hours
-    ray_compat.bound_queues(context, blocks=2 * pool.size)
+    ray_compat.bound_queues(context, blocks=QUEUED_PER_ACTOR * pool.size)
     return context
 
 
@@ -88,7 +113,7 @@ def _read(block: pa.Table) -> Iterator[pa.Table]:
 
 
 class ShardWorker:
-    """Makes its worker at the first shard. Ray would restart for ever an actor that dies as it is made."""
+    """Makes its worker at the first shard. Ray would turn a constructor's exception into text."""
 
     def __init__(self, make_worker: pa.Table) -> None:
         self._make_worker = make_worker

@@ -33,29 +33,17 @@ def map_shards(
     import ray
 
     from gpt2_serve.cluster.carried_errors import Carried
-    from gpt2_serve.cluster.shard_dataset import ShardWorker, shard_dataset, unpacked
+    from gpt2_serve.cluster.shard_dataset import results_of, shard_dataset
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     pool = plan_pool(device, nodes, ray_compat.free_resources(), most_threads)
     if not readers:
         return
-    blocks: Any = iter(
-        shard_dataset(readers, make_worker, pool).iter_batches(
-            batch_size=None, batch_format="pyarrow", prefetch_batches=0
-        )
-    )
     try:
-        for block in blocks:
-            yield unpacked(block)
-        return
+        yield from results_of(shard_dataset(readers, make_worker, pool))
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None)
         if isinstance(cause, Carried):
-            failure = cause.unpacked()
-        else:
-            reason = str(cause or error).strip().partition("\n")[0]
-            failure = Unavailable(f"Ray could not finish a shard: {reason}")
-    finally:
-        blocks.close()
-        ray_compat.kill_map_actors(ShardWorker)
-    raise failure
+            raise cause.unpacked() from None
+        reason = str(cause or error).strip().partition("\n")[0]
+        raise Unavailable(f"Ray could not finish a shard: {reason}") from None
