@@ -1,5 +1,10 @@
 """What ends a client command early."""
 
+import contextlib
+from collections.abc import Iterator
+
+from gpt2_serve.errors import GenerationFailed, InternalError, InvalidRequest, ServeError
+
 
 class Failure(Exception):
     """The command cannot go on. The message is one line, and names the cause."""
@@ -20,3 +25,14 @@ class Refusal(Failure):
         super().__init__(message)
         self.code = code
         self.param = param
+
+
+@contextlib.contextmanager
+def as_failures() -> Iterator[None]:
+    """Turns the errors of work done without a server into those that its replies would cause."""
+    try:
+        yield
+    except (InvalidRequest, GenerationFailed, InternalError) as error:
+        raise Refusal(error.message, error.code, error.param) from None
+    except ServeError as error:
+        raise Failure(error.message) from None

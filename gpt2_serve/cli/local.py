@@ -1,6 +1,5 @@
 """`--local`: answers a command's requests in this process, as a server's routes would."""
 
-import contextlib
 import os
 import sys
 import warnings
@@ -12,8 +11,7 @@ from gpt2_serve.api.openai.chat_request import ChatBody
 from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.api.openai.routes import start_completion, start_flow
 from gpt2_serve.api.score import ScoreBody, answer_score
-from gpt2_serve.cli.errors import Failure, Refusal
-from gpt2_serve.errors import GenerationFailed, InternalError, InvalidRequest, ServeError
+from gpt2_serve.cli.errors import as_failures
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.in_process.inputs import body_of
 from gpt2_serve.in_process.runtime import Runtime, local_settings
@@ -28,7 +26,7 @@ class LocalBackend:
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-        with _as_failures():
+        with as_failures():
             self._runtime = Runtime(local_settings(settings))
 
     def __enter__(self) -> Self:
@@ -42,7 +40,7 @@ class LocalBackend:
 
     def post(self, path: str, body: dict[str, Any], read: Callable[[Any], T], patience_s: float = 0) -> T:
         runtime = self._runtime
-        with _as_failures():
+        with as_failures():
             if path == "/embed":
                 request = body_of(EmbedBody, body).decode(runtime.settings)
                 return read(vectors(runtime.run(runtime.services.embed.run, request, Caller())[1]))
@@ -53,20 +51,10 @@ class LocalBackend:
             return read(runtime.run(start_completion, completion, runtime.flows(), Caller()).whole())
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
-        with _as_failures():
+        with as_failures():
             runtime, streamed = self._runtime, _generation_body(path, body | {"stream": True})
             yield from runtime.pieces(runtime.run(start_flow, streamed, runtime.flows(), Caller()))
 
 
 def _generation_body(path: str, body: dict[str, Any]) -> CompletionBody | ChatBody:
     return body_of(ChatBody, body) if path == "/v1/chat/completions" else body_of(CompletionBody, body)
-
-
-@contextlib.contextmanager
-def _as_failures() -> Iterator[None]:
-    try:
-        yield
-    except (InvalidRequest, GenerationFailed, InternalError) as error:
-        raise Refusal(error.message, error.code, error.param) from None
-    except ServeError as error:
-        raise Failure(error.message) from None

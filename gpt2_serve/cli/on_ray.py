@@ -1,0 +1,141 @@
+"""`--ray`: cuts a corpus into shards, and runs them on Ray Data with an engine in each actor.
+
+This machine reads the input and writes the output, so the other nodes need neither.
+"""
+
+import contextlib
+import io
+from bisect import bisect_left
+from collections.abc import Callable, Container, Generator, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from more_itertools import constrained_batches
+
+from gpt2_serve.cli.asking import Asker, characters
+from gpt2_serve.cli.backend import Target
+from gpt2_serve.cli.bulk import report_failures, saying_what_is_kept
+from gpt2_serve.cli.errors import Failure, Misuse, as_failures
+from gpt2_serve.cli.options import Files
+from gpt2_serve.cli.reading.corpus import Corpus, open_corpus
+from gpt2_serve.cli.reading.rows import Passage
+from gpt2_serve.cli.tasks import Task
+from gpt2_serve.cli.terminal import progress_bar
+from gpt2_serve.cli.writing.folder import OutputFolder, Written
+from gpt2_serve.cli.writing.formats import choose_format, writer_for
+from gpt2_serve.cli.writing.journal import Tally, describe_run
+from gpt2_serve.cli.writing.layout import Writer
+from gpt2_serve.cluster.placement import MOST_THREADS
+from gpt2_serve.cluster.shards import connected, map_shards
+from gpt2_serve.settings import SECRETS, load_settings
+
+# A shard's size depends on the input alone, so that another cluster can resume the run.
+SHARDS = 64  # at the least, if there are rows enough
+MOST_ROWS, MOST_CHARACTERS = 4096, 2_000_000
+
+
+class Shard(NamedTuple):
+    start: int  # the index of its first row in the input
+    passages: tuple[Passage, ...]
+
+
+Reader = Callable[[], Iterator[Shard]]
+MakeWorker = Callable[[dict[str, Any]], Callable[[Shard], Written]]
+
+
+def run_on_ray(target: Target, task: Task, files: Files) -> None:
+    target.check()
+    path = files.destination
+    if not (files.paths and path):
+        raise Misuse("--ray needs --file, and a folder as --output.")
+    if path.exists() and not path.is_dir():
+        raise Failure(f"{path} is a file. With --ray, --output names a folder.")
+    form = choose_format(path, files.output_format)
+    form = form._replace(ending=form.ending or (".jsonl" if form.compression else ".parquet"))
+    with as_failures():
+        settings = _settings(target.settings)
+    with open_corpus(files, path) as corpus:
+        if any(table.source.path.is_relative_to(path.resolve()) for table in corpus.tables):
+            raise Failure(f"{path} holds some of the input. Write to another folder.")
+        if corpus.scattered:
+            raise Failure("--ray needs each text's rows together, in one file. Sort them, or use --local.")
+        writer = writer_for(form, corpus, task)
+        folder = OutputFolder(path, str(form), describe_run(target, task, corpus, files, str(form)))
+        with contextlib.closing(folder), saying_what_is_kept(lambda: folder.kept(corpus.num_rows)):
+            folder.begin(files.resume)
+            readers = list(_readers(corpus, task, folder.finished)) or [_no_rows]
+            make_worker = partial(Worker, task, writer, files.concurrency)
+            shards = _run_shards(
+                None if target.ray == "local" else target.ray, readers, make_worker, settings
+            )
+            with (
+                progress_bar(corpus.num_rows, folder.num_rows, True) as show,
+                contextlib.closing(shards),
+                as_failures(),
+            ):
+                for shard in shards:
+                    folder.add(shard)
+                    show(folder.num_rows)
+            tally = folder.finish()
+    report_failures(tally)
+
+
+def _settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings of the flags and of this machine's variables, which other nodes do not have."""
+    return load_settings({}, flags).model_dump(exclude_unset=True, exclude=set(SECRETS))
+
+
+def _run_shards(
+    address: str | None, readers: list[Reader], make_worker: MakeWorker, settings: dict[str, Any]
+) -> Generator[Written, None, None]:
+    device, threads = settings.pop("device", "auto"), settings.pop("threads", None) or MOST_THREADS
+    with connected(address):
+        yield from map_shards(readers, lambda implied: make_worker(implied | settings), device, threads)
+
+
+def _readers(corpus: Corpus, task: Task, finished: dict[int, Tally]) -> Iterator[Reader]:
+    """Yields a reader for each file that has work left. Small files share one."""
+    most = min(max(corpus.num_rows // SHARDS, 4 * task.texts_per_request), MOST_ROWS)
+    starts, start = sorted(finished), 0
+    for parts in constrained_batches(
+        corpus.parts, most, get_len=lambda part: part.table.num_rows, strict=False
+    ):
+        end = start + sum(part.table.num_rows for part in parts)
+        done = starts[bisect_left(starts, start) : bisect_left(starts, end)]
+        if sum(finished[each].rows for each in done) < end - start:
+            yield partial(_shards, replace(corpus, parts=parts), start, most, set(done))
+        start = end
+
+
+def _shards(corpus: Corpus, start: int, most: int, finished: Container[int]) -> Iterator[Shard]:
+    def size(passage: Passage) -> int:
+        return max(characters(passage), len(passage) * MOST_CHARACTERS // most)
+
+    for passages in constrained_batches(corpus.passages(), MOST_CHARACTERS, get_len=size, strict=False):
+        if start not in finished:
+            yield Shard(start, passages)
+        start += sum(map(len, passages))
+
+
+def _no_rows() -> Iterator[Shard]:
+    """With nothing left to do, the model must still be the same."""
+    yield Shard(0, ())
+
+
+class Worker:
+    """Turns shards into the content of their files, in one actor."""
+
+    def __init__(self, task: Task, writer: Writer, concurrency: int, settings: dict[str, Any]) -> None:
+        from gpt2_serve.cli.local import LocalBackend
+
+        self.backend = LocalBackend(settings)
+        self._asker, self._writer = Asker(self.backend, task, concurrency), writer
+
+    def __call__(self, shard: Shard) -> Written:
+        tally, chunks, content = Tally(), [], io.BytesIO()
+        for results in self._asker.results(shard.passages):
+            tally.add(Tally.of(results))
+            chunks.append(self._writer.encode(results))
+        self._writer.assemble(chunks, content)
+        return Written(shard.start, content.getvalue(), tally, self._asker.model())
