@@ -122,4 +122,6 @@ def number(value: Any) -> float:
 
 
 def _name(value: Any) -> str:
+    if isinstance(value, float):  # pandas makes floats of a column with gaps, and NaN of the gaps
+        value = int(value) if value.is_integer() else value if value == value else None
     return "" if value is None else tidy(str(value))
