@@ -36,7 +36,7 @@ STREAMS = [0, 1, 2]
 
 @contextlib.contextmanager
 def running(rays_launcher: str) -> Iterator[dict[str, str]]:
-    """Runs the server, and yields the variables that launchers need. It also ends if this process dies."""
+    """Runs the server, and yields the launchers' variables. It and its workers end if this process dies."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:  # this user's alone
         path = os.path.join(folder, "socket")
         with socket.create_server(path, family=socket.AF_UNIX) as listener:
@@ -62,11 +62,18 @@ def _serve(listener: socket.socket) -> dict[str, Any] | None:
     gc.freeze()  # a collection in a child would write to every shared page
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that children leave no zombies
+    workers = set()
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as connection:
-            if not os.fork():
+            if not (worker := os.fork()):
                 listener.close()
                 return _take_over(connection)
+            workers.add(worker)
+    # The driver has died, and Ray's head with it. Workers would wait a minute for the head to come back.
+    for worker in workers:
+        with contextlib.suppress(OSError):
+            os.waitpid(worker, os.WNOHANG)  # raises unless that is still our child's id
+            os.killpg(worker, signal.SIGKILL)
     return None
 
 

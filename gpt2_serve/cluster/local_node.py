@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,4 +34,18 @@ def local_node(fork_workers: bool = sys.platform == "linux", **options: Any) -> 
                 logging_level=logging.ERROR,
                 **options,
             )
+        cluster.enter_context(_killed_if_we_die(ray_compat.agent_pids()))
         yield ray_compat.logs_folder(context)
+
+
+@contextlib.contextmanager
+def _killed_if_we_die(pids: list[int]) -> Iterator[None]:
+    """Ray's head dies with this process, but its agents would spend a minute trying to report that."""
+    command = ["/bin/sh", "-c", 'read -r _; kill -KILL "$@"', "reaper", *map(str, pids)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as reaper:
+        try:
+            yield
+        finally:
+            reaper.kill()

@@ -10,6 +10,7 @@ import logging
 import os
 import pickle
 import re
+import signal
 import socket
 import warnings
 from collections.abc import Generator, Iterator
@@ -137,6 +138,22 @@ def logs_folder(context: Any) -> Path:
     return Path(context.address_info["session_dir"], "logs")
 
 
+def agent_pids() -> list[int]:
+    """Returns the ids of the agents of the node that this process started. They live as long as it does."""
+    from ray._private import worker
+
+    import psutil  # isort: skip  # Ray brings its own
+
+    node: Any = worker._global_node
+    children = psutil.Process(node.all_processes["raylet"][0].process.pid).children()
+    pids = []
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            if re.search(r"/ray/\S*agent\S*\.py|^ray::\w+Agent", " ".join(child.cmdline()[:3])):
+                pids.append(child.pid)
+    return pids
+
+
 def serve_run(config_file: str) -> None:
     """Does `serve run --non-blocking` in this process, without its output."""
     from ray.serve.scripts import cli
@@ -186,7 +203,7 @@ def check_cluster(address: str, timeout_s: int) -> None:
     """Raises unless a driver here can join. Alone, `ray.init` would take minutes to find that out."""
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._private.services import find_node_ids
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     ensure_token_if_auth_enabled(create_token_if_missing=False)
     with _muted():
@@ -204,15 +221,20 @@ def quiet_driver() -> Iterator[None]:
     from unittest.mock import patch
 
     import ray.data  # noqa: F401  # which sets up its logger
-    from ray._private import worker
+    from ray._private import ray_constants, worker
 
-    # The driver's C++ core writes errors to the terminal, and each of Ray Data's actor pools causes one. The
-    # level is set only as it connects, so that a local cluster's other processes keep their logs.
-    connect = _muted()(patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL="fatal")(worker.connect))
-    logger = logging.getLogger("ray.data")
+    logger, rays_connect = logging.getLogger("ray.data"), worker.connect
+
+    def connect(*arguments: Any, **options: Any) -> None:
+        # The driver's C++ core writes errors to the terminal, and each of Ray Data's actor pools causes one.
+        # The level is set only here, so that a local cluster's other processes keep their logs.
+        with _holding_interrupts(), _muted(), patch.dict(os.environ, RAY_BACKEND_LOG_LEVEL="fatal"):
+            rays_connect(*arguments, **options)
+
     with (
         patch.object(worker, "connect", connect),
         patch.object(worker, "print_to_stdstream", _ignore),  # it reports each worker that dies
+        patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),  # a C++ trace at SIGTERM
         patch.object(logger, "handlers", [each for each in logger.handlers if each.name != "console"]),
         warnings.catch_warnings(),
     ):
@@ -222,6 +244,19 @@ def quiet_driver() -> Iterator[None]:
 
 def _ignore(*_: object, **__: object) -> None:
     pass
+
+
+@contextlib.contextmanager
+def _holding_interrupts() -> Iterator[None]:
+    """Delays Ctrl-C. A driver that is interrupted as it connects crashes at exit."""
+    held = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            signal.raise_signal(signal.SIGINT)
 
 
 @contextlib.contextmanager
@@ -265,9 +300,9 @@ def bound_queues(context: Any, blocks: int) -> None:
 
 def block_refs(dataset: Any) -> Generator[Any, None, None]:
     """Runs a dataset, and yields a reference to each block. Closing the iterator stops the executor."""
-    bundles, _, executor = dataset._execute_to_iterator()
+    executor = dataset._create_executor()
     try:
-        for bundle in bundles:
+        for bundle in dataset._build_bundle_iterator(executor):
             yield from bundle.block_refs
     finally:
         executor.shutdown(force=False)

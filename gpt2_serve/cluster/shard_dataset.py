@@ -51,7 +51,7 @@ def shard_dataset(readers: Sequence[Reader], make_worker: MakeWorker, pool: Acto
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
             max_retries=MAX_RESTARTS,
         )
-        return shards.map_batches(
+        results: Dataset = shards.map_batches(
             ShardWorker,
             batch_format="pyarrow",
             fn_constructor_args=[packed(make_worker)],
@@ -65,6 +65,7 @@ def shard_dataset(readers: Sequence[Reader], make_worker: MakeWorker, pool: Acto
             num_gpus=pool.num_gpus,
             max_restarts=MAX_RESTARTS,
         )
+    return results
 
 
 def results_of(dataset: Dataset) -> Generator[Any, None, None]:
