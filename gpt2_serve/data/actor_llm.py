@@ -31,7 +31,7 @@ class ActorLLM(LLM):
 
     def check_generation(self, options: dict[str, Any]) -> CompletionRequest:
         """Raises if no prompt could be continued with these options. It generates nothing."""
-        flows, request = self._completion_request(options)
+        flows, request = self._completion_request(options | {"prompt": [0]})  # the shortest
         return self._runtime.run(flows.complete.start, request, Caller()).request
 
 

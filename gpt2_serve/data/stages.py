@@ -8,11 +8,13 @@ from typing import Any
 import pyarrow as pa
 from more_itertools import chunked
 
+from gpt2_serve.api.score import ScoreBody
 from gpt2_serve.data.actor_llm import ActorLLM, is_encoder, split_keywords
 from gpt2_serve.data.batches import Batch, read_column, with_columns
 from gpt2_serve.data.columns import field_column, vector_column
 from gpt2_serve.data.rows import Failed, checked_seed, checked_text, paired, run_rows
 from gpt2_serve.errors import InvalidRequest
+from gpt2_serve.in_process.inputs import body_of
 from gpt2_serve.results import Choice, TextScore
 
 Model = str | os.PathLike[str] | None
@@ -97,9 +99,10 @@ class Score:
             raise InvalidRequest("Give either context, as one text for all, or context_column.", "context")
         self._column, self._context_column = column, context_column
         self._llm = ActorLLM(settings)
-        (trial,) = self._score(["A trial."])
-        names = [field.name for field in dataclasses.fields(TextScore)]
-        self._fields = [name for name in names if getattr(trial, name) != []]  # lists that were asked for
+        self._score([""])
+        level = body_of(ScoreBody, self._options).level
+        unasked = {"none": ("tokens", "words"), "tokens": ("words",)}.get(level, ())
+        self._fields = [field.name for field in dataclasses.fields(TextScore) if field.name not in unasked]
 
     def __call__(self, batch: Batch) -> Batch:
         rows = _texts(batch, self._column)
@@ -138,7 +141,7 @@ class Embed:
         self._llm = ActorLLM(settings)
         if "model" in settings:
             self._options["model"] = self._llm.model_name
-        self._ndim = self._embed(["A"])[0].ndim
+        self._ndim = self._embed(["a"])[0].ndim
 
     def __call__(self, batch: Batch) -> Batch:
         # Texts that are too long are common, and a small call wastes little when it is halved.
