@@ -20,7 +20,17 @@ from gpt2_serve import heap
 from gpt2_serve.cluster.calls import returning_errors
 from gpt2_serve.cluster.metrics import GeneratorMetrics
 from gpt2_serve.errors import ServeError, StartupError
-from gpt2_serve.messages import Chunk, Generation, ModelInfo, ModelStatus, Scored, Scoring, Update
+from gpt2_serve.messages import (
+    Chunk,
+    Generation,
+    ModelInfo,
+    ModelStatus,
+    Scored,
+    Scoring,
+    States,
+    StatesQuery,
+    Update,
+)
 from gpt2_serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -109,6 +119,10 @@ class Generator:
     @returning_errors
     async def score(self, model: str | None, scoring: Scoring) -> Scored:
         return await self._of(model).score(scoring)
+
+    @returning_errors
+    async def hidden_states(self, model: str | None, query: StatesQuery) -> States:
+        return await self._of(model).hidden_states(query)
 
     @returning_errors
     async def ping(self) -> None:

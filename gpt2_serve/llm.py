@@ -7,13 +7,13 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 from more_itertools import chunked, constrained_batches, consume
 from numpy.typing import NDArray
 
-from gpt2_serve.api.huggingface.embed import EmbedBody
+from gpt2_serve.api.huggingface.embed import EmbedBody, answer_embed
 from gpt2_serve.api.openai.chat_request import ChatBody
 from gpt2_serve.api.openai.generation import GenerationBody
 from gpt2_serve.api.openai.reply import encode_choice
@@ -30,6 +30,7 @@ from gpt2_serve.in_process.runtime import Runtime, local_settings
 from gpt2_serve.results import Alternative, ChatChoice, Choice, Logprobs, TextScore, TokenScore, WordScore
 
 Message = Mapping[str, Any]
+Floats = NDArray[np.float32]
 
 # Twice what the engine runs at once is in flight, so that a sequence that ends is replaced at the next step.
 COMPLETION_BATCHES = 32
@@ -195,27 +196,39 @@ class LLM:
         with closing(run_batches(self._runtime, score, batches, TEXT_BATCHES, bar)) as results:
             return [result for batch in results for result in batch]
 
+    @overload
+    def embed(
+        self, inputs: str | Iterable[str], *, pooling: Literal["none"], progress: bool = True, **options: Any
+    ) -> list[Floats]: ...
+
+    @overload
+    def embed(self, inputs: str | Iterable[str], *, progress: bool = True, **options: Any) -> Floats: ...
+
     def embed(
         self, inputs: str | Iterable[str], *, progress: bool = True, **options: Any
-    ) -> NDArray[np.float32]:
-        """Returns an array with a row for each text. The first call loads the setting `embedding_model`.
+    ) -> Floats | list[Floats]:
+        """Returns an array with a row for each text. Or with `pooling="none"`, an array for each text.
 
-        `options` are the fields of POST /embed: `pooling`, `normalize` and `truncate`.
+        `options` are the fields of POST /embed: `model`, `layer`, `pooling`, `normalize`, `truncate` and
+        `truncation_direction`. A `layer`, or a `model` that names a GPT-2, gives that GPT-2's hidden states.
+        Otherwise the first call loads the setting `embedding_model`.
         """
-        request = read.body_of(EmbedBody, options | {"inputs": ""}).decode(self._runtime.settings)
-        texts, services = read.texts(inputs, "inputs"), self._runtime.services
+        body = read.body_of(EmbedBody, options | {"inputs": ""})
+        texts, flow = read.texts(inputs, "inputs"), self._runtime.embed_flow(body)
 
-        async def embed(first: int, batch: tuple[str, ...]) -> bytes:
-            found = await services.embed.run(replace(request, texts=batch, first_index=first), Caller())
-            return b"".join(embedding.vector for embedding in found[1])
+        async def embed(first: int, batch: tuple[str, ...]) -> list[Floats]:
+            return (await answer_embed(body.model_copy(update={"inputs": batch}), flow, Caller(), first))[1]
 
         batches = constrained_batches(texts, EMBED_CHARACTERS, MOST_TEXTS, strict=False)
-        width = self._runtime.run(services.embedder.info).dimensions  # which loads the model
+        width = self._runtime.run(flow.width)  # which loads the model
         data, bar = bytearray(), Progress(texts.expected, "text", progress)
         with closing(run_batches(self._runtime, embed, batches, TEXT_BATCHES, bar)) as results:
+            if body.pooling == "none":  # texts that are equal would otherwise share an array
+                return [states.copy() for batch in results for states in batch]
             for vectors in results:
-                data += vectors
-        return np.frombuffer(data, "<f4").reshape(-1, width)
+                data += b"".join(vector.tobytes() for vector in vectors)
+                width = len(vectors[0])
+        return np.frombuffer(data, np.float32).reshape(-1, width)
 
     def _completion_request(self, options: dict[str, Any]) -> tuple[Flows, CompletionRequest]:
         body = read.body_of(CompletionBody, options)

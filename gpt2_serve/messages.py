@@ -11,6 +11,7 @@ from gpt2_serve.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
 ModelState = Literal["loaded", "loading", "not_loaded", "failed", "unknown"]
+StatesPooling = Literal["none", "last", "mean"]
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,25 @@ class Scored:
     windows: tuple[Scores, ...]
 
 
+@dataclass(frozen=True)
+class StatesQuery:
+    """Asks for the hidden states of texts that fit the model's context. The last fields are as in Scoring."""
+
+    texts: tuple[NDArray[np.int32], ...]
+    layer: int  # from 0 for the embeddings, to the number of layers
+    pooling: StatesPooling
+    background: bool = False
+    cache_salt: str = ""
+    accepted: bool = False
+    tokenizer_digest: str = ""
+
+
+@dataclass(frozen=True)
+class States:
+    fingerprint: str
+    texts: tuple[NDArray[np.float32], ...]  # each [D], or with no pooling, [T, D]
+
+
 class Tokens(NamedTuple):
     ids: NDArray[np.int32]
     spans: NDArray[np.int32]  # [N, 2] in code points, the end exclusive; empty unless asked for
@@ -194,6 +214,8 @@ class ModelInfo:
     config: dict[str, Any] = field(default_factory=dict)  # the model's config.json
     defaults: dict[str, Any] = field(default_factory=dict)  # of sampling options, from the checkpoint
     chat_template: ChatTemplate = field(default_factory=ChatTemplate)
+    num_layers: int = 0
+    width: int = 0  # of a hidden state
 
 
 class ModelStatus(NamedTuple):

@@ -165,6 +165,7 @@ class Settings(BaseSettings):
     max_computed_tokens: PositiveInt = 2_000_000
     max_detailed_tokens: PositiveInt = 300_000
     max_logprob_entries: PositiveInt = 1_000_000
+    max_hidden_values: PositiveInt = 16_000_000  # in a reply of a GPT-2's hidden states
     max_logprobs: PositiveInt = 20
     max_logit_bias: PositiveInt = 1024
     max_stop_strings: PositiveInt = 32

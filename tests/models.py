@@ -1,11 +1,14 @@
 """Tiny random GPT-2s, with sizes that are no multiple of any tile, and transformers' answers for them."""
 
+import numpy as np
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from benchmarks.oracle import checkpoint_of
 from gpt2_serve.engine import probe
+from gpt2_serve.engine.hidden_states import HiddenStates
 from gpt2_serve.engine.model import Model
+from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
 
 TINY = {"vocab_size": 203, "n_positions": 150, "n_embd": 57, "n_head": 3, "n_layer": 2}
@@ -54,3 +57,22 @@ def oracle_generate(oracle, ids, **options):
     ends = set(ends) if isinstance(ends, list) else {ends}
     rows = oracle.generate(prompt, attention_mask=torch.ones_like(prompt), **options)[:, len(ids) :].tolist()
     return [row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)] for row in rows]
+
+
+@torch.inference_mode()
+def oracle_states(oracle, ids):
+    """Returns transformers' hidden states, as an array [T, D] for each layer."""
+    return [
+        layer[0].numpy()
+        for layer in oracle.transformer(torch.tensor([ids]), output_hidden_states=True).hidden_states
+    ]
+
+
+def wanting_states(ids, layer, first=0):
+    return Sequence(ids, 0, priority=Priority.SCORING, hidden_states=HiddenStates(layer, first, len(ids)))
+
+
+def relative_error(found, expected):
+    """Returns the largest distance between two vectors, over the expected one's length."""
+    assert np.shape(found) == expected.shape
+    return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()

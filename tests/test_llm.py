@@ -114,12 +114,31 @@ def test_score_has_the_bits_of_the_route(llm, post, fields):
     assert plain(llm.score(**fields)) == expected
 
 
-@pytest.mark.parametrize("options", [{}, {"pooling": "mean", "normalize": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"pooling": "mean", "normalize": True}, {"truncation_direction": "Left"}]
+)
 def test_embed_has_the_bits_of_the_route(llm, post, options):
     vectors = llm.embed(TEXTS, **options)
     assert (vectors.dtype, vectors.flags.writeable) == (np.float32, True)
     assert vectors.tolist() == post("/embed", inputs=TEXTS, **options)
     assert llm.embed(TEXTS[0], **options).tolist() == vectors[:1].tolist()
+
+
+def test_hidden_states_have_the_bits_of_the_route_and_need_no_embedding_model(tiny_folder, post):
+    texts = [*filter(None, TEXTS), TEXTS[0]]
+    with LLM(tiny_folder, embedding_model="/none", max_hidden_values=1, **TINY) as llm:
+        every = llm.embed(["", *texts], model="tiny", pooling="none")
+        pooled = llm.embed(iter(texts), layer=1, pooling="last", normalize=True)
+        assert (llm.embed([], layer=0).shape, llm.embed([], layer=0, pooling="none")) == ((0, 12), [])
+        with pytest.raises(InvalidRequest, match=r"inputs\[600\] has no tokens"):
+            llm.embed(["a"] * 600 + [""], layer=0)
+    assert [each.tolist() for each in every] == post("/embed", inputs=["", *texts], layer=-1, pooling="none")
+    assert (every[0].shape, every[1].dtype, np.shares_memory(every[1], every[-1])) == (
+        (0, 12),
+        np.float32,
+        False,
+    )
+    assert pooled.tolist() == post("/embed", inputs=texts, layer=1, pooling="last", normalize=True)
 
 
 def test_a_stream_is_the_whole_text_in_pieces(llm):

@@ -12,11 +12,20 @@ from gpt2_serve.cluster.calls import Method, calling
 from gpt2_serve.cluster.generator_replicas import GeneratorReplicas
 from gpt2_serve.cluster.ray_compat import uses_grpc
 from gpt2_serve.errors import ModelChanged, ServeError
-from gpt2_serve.messages import Generation, ModelInfo, ModelStatus, Scored, Scoring, Update
+from gpt2_serve.messages import (
+    Generation,
+    ModelInfo,
+    ModelStatus,
+    Scored,
+    Scoring,
+    States,
+    StatesQuery,
+    Update,
+)
 
 INFO_LIFETIME_S = 10.0
 
-Reply = TypeVar("Reply", Update, Scored)
+Reply = TypeVar("Reply", Update, Scored, States)
 
 
 class GeneratorClient:
@@ -28,6 +37,7 @@ class GeneratorClient:
         self._digest = partial(Method(handle, "digest", settings.work_timeout_s, settings.max_retries), model)
         self._complete = partial(Method(handle, "complete", settings.work_timeout_s), model)
         self._score = partial(Method(handle, "score", settings.work_timeout_s), model)
+        self._hidden_states = partial(Method(handle, "hidden_states", settings.work_timeout_s), model)
         self._ping = Method(handle, "ping", settings.call_timeout_s)
         self._stream = handle.options(method_name="stream", stream=True)
         self._info: ModelInfo | None = None
@@ -72,6 +82,9 @@ class GeneratorClient:
 
     async def score(self, scoring: Scoring) -> Scored:
         return cast(Scored, await self._reply(self._score(scoring)))
+
+    async def hidden_states(self, query: StatesQuery) -> States:
+        return cast(States, await self._reply(self._hidden_states(query)))
 
     async def ping(self) -> None:
         await self._ping()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpt2_serve.engine.batch import Ints, SamplingBatch
+from gpt2_serve.engine.hidden_states import Collector
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.scoring import rows_of
 from gpt2_serve.engine.step import Computed, Step
@@ -18,12 +19,18 @@ class EagerRunner:
         self._forward = model.kernels.replayed(partial(model.forward, caches=caches))
 
     def run(self, step: Step, sampling: SamplingBatch, after_layer: Callable[[], None] | None) -> Computed:
-        """Runs the model, and picks the tokens. The last layer skips the rows whose logits nobody reads."""
+        """Runs the model, and picks the tokens. The last layer skips the rows that nobody reads."""
         model, kernels = self._model, self._model.kernels
         outputs = np.union1d(step.rows, rows_of(step.scored)) if step.scored else step.rows
+        collector = Collector(model, step.taps) if step.taps else None
+        if collector:
+            outputs = np.union1d(outputs, collector.final_rows)
         only = outputs if len(outputs) < len(step.batch.tokens) else None
         prepared = kernels.prepare(step.batch)
-        if only is None and not after_layer:
+        if collector:
+            hidden = model.forward(prepared, self._caches, only, after_layer, collector.before_layer)
+            collector.finish(hidden, outputs)
+        elif only is None and not after_layer:
             hidden = self._forward(prepared)
         else:
             hidden = model.forward(prepared, self._caches, only, after_layer)
@@ -32,7 +39,7 @@ class EagerRunner:
             return model.logits(hidden, np.searchsorted(outputs, rows).astype(np.int32))
 
         if len(step.rows):
-            logits = logits_of(step.rows) if step.scored else model.head(hidden)
+            logits = logits_of(step.rows) if step.scored or collector else model.head(hidden)
             tokens = kernels.sample(logits, sampling, self._vocab_size)
         else:
             kernels.finish()

@@ -243,7 +243,12 @@ class Engine:
         ):
             self._record()
         sampling = self._sampler.pack(step.picking, (step.batch.positions[step.rows] + 1).tolist())
-        if self.graphs and (computed := self.graphs.launch(step.batch, step.rows, sampling)):
+        # A graph keeps no layer's hidden states.
+        if (
+            self.graphs
+            and not step.taps
+            and (computed := self.graphs.launch(step.batch, step.rows, sampling))
+        ):
             return computed, sampling, True
 
         self._record()

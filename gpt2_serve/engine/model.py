@@ -61,6 +61,7 @@ class Model(Generic[Array, Step, Cache]):
         if not tied:
             tokens = checkpoint.tensor("lm_head.weight", config.vocab_size, width)
         final_norm = checkpoint.tensor("ln_f.weight", width), checkpoint.tensor("ln_f.bias", width)
+        self.final_norm = kernels.layer_norm(*final_norm, config.layer_norm_epsilon)  # for hidden states
         self.head = kernels.head(fold_head(tokens, *final_norm), config.layer_norm_epsilon)
         del tokens, positions  # before the layers are read, so that loading needs no more memory than serving
         self.layers = [Layer(checkpoint, kernels, layer) for layer in range(config.n_layer)]
@@ -69,7 +70,7 @@ class Model(Generic[Array, Step, Cache]):
         """Frees the weights, and the kernels' threads and memory. Only `config` and `kernels` remain."""
         if self.layers:
             self.layers = []
-            del self.embed, self.head
+            del self.embed, self.final_norm, self.head
             self.kernels.close()
 
     def forward(
@@ -78,13 +79,17 @@ class Model(Generic[Array, Step, Cache]):
         caches: list[Cache],
         outputs: Ints | None = None,
         after_layer: Callable[[], None] | None = None,
+        before_layer: Callable[[int, Array], None] | None = None,
     ) -> Array:
         """Caches the keys and values of the step's tokens, and returns their hidden states [T, D].
 
-        With `outputs`, it returns those rows alone, and the last layer skips the rest.
+        With `outputs`, it returns those rows alone, and the last layer skips the rest. `before_layer` is
+        shown each layer's number and input.
         """
         x = self.embed(step)
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for number, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            if before_layer:
+                before_layer(number, x)
             x = layer(x, step, cache, outputs if layer is self.layers[-1] else None)
             if after_layer:
                 after_layer()

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING
 
 from gpt2_serve.engine.batch import blocks_for
+from gpt2_serve.engine.hidden_states import HiddenStates
 from gpt2_serve.engine.processors import LogitsProcessor
 from gpt2_serve.engine.scores import ScoreTable
 from gpt2_serve.errors import InvalidRequest
@@ -37,6 +38,7 @@ class Sequence:
     first_scored: int = 1  # the position from which a prompt is scored
     following: list[int] = field(default_factory=list)  # at most one token after it: scored, and never read
     detailed: bool = False
+    hidden_states: HiddenStates | None = None  # of its prompt, to be filled
     priority: Priority = Priority.LIVE
     cache_salt: str = ""  # goes into its block hashes, so that tenants share no prefix
     processors: tuple[LogitsProcessor, ...] = ()
@@ -44,7 +46,7 @@ class Sequence:
 
     num_prompt: int = field(init=False)
     max_length: int = field(init=False)
-    num_reusable: int = field(init=False)  # prompt tokens that may be reused: it does not need their logits
+    num_reusable: int = field(init=False)  # prompt tokens that may be reused: it needs nothing of their rows
     num_computed: int = 0  # tokens whose keys and values are in the cache, or are being computed
     pick: int = 0  # its place among the picks of its latest step
     num_reused: int = 0  # prompt tokens that came from the prefix cache
@@ -63,6 +65,8 @@ class Sequence:
         self.num_reusable = (
             min(self.first_scored, self.num_prompt) if self.score_prompt else self.num_prompt
         ) - 1
+        if self.hidden_states:
+            self.num_reusable = min(self.num_reusable, self.hidden_states.first)
         self.scores = ScoreTable(self.max_length + len(self.following), self.logprobs or 0, self.detailed)
 
     @property

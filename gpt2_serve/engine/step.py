@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpt2_serve.engine.batch import Batch, Ints, blocks_for
+from gpt2_serve.engine.hidden_states import Tap, tap_for
 from gpt2_serve.engine.row_table import RowTable
 from gpt2_serve.engine.scheduler import Plan
 from gpt2_serve.engine.scoring import Span, prompt_span
@@ -23,6 +24,7 @@ class Step(NamedTuple):
     has_drafts: bool
     scores_picks: bool  # some that gain a token need log-probabilities, as beams do
     has_beams: bool
+    taps: list[Tap]  # rows whose hidden states are wanted
 
 
 class Computed(NamedTuple):
@@ -55,7 +57,7 @@ def pack(plan: Plan, tables: RowTable) -> Step:
     picking = sequences[: len(tokens)]
     positions = [sequence.num_computed for sequence in picking]
     starts, rows = list(range(len(tokens) + 1)), list(range(len(tokens)))
-    scored, ending, has_drafts = [], [], False
+    scored, taps, ending, has_drafts = [], [], [], False
     for sequence, count in plan[len(tokens) :]:
         first, known, row = sequence.num_computed, sequence.tokens, len(tokens)
         if first == len(known):
@@ -65,6 +67,8 @@ def pack(plan: Plan, tables: RowTable) -> Step:
         starts.append(len(tokens))
         if sequence.score_prompt and (span := prompt_span(sequence, count, row)).tokens:
             scored.append(span)
+        if sequence.hidden_states and len((tap := tap_for(sequence.hidden_states, first, count, row)).rows):
+            taps.append(tap)
         if first + count == len(known) and sequence.max_tokens:
             picking.append(sequence)
             rows += range(row + count - 1, len(tokens))
@@ -76,7 +80,7 @@ def pack(plan: Plan, tables: RowTable) -> Step:
     read = [sequence for sequence in picking if sequence.logprobs is not None or sequence.search]
     has_beams = any(sequence.search for sequence in read)
     return Step(
-        plan, sequences, batch, picking, _ints(rows), scored, ending, has_drafts, bool(read), has_beams
+        plan, sequences, batch, picking, _ints(rows), scored, ending, has_drafts, bool(read), has_beams, taps
     )
 
 

@@ -24,6 +24,7 @@ class EmbedRequest:
     truncate: bool = False
     dimensions: int | None = None
     first_index: int = 0  # that errors give the first text, when the request is part of a longer list
+    keep_end: bool | None = None  # of a text that is truncated
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class EmbedBatch:
     param: str
     pooling: PoolingConfig
     truncate: bool
+    keep_end: bool | None = None  # None leaves the side to the checkpoint's tokenizer
 
 
 class Embedding(NamedTuple):
@@ -78,23 +80,29 @@ def too_long(param: str, index: int, text: str, count: int, limit: int) -> Conte
 
 class EmbedFlow:
     def __init__(self, settings: Settings, embedder: EmbedderService, cache: CacheService | None) -> None:
-        self._settings = settings
+        self.settings = settings
         self._embedder = embedder
         self._cache = cache
 
+    async def width(self) -> int:
+        """Returns the number of values in a vector, with the checkpoint's own pooling."""
+        return (await self._embedder.info()).dimensions
+
     async def run(self, request: EmbedRequest, caller: Caller) -> tuple[CacheStatus, list[Embedding]]:
-        check_limit("The number of texts", len(request.texts), self._settings.max_texts, request.param)
+        check_limit("The number of texts", len(request.texts), self.settings.max_texts, request.param)
         info = await self._embedder.info()
         pooling = self._pooling_config(request, info)
         numbered = list(enumerate(request.texts, request.first_index))
         indices = {text: index for index, text in reversed(numbered)}
 
         async def compute(texts: list[str]) -> list[Embedding]:
-            batch = EmbedBatch({indices[t]: t for t in texts}, request.param, pooling, request.truncate)
+            batch = EmbedBatch(
+                {indices[t]: t for t in texts}, request.param, pooling, request.truncate, request.keep_end
+            )
             return await self._embedder.embed(batch, info.fingerprint)
 
         status, embeddings = await each_cached(
-            self._cache, caller, (info.fingerprint, pooling), request.texts, compute
+            self._cache, caller, (info.fingerprint, pooling, request.keep_end), request.texts, compute
         )
         # `truncate` is not in the key, so that it costs no hits. A hit may thus be a text that was cut.
         for (index, text), embedding in zip(numbered, embeddings, strict=True):
@@ -103,7 +111,7 @@ class EmbedFlow:
         return status, embeddings
 
     def _pooling_config(self, request: EmbedRequest, info: EmbedderInfo) -> PoolingConfig:
-        model = self._settings.embedding_name
+        model = self.settings.embedding_name
         if request.dimensions not in (None, info.dimensions):
             raise InvalidRequest(
                 f"dimensions is {quote(request.dimensions)}, but the vectors of {model} have "

@@ -2,6 +2,7 @@
 
 from gpt2_serve.flows.chat import ChatFlow
 from gpt2_serve.flows.complete import CompletionFlow
+from gpt2_serve.flows.hidden_states import HiddenStatesFlow
 from gpt2_serve.flows.score import ScoreFlow
 from gpt2_serve.flows.services import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.settings import Settings
@@ -24,3 +25,4 @@ class Flows:
         self.complete = CompletionFlow(settings, tokenizer, generator, used_cache)
         self.chat = ChatFlow(settings, tokenizer, generator, self.complete)
         self.score = ScoreFlow(settings, tokenizer, generator, used_cache)
+        self.hidden_states = HiddenStatesFlow(settings, tokenizer, generator, used_cache)

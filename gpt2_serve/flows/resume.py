@@ -9,14 +9,26 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailable
 from gpt2_serve.flows.services import GeneratorService
-from gpt2_serve.messages import Generation, ModelInfo, ModelStatus, Scored, Scoring, Update
+from gpt2_serve.messages import (
+    Generation,
+    ModelInfo,
+    ModelStatus,
+    Scored,
+    Scoring,
+    States,
+    StatesQuery,
+    Update,
+)
 from gpt2_serve.settings import Settings
 
 PAUSE_S = 0.25
+
+Part = TypeVar("Part", Scoring, StatesQuery)
+Reply = TypeVar("Reply")
 
 
 class Replicas(GeneratorService, Protocol):
@@ -43,13 +55,10 @@ class ResumingGenerator:
         return await self._replicas.is_ready()
 
     async def score(self, scoring: Scoring) -> Scored:
-        recovery = self._recovery()
-        while True:
-            try:
-                return await self._replicas.score(scoring)
-            except (ReplicaLost, Overloaded) as error:
-                await recovery.wait(error, scoring.accepted)
-                scoring = replace(scoring, accepted=True)
+        return await self._repeating(self._replicas.score, scoring)
+
+    async def hidden_states(self, query: StatesQuery) -> States:
+        return await self._repeating(self._replicas.hidden_states, query)
 
     async def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
         rows = len(generation.prompts) * generation.params.num_candidates
@@ -71,6 +80,15 @@ class ResumingGenerator:
                 generation = replace(
                     generation, delivered=tuple(None if i is None else tuple(i) for i in delivered)
                 )
+
+    async def _repeating(self, call: Callable[[Part], Awaitable[Reply]], part: Part) -> Reply:
+        recovery = self._recovery()
+        while True:
+            try:
+                return await call(part)
+            except (ReplicaLost, Overloaded) as error:
+                await recovery.wait(error, part.accepted)
+                part = replace(part, accepted=True)
 
     def _recovery(self) -> "_Recovery":
         return _Recovery(self._settings, self._replicas.ping, self._on_resume)

@@ -13,6 +13,8 @@ from gpt2_serve.messages import (
     ModelStatus,
     Scored,
     Scoring,
+    States,
+    StatesQuery,
     Tokens,
     Truncation,
     Update,
@@ -68,6 +70,8 @@ class GeneratorService(Protocol):
         """Closing the iterator cancels the work."""
 
     async def score(self, scoring: Scoring) -> Scored: ...
+
+    async def hidden_states(self, query: StatesQuery) -> States: ...
 
 
 class CacheService(Protocol):

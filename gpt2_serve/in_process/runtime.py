@@ -12,9 +12,12 @@ from contextlib import aclosing
 from typing import Any, NamedTuple, TypeVar
 
 from gpt2_serve import heap
+from gpt2_serve.api.huggingface.embed import EmbedBody
 from gpt2_serve.errors import Unavailable
 from gpt2_serve.flows.complete import Completion
+from gpt2_serve.flows.embed import EmbedFlow
 from gpt2_serve.flows.flows import Flows
+from gpt2_serve.flows.hidden_states import HiddenStatesFlow
 from gpt2_serve.flows.registry import Registry
 from gpt2_serve.pinning import pinned
 from gpt2_serve.services.generator.model_pool import ModelPool
@@ -29,7 +32,7 @@ FORKED = "An LLM cannot be used in a forked process. Make one in each process, o
 # A server has these limits to protect its other clients. Here, inputs come in small batches anyway.
 _LIFTED = (
     *("max_body_bytes", "max_texts", "max_computed_tokens", "max_detailed_tokens", "max_logprob_entries"),
-    *("max_waiting_rows", "max_waiting_tokens", "max_messages"),
+    *("max_waiting_rows", "max_waiting_tokens", "max_messages", "max_hidden_values"),
 )
 MAX_CHOICES = 100_000  # of one prompt: each is a sequence in memory until all have ended
 
@@ -83,6 +86,15 @@ class Runtime:
                 for warning in self._pool.default_info.warnings:
                     warnings.warn(warning, RuntimeWarning, stacklevel=3)
             return self._models.resolve(model)
+
+    def embed_flow(self, body: EmbedBody) -> EmbedFlow | HiddenStatesFlow:
+        """Returns the flow for `answer_embed`. A bad body is refused before any model is loaded."""
+        name = body.gpt2_name(self.settings)
+        if name is None:
+            body.decode(self.settings)
+            return self.services.embed
+        body.decode_for_gpt2()
+        return self.flows(name).hidden_states
 
     def submit(self, work: Callable[..., Coroutine[Any, Any, Result]], *arguments: Any) -> Future[Result]:
         """Starts a coroutine on the loop. Cancelling the future cancels it."""

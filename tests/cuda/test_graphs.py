@@ -21,7 +21,16 @@ from gpt2_serve.engine.sizing import EngineOptions, build_engine
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda.stand_ins import DryKernels, ImmediateStream, kernels_here, record, stream_here
 from tests.engine.alibi import alibi_checkpoint
-from tests.models import checkpoint_of, engine_of, oracle_greedy, random_ids, tiny_model
+from tests.models import (
+    checkpoint_of,
+    engine_of,
+    oracle_greedy,
+    oracle_states,
+    random_ids,
+    relative_error,
+    tiny_model,
+    wanting_states,
+)
 
 pytestmark = pytest.mark.triton
 
@@ -43,6 +52,18 @@ def test_little_of_a_bucket_of_tokens_is_padding():
     sizes = buckets(4096, fine=True)
     assert all(size - (below + 1) < size / 5 for below, size in itertools.pairwise(sizes) if below >= 64)
     assert len(sizes) < 35
+
+
+def test_hidden_states_are_read_in_an_eager_step_between_overlapped_graphs(oracle):
+    engine = engine_of(oracle, kernels_here(), max_running_rows=2, max_step_tokens=16)
+    with_graphs(engine, stream_here()).overlap = True
+    engine.add([stream := Sequence([5, 6], 4, SamplingParams(temperature=0))])
+    engine.step()
+    ids = random_ids(3, 0, 61)
+    engine.run(texts := [wanting_states(ids, 0), wanting_states(ids, 1)])
+    assert stream.generated == oracle_greedy(oracle, [5, 6], 4)
+    for text, expected in zip(texts, oracle_states(oracle, ids), strict=True):
+        assert relative_error(text.hidden_states.rows, expected) < 5e-3
 
 
 def test_replays_of_mixed_steps_equal_eager_steps_and_padding_touches_no_sequence(oracle):

@@ -16,7 +16,15 @@ from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda import DEVICE
 from tests.engine.alibi import alibi_checkpoint, plain_logits
-from tests.models import all_logits, checkpoint_of, oracle_logits, random_ids
+from tests.models import (
+    all_logits,
+    checkpoint_of,
+    oracle_logits,
+    oracle_states,
+    random_ids,
+    relative_error,
+    wanting_states,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no CUDA device")]
 
@@ -89,6 +97,7 @@ def test_nothing_is_compiled_after_the_start(pair, monkeypatch):
     generate(engine, range(300))
     generate_with_arrivals(engine)
     engine.run([Sequence(random_ids(1024, i, 50257), 0, score_prompt=True, detailed=i > 0) for i in range(2)])
+    engine.run([wanting_states(random_ids(99, i, 50257), i) for i in (1, engine.model.config.n_layer)])
     assert compiled == []
 
 
@@ -147,6 +156,24 @@ def test_a_step_makes_one_copy_each_way(pair, arrivals):
 def test_it_keeps_within_its_share_of_the_card(pair):
     generate(pair[1], range(256))
     assert torch.cuda.memory_allocated() < 0.4 * torch.cuda.mem_get_info()[1]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("float16", 1e-2)])
+def test_hidden_states_match_transformers_alone_and_in_a_crowd(precision, tolerance):
+    torch.manual_seed(0)
+    model, ids = GPT2LMHeadModel(GPT2Config(n_layer=2)).eval(), random_ids(300, vocab_size=50257)
+    limits = {"max_running_rows": 8, "max_step_tokens": 128, "kv_cache_bytes": 1 << 28}
+    alone, crowded = ([wanting_states(ids, layer) for layer in range(3)] for _ in range(2))
+    with contextlib.closing(
+        load_engine(checkpoint_of(model), EngineOptions("cuda", precision, **limits))
+    ) as engine:
+        for sequence in alone:
+            engine.run([sequence])
+        engine.run([*(Sequence([i], 40, seed=i) for i in range(5)), *crowded])
+    for one, other, expected in zip(alone, crowded, oracle_states(model, ids), strict=True):
+        assert relative_error(other.hidden_states.rows, expected) < tolerance
+        if engine.kernels.batch_invariant:
+            assert one.hidden_states.rows.tobytes() == other.hidden_states.rows.tobytes()
 
 
 def test_a_model_loads_and_closes_on_another_thread_while_one_steps():

@@ -87,3 +87,14 @@ def test_bad_input_is_refused_by_name(http, route, body, named):
 def test_another_model_is_not_found(client):
     with pytest.raises(openai.NotFoundError, match=MINILM):
         client.embeddings.create(model="gpt2", input="a")
+
+
+def test_truncation_direction_chooses_the_side_that_is_cut(http):
+    def embed(text, **options):
+        return http.post("/embed", json={"inputs": text, "truncate": True} | options).json()[0]
+
+    start = embed("A cat sat on the mat.", truncation_direction="Right")[:2]
+    assert start == pytest.approx([0.120813, -0.023536], abs=1e-5)
+    text = "cat " + "a " * 253 + "dog"
+    assert embed(text, truncation_direction="right") == embed(text) == embed(text.removesuffix("dog"))
+    assert embed(text, truncation_direction="Left") == embed(text.removeprefix("cat")) != embed(text)

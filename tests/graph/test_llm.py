@@ -20,8 +20,10 @@ def test_it_generates_scores_and_embeds_exactly_as_the_routes_do(http):
         choices = llm.generate(TEXTS, **options)
         scores = llm.score(TEXTS, detail="words", top=2, truncate=9)
         vectors = llm.embed(TEXTS)
+        states = llm.embed(TEXTS, layer=6, pooling="none")
 
     assert list(map(asdict, choices)) == post("/v1/completions", prompt=TEXTS, **options)["choices"]
     results = post("/score", input=TEXTS, detail="words", top=2, truncate=9)["results"]
     assert list(map(asdict, scores)) == [{"tokens": []} | result for result in results]
     assert vectors.tobytes() == np.array(post("/embed", inputs=TEXTS), np.float32).tobytes()
+    assert [each.tolist() for each in states] == post("/embed", inputs=TEXTS, layer=6, pooling="none")

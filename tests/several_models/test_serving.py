@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from transformers import BertTokenizer
+from transformers import BertTokenizer, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from gpt2_serve import LLM, InvalidRequest, StartupError
 from gpt2_serve.engine.kernels.cpu import weights
@@ -19,6 +19,7 @@ from gpt2_serve.services.generator import model_pool, model_slot, residency
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.model_pool import ModelPool
 from tests.cli.running import invoke
+from tests.models import oracle_states, relative_error
 from tests.several_models.conftest import NAMES, ONE_MODEL, OPTIONS, save, server, settings_of
 from tests.text.kinds import save_chinese
 
@@ -42,6 +43,14 @@ def http(folders, tmp_path_factory):
     args = {"models": models, "model_memory_bytes": 2 * ONE_MODEL, "served_model_name": "a,first"}
     with server(folders, root, **args) as (http, _):
         yield http
+
+
+def test_each_model_gives_its_own_hidden_states(http, folders):
+    for name in ("b", "d", "a"):
+        ids = PreTrainedTokenizerFast.from_pretrained(folders[name]).encode("Hello")
+        expected = oracle_states(GPT2LMHeadModel.from_pretrained(folders[name]), ids)[-1][-1]
+        (found,) = http.post("/embed", json={"inputs": "Hello", "model": name, "pooling": "last"}).json()
+        assert relative_error(found, expected) < 1e-4
 
 
 def test_mixed_traffic_under_a_tight_budget_has_the_bits_of_each_model_alone(http, folders, expected):

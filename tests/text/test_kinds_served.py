@@ -11,7 +11,7 @@ from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.forward import continue_texts
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
-from tests.models import oracle_greedy, oracle_logits, tiny_model
+from tests.models import oracle_greedy, oracle_logits, oracle_states, relative_error, tiny_model
 from tests.text import kinds
 
 
@@ -181,3 +181,10 @@ def test_sentencepiece_puts_no_space_between_a_context_and_its_text(japanese):
     piece = japanese.vocabulary.tokenizer.id_to_token
     assert piece(alone.tokens[0].id).startswith("▁")
     assert "".join(piece(token.id) for token in continued.tokens) == text
+
+
+@pytest.mark.parametrize(("direction", "kept"), [("right", "我" + " 们" * 147), ("left", "们 " * 147 + "好")])
+def test_hidden_states_keep_the_tokens_that_transformers_puts_round_a_text(chinese, direction, kept):
+    options = {"layer": -1, "pooling": "none", "truncate": True, "truncation_direction": direction}
+    (found,) = chinese.llm.embed("我" + "们" * 200 + "好", **options)
+    assert relative_error(found, oracle_states(chinese.oracle, chinese.ids(f"[CLS] {kept} [SEP]"))[-1]) < 1e-4

@@ -13,6 +13,7 @@ from gpt2_serve.api.body import Body, documented, read_body
 from gpt2_serve.api.http import caller_of
 from gpt2_serve.api.long_json import ITEMS_A_TURN, long_json_reply
 from gpt2_serve.api.openai.reply import ERRORS
+from gpt2_serve.errors import ModelNotFound, quote
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.checks import served_name
 from gpt2_serve.flows.each_cached import CacheStatus
@@ -71,12 +72,28 @@ EXAMPLES: dict[str, dict[str, Any]] = {
 }
 
 
+def _check_model(asked: str, models: Registry) -> None:
+    name = models.settings.embedding_name
+    try:
+        served_name(asked, [name])
+    except ModelNotFound as unknown:
+        try:
+            models.resolve(asked)
+        except ModelNotFound:
+            raise unknown from None
+        raise ModelNotFound(
+            f"The model {quote(asked)} is a GPT-2, whose hidden states are at POST /embed. "
+            f"Here, use {name}, or name none.",
+            "model",
+        ) from None
+
+
 async def answer_embeddings(
     body: EmbeddingsBody, models: Registry, caller: Caller
 ) -> tuple[CacheStatus, dict[str, Any]]:
     name = models.settings.embedding_name
     if body.model is not None:
-        served_name(body.model, [name])
+        _check_model(body.model, models)
     cache, embeddings = await models.embed.run(
         EmbedRequest(body.input, "input", truncate=body.truncate, dimensions=body.dimensions), caller
     )

@@ -96,7 +96,7 @@ class Kernels(Protocol[Array, Step, Cache]):
         """Returns each row's rank, entropy and variance, and the log-probability of the tokens marked 1."""
 
     def read(self, x: Array) -> Floats:
-        """Returns a copy on the host, for tests and benchmarks."""
+        """Returns the values on the host. A norm's output may be in float16."""
 
     def finish(self) -> None:
         """Ends a step: layers may only have queued their work, and nothing need have asked for a result."""

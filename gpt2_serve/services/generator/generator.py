@@ -1,10 +1,20 @@
-"""The generator service: runs one model's completions and scoring windows on the engine's thread."""
+"""The generator service: runs one model's completions, scores and hidden states on the engine's thread."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 
 from gpt2_serve.errors import ModelChanged, ReplicaBroken
-from gpt2_serve.messages import Chunk, Generation, ModelInfo, ModelStatus, Scored, Scoring, Update
+from gpt2_serve.messages import (
+    Chunk,
+    Generation,
+    ModelInfo,
+    ModelStatus,
+    Scored,
+    Scoring,
+    States,
+    StatesQuery,
+    Update,
+)
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.stream import Stream
 
@@ -64,6 +74,17 @@ class Generator:
         finally:
             self.pool.release(self._name)
         return Scored(model.info.fingerprint, tuple(window.scores for window in windows))
+
+    async def hidden_states(self, query: StatesQuery) -> States:
+        model = await self.pool.acquire(self._name, query.background)
+        try:
+            self._check_tokenizer(model.info, query.tokenizer_digest)
+            stream, texts = model.open_states(query)
+            async for _ in self._run(stream):
+                pass
+        finally:
+            self.pool.release(self._name)
+        return States(model.info.fingerprint, tuple(text.result for text in texts))
 
     def _check_tokenizer(self, info: ModelInfo, digest: str) -> None:
         if digest and digest != info.tokenizer_digest:

@@ -91,5 +91,7 @@ def _describe(
         config=checkpoint.config_json,
         defaults=defaults,
         chat_template=template,
+        num_layers=checkpoint.config.n_layer,
+        width=checkpoint.config.n_embd,
     )
     return LoadedModel(engine, info, vocabulary, tokens)

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from gpt2_serve.engine.engine import Engine
-from gpt2_serve.messages import Generation, ModelInfo, Scoring
+from gpt2_serve.messages import Generation, ModelInfo, Scoring, StatesQuery
 from gpt2_serve.sampling_params import Constraint
+from gpt2_serve.services.generator.pooled_text import PooledText
 from gpt2_serve.services.generator.request import GrammarFor, choices_of
 from gpt2_serve.services.generator.scoring_window import ScoringWindow
 from gpt2_serve.services.generator.stream import Stream
@@ -47,6 +48,11 @@ class LoadedModel:
             ScoringWindow(i, scoring, self.engine.scorer.word_starts) for i in range(len(scoring.windows))
         ]
         return Stream(self.engine, windows, incremental=False, accepted=scoring.accepted), windows
+
+    def open_states(self, query: StatesQuery) -> tuple[Stream, list[PooledText]]:
+        """As `open`. When the stream has ended, the texts hold their hidden states."""
+        texts = [PooledText(i, query) for i in range(len(query.texts))]
+        return Stream(self.engine, texts, incremental=False, accepted=query.accepted), texts
 
     def clear_caches(self) -> None:
         """Frees the KV cache and the grammars of a model that has no request."""

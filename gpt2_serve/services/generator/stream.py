@@ -12,7 +12,7 @@ from gpt2_serve.messages import Chunk, join_chunks
 
 
 class Output(Protocol):
-    """Turns one sequence's progress into chunks: a choice of a completion, or a scoring window."""
+    """Turns one sequence's progress into chunks: a completion's choice, a scoring window or a pooled text."""
 
     sequence: Sequence
     reads_every_step: bool  # or else `advance` need only be called before `take`

@@ -105,7 +105,8 @@ class SentenceEncoder:
             raise InvalidRequest(f"{batch.param}[{index}] has no tokens to embed.", batch.param)
         ids = encoding.ids
         if count > limit:
-            kept = self._num_opening if self._truncates_left else limit - self._num_closing
+            keep_end = self._truncates_left if batch.keep_end is None else batch.keep_end
+            kept = self._num_opening if keep_end else limit - self._num_closing
             ids = ids[:kept] + ids[count - limit + kept :]
         return TokenizedInput(index, len(ids), EncoderInput(ids, count, batch.pooling))
 
