@@ -152,3 +152,13 @@ def may_use_gpt2_tokenizer(model: SavedModel) -> bool:
         config = model_files.read_json(model.folder / "config.json")
         return model.folder.is_dir() and (not config or "block_size" in config)
     return _own_tokenizer(model) is None
+
+
+def is_encoder(source: str, revision: str | None = None) -> bool:
+    """Returns whether a model is one to embed with: not a GPT-2, or one that sentence-transformers wraps."""
+    source = os.path.expanduser(source)
+    if os.path.isfile(source):
+        return False
+    folder = model_files.fetch(source, revision, ["config.json", "modules.json"])
+    kind = model_files.read_json(folder / "config.json").get("model_type", "gpt2")
+    return kind != "gpt2" or (folder / "modules.json").is_file()

@@ -17,6 +17,7 @@ from gpt2_serve.cli.options import (
     Column,
     Concurrency,
     Device,
+    Direction,
     Encoding,
     File,
     FileColumn,
@@ -217,6 +218,9 @@ def score(
 def embed(
     context: typer.Context,
     text: Text = None,
+    layer: Annotated[
+        int | None, typer.Option(help="Give a GPT-2's hidden states, at this layer.", show_default="the last")
+    ] = None,
     pooling: Annotated[
         Pooling | None, typer.Option(help="How tokens become one vector.", show_default="the model's")
     ] = None,
@@ -224,6 +228,9 @@ def embed(
         bool | None, typer.Option(help="Scale vectors to length 1.", show_default="the model's")
     ] = None,
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut a text that is too long.")] = False,
+    truncation_direction: Annotated[
+        Direction | None, typer.Option(case_sensitive=False, help="The side to cut.", show_default="right")
+    ] = None,
     file: File = None,
     column: Column = None,
     sheet: Sheet = None,
@@ -237,12 +244,18 @@ def embed(
     local: Local = False,
     ray: Ray = None,
     model: ModelName = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="cpu")] = None,
+    tokenizer: Tokenizer = None,
+    base_model: BaseModel = None,
+    max_model_len: MaxModelLen = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="cpu; auto for a GPT-2 or --ray")
+    ] = None,
+    precision: Precision = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
     """Give the vector of a text, or of each row of a file."""
-    from gpt2_serve.cli import run, single, tasks
+    from gpt2_serve.cli import embed_target, run, single, tasks
 
     files = Files(
         file or (),
@@ -256,12 +269,16 @@ def embed(
         resume,
         concurrency,
     )
-    options = {"pooling": pooling, "normalize": normalize, "truncate": truncate or None}
-    settings: dict[str, Any] = {"embedding_model": model, "device": device}
-    if device:
-        settings["gpus_per_embedder"] = device.strip().lower() not in ("auto", "cpu", "-1")
+    options: dict[str, Any] = {"layer": layer, "pooling": pooling, "normalize": normalize}
+    options |= {"truncate": truncate or None, "truncation_direction": truncation_direction}
+    settings: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "base_model": base_model}
+    settings |= {"max_model_len": max_model_len, "device": device, "precision": precision}
     target = Target(context, local, model, url, api_key, settings, ray)
     with exit_status(abandon_threads=local):
+        if truncation_direction and not truncate:
+            raise Misuse("--truncation-direction needs --truncate.")
+        if local or ray is not None:
+            target, options = embed_target.choose_model(target, options)
         run.run(target, tasks.embedding(options | target.fields), text, files, single.show_embedding)
 
 

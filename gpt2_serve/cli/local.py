@@ -1,17 +1,16 @@
 """`--local`: answers a command's requests in this process, as a server's routes would."""
 
-import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
-from gpt2_serve.api.huggingface.embed import EmbedBody, vectors
+from gpt2_serve.api.huggingface.embed import EmbedBody, answer_embed
 from gpt2_serve.api.openai.chat_request import ChatBody
 from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.api.openai.routes import start_completion, start_flow
 from gpt2_serve.api.score import ScoreBody, answer_score
 from gpt2_serve.cli.errors import as_failures
+from gpt2_serve.cli.terminal import hide_download_bars
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.in_process.inputs import body_of
 from gpt2_serve.in_process.runtime import Runtime, local_settings
@@ -23,8 +22,7 @@ class LocalBackend:
     """Loads a model at the first request for it, so that a fault in the input is reported at once."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        if not sys.stderr.isatty():
-            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        hide_download_bars()
         warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
         with as_failures():
             self._runtime = Runtime(local_settings(settings))
@@ -42,8 +40,9 @@ class LocalBackend:
         runtime = self._runtime
         with as_failures():
             if path == "/embed":
-                request = body_of(EmbedBody, body).decode(runtime.settings)
-                return read(vectors(runtime.run(runtime.services.embed.run, request, Caller())[1]))
+                asked = body_of(EmbedBody, body)
+                arrays = runtime.run(answer_embed, asked, runtime.embed_flow(asked), Caller())[1]
+                return read([array.tolist() for array in arrays])
             if path == "/score":
                 scoring = body_of(ScoreBody, body)
                 return read(runtime.run(answer_score, scoring, runtime.flows(), Caller())[1])

@@ -25,7 +25,7 @@ from gpt2_serve.cli.terminal import progress_bar
 from gpt2_serve.cli.writing.folder import OutputFolder, Written
 from gpt2_serve.cli.writing.formats import choose_format, writer_for
 from gpt2_serve.cli.writing.journal import Tally, describe_run
-from gpt2_serve.cli.writing.layout import Writer
+from gpt2_serve.cli.writing.layout import Writer, encoded
 from gpt2_serve.cluster.placement import MOST_THREADS
 from gpt2_serve.cluster.shards import connected, map_shards
 from gpt2_serve.settings import SECRETS, load_settings
@@ -104,13 +104,18 @@ def _readers(corpus: Corpus, task: Task, finished: dict[int, Tally]) -> Iterator
         end = start + sum(part.table.num_rows for part in parts)
         done = starts[bisect_left(starts, start) : bisect_left(starts, end)]
         if sum(finished[each].rows for each in done) < end - start:
-            yield partial(_shards, replace(corpus, parts=parts), start, most, set(done))
+            yield partial(_shards, replace(corpus, parts=parts), start, most, _weight(task), set(done))
         start = end
 
 
-def _shards(corpus: Corpus, start: int, most: int, finished: Container[int]) -> Iterator[Shard]:
+def _weight(task: Task) -> int:
+    """A shard's results are held in memory, so it is smaller where each token has many numbers."""
+    return 64 if task.options.get("pooling") == "none" else 1 + int(task.options.get("top", 0)) // 2
+
+
+def _shards(corpus: Corpus, start: int, most: int, weight: int, finished: Container[int]) -> Iterator[Shard]:
     def size(passage: Passage) -> int:
-        return max(characters(passage), len(passage) * MOST_CHARACTERS // most)
+        return max(characters(passage) * weight, len(passage) * MOST_CHARACTERS // most)
 
     for passages in constrained_batches(corpus.passages(), MOST_CHARACTERS, get_len=size, strict=False):
         if start not in finished:
@@ -133,9 +138,12 @@ class Worker:
         self._asker, self._writer = Asker(self.backend, task, concurrency), writer
 
     def __call__(self, shard: Shard) -> Written:
-        tally, chunks, content = Tally(), [], io.BytesIO()
-        for results in self._asker.results(shard.passages):
-            tally.add(Tally.of(results))
-            chunks.append(self._writer.encode(results))
-        self._writer.assemble(chunks, content)
+        tally, content = Tally(), io.BytesIO()
+
+        def chunks() -> Iterator[bytes]:
+            for results in self._asker.results(shard.passages):
+                tally.add(Tally.of(results))
+                yield from encoded(self._writer, results)
+
+        self._writer.assemble(chunks(), content)
         return Written(shard.start, content.getvalue(), tally, self._asker.model())

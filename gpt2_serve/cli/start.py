@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from gpt2_serve.cli.serve_config import our_application, read_serve_config
+from gpt2_serve.cli.terminal import hide_download_bars
 from gpt2_serve.cluster.private_home import isolate
 from gpt2_serve.errors import StartupError
 from gpt2_serve.services.generator.opening import prefetch
@@ -56,8 +57,7 @@ def run(config_path: Path | None, flags: dict[str, str], host: str | None, port:
 
 def _fetch_model(settings: Settings) -> None:
     """Downloads where the user can see the progress, and finds most faults without waiting for Ray."""
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    hide_download_bars()
     prefetch(settings)
 
 

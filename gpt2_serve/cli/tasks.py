@@ -106,7 +106,8 @@ def embedding(options: dict[str, Any]) -> Task:
     def read(reply: Any) -> list[list[Fields]]:
         return [[{"embedding": _floats(vector)}] for vector in reply]
 
-    return Task("/embed", "inputs", given(options), ("embedding",), 32, read)
+    texts = 1 if options["pooling"] == "none" else 32  # a vector for each token is megabytes a text
+    return Task("/embed", "inputs", given(options), ("embedding",), texts, read)
 
 
 def _floats(vector: list[Any]) -> list[Any]:

@@ -33,6 +33,12 @@ def tell(message: str) -> None:
     sys.stderr.write(printable(message.replace("\n", " ")) + "\n")
 
 
+def hide_download_bars() -> None:
+    """Keeps them out of a log. A terminal still shows them."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
 class Notes:
     """Tells of the first case of each kind, since a long run may meet thousands."""
 

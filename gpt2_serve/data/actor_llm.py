@@ -1,11 +1,9 @@
 """Makes an actor's LLM from a constructor's keywords, and from the resources that Ray gave the actor."""
 
-import os
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from gpt2_serve import model_files
 from gpt2_serve.cluster.actor_settings import actor_settings
 from gpt2_serve.errors import InvalidRequest, StartupError
 from gpt2_serve.flows.caller import Caller
@@ -42,15 +40,6 @@ def split_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
         raise InvalidRequest(f"{name} comes from the batch. Name its column with column.", name)
     settings = {name: given.pop(name) for name in list(given) if name in Settings.model_fields}
     return settings, given
-
-
-def is_encoder(model: str | os.PathLike[str], revision: str | None) -> bool:
-    """Returns whether a model's config names an architecture other than GPT-2."""
-    source = local_settings({"model": model}).model
-    if os.path.isfile(source):
-        return False
-    config = model_files.read_json(model_files.fetch(source, revision, ["config.json"]) / "config.json")
-    return bool(config.get("model_type", "gpt2") != "gpt2")
 
 
 def _within_resources(settings: Mapping[str, Any]) -> dict[str, Any]:

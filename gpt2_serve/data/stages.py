@@ -9,13 +9,14 @@ import pyarrow as pa
 from more_itertools import chunked
 
 from gpt2_serve.api.score import ScoreBody
-from gpt2_serve.data.actor_llm import ActorLLM, is_encoder, split_keywords
+from gpt2_serve.data.actor_llm import ActorLLM, split_keywords
 from gpt2_serve.data.batches import Batch, read_column, with_columns
 from gpt2_serve.data.columns import field_column, vector_column
 from gpt2_serve.data.rows import Failed, checked_seed, checked_text, paired, run_rows
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.in_process.inputs import body_of
 from gpt2_serve.results import Choice, TextScore
+from gpt2_serve.sources import is_encoder
 
 Model = str | os.PathLike[str] | None
 
@@ -134,7 +135,9 @@ class Embed:
     def __init__(self, model: Model = None, *, column: str | None = None, **keywords: Any) -> None:
         settings, self._options = split_keywords(keywords)
         if model is not None:
-            settings["embedding_model" if is_encoder(model, settings.get("revision")) else "model"] = model
+            settings[
+                "embedding_model" if is_encoder(os.fspath(model), settings.get("revision")) else "model"
+            ] = model
         if "revision" in settings and "model" not in settings:
             raise InvalidRequest("revision is for a GPT-2, and not for an encoder.", "revision")
         self._column = column

@@ -22,7 +22,9 @@ class LocalServices:
         self._cache = Cache(settings)
         self._tokenizer: Tokenizers | None = None
         card = settings.device if settings.device.startswith("cuda:") else True
-        self.embedder = Embedder(settings, on_gpu=settings.gpus_per_embedder > 0 and card)
+        self.embedder = Embedder(
+            settings, on_gpu=settings.gpus_per_embedder > 0 and card, threads=settings.threads
+        )
         self.embed = EmbedFlow(settings, self.embedder, self._cache if settings.cache_bytes else None)
 
     def registry(self, pool: ModelPool, generator: Callable[[str], Generator] | None = None) -> Registry:

@@ -3,6 +3,8 @@
 import signal
 import subprocess
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from starlette.testclient import TestClient
 
@@ -66,6 +68,21 @@ def test_one_prompt_is_streamed(local, served):
     options = "Once", "--seed", 4, "--max-tokens", 9
     (row,) = json_rows(served("generate", *options, "--format", "jsonl").stdout)
     assert local("generate", *options).stdout == row["completion"] + "\n"
+
+
+@pytest.mark.parametrize("options", [(), ("--layer", 1, "--pooling", "none"), ("--pooling", "last")])
+def test_a_gpt2_gives_the_hidden_states_that_a_server_gives(served, tiny_folder, save, tmp_path, options):
+    options += "--file", save("rows.csv", ROWS), "--truncate", "--truncation-direction", "Left"
+    flags = "--model", tiny_folder, "--precision", "float32", "--device", "cpu"
+    invoke("", "embed", "--local", *flags, *options, "-o", tmp_path / "out.parquet")
+    theirs = json_rows(served("embed", "--model", "gpt2", *options, "--format", "jsonl").stdout)
+    assert pq.read_table(tmp_path / "out.parquet").to_pylist() == theirs
+    assert np.shape(theirs[3]["embedding"]) == ((256, 12) if "none" in options else (12,))
+
+
+def test_a_gpt2s_flags_are_refused_for_an_embedding_model(local):
+    assert "--layer is for a GPT-2" in local("embed", "a", "--layer", 0).stderr
+    assert "--precision is for a GPT-2" in local("embed", "a", "--precision", "int8").stderr
 
 
 def test_embedding_loads_no_gpt2(local):

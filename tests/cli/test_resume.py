@@ -13,6 +13,7 @@ import pytest
 
 from benchmarks.stand_in import Reply, answer
 from gpt2_serve.cli import asking
+from gpt2_serve.cli.writing import layout
 from tests.cli.running import COMMAND, failure, refusal
 from tests.loopback import wait_for
 
@@ -30,7 +31,7 @@ class Model:
             self.replies -= 1
             if self.replies < 0:
                 return refusal("No.", 401)
-        self.texts += body.get("prompt") or body.get("words") or body["inputs"]
+        self.texts += body.get("prompt") or body.get("words") or body.get("input") or body["inputs"]
         if path == "/embed":
             return Reply([[len(text), len(self.fingerprint)] for text in body["inputs"]])
         return Reply(answer(path, body).body | {"system_fingerprint": self.fingerprint})
@@ -200,3 +201,13 @@ def test_no_finished_text_of_words_is_scored_again(run, model, save, tmp_path, s
     run("out.csv", *options, "--resume", command="score")
     assert len(model.texts) == 1 + 100 - 64
     assert content(tmp_path / "out.csv") == content(tmp_path / "whole.csv")
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_a_text_whose_rows_take_several_writes_is_resumed_whole(run, save, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(layout, "CHUNK_CHARACTERS", 100)
+    save("in.csv", "text\n" + "one two three\n" * 70)
+    failure(run(name, "--words", command="score", replies=1))
+    run(name, "--words", "--resume", command="score")
+    read = pd.read_csv if name == "out.csv" else pd.read_parquet
+    assert read(tmp_path / name)["word"].tolist() == ["one", "two", "three"] * 70

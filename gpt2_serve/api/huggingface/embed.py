@@ -1,6 +1,5 @@
 """POST /embed: vectors from the embedding model, or a GPT-2's hidden states."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
@@ -18,7 +17,7 @@ from gpt2_serve.errors import InvalidRequest, ModelNotFound, quote
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.checks import served_name
 from gpt2_serve.flows.each_cached import CacheStatus
-from gpt2_serve.flows.embed import Embedding, EmbedFlow, EmbedRequest
+from gpt2_serve.flows.embed import EmbedFlow, EmbedRequest
 from gpt2_serve.flows.hidden_states import HiddenStatesFlow, StatesRequest
 from gpt2_serve.flows.registry import Registry
 from gpt2_serve.settings import Settings
@@ -106,10 +105,6 @@ async def answer_embed(
         return await flow.run(replace(body.decode_for_gpt2(), first_index=first_index), caller)
     cache, embeddings = await flow.run(replace(body.decode(flow.settings), first_index=first_index), caller)
     return cache, [np.frombuffer(embedding.vector, "<f4") for embedding in embeddings]
-
-
-def vectors(embeddings: list[Embedding]) -> Iterator[list[float]]:
-    return (np.frombuffer(embedding.vector, "<f4").tolist() for embedding in embeddings)
 
 
 EXAMPLES: dict[str, dict[str, Any]] = {

@@ -1,12 +1,16 @@
 """Names the output's columns, and defines what a format must do to write them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Protocol
+
+from more_itertools import constrained_batches
 
 from gpt2_serve.cli.reading.rows import Row, fold, unused_name
 from gpt2_serve.cli.tasks import Fields
 from gpt2_serve.cli.terminal import tell
+
+CHUNK_CHARACTERS = 4_000_000
 
 Results = list[tuple[Row, Fields]]  # a row of input may come several times
 
@@ -42,3 +46,13 @@ class Writer(Protocol):
     def encode(self, results: Results) -> bytes: ...
 
     def assemble(self, chunks: Iterable[bytes], file: IO[bytes]) -> None: ...
+
+
+def encoded(writer: Writer, results: Results) -> Iterator[bytes]:
+    """Yields chunks of a bounded size. A long text, repeated for each of its words, can be gigabytes."""
+
+    def size(result: tuple[Row, Fields]) -> int:
+        return len(result[0].text) + len(result[0].context)
+
+    for part in constrained_batches(results, CHUNK_CHARACTERS, get_len=size, strict=False):
+        yield writer.encode(list(part))

@@ -8,6 +8,7 @@ import contextlib
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -16,7 +17,7 @@ from gpt2_serve.cli.compression import zstd
 from gpt2_serve.cli.errors import Misuse
 from gpt2_serve.cli.terminal import write
 from gpt2_serve.cli.writing.journal import Tally
-from gpt2_serve.cli.writing.layout import Results, Writer
+from gpt2_serve.cli.writing.layout import Results, Writer, encoded
 
 _LENGTH_BYTES = 8  # before each chunk in a spool
 
@@ -32,14 +33,17 @@ class Output:
             raise Misuse("This --format is not text. Give --output, or pipe it.")
 
     def write(self, results: Results) -> None:
-        """Writes the rows in one piece, so that a run that is cut short leaves whole rows."""
-        data, header = self._writer.encode(results), self._writer.header
-        if header is None:
-            data = zstd.compress(data, 1)
-            data = len(data).to_bytes(_LENGTH_BYTES) + data
-        elif not self.tally.rows:
-            data = header + data
-        self._append(data, Tally.of(results))
+        """Writes whole rows, which is what a run that is cut short then leaves."""
+        length = checksum = 0
+        for data in encoded(self._writer, results):
+            if self._writer.header is None:
+                data = zstd.compress(data, 1)
+                data = len(data).to_bytes(_LENGTH_BYTES) + data
+            elif not (self.tally.rows or length):
+                data = self._writer.header + data
+            self._append(data)
+            length, checksum = length + len(data), zlib.crc32(data, checksum)
+        self._count(Tally.of(results), length, checksum)
 
     def finish(self) -> None:
         if self._writer.header is None:
@@ -67,7 +71,7 @@ class Output:
             with contextlib.suppress(OSError):  # all was flushed, so this could only repeat a write's error
                 self._file.close()
 
-    def _append(self, data: bytes, tally: Tally) -> None:
+    def _append(self, data: bytes) -> None:
         if self._path is None and self._writer.header is not None:
             write(data.decode())
         else:
@@ -75,6 +79,8 @@ class Output:
             self._file = self._file or self._open()
             self._file.write(data)
             self._file.flush()
+
+    def _count(self, tally: Tally, length: int, checksum: int) -> None:
         self.tally.add(tally)
 
     def _open(self) -> IO[bytes]:

@@ -1,7 +1,7 @@
 """Writes a run's rows to one file, so that `--resume` can go on after a kill at any moment.
 
 Until the run ends, a folder beside the output holds its journal and its spool. Each entry of the journal
-has a chunk's length and checksum, and the run goes on after the last chunk that is really there.
+has a write's length and checksum, and the run goes on after the last write that is really there.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from gpt2_serve.cli.writing.output import Output
 from gpt2_serve.model_files import cache_folder
 
 _JOURNAL, _SPOOL, _WHOLE, _STORE = "journal", "rows", "whole", "scores"
+_READ_BYTES = 1 << 20
 
 
 def can_resume(path: Path) -> bool:
@@ -103,7 +104,7 @@ class ResumableOutput(Output):
         kept = 0
         with contextlib.closing(self._journal.entries()) as entries:
             for length, checksum, *tally in entries:
-                if zlib.crc32(file.read(length)) != checksum:
+                if _checksum(file, length) != checksum:
                     tell(f"note: {self._name} was cut or changed after row {self.tally.rows:,}.")
                     break
                 kept += length
@@ -120,11 +121,11 @@ class ResumableOutput(Output):
         self._record = record
         return self._rows.open("w+b")
 
-    def _append(self, data: bytes, tally: Tally) -> None:
+    def _count(self, tally: Tally, length: int, checksum: int) -> None:
         if self.tally.first_error:
             tally.first_error = ""
-        super()._append(data, tally)
-        self._journal.append([len(data), zlib.crc32(data), *astuple(tally)])
+        super()._count(tally, length, checksum)
+        self._journal.append([length, checksum, *astuple(tally)])
 
     def _write_receipt(self) -> None:
         receipt = {"run": self._record, "tally": astuple(self.tally), "file": self._stamp()}
@@ -146,3 +147,10 @@ class ResumableOutput(Output):
     def _stamp(self) -> list[int]:
         status = self._real.stat()
         return [status.st_size, status.st_mtime_ns]
+
+
+def _checksum(file: IO[bytes], length: int) -> int:
+    checksum = 0
+    for left in range(length, 0, -_READ_BYTES):
+        checksum = zlib.crc32(file.read(min(left, _READ_BYTES)), checksum)
+    return checksum

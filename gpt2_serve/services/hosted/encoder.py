@@ -33,7 +33,7 @@ class EncoderInput(NamedTuple):
 
 
 class SentenceEncoder:
-    def __init__(self, source: str, on_gpu: bool | str = False) -> None:
+    def __init__(self, source: str, on_gpu: bool | str = False, threads: int | None = None) -> None:
         folder, files = fetch_checkpoint(source)
         with quiet_loading():
             loaded: Any = sentence_transformers.SentenceTransformer(
@@ -55,7 +55,9 @@ class SentenceEncoder:
         self._set_up_tokenizer(source, loaded)
         own = self._set_up_pooling(loaded)
         default = own if (folder / "modules.json").is_file() else POOLER
-        self._placement = pretrained.Placement(self._model, self._tokenizer, on_gpu, self._head)
+        self._placement = pretrained.Placement(
+            self._model, self._tokenizer, on_gpu, self._head, threads=threads
+        )
         self.can_batch, self.chunk_tokens = self._placement.can_batch, self._placement.chunk_tokens
         self.max_padding = self._placement.max_padding
 

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 
-MAX_THREADS = 4  # the cores are the generator's; more load starts more replicas
+MAX_THREADS = 4  # by default: the cores are the generator's; more load starts more replicas
 # In these architectures the only other matmuls are attention's, which take one head of one input at a time.
 # Others are never batched: a few trial lengths could not show that all of their matmuls are invariant.
 BATCHED_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra")
 
 
-def use_fixed_order(module: nn.Module) -> "CpuKernels | None":
+def use_fixed_order(module: nn.Module, threads: int | None = None) -> "CpuKernels | None":
     """Replaces each linear layer's matmul. Returns the kernels, or None if the processor cannot run them."""
     from gpt2_serve.engine.kernels.cpu import host  # here, since a GPU machine need not have Numba
     from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
@@ -30,7 +30,7 @@ def use_fixed_order(module: nn.Module) -> "CpuKernels | None":
     if not host.SUPPORTED:
         return None
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    kernels = CpuKernels("float32", min(cores, MAX_THREADS))
+    kernels = CpuKernels("float32", threads or min(cores, MAX_THREADS))
     for layer in module.modules():
         if type(layer) is nn.Linear:
             layer.forward = _matmul(kernels, layer)  # type: ignore[method-assign, assignment]

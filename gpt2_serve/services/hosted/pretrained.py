@@ -66,7 +66,12 @@ class Placement:
     """Puts a model, and any layers that follow it, on a device. A GPU trades equal bits for speed."""
 
     def __init__(
-        self, model: Any, tokenizer: Tokenizer | None, on_gpu: bool | str, *layers: nn.Module
+        self,
+        model: Any,
+        tokenizer: Tokenizer | None,
+        on_gpu: bool | str,
+        *layers: nn.Module,
+        threads: int | None = None,
     ) -> None:
         """With no tokenizer to try the model with, nothing is batched on the CPU."""
         self.device = _device(on_gpu)
@@ -75,7 +80,7 @@ class Placement:
         self.max_padding = MAX_PADDING[self.device.type] if model.config.model_type in PADDED_TYPES else 0
         with one_thread():
             whole = nn.ModuleList([model, *layers]).eval().to(self.device)
-            self._kernels = use_fixed_order(whole) if self.device.type == "cpu" else None
+            self._kernels = use_fixed_order(whole, threads) if self.device.type == "cpu" else None
             if self._kernels and tokenizer:
                 probe = tokenizer.encode(PROBE).ids[: _num_positions(model)]
                 self.can_batch = is_batch_invariant(model, probe)

@@ -106,7 +106,7 @@ def test_a_vector_has_the_same_bits_alone_and_in_any_batch(model_type, width, ba
 @pytest.mark.parametrize("model_type", [*pretrained.PADDED_TYPES, "convbert"])
 def test_on_a_gpu_texts_are_padded_only_where_that_changes_no_vector(model_type, tmp_path, monkeypatch):
     monkeypatch.setitem(pretrained.MAX_PADDING, "cpu", pretrained.MAX_PADDING["cuda"])
-    monkeypatch.setattr(pretrained, "use_fixed_order", lambda module: None)
+    monkeypatch.setattr(pretrained, "use_fixed_order", lambda module, threads: None)
     encoder = SentenceEncoder(save_tiny_encoder(tmp_path, model_type, width=48))
     encoder.can_batch = True
     pooling = PoolingConfig(("mean",), False, False)
