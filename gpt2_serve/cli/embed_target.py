@@ -16,15 +16,17 @@ def choose_model(target: Target, options: dict[str, Any]) -> tuple[Target, dict[
     for_gpt2 = [
         name for name, value in flags.items() if value is not None and name not in ("model", "device")
     ]
-    for_gpt2 += ["layer"] * (options["layer"] is not None)
-    for_gpt2 += [f"pooling {options['pooling']}"] * (options["pooling"] in ("last", "none"))
+    choosing = ["layer"] * (options["layer"] is not None)
+    choosing += [f"pooling {options['pooling']}"] * (options["pooling"] in ("last", "none"))
+    for_gpt2 += choosing
     hide_download_bars()
     with as_failures():
-        encodes = is_encoder(model) if model else not for_gpt2
+        encodes = is_encoder(model) if model else not choosing
     if not encodes:
         return target, options | {"layer": -1 if options["layer"] is None else options["layer"]}
     if for_gpt2:
-        raise Misuse(f"--{for_gpt2[0].replace('_', '-')} is for a GPT-2, and {model} is an embedding model.")
+        advice = f"{model} is an embedding model" if model else "neither --model nor --layer chooses one"
+        raise Misuse(f"--{for_gpt2[0].replace('_', '-')} is for a GPT-2, and {advice}.")
     settings = {"embedding_model": model, "device": flags["device"]}
     if flags["device"]:
         settings["gpus_per_embedder"] = flags["device"].strip().lower() not in ("auto", "cpu", "-1")

@@ -11,11 +11,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from more_itertools import constrained_batches
+from more_itertools import constrained_batches, consume
 
 from gpt2_serve.cli.asking import Asker, characters
 from gpt2_serve.cli.backend import Target
 from gpt2_serve.cli.bulk import report_failures, saying_what_is_kept
+from gpt2_serve.cli.compression import BY_ENDING
 from gpt2_serve.cli.errors import Failure, Misuse, as_failures
 from gpt2_serve.cli.options import Files
 from gpt2_serve.cli.reading.corpus import Corpus, open_corpus
@@ -33,6 +34,7 @@ from gpt2_serve.settings import SECRETS, load_settings
 # A shard's size depends on the input alone, so that another cluster can resume the run.
 SHARDS = 64  # at the least, if there are rows enough
 MOST_ROWS, MOST_CHARACTERS = 4096, 2_000_000
+NOTED_ROWS = 10_000  # read here too, since the notes of Ray's readers reach no terminal
 
 
 class Shard(NamedTuple):
@@ -41,6 +43,7 @@ class Shard(NamedTuple):
 
 
 Reader = Callable[[], Iterator[Shard]]
+Weigh = Callable[[Passage], int]
 MakeWorker = Callable[[dict[str, Any]], Callable[[Shard], Written]]
 
 
@@ -64,7 +67,9 @@ def run_on_ray(target: Target, task: Task, files: Files) -> None:
         folder = OutputFolder(path, str(form), describe_run(target, task, corpus, files, str(form)))
         with contextlib.closing(folder), saying_what_is_kept(lambda: folder.kept(corpus.num_rows)):
             folder.begin(files.resume)
-            readers = list(_readers(corpus, task, folder.finished)) or [_no_rows]
+            consume(corpus.rows(), NOTED_ROWS)
+            weigh = partial(_weight, task, form.ending == ".parquet")
+            readers = list(_readers(corpus, task, weigh, folder.finished)) or [_no_rows]
             make_worker = partial(Worker, task, writer, files.concurrency)
             shards = _run_shards(
                 None if target.ray == "local" else target.ray, readers, make_worker, settings
@@ -94,7 +99,7 @@ def _run_shards(
         yield from map_shards(readers, lambda implied: make_worker(implied | settings), device, threads)
 
 
-def _readers(corpus: Corpus, task: Task, finished: dict[int, Tally]) -> Iterator[Reader]:
+def _readers(corpus: Corpus, task: Task, weigh: Weigh, finished: dict[int, Tally]) -> Iterator[Reader]:
     """Yields a reader for each file that has work left. Small files share one."""
     most = min(max(corpus.num_rows // SHARDS, 4 * task.texts_per_request), MOST_ROWS)
     starts, start = sorted(finished), 0
@@ -104,18 +109,21 @@ def _readers(corpus: Corpus, task: Task, finished: dict[int, Tally]) -> Iterator
         end = start + sum(part.table.num_rows for part in parts)
         done = starts[bisect_left(starts, start) : bisect_left(starts, end)]
         if sum(finished[each].rows for each in done) < end - start:
-            yield partial(_shards, replace(corpus, parts=parts), start, most, _weight(task), set(done))
+            yield partial(_shards, replace(corpus, parts=parts), start, most, weigh, set(done))
         start = end
 
 
-def _weight(task: Task) -> int:
-    """A shard's results are held in memory, so it is smaller where each token has many numbers."""
-    return 64 if task.options.get("pooling") == "none" else 1 + int(task.options.get("top", 0)) // 2
+def _weight(task: Task, to_parquet: bool, passage: Passage) -> int:
+    """Returns a passage's characters, or more if its results are large. A shard's are held in memory."""
+    weight = 64 if task.options.get("pooling") == "none" else 1 + int(task.options.get("top", 0)) // 2
+    if task.options.get("detail") and not to_parquet:  # the row of each word or token repeats its text
+        weight += len(passage[0].text) // 256
+    return weight * characters(passage)
 
 
-def _shards(corpus: Corpus, start: int, most: int, weight: int, finished: Container[int]) -> Iterator[Shard]:
+def _shards(corpus: Corpus, start: int, most: int, weigh: Weigh, finished: Container[int]) -> Iterator[Shard]:
     def size(passage: Passage) -> int:
-        return max(characters(passage) * weight, len(passage) * MOST_CHARACTERS // most)
+        return max(weigh(passage), len(passage) * MOST_CHARACTERS // most)
 
     for passages in constrained_batches(corpus.passages(), MOST_CHARACTERS, get_len=size, strict=False):
         if start not in finished:
@@ -145,5 +153,6 @@ class Worker:
                 tally.add(Tally.of(results))
                 yield from encoded(self._writer, results)
 
-        self._writer.assemble(chunks(), content)
+        with BY_ENDING[".zst"].write(content) as compressing:
+            self._writer.assemble(chunks(), compressing)
         return Written(shard.start, content.getvalue(), tally, self._asker.model())

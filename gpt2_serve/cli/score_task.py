@@ -44,7 +44,7 @@ def scoring(options: dict[str, Any], words: bool, tokens: bool, files: Files) ->
     else:
         rows_of, fields = _text, TEXT_SCORES
     by_word = grouped or words or "bow_correction" in options
-    if by_word or tokens:
+    if by_word or tokens or (cloze and options.get("bos") is False):
         options["detail"] = "words" if by_word else "tokens"
     if grouped and not tokens and (joiner.attach_punctuation or not joiner.separator.startswith(" ")):
         fields += ("shares_token",)
@@ -87,7 +87,9 @@ def _text(result: Any) -> list[Fields]:
 
 
 def _target(result: Any) -> list[Fields]:
-    logprob = result["logprob"] if result["num_tokens"] else None
+    """With no start token and no context, the first token has no score, and so neither has the target."""
+    whole = all(token["logprob"] is not None for token in result.get("tokens") or ())
+    logprob = result["logprob"] if result["num_tokens"] and whole else None
     return [{"num_tokens": result["num_tokens"], "logprob": logprob, "surprisal_bits": _bits(logprob)}]
 
 

@@ -6,8 +6,10 @@ import gzip
 import io
 import json
 import lzma
+import math
 from decimal import Decimal
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pyarrow as pa
@@ -67,11 +69,12 @@ def test_every_file_is_read_in_order(sent, save, tmp_path):
 
 def test_what_is_left_out_or_missing_is_named(cli, save, tmp_path):
     save("README.md", "x")
+    save("readme.txt", "x")
     assert "has no file whose name ends in" in failure(cli("score", "-f", tmp_path))
     assert "No file matches" in failure(cli("score", "-f", tmp_path / "*.csv"))
     first, second = save("a.csv", CLEAN), save("b.csv", "id,text\n3,\n")
     result = cli("score", "-f", tmp_path)
-    assert "README.md, of no known format" in result.stderr
+    assert "README.md and 1 more, not named as data" in result.stderr
     assert f"First, line 2 of {second}" in result.stderr
     assert "would overwrite the input" in failure(cli("score", "-f", tmp_path, "-o", second))
     assert "quotes round a glob" in cli("score", "-f", first, second).stderr
@@ -98,8 +101,80 @@ def test_files_of_any_format_make_one_table(cli, save):
 
 
 def test_a_partitioned_dataset_keeps_the_columns_in_its_paths(cli, tmp_path):
-    pq.write_to_dataset(pa.table({"text": ["a", "b"], "lang": ["e n", "fr"]}), tmp_path, ["lang"])
-    assert [row["lang"] for row in json_rows(cli("score", "-f", tmp_path).stdout)] == ["e n", "fr"]
+    pq.write_to_dataset(pa.table({"text": ["a", "b"], "lang": ["e n", None]}), tmp_path, ["lang"])
+    for pattern in ("", "*", "*/*.parquet", "**"):
+        rows = json_rows(cli("score", "-f", tmp_path / pattern).stdout)
+        assert {row["text"]: row["lang"] for row in rows} == {"a": "e n", "b": None}
+
+
+def test_a_copy_and_every_empty_file_are_noted(cli, save, tmp_path):
+    for name, content in {
+        "a.csv": CLEAN,
+        "a.csv.gz": gzip.compress(CLEAN.encode()),
+        "b.gz": "",
+        "c.gz": "",
+    }.items():
+        save(name, content)
+    notes = cli("score", "-f", tmp_path).stderr
+    assert "a.csv and a.csv.gz are read" in notes
+    assert "b.gz has no rows, and nor have 1 more" in notes
+
+
+def test_an_output_among_the_input_is_never_read(cli, save, tmp_path):
+    save("a.csv", CLEAN)
+    command = "score", "-f", tmp_path / "*.csv", "-o", tmp_path / "out.csv"
+    for options in ((), ("--resume",), ()):
+        assert cli(*command, *options).exit_code == 0
+        assert len(csv_rows((tmp_path / "out.csv").read_text())) == 2
+    save("out.csv", CLEAN)  # now it is the user's own
+    assert "would overwrite the input" in failure(cli(*command))
+    (tmp_path / "out.csv.partial").mkdir()
+    assert "out.csv is the half-finished output" in failure(cli(*command[:3]))
+    assert cli(*command).exit_code == 0
+
+
+def categories(start):
+    return pa.array(pd.Categorical([f"c{number}" for number in range(start, start + 70)]))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (categories(0), categories(70), [f"c{number}" for number in range(140)]),
+        ([1], [0.5], [1.0, 0.5]),
+        ([2**60 + 1], [0.5], [str(2**60 + 1), "0.5"]),
+        (pa.array([2**63], pa.uint64()), [-1], [str(2**63), "-1"]),
+        (
+            pa.array([datetime.datetime(9999, 1, 1)]),
+            pa.array([1], pa.timestamp("ns")),
+            ["9999-01-01 00:00:00.000000", "1970-01-01 00:00:00.000000001"],
+        ),
+    ],
+)
+def test_shards_whose_types_differ_lose_nothing(cli, save, tmp_path, first, second, expected):
+    for name, values in (("a.parquet", first), ("b.parquet", second)):
+        save(name, parquet(x=values, text=["a"] * len(values)))
+    assert cli("score", "-f", tmp_path, "-o", tmp_path / "out.parquet").exit_code == 0
+    assert pq.read_table(tmp_path / "out.parquet")["x"].to_pylist() == expected
+
+
+def test_a_column_that_another_file_lacks_is_null_there(cli, save, tmp_path):
+    save("a.parquet", parquet(x=pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, 2))), text=["a"]))
+    save("b.csv", CLEAN)
+    assert cli("score", "-f", tmp_path, "-o", tmp_path / "out.parquet").exit_code == 0
+    assert pq.read_table(tmp_path / "out.parquet")["x"].to_pylist() == [[1, 1], None, None]
+
+
+def test_a_footer_that_lists_only_the_inputs_columns_is_dropped(cli, tmp_path):
+    metadata = {b"org.apache.spark.sql.parquet.row.metadata": b"{}", b"huggingface": b"{}"}
+    pq.write_table(pa.table({"text": ["a"]}, metadata=metadata), tmp_path / "a.parquet")
+    cli("score", "-f", tmp_path, "-o", tmp_path / "out.parquet")
+    assert list(pq.read_schema(tmp_path / "out.parquet").metadata) == [b"huggingface"]
+
+
+def test_numbers_that_json_lacks_leave_it_valid(cli, save):
+    path = save("a.parquet", parquet(text=["a"], x=[[math.nan, -math.inf]]))
+    assert json_rows(cli("score", "-f", path).stdout)[0]["x"] == [None, "-Infinity"]
 
 
 FILES = {
@@ -166,6 +241,11 @@ def test_merged_cells_repeat_and_a_word_that_a_spreadsheet_changed_fails(cli, sa
     assert "A spreadsheet changes words" in rows[2]["error"]
 
 
+def test_a_header_of_two_rows_is_no_text(sent, save):
+    rows = [["id", "text", "rt"], [None, None, "first"], [1, "One", 310]]
+    assert sent("-f", save("a.xlsx", xlsx(merge="B1:B2", data=rows))) == ["One"]
+
+
 def test_a_nested_field_is_read(cli, sent, save):
     docs = [{"text": "One", "turns": ["a", "b"]}, {"text": "Two", "turns": ["c", "d"]}]
     lines = "\n".join(json.dumps({"doc": doc}) for doc in docs)
@@ -222,7 +302,7 @@ TYPED = {
     "day": pa.array([datetime.date(2020, 1, 2), None]),
     "price": pa.array([Decimal("-1.10"), None]),
     "blob": pa.array([b"\xff", None]),
-    "level": pa.DictionaryArray.from_arrays(pa.array([1, 1], pa.int8()), ["low", "high"], ordered=True),
+    "level": pa.DictionaryArray.from_arrays(pa.array([1, 1], pa.int32()), ["low", "high"], ordered=True),
     "tags": pa.array([[("k", 1)], None], pa.map_(pa.string(), pa.int16())),
     "nested": pa.array([{"a": [1.5]}, None], pa.struct({"a": pa.list_(pa.float32())})),
     "view": pa.array(["x", None], pa.string_view()),

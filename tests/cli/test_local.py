@@ -83,6 +83,13 @@ def test_a_gpt2_gives_the_hidden_states_that_a_server_gives(served, tiny_folder,
 def test_a_gpt2s_flags_are_refused_for_an_embedding_model(local):
     assert "--layer is for a GPT-2" in local("embed", "a", "--layer", 0).stderr
     assert "--precision is for a GPT-2" in local("embed", "a", "--precision", "int8").stderr
+    assert "nor --layer chooses one" in invoke("", "embed", "a", "--local", "--precision", "int8").stderr
+
+
+def test_a_target_whose_first_token_has_no_score_has_none(local, save):
+    table = save("a.csv", "before,word\n,unlikely\nIt is,unlikely\n")
+    result = local("score", "-f", table, "--context-column", "before", "--no-bos", "--format", "jsonl")
+    assert [row["logprob"] is None for row in json_rows(result.stdout)] == [True, False]
 
 
 def test_embedding_loads_no_gpt2(local):

@@ -75,6 +75,13 @@ def test_a_finished_shard_is_not_done_again(score, cluster, tmp_path):
     assert (tmp_path / "out/_SUCCESS").exists()
 
 
+def test_a_half_finished_output_is_not_taken_for_input(score, tmp_path):
+    score("--ray", "-o", "in/out", most=2)
+    assert "in/out is the half-finished output" in failure(score("--local"))
+    assert score("--ray", "-o", "in/out", "--resume").exit_code == 3
+    assert len(pd.read_parquet("in/out")) == 210
+
+
 def test_a_new_run_replaces_the_shards_of_the_last(score, tmp_path):
     score("-o", "out", "--ray", most=1)
     assert "--resume would go on" in score("-o", "out", "--format", "csv.gz", "--ray").stderr

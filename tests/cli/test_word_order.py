@@ -26,6 +26,8 @@ def places(result):
         ("word,WordNum,item a,10,1 b,2,1", "WordNum"),  # sorted as text
         ("word,zone,item a,1,1 b,2,1 a,1,1 b,2,1", "zone"),  # two readers
         ("word,zone,item a,1,1 b,2,1 c,2,2 d,NA,2 e,1,2", "zone"),
+        ("word,zone,item dog,3,1 old,2,1 .,3,1 The,1,1", "zone"),
+        ("word,zone,item a,1,1 b,2,1 .,2,1 c,1,1 d,2,1", None),  # two sentences
         ("word,zone,item a,1,1 b,2,1 c,1,2 d,5,2", None),
         ("word,rt,length,item The,310,3,1 old,290,3,1 cats,305,4,1 go,280,2,1", None),
         ("word,pos,rating,item a,DT,2,1 b,NN,1,1", None),
@@ -40,8 +42,9 @@ def test_a_position_that_is_out_of_order_gets_a_warning(score, table, column):
 @pytest.mark.parametrize(
     ("table", "expected"),
     [
-        ("word,zone,item a,10,1 b,9,1 c,8,1 d,1,2", [3, 2, 1, 1]),
+        ("word,zone,item a,10,1 b,9,1 c,8,1 d,8,2", [3, 2, 1, 1]),
         ("word,zone,item a,2,x a,1,y b,1,x c,2,y c,3,x", [2, 1, 1, 2, 3]),
+        ("word,zone,item a,2,1 b,1,1.0 c,3,2 d,4,2", [2, 1, 1, 2]),
     ],
 )
 def test_words_follow_their_positions_and_rows_keep_their_order(score, table, expected):
@@ -65,6 +68,18 @@ def test_positions_in_doubt_are_named(score):
     assert "item '1' has no zone 3" in result.stderr
     assert "No row can be put in order" in failure(score("word,zone,item a,x,1", "--order-by", "zone"))
     assert "perhaps 'zone'" in failure(score("word,zone,item a,2,x a,1,y b,1,x"))
+
+
+def test_missing_words_get_a_warning(score):
+    result = score("word,s,zone,item a,1,1,1 b,1,2,1 c,1,5,1", "--order-by", "s", "--order-by", "zone")
+    assert "item '1', s 1 has no zone 3" in result.stderr
+    result = score("word,zone,item a,1,1 b,2,1 c,3,1 d,3,2 e,4,2", "--order-by", "zone")
+    assert "item '2' has no zone 2" in result.stderr
+
+
+def test_an_empty_context_is_noted(cli, save):
+    result = cli("score", "-f", save("a.csv", "before,word\nI like,tea\n,Tea"), "--context-column", "before")
+    assert "Line 3 has nothing in 'before'" in result.stderr
 
 
 def test_a_group_in_two_files_is_ambiguous(score, save):

@@ -16,7 +16,7 @@ from gpt2_serve.cli.reading.rows import Passage, Row, fold
 from gpt2_serve.cli.reading.source import Source, open_source
 from gpt2_serve.cli.reading.table import Table, read_table, relabelled
 from gpt2_serve.cli.reading.texts import Texts, text_names
-from gpt2_serve.cli.terminal import Notes
+from gpt2_serve.cli.terminal import Notes, tell
 from gpt2_serve.errors import quote
 
 
@@ -63,7 +63,7 @@ def one_text(text: str) -> Corpus:
 @contextlib.contextmanager
 def open_corpus(files: Files, output: Path | None) -> Iterator[Corpus]:
     notes = Notes()
-    found = find_files(files.paths, files.file_column, notes)
+    found = find_files(files.paths, files.file_column, output, notes)
     several = len(found) > 1
     with contextlib.ExitStack() as stack:
         sources = (
@@ -82,12 +82,13 @@ def open_corpus(files: Files, output: Path | None) -> Iterator[Corpus]:
 
 def _parts(sources: Iterable[tuple[Source, Found]], files: Files, several: bool) -> Iterator[Texts]:
     spellings: dict[str, str] = {}  # each column is spelt as in the first file that has it
+    empty = []
     for source, (_, constants) in sources:
         table = read_table(source, files, text_names(files))
         if not table.num_rows:
             if not several:
                 raise Failure(f"{source.name} has no rows.")
-            source.notes.once("empty", f"{source.name} has no rows.")
+            empty.append(source.name)
             continue
         if not table.columns:
             first = next(table.rows())
@@ -109,3 +110,6 @@ def _parts(sources: Iterable[tuple[Source, Found]], files: Files, several: bool)
         if names or constants:
             table = relabelled(table, names, constants)
         yield Texts(table, files, table.columns[: len(folded)], source.name * several)
+    if empty:
+        more = f", and nor have {len(empty) - 1:,} more" * (len(empty) > 1)
+        tell(f"note: {empty[0]} has no rows{more}.")

@@ -108,22 +108,35 @@ def _check_positions(rows: Iterable[Row], seen: sqlite3.Connection, files: Files
         )
     if current is None:
         raise Failure(f"No row can be put in order. {error}")
-    if len(files.order_by) == 1:
-        _note_a_gap(seen, files)
+    _note_a_gap(seen, files)
     return scattered
 
 
 def _note_a_gap(seen: sqlite3.Connection, files: Files) -> None:
     """Tells of words that seem to be left out, as outliers often are from a table of reading times."""
+    starts: dict[float, str] = {}  # with the first run of words that starts there
+    ends = set()
     for name, words in groupby(
         seen.execute("SELECT name, position FROM words ORDER BY name"), lambda word: word[0]
     ):
-        steps = list(pairwise(sorted(json.loads(position)[0] for _, position in words)))
-        gaps = [before + 1 for before, after in steps if after - before > 1]
-        if gaps and any(after - before == 1 for before, after in steps):
-            where = f"{_named(files.group_by, json.loads(name))} has no {_named(files.order_by, gaps[:1])}"
-            tell(f"warning: {where}. If a word is missing there, the words after it are scored without it.")
-            return
+        positions = sorted(json.loads(position) for _, position in words)
+        for outer, run in groupby(positions, lambda position: position[:-1]):
+            where = _named([*files.group_by, *files.order_by[:-1]], json.loads(name) + outer)
+            places = [position[-1] for position in run]
+            gaps = [before + 1 for before, after in pairwise(places) if after - before > 1]
+            if gaps and any(after - before == 1 for before, after in pairwise(places)):
+                return _warn_of_a_gap(where, gaps[0], files)
+            starts.setdefault(places[0], where)
+            ends.add(places[-1])
+    first = min(starts)
+    # Positions may also run on from one text to the next.
+    if first in (0, 1) and (late := [at for at in starts if at > first and at - 1 not in ends]):
+        _warn_of_a_gap(starts[late[0]], late[0] - 1, files)
+
+
+def _warn_of_a_gap(where: str, position: float, files: Files) -> None:
+    missing = f"{where} has no {_named(files.order_by[-1:], [position])}"
+    tell(f"warning: {missing}. If a word is missing there, the words after it are scored without it.")
 
 
 def _named(columns: Sequence[str], values: Sequence[str | float]) -> str:

@@ -71,16 +71,22 @@ def describe(source: Source) -> tuple[pa.Schema, int]:
     return schema, num_rows
 
 
-def parquet_rows(source: Source, columns: list[str], constants: Mapping[str, str]) -> Iterator[Row]:
+def parquet_rows(source: Source, columns: list[str], constants: Mapping[str, str | None]) -> Iterator[Row]:
     """Yields the rows, with their columns named as in `columns`. A row's `line` is its number."""
     line = 0
     with _opened(source) as file:
         for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
-            added = [pa.repeat(value, len(batch)) for value in constants.values()]
+            added = [pa.repeat(pa.scalar(value, pa.string()), len(batch)) for value in constants.values()]
             block = Block(pa.record_batch([*batch.columns, *added], [*columns, *constants]))
             for index in range(len(batch)):
                 line += 1
                 yield Row(line, ArrowCells(block, index))
+
+
+def column_parts(source: Source, index: int) -> Iterator[pa.Array]:
+    with _opened(source) as file:
+        name = file.schema_arrow.names[index]
+        yield from (batch[name] for batch in file.iter_batches(columns=[name], use_threads=False))
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -11,24 +12,29 @@ from urllib.parse import unquote
 from gpt2_serve.cli.compression import endings
 from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.options import FORMAT_BY_ENDING
+from gpt2_serve.cli.run_records import PARTIAL, SHARD_JOURNAL, SUCCESS, unfinished_output, was_written_as
 from gpt2_serve.cli.terminal import Notes
 
-PARTIAL = ".partial"  # ends the name of the folder that a half-finished output has beside it
 _NOT_DATA = (".", "_", "~$")  # hidden files, markers such as _SUCCESS, and Excel's lock files
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.txt)?", re.IGNORECASE)
+_WILDCARD = re.compile(r"[*?[]")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class Found(NamedTuple):
     path: Path
-    constants: dict[str, str]  # columns that the path gives to every row
+    constants: dict[str, str | None]  # columns that the path gives to every row
 
 
-def find_files(patterns: Sequence[Path], file_column: str | None, notes: Notes) -> list[Found]:
+def find_files(
+    patterns: Sequence[Path], file_column: str | None, output: Path | None, notes: Notes
+) -> list[Found]:
     """Returns the files in the order of the patterns, and each pattern's by name. None comes twice."""
     found: dict[str, Found] = {}
     for pattern in patterns:
-        for path, constants in _expand(pattern, notes):
+        for path, constants in _expand(pattern, output, notes):
             if file_column:
-                constants = {file_column: str(path)} | constants
+                constants = {file_column: str(path), **constants}
             real = os.path.realpath(path)
             if real in found:
                 notes.once("twice", f"{path} is named twice, and is read once.")
@@ -36,40 +42,72 @@ def find_files(patterns: Sequence[Path], file_column: str | None, notes: Notes) 
     return list(found.values())
 
 
-def _expand(pattern: Path, notes: Notes) -> Iterator[Found]:
+def _expand(pattern: Path, output: Path | None, notes: Notes) -> list[Found]:
     name = str(pattern)
     if re.match(r"(s3|gs|gcs|abfs|hdfs|hf|https?):/", name):
         raise Failure("--file reads files on this machine, and no URL. Copy or mount them first.")
-    if name == "-" or os.path.lexists(name) or not re.search(r"[*?[]", name):
-        matches = [name]
-    elif not (matches := sorted(glob.glob(os.path.expanduser(name), recursive=True), key=_natural)):
+    if name != "-" and pattern.is_dir():
+        root, paths = pattern, _in_folder(pattern, notes)
+    elif os.path.lexists(name) or not _WILDCARD.search(name):
+        return [Found(pattern, {})]
+    else:
+        name = os.path.expanduser(name)
+        root = Path(*takewhile(lambda part: not _WILDCARD.search(part), Path(name).parts))
+        paths = list(_matches(name, notes))
+    paths = [path for path in paths if not (output and was_written_as(path, output))]
+    if not paths:
         raise Failure(f"No file matches {name}.")
-    for path in map(Path, matches):
-        if str(path) == name:
-            yield from _in_folder(path, notes) if name != "-" and path.is_dir() else [Found(path, {})]
-        elif not any(part.endswith(PARTIAL) for part in path.parts) and not path.name.startswith("~$"):
-            if not path.is_dir():
-                yield Found(path, {})
-            elif not name.endswith("**"):  # which matches a folder's files too
-                yield from _in_folder(path, notes)
+    if unfinished := next(filter(None, map(unfinished_output, paths)), None):
+        raise Failure(
+            f"{unfinished} is the half-finished output of another run. Finish it with --resume, or remove it."
+        )
+    _note_a_compressed_copy(paths, notes)
+    return [Found(path, _partitions(path.relative_to(root))) for path in paths]
 
 
-def _in_folder(folder: Path, notes: Notes) -> Iterator[Found]:
+def _matches(pattern: str, notes: Notes) -> Iterator[Path]:
+    for path in map(Path, sorted(glob.glob(pattern, recursive=True), key=_natural)):
+        if any(part.endswith(PARTIAL) for part in path.parts) or path.name.startswith("~$"):
+            continue
+        if path.name in (SHARD_JOURNAL, SUCCESS):
+            continue
+        if not path.is_dir():
+            yield path
+        elif not pattern.endswith("**"):  # which matches a folder's files too
+            yield from _in_folder(path, notes)
+
+
+def _in_folder(folder: Path, notes: Notes) -> list[Path]:
     paths = sorted(_walk(folder, set()), key=lambda path: _natural(str(path)))
-    known = [path for path in paths if _is_known(path.name)]
+    known = [path for path in paths if _is_data(path.name)]
     if not known:
         raise Failure(
             f"{folder} has no file whose name ends in {', '.join(FORMAT_BY_ENDING)}. "
             f"A glob, such as '{folder}/*', takes files of any name."
         )
-    if others := [path for path in paths if not _is_known(path.name)]:
+    if others := [path for path in paths if not _is_data(path.name)]:
         more = f" and {len(others) - 1:,} more" if len(others) > 1 else ""
-        notes.once(f"skipped {folder}", f"Skipping {others[0]}{more}, of no known format. A glob takes any.")
-    for path in known:
-        # A partitioned Parquet dataset keeps some of its columns in the names of folders, as in lang=en.
-        parts = path.relative_to(folder).parts[:-1] if endings(path.name)[0] == ".parquet" else ()
-        pairs = (part.partition("=") for part in parts)
-        yield Found(path, {unquote(key): unquote(value) for key, equals, value in pairs if key and equals})
+        notes.once(f"skipped {folder}", f"Skipping {others[0]}{more}, not named as data. A glob takes any.")
+    return known
+
+
+def _note_a_compressed_copy(paths: list[Path], notes: Notes) -> None:
+    listed = set(paths)
+    for path in paths:
+        if endings(path.name)[1] and (plain := path.with_suffix("")) in listed:
+            notes.once(
+                "copy", f"Both {plain} and {path.name} are read. If one is a copy, its rows come twice."
+            )
+
+
+def _partitions(path: Path) -> dict[str, str | None]:
+    """A partitioned Parquet dataset keeps some of its columns in the names of folders, as in lang=en."""
+    pairs = (part.partition("=") for part in path.parts[:-1] if endings(path.name)[0] == ".parquet")
+    return {
+        unquote(key): None if value == _NULL_PARTITION else unquote(value)
+        for key, equals, value in pairs
+        if key and equals
+    }
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -84,9 +122,11 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _walk(path, seen)
 
 
-def _is_known(name: str) -> bool:
+def _is_data(name: str) -> bool:
     form, compression = endings(name)
-    return form in FORMAT_BY_ENDING or bool(compression and not form)
+    return not _ABOUT_THE_DATA.fullmatch(name) and (
+        form in FORMAT_BY_ENDING or bool(compression and not form)
+    )
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:

@@ -17,8 +17,8 @@ _WORDS_FOR_A_GUESS = 3  # with no telling name, two neighbouring numbers could b
 class PositionColumns:
     """Watches one file's texts.
 
-    A column looks like a position if, in every text, it holds whole numbers and each stands for one word.
-    Unless its name says what it is, the numbers must also leave few gaps.
+    A column looks like a position if, in every text, it holds whole numbers. Unless its name says what it is,
+    each must also stand for one word, and they must leave few gaps.
     """
 
     def __init__(self, part: Texts) -> None:
@@ -36,16 +36,20 @@ class PositionColumns:
         for column in list(self._candidates):
             placed = [(at, row) for row in rows if (at := number(row.cells.get(column))).is_integer()]
             words = {at: row.text for at, row in placed}
+            shared = any(words[at] != row.text for at, row in placed)
             if (
                 2 * len(placed) <= len(rows)
-                or any(words[at] != row.text for at, row in placed)
+                or (column not in self.named and shared)
                 or (column not in self.named and max(words) - min(words) > 1.25 * len(words))
             ):
                 self._candidates.remove(column)
                 continue
             self._longest = max(self._longest, len(words))
-            if line := next((row.line for (before, _), (at, row) in pairwise(placed) if at <= before), 0):
-                self._out_of_order.setdefault(column, line)
+            # Where words share a number, it may be that of a region, or start again in each sentence.
+            lowest = min(words)
+            for (before, _), (at, row) in pairwise(placed):
+                if (lowest < at < before) if shared else at <= before:
+                    self._out_of_order.setdefault(column, row.line)
 
     def warning(self) -> str | None:
         sure = self._longest >= _WORDS_FOR_A_GUESS

@@ -26,7 +26,7 @@ class Table:
     num_rows: int
     rows: Callable[[], Iterator[Row]]
     schema: Any = None  # Arrow's, of a Parquet file's own columns
-    constants: tuple[str, ...] = ()  # the values of the last columns, which its path gives
+    constants: tuple[str | None, ...] = ()  # the values of the last columns, which its path gives
 
 
 def read_table(source: Source, files: Files, text_names: Sequence[str]) -> Table:
@@ -62,7 +62,7 @@ def read_table(source: Source, files: Files, text_names: Sequence[str]) -> Table
 _TELLING = (InputFormat.csv, InputFormat.jsonl)  # a name such as .txt says nothing of what is in the file
 
 
-def relabelled(table: Table, names: Mapping[str, str], constants: Mapping[str, str]) -> Table:
+def relabelled(table: Table, names: Mapping[str, str], constants: Mapping[str, str | None]) -> Table:
     """Returns the table with some columns renamed, and more added that have one value in every row."""
     columns = [names.get(column, column) for column in table.columns]
     if table.format == InputFormat.parquet:
@@ -75,7 +75,7 @@ def relabelled(table: Table, names: Mapping[str, str], constants: Mapping[str, s
 
 
 def _relabelled_rows(
-    rows: Callable[[], Iterable[Row]], names: Mapping[str, str], constants: Mapping[str, str]
+    rows: Callable[[], Iterable[Row]], names: Mapping[str, str], constants: Mapping[str, str | None]
 ) -> Iterator[Row]:
     for row in rows():
         row.cells = {**{names.get(name, name): value for name, value in row.cells.items()}, **constants}

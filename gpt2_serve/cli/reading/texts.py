@@ -1,6 +1,7 @@
 """Takes from each row of a file what is sent: its text, and its context, group and position."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -49,6 +50,9 @@ class Texts:
                 row.error = row.error or f"The row has nothing in {quote(str(self.text))}."
             if self._context:
                 row.context = self._text_in(row, self._context)
+                if not (row.context or row.error):
+                    empty = f"Line {row.line} has nothing in {quote(str(self._context))}"
+                    self.table.source.notes.once("context", f"{empty}, and is scored as the start of a text.")
             if self.keys:
                 self._place(row)
             yield row
@@ -122,6 +126,7 @@ def number(value: Any) -> float:
 
 
 def _name(value: Any) -> str:
-    if isinstance(value, float):  # pandas makes floats of a column with gaps, and NaN of the gaps
+    """pandas makes floats of a column with gaps, and NaN of the gaps. So 1.0 names the same group as 1."""
+    if isinstance(value, float):
         value = int(value) if value.is_integer() else value if value == value else None
-    return "" if value is None else tidy(str(value))
+    return "" if value is None else re.sub(r"^(-?[0-9]+)\.0$", r"\1", tidy(str(value)))

@@ -71,8 +71,12 @@ def _layout(sheet: CalamineSheet, names: Collection[str]) -> Layout | None:
 
 def _records_below(source: Source, sheet: str, line: int) -> Iterator[Record]:
     with _opened(source) as book:
-        records = _records(book.get_sheet_by_name(sheet))
-    return (record for record in records if record.line > line and record.filled)
+        cells = book.get_sheet_by_name(sheet)
+    merged = cells.merged_cell_ranges or ()
+    last = max((bottom + 1 for (top, _), (bottom, _) in merged if top < line <= bottom), default=line)
+    if last > line:
+        source.notes.once("header", f"The header is merged down to row {last}. Row {line} names the columns.")
+    return (record for record in _records(cells) if record.line > last and record.filled)
 
 
 def _records(sheet: CalamineSheet) -> Iterator[Record]:

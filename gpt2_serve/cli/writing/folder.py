@@ -1,17 +1,20 @@
 """Writes the shards of a run on Ray to a folder, a file each, in whatever order they finish."""
 
+import io
 import os
 import re
+import shutil
 from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
+from gpt2_serve.cli.compression import zstd
 from gpt2_serve.cli.errors import Failure
+from gpt2_serve.cli.run_records import SHARD_JOURNAL, SUCCESS
 from gpt2_serve.cli.terminal import tell
 from gpt2_serve.cli.writing.journal import Journal, Run, Tally, check_model
 
-# Readers of datasets pass over names that start with an underscore.
-_JOURNAL, _UNFINISHED, _SUCCESS = "_journal", "_unfinished", "_SUCCESS"
+_UNFINISHED = "_unfinished"
 _SHARD = re.compile(r"part-\d{12}\.[a-z0-9.]+")
 
 
@@ -19,7 +22,7 @@ class Written(NamedTuple):
     """A finished shard."""
 
     start: int  # the index of its first row in the input
-    content: bytes
+    content: bytes  # compressed with zstd, since a text may be repeated for each of its tokens
     tally: Tally
     model: str
 
@@ -29,7 +32,7 @@ class OutputFolder:
         self.path, self._ending, self._run = path, ending, run
         self.finished: dict[int, Tally] = {}  # by each shard's start
         self.num_rows = 0
-        self._journal = Journal(path / _JOURNAL, path)
+        self._journal = Journal(path / SHARD_JOURNAL, path)
         self._model: str | None = None  # once this run has a journal
         self._checked = False
 
@@ -50,7 +53,7 @@ class OutputFolder:
                     self.finished[start] = Tally(*tally)
             self.num_rows = sum(tally.rows for tally in self.finished.values())
             tell(f"note: Going on with {self.num_rows:,} rows already done.")
-        elif recorded and not (self.path / _SUCCESS).exists():
+        elif recorded and not (self.path / SUCCESS).exists():
             tell(f"note: {self.path} is half finished, and will be replaced. --resume would go on with it.")
 
     def add(self, shard: Written) -> None:
@@ -65,18 +68,22 @@ class OutputFolder:
             )
         self._checked = True
         if shard.tally.rows:
-            (self.path / _SUCCESS).unlink(missing_ok=True)
-            with (self.path / _UNFINISHED).open("wb") as file:
-                file.write(shard.content)
+            (self.path / SUCCESS).unlink(missing_ok=True)
+            with (
+                (self.path / _UNFINISHED).open("wb") as file,
+                zstd.open(io.BytesIO(shard.content)) as content,
+            ):
+                shutil.copyfileobj(content, file)
+                size = file.tell()
                 file.flush()
                 os.fsync(file.fileno())
-            self._journal.append([shard.start, len(shard.content), *astuple(shard.tally)])
+            self._journal.append([shard.start, size, *astuple(shard.tally)])
             os.replace(file.name, self._file(shard.start))
             self.finished[shard.start] = shard.tally
             self.num_rows += shard.tally.rows
 
     def finish(self) -> Tally:
-        (self.path / _SUCCESS).touch()
+        (self.path / SUCCESS).touch()
         total = Tally()
         for start in sorted(self.finished):
             total.add(self.finished[start])
@@ -94,7 +101,7 @@ class OutputFolder:
         """Only now, so that a run that never starts leaves an earlier result alone."""
         self.path.mkdir(parents=True, exist_ok=True)
         self._journal.open()
-        (self.path / _SUCCESS).unlink(missing_ok=True)
+        (self.path / SUCCESS).unlink(missing_ok=True)
         for file in self.path.iterdir():
             if _SHARD.fullmatch(file.name):
                 file.unlink()

@@ -18,6 +18,8 @@ from gpt2_serve.cli.writing.values import utf8
 
 ROW_GROUP_BYTES = 8 << 20
 MANY_CATEGORIES = 1000
+# These keep their own types in the footer, such as a label's class names. Spark's would hide the results.
+KEPT_METADATA = (b"pandas", b"huggingface", b"geo")
 
 _RESULT_TYPES = {
     **dict.fromkeys(("completion", "finish_reason", "word", "token", "error"), pa.string()),
@@ -40,11 +42,12 @@ class ParquetWriter:
         if task.options.get("pooling") == "none":
             results[0] = pa.list_(results[0])  # a vector for each token
         types = [*input_types(corpus), *results]
-        # pandas and datasets keep their own types here, such as a label's class names.
         schemas = [table.schema for table in corpus.tables]
         alike = schemas and all(each is not None and each.equals(schemas[0]) for each in schemas)
         names = [utf8(name).decode() for name in columns.names]
-        self._schema = pa.schema(list(zip(names, types, strict=True)), schemas[0].metadata if alike else None)
+        metadata = (alike and schemas[0].metadata) or {}
+        kept = {key: value for key, value in metadata.items() if key in KEPT_METADATA}
+        self._schema = pa.schema(list(zip(names, types, strict=True)), kept)
 
     def encode(self, results: Results) -> bytes:
         sink = pa.BufferOutputStream()

@@ -5,7 +5,6 @@ has a write's length and checksum, and the run goes on after the last write that
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
@@ -15,12 +14,11 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import IO, Any
 
-from gpt2_serve.cli.reading.paths import PARTIAL
+from gpt2_serve.cli.run_records import PARTIAL, partial_folder, read_receipt, receipt_path, stamp
 from gpt2_serve.cli.terminal import tell
 from gpt2_serve.cli.writing.journal import Journal, Run, Tally, cannot_resume, check_model
 from gpt2_serve.cli.writing.layout import Writer
 from gpt2_serve.cli.writing.output import Output
-from gpt2_serve.model_files import cache_folder
 
 _JOURNAL, _SPOOL, _WHOLE, _STORE = "journal", "rows", "whole", "scores"
 _READ_BYTES = 1 << 20
@@ -38,11 +36,10 @@ class ResumableOutput(Output):
     def __init__(self, writer: Writer, path: Path, run: Run, model: Callable[[], str]) -> None:
         super().__init__(writer, path)
         self._name, self._real, self._run, self._model = path, path.resolve(), run, model
-        self._folder = Path(f"{self._real}{PARTIAL}")
+        self._folder = partial_folder(path)
         self._rows = self._folder / _SPOOL if writer.header is None else self._real
         self._journal = Journal(self._folder / _JOURNAL, path)
-        # A finished run leaves nothing beside its output. Its record is kept here, for a --resume too many.
-        self._receipt = cache_folder() / "finished" / hashlib.sha256(os.fsencode(self._real)).hexdigest()[:32]
+        self._receipt = receipt_path(path)
         self._record: dict[str, Any] | None = None  # once this run has a journal
 
     def begin(self, resume: bool) -> None:
@@ -128,25 +125,17 @@ class ResumableOutput(Output):
         self._journal.append([length, checksum, *astuple(tally)])
 
     def _write_receipt(self) -> None:
-        receipt = {"run": self._record, "tally": astuple(self.tally), "file": self._stamp()}
+        receipt = {"run": self._record, "tally": astuple(self.tally), "file": stamp(self._real)}
         with contextlib.suppress(OSError):
             self._receipt.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._receipt.write_text(json.dumps(receipt))
 
     def _read_receipt(self) -> Any:
-        try:
-            receipt = json.loads(self._receipt.read_bytes())
-        except (OSError, ValueError):
-            raise cannot_resume(
-                self._name, "there is no record of a run that left it half finished"
-            ) from None
-        if receipt["file"] != self._stamp():
+        if not (receipt := read_receipt(self._real)):
+            raise cannot_resume(self._name, "there is no record of a run that left it half finished")
+        if receipt["file"] != stamp(self._real):
             raise cannot_resume(self._name, "it was finished, and has changed since")
         return receipt
-
-    def _stamp(self) -> list[int]:
-        status = self._real.stat()
-        return [status.st_size, status.st_mtime_ns]
 
 
 def _checksum(file: IO[bytes], length: int) -> int:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from gpt2_serve.cli.options import InputFormat
 from gpt2_serve.cli.reading.corpus import Corpus
+from gpt2_serve.cli.reading.parquet import column_parts
 from gpt2_serve.cli.reading.table import Table
 from gpt2_serve.cli.terminal import tell
 from gpt2_serve.cli.writing.values import as_text, utf8
@@ -57,6 +58,14 @@ def input_types(corpus: Corpus) -> list[pa.DataType]:
     types, as_texts = [], []
     for column in corpus.columns:
         kind = _common([*declared[column], _arrow_type(shapes.get(column))])
+        converted = corpus.tables if declared[column].keys() - {kind} else ()
+        if kind is not None and (
+            (shapes.get(column) is _Long and pa.types.is_floating(kind))
+            or not all(_holds(kind, table, column) for table in converted if table.schema)
+        ):
+            kind = None
+        if kind is not None and pa.types.is_dictionary(kind):  # each file or row group has its own categories
+            kind = pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
         if kind is None or shapes.get(column) is _MIXED:
             as_texts.append(column)
         types.append(pa.string() if kind is None or corpus.text is not None else kind)
@@ -68,6 +77,21 @@ def input_types(corpus: Corpus) -> list[pa.DataType]:
 def _declared_types(table: Table) -> list[pa.DataType]:
     own = table.schema.types if table.schema else []
     return own + [pa.string()] * (len(table.columns) - len(own))
+
+
+def _holds(kind: pa.DataType, table: Table, column: str) -> bool:
+    """Returns whether a Parquet file's column loses nothing in the type that it shares with other files."""
+    own = dict(zip(table.columns, table.schema.types, strict=False)).get(column, kind)
+    if own == kind or pa.types.is_null(own) or pa.types.is_dictionary(own):
+        return True
+    try:
+        for array in column_parts(table.source, table.columns.index(column)):
+            array.cast(kind)
+    except pa.ArrowInvalid:
+        return False
+    except pa.ArrowException:  # Arrow has no such cast, so each value is converted
+        pass
+    return True
 
 
 def _common(types: Sequence[pa.DataType]) -> pa.DataType | None:
@@ -123,6 +147,8 @@ def _is_utf8(text: str) -> bool:
 
 
 def array_of(values: list[Any], kind: pa.DataType) -> pa.Array:
+    if all(value is None for value in values):
+        return pa.nulls(len(values), kind)
     try:
         return pa.array(values, kind)
     except (pa.ArrowException, TypeError, ValueError, OverflowError):

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from gpt2_serve.cli.compression import BY_ENDING
 from gpt2_serve.cli.writing.layout import Columns, Results
-from gpt2_serve.cli.writing.values import as_json, as_text, utf8
+from gpt2_serve.cli.writing.values import as_text, json_line, utf8
 
 _FORMULA = re.compile(r"[\t\r]|[\s\0]*[-=+@＝＋－＠]")
 _HARMLESS = re.compile(r" *([-+][\d.,]+([eE][-+]?\d+)?%?|-+) *")  # a signed number, or a dash
@@ -29,7 +29,7 @@ class TextWriter:
             return utf8("".join(_csv_line(self._columns.values(*each), self._separator) for each in results))
         names = self._columns.results.items()
         lines = "".join(
-            as_json({**row.cells, **{name: fields.get(field) for field, name in names}}) + "\n"
+            json_line({**row.cells, **{name: fields.get(field) for field, name in names}}) + "\n"
             for row, fields in results
         )
         # Legal in JSON, but readers that split lines as Python does would cut the row there.

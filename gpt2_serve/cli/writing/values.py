@@ -13,6 +13,15 @@ def _plain(value: Any) -> str:
 
 
 as_json = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
+_as_strict_json = json.JSONEncoder(ensure_ascii=False, default=_plain, allow_nan=False).encode
+
+
+def json_line(row: dict[str, Any]) -> str:
+    """JSON has no NaN, which becomes null, and no infinity, which becomes its name."""
+    try:
+        return _as_strict_json(row)
+    except ValueError:
+        return as_json(json.loads(as_json(row), parse_constant=lambda name: None if name == "NaN" else name))
 
 
 def as_text(value: Any) -> str:

@@ -1,0 +1,50 @@
+"""Where a run keeps its records. Readers use them to tell a run's output from input."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from gpt2_serve.model_files import cache_folder
+
+PARTIAL = ".partial"  # ends the name of the folder that a half-finished output has beside it
+SHARD_JOURNAL, SUCCESS = "_journal", "_SUCCESS"  # readers of datasets pass over a leading underscore
+
+
+def partial_folder(output: Path) -> Path:
+    return Path(f"{output.resolve()}{PARTIAL}")
+
+
+def receipt_path(output: Path) -> Path:
+    """A finished run leaves nothing beside its output. Its record is kept here, for a --resume too many."""
+    return cache_folder() / "finished" / hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:32]
+
+
+def read_receipt(output: Path) -> Any:
+    try:
+        return json.loads(receipt_path(output).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def stamp(output: Path) -> list[int]:
+    status = output.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def unfinished_output(path: Path) -> Path | None:
+    """Returns the half-finished output that this file is, or is a shard of."""
+    if (path.parent / SHARD_JOURNAL).exists() and not (path.parent / SUCCESS).exists():
+        return path.parent
+    return path if os.path.isdir(partial_folder(path)) else None
+
+
+def was_written_as(path: Path, output: Path) -> bool:
+    """Returns whether an earlier run with this `--output` wrote the file."""
+    if path.parent.resolve() == output.resolve():
+        return (output / SHARD_JOURNAL).exists()
+    if path.resolve() != output.resolve():
+        return False
+    receipt = read_receipt(path)
+    return bool(unfinished_output(path) or (receipt and receipt["file"] == stamp(path)))
