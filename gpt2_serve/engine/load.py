@@ -9,8 +9,10 @@ import math
 import os
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+from gpt2_serve.capacity import usable_cores
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.engine import Counters, Engine
 from gpt2_serve.engine.kernels.interface import Kernels
@@ -37,7 +39,8 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int 
     try:
         with ExitStack() as on_failure:
             if device == "cpu":
-                kernels = _cpu_kernels(options)
+                kernels, threads = _cpu_kernels(options)
+                options = replace(options, threads=threads)
                 on_failure.callback(kernels.close)
                 engine = build_engine(Model(checkpoint, kernels), options, vocab_size)
             else:
@@ -128,18 +131,21 @@ def _time_steps(engine: Engine) -> dict[int, float]:
     return seconds
 
 
-def _cpu_kernels(options: EngineOptions) -> Kernels[Any, Any, Any]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _cpu_kernels(options: EngineOptions) -> tuple[Kernels[Any, Any, Any], int]:
+    """Returns the kernels, and the number of their threads."""
     if options.kernels == "auto":
         from gpt2_serve.engine.kernels.cpu import host
         from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 
         if host.SUPPORTED:
-            threads = options.threads or cores
+            threads = options.threads or usable_cores()
             workspace = options.shared.workspace(threads) if options.shared else None
-            return CpuKernels(options.precision, threads, workspace)
+            return CpuKernels(options.precision, threads, workspace), threads
         logger.warning("This processor lacks FMA or F16C, so the slower reference kernels are used")
+    import torch
+
     from gpt2_serve.engine.kernels.reference import ReferenceKernels
 
+    threads = options.threads or min(torch.get_num_threads(), usable_cores())  # PyTorch ignores a quota
     # PyTorch's float16 matmuls are many times slower than float32 on most CPUs.
-    return ReferenceKernels("cpu", "float32", options.threads)
+    return ReferenceKernels("cpu", "float32", threads), threads

@@ -1,11 +1,9 @@
 """Sizes an engine's weights, batch and KV cache for its device."""
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from gpt2_serve.capacity import usable_memory
 from gpt2_serve.engine.batch import blocks_for
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.engine import Engine
@@ -20,7 +18,6 @@ CPU_PREFIX_BYTES = 256 << 20  # an idle server keeps this much
 LEAST_PREFIX_TOKENS = 2048  # or this much of one context, if that is more
 CUDA_CONTEXT_BYTES = 600 << 20  # what a process holds on a card that PyTorch does not count
 WORKING_BYTES = 1 << 30  # for activations, logits and graphs
-CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 MAX_PREFIX_BLOCKS = 1 << 18  # 155 GB for GPT-2 small. Each costs the host some memory, whatever its size
 
 
@@ -103,11 +100,7 @@ def default_model_memory(device: str, gpu_share: float) -> int:
     """Returns half of a replica's share of its GPU, or half of the machine's or the container's memory."""
     if device.startswith("cuda"):
         return max(_gpu_bytes(device, gpu_share) // 2, 1)
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # missing, or "max"
-            limits.append(int(Path(path).read_text()))
-    return min(limits) // 2
+    return usable_memory() // 2
 
 
 def batch_limits(device: str, kernels: str) -> tuple[int, int]:

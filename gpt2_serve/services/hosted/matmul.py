@@ -5,13 +5,14 @@ its neighbours. The engine's matmul sums in one fixed order, and replaces them i
 other operations work row by row, and must run under `one_thread`.
 """
 
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from gpt2_serve.capacity import usable_cores
 
 if TYPE_CHECKING:
     from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
@@ -29,8 +30,7 @@ def use_fixed_order(module: nn.Module, threads: int | None = None) -> "CpuKernel
 
     if not host.SUPPORTED:
         return None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    kernels = CpuKernels("float32", threads or min(cores, MAX_THREADS))
+    kernels = CpuKernels("float32", threads or min(usable_cores(), MAX_THREADS))
     for layer in module.modules():
         if type(layer) is nn.Linear:
             layer.forward = _matmul(kernels, layer)  # type: ignore[method-assign, assignment]
