@@ -1,4 +1,4 @@
-"""Counts the cores and the memory that this process may use."""
+"""Counts the cores and the memory that this process may use, and says what batch suits them."""
 
 import os
 from collections.abc import Iterator
@@ -6,6 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+LEAST_ROWS, MOST_ROWS = 64, 256  # the bounds of a generator's default batch, on any device
+ROWS_PER_THREAD = 32
+
+
+def cpu_rows(threads: int) -> int:
+    """Returns the default running sequences. Each thread's share of a full step stays the same."""
+    return min(max(ROWS_PER_THREAD * threads, LEAST_ROWS), MOST_ROWS)
 
 
 def usable_cores() -> int:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2_serve.capacity import LEAST_ROWS
 from gpt2_serve.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
@@ -216,6 +217,7 @@ class ModelInfo:
     chat_template: ChatTemplate = field(default_factory=ChatTemplate)
     num_layers: int = 0
     width: int = 0  # of a hidden state
+    max_rows: int = LEAST_ROWS  # that one generator runs at once
 
 
 class ModelStatus(NamedTuple):

@@ -24,6 +24,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from gpt2_serve.capacity import MOST_ROWS
 from gpt2_serve.errors import StartupError, quote
 
 ENV_PREFIX = "GPT2_SERVE_"
@@ -280,7 +281,7 @@ class Settings(BaseSettings):
     @property
     def max_in_flight(self) -> int:
         """Requests at one replica. A generator refuses work past its own limits well before this."""
-        return 2 * (self.max_waiting_rows + (self.max_running_rows or 256))
+        return 2 * (self.max_waiting_rows + (self.max_running_rows or MOST_ROWS))
 
 
 def name_of(source: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpt2_serve.cluster import ray_compat
-from gpt2_serve.engine.sizing import CPU_CACHE_BYTES
+from gpt2_serve.engine.sizing import cpu_cache_bytes
 from gpt2_serve.settings import ENV_PREFIX
 
 LEAST_CACHE_BYTES = 640 << 20  # holds one context of GPT-2 XL in float32
@@ -31,6 +31,6 @@ def settings_for(assigned: Mapping[str, float], node: Mapping[str, float]) -> di
     settings = {"threads": threads, "device": "cpu", "gpus_per_embedder": 0}
     # The KV cache gets at most half of the actor's memory, which by default is its cores' share.
     memory = assigned.get("memory") or node.get("memory", 0) * threads / max(node.get("CPU", 0), threads)
-    if 0 < memory / 2 < CPU_CACHE_BYTES and not os.environ.get(ENV_PREFIX + "KV_CACHE_BYTES"):
+    if 0 < memory / 2 < cpu_cache_bytes(threads) and not os.environ.get(ENV_PREFIX + "KV_CACHE_BYTES"):
         settings["kv_cache_bytes"] = max(int(memory / 2), LEAST_CACHE_BYTES)
     return settings

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gpt2_serve.capacity import usable_memory
+from gpt2_serve.capacity import LEAST_ROWS, MOST_ROWS, cpu_rows, usable_cores, usable_memory
 from gpt2_serve.engine.batch import blocks_for
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.engine import Engine
@@ -12,8 +12,9 @@ from gpt2_serve.engine.scheduler import Scheduler
 from gpt2_serve.engine.sharing import SharedDevice
 from gpt2_serve.errors import StartupError
 
-CPU_CACHE_BYTES = 2 << 30
-LEAST_CPU_PART = 0.25  # of that, for each of many models. Its pages cost nothing until they are used
+CPU_STEP_TOKENS_PER_ROW = 4
+CPU_CACHE_BYTES_PER_ROW = 32 << 20
+LEAST_CPU_PART = 0.25  # of the cache, for each of many models. Its pages cost nothing until they are used
 CPU_PREFIX_BYTES = 256 << 20  # an idle server keeps this much
 LEAST_PREFIX_TOKENS = 2048  # or this much of one context, if that is more
 CUDA_CONTEXT_BYTES = 600 << 20  # what a process holds on a card that PyTorch does not count
@@ -47,7 +48,8 @@ def build_engine(
 ) -> Engine:
     """Gives a model a scheduler and a KV cache, within the options and the device's memory."""
     config, device = model.config, model.kernels.device
-    default_rows, default_tokens = batch_limits(device, model.kernels.name)
+    threads = options.threads or 1
+    default_rows, default_tokens = batch_limits(device, model.kernels.name, threads)
     max_rows = options.max_running_rows or default_rows
 
     per_context = blocks_for(config.n_positions)
@@ -64,7 +66,7 @@ def build_engine(
             budget = min(budget, max(int(left * part / 2), least))
         source = f"a share of {options.gpus_per_replica:g} of the GPU leaves the cache"
     else:
-        budget, source = max(int(CPU_CACHE_BYTES * max(part, LEAST_CPU_PART)), least), ""
+        budget, source = max(int(cpu_cache_bytes(threads) * max(part, LEAST_CPU_PART)), least), ""
     if budget < least:
         raise StartupError(f"{source} {budget} bytes, but one full context of this model needs {least}")
     prefix_bytes = options.prefix_cache_bytes
@@ -103,15 +105,22 @@ def default_model_memory(device: str, gpu_share: float) -> int:
     return usable_memory() // 2
 
 
-def batch_limits(device: str, kernels: str) -> tuple[int, int]:
+def batch_limits(device: str, kernels: str, threads: int = 1) -> tuple[int, int]:
     """Returns the default running sequences and token budget, which bounds a prefill's delay of streams."""
     if not device.startswith("cuda"):
-        return 64, 256
+        return (rows := cpu_rows(threads)), CPU_STEP_TOKENS_PER_ROW * rows
     if kernels == "reference":  # its attention copies every row's keys, padded to the longest
-        return 64, 1024
+        return LEAST_ROWS, 1024
     import torch  # here, since the CPU's own kernels run without it
 
-    return (256, 4096) if torch.cuda.get_device_capability(device) >= (8, 0) else (128, 1024)
+    return (MOST_ROWS, 4096) if torch.cuda.get_device_capability(device) >= (8, 0) else (128, 1024)
+
+
+def cpu_cache_bytes(threads: int) -> int:
+    """Returns the default KV cache. It grows with the batch, up to a quarter of these threads' memory."""
+    memory = int(usable_memory() * min(threads / usable_cores(), 1))
+    least, most = (CPU_CACHE_BYTES_PER_ROW * rows for rows in (LEAST_ROWS, cpu_rows(threads)))
+    return min(max(memory // 4, least), most)
 
 
 def gpu_cache_bytes(device: str, share: float) -> int:

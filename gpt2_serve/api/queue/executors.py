@@ -22,7 +22,6 @@ from gpt2_serve.jobs.records import Finished, Work
 from gpt2_serve.json_slices import Path
 from gpt2_serve.settings import Settings
 
-CPU_ROWS, GPU_ROWS = 64, 256  # that a generator runs at once
 EMBEDDING_REQUESTS = 64
 
 QueuedBody = CompletionBody | ChatBody | EmbeddingsBody | ScoreBody
@@ -56,8 +55,7 @@ class GeneratorModel:
             if not await self._finder.find(name, digest):
                 return 0
         settings = self._settings
-        on_cpu = (await self._default.generator.info()).device == "cpu"
-        rows = settings.max_running_rows or (CPU_ROWS if on_cpu else GPU_ROWS)
+        rows = (await self._default.generator.info()).max_rows
         return settings.job_batch_size or rows + min(rows, settings.max_waiting_rows)
 
     async def answer(self, request: Work) -> Finished:

@@ -93,5 +93,6 @@ def _describe(
         chat_template=template,
         num_layers=checkpoint.config.n_layer,
         width=checkpoint.config.n_embd,
+        max_rows=engine.scheduler.max_rows,
     )
     return LoadedModel(engine, info, vocabulary, tokens)
