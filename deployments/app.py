@@ -13,6 +13,7 @@ from deployments.ingress import Ingress
 from deployments.jobs import bind_jobs
 from deployments.pipeline import Pipeline
 from deployments.tokenizer import Tokenizer
+from gpt2_serve.cluster.autoscaling import generator_policy
 from gpt2_serve.cluster.on_demand import from_zero
 from gpt2_serve.cluster.options import COMMON, DRAIN_S, reserving, scaling
 from gpt2_serve.cluster.placement import Placement, place_generator
@@ -76,6 +77,7 @@ def _generator(settings: Settings, placement: Placement, in_flight: int) -> serv
     options = reserving(placement.num_cpus, placement.num_gpus)
     if placement.on_gpu and not placement.num_gpus:
         options["runtime_env"]["env_vars"] |= SEE_ALL_GPUS
+    by_calls = scaling(settings.min_replicas, placement.max_replicas, target=128 if placement.on_gpu else 16)
     return serve.deployment(
         Generator,
         **COMMON,
@@ -83,9 +85,7 @@ def _generator(settings: Settings, placement: Placement, in_flight: int) -> serv
         user_config=Batching().model_dump(),
         max_ongoing_requests=in_flight,
         max_queued_requests=in_flight,
-        autoscaling_config=scaling(
-            settings.min_replicas, placement.max_replicas, target=128 if placement.on_gpu else 16
-        ),
+        autoscaling_config=by_calls | {"policy": {"policy_function": generator_policy}},
         graceful_shutdown_timeout_s=DRAIN_S,
         health_check_period_s=2,
         max_constructor_retry_count=3,

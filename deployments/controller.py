@@ -11,6 +11,7 @@ BUILDERS_KEYS = (
     "target_ongoing_requests",
     "upscale_delay_s",
     "downscale_delay_s",
+    "policy",
 )
 
 

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ray import serve
 
 from gpt2_serve import heap
+from gpt2_serve.cluster.autoscaling import BATCHES
 from gpt2_serve.cluster.calls import returning_errors
 from gpt2_serve.cluster.metrics import GeneratorMetrics
 from gpt2_serve.errors import ServeError, StartupError
@@ -148,6 +149,9 @@ class Generator:
             "threads": self._threads,
             "batching": self._batching.model_dump(),
         }
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {BATCHES: self._pool.thread.batches()}
 
     async def check_health(self) -> None:
         try:

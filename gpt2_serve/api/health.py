@@ -1,6 +1,7 @@
 """/health: whether this server can take a request."""
 
 import asyncio
+from contextlib import suppress
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse
@@ -8,7 +9,6 @@ from fastapi.responses import JSONResponse
 from gpt2_serve import __version__
 from gpt2_serve.errors import ServeError
 from gpt2_serve.flows.registry import Registry
-from gpt2_serve.messages import ModelInfo
 
 DEADLINE_S = 5.0
 
@@ -17,13 +17,6 @@ def health_routes(models: Registry) -> APIRouter:
     router = APIRouter(tags=["Server"])
     generator = models.default.generator
 
-    async def info_if_ready() -> ModelInfo | None:
-        try:
-            async with asyncio.timeout(DEADLINE_S):
-                return await generator.info() if await generator.is_ready() else None
-        except (ServeError, TimeoutError):
-            return None
-
     @router.head("/health", include_in_schema=False)
     @router.get(
         "/health", responses={503: {"description": "No generator is ready, or the server is stopping."}}
@@ -31,9 +24,15 @@ def health_routes(models: Registry) -> APIRouter:
     async def health() -> JSONResponse:
         """200 when a generator is ready.
 
-        `batch_invariant` says whether a result has the same bits in any batch.
+        `batch_invariant` says whether a result has the same bits in any batch. `batch_rows` is how many
+        sequences the running generators take at once, all together.
         """
-        if not (info := await info_if_ready()):
+        info = None
+        with suppress(ServeError, TimeoutError):
+            async with asyncio.timeout(DEADLINE_S):
+                if replicas := await generator.num_replicas():
+                    info = await generator.info()
+        if not info:
             return JSONResponse({"status": "unavailable"}, 503)
         return JSONResponse(
             {
@@ -45,6 +44,7 @@ def health_routes(models: Registry) -> APIRouter:
                 "overlap": info.overlap,
                 "precision": info.precision,
                 "batch_invariant": info.batch_invariant,
+                "batch_rows": replicas * info.max_rows,
                 "system_fingerprint": info.fingerprint,
                 "version": __version__,
             }

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Generator, Iterable
+from contextlib import ExitStack
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any
 
@@ -11,9 +12,10 @@ from more_itertools import constrained_batches, map_reduce
 
 from gpt2_serve.cli.backend import Backend
 from gpt2_serve.cli.errors import Refusal
+from gpt2_serve.cli.options import LEAST_CONCURRENCY, MOST_CONCURRENCY
 from gpt2_serve.cli.reading.groups import words_of
 from gpt2_serve.cli.reading.rows import Passage
-from gpt2_serve.cli.tasks import Cloze, Fields, Item, Task
+from gpt2_serve.cli.tasks import ROWS_PER_REQUEST, Cloze, Fields, Item, Task
 from gpt2_serve.cli.writing.layout import Results
 
 PATIENCE_S = 120  # long enough for a server to restart
@@ -22,7 +24,7 @@ BATCHES_PER_THREAD = 3  # those behind a slow one go on, up to this bound on mem
 
 
 class Asker:
-    def __init__(self, backend: Backend, task: Task, concurrency: int) -> None:
+    def __init__(self, backend: Backend, task: Task, concurrency: int | None) -> None:
         self._backend, self._task, self._concurrency = backend, task, concurrency
         self._model: str | None = None
 
@@ -32,13 +34,16 @@ class Asker:
             passages, CHARACTERS_PER_REQUEST, self._task.texts_per_request, characters, strict=False
         )
         waiting: deque[AsyncResult[Results]] = deque()
-        # Unlike an executor, this pool does not wait for requests in flight after Ctrl-C.
-        with ThreadPool(self._concurrency) as pool:
+        threads = self._concurrency or LEAST_CONCURRENCY
+        with ExitStack() as pools:
+            # Unlike an executor, this pool does not wait for requests in flight after Ctrl-C.
+            pool = pools.enter_context(ThreadPool(threads))
             for batch in batches:
+                if not self._concurrency and len(waiting) >= threads and (wanted := self._wanted()) > threads:
+                    pool.close()  # it cannot grow, so it finishes what it has beside a larger one
+                    threads, pool = wanted, pools.enter_context(ThreadPool(wanted))
                 waiting.append(pool.apply_async(self._run_batch, (batch,)))
-                while waiting and (
-                    len(waiting) >= self._concurrency * BATCHES_PER_THREAD or waiting[0].ready()
-                ):
+                while waiting and (len(waiting) >= threads * BATCHES_PER_THREAD or waiting[0].ready()):
                     yield waiting.popleft().get()
             while waiting:
                 yield waiting.popleft().get()
@@ -54,6 +59,11 @@ class Asker:
         if self._model is None:
             self._model = self._backend.post(self._task.path, self._task.probe(), read, PATIENCE_S)
         return self._model
+
+    def _wanted(self) -> int:
+        """Returns the requests for two batches. One runs, and the one that waits makes a server scale up."""
+        rows = max(self._task.texts_per_request * self._task.rows_per_text, ROWS_PER_REQUEST)
+        return min(2 * self._backend.batch_rows() // rows, MOST_CONCURRENCY)
 
     def _run_batch(self, batch: tuple[Passage, ...]) -> Results:
         items = list(map(self._item, batch))

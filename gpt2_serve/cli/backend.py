@@ -19,6 +19,9 @@ class Backend(Protocol):
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
         """Yields the pieces of one completion, or of one chat reply."""
 
+    def batch_rows(self) -> int:
+        """Returns how many sequences the generators take at once, as far as that is known."""
+
 
 @dataclass(frozen=True)
 class Target:

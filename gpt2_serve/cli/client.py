@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import operator
 import ssl
 import threading
 import time
@@ -20,6 +21,7 @@ T = TypeVar("T")
 FIRST_WAIT_S, LONGEST_WAIT_S = 0.25, 30
 WORK_TIMEOUT = httpx.Timeout(3600, connect=10)  # a long text on a busy CPU takes many minutes
 LOOK_TIMEOUT = httpx.Timeout(20, connect=10)
+BATCH_ROWS_LIFETIME_S = 5
 _WRONG_SHAPE = (LookupError, TypeError, ValueError, RecursionError)  # from reading another program's reply
 
 
@@ -47,6 +49,7 @@ class Server:
         self._closed = threading.Event()
         self._reached = False
         self._fingerprint: str | None = None
+        self._batch_rows, self._batch_rows_until = 0, 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -101,6 +104,14 @@ class Server:
                             raise TypeError
                         yield piece
         raise Outage(f"The server at {self.url} ended its reply early.")
+
+    def batch_rows(self) -> int:
+        """Asks again from time to time, since a server adds generators. A failure changes nothing."""
+        if time.monotonic() >= self._batch_rows_until:
+            with contextlib.suppress(Failure):
+                self._batch_rows = self.look("/health", lambda reply: operator.index(reply["batch_rows"]))
+            self._batch_rows_until = time.monotonic() + BATCH_ROWS_LIFETIME_S
+        return self._batch_rows
 
     @contextlib.contextmanager
     def _accepted(self, path: str, body: dict[str, Any]) -> Iterator[httpx.Response]:

@@ -9,7 +9,6 @@ from gpt2_serve.cli.backend import Target
 from gpt2_serve.cli.constraint_flags import Choices, Grammar, JsonSchema, Regex, constraint_body
 from gpt2_serve.cli.errors import Misuse
 from gpt2_serve.cli.options import (
-    DEFAULT_CONCURRENCY,
     DEFAULT_URL,
     ApiKey,
     BaseModel,
@@ -64,7 +63,7 @@ def generate(
     output: OutputPath = None,
     output_format: OutputForm = None,
     resume: Resume = False,
-    concurrency: Concurrency = DEFAULT_CONCURRENCY,
+    concurrency: Concurrency = None,
     local: Local = False,
     ray: Ray = None,
     model: ModelName = None,
@@ -170,7 +169,7 @@ def score(
     output: OutputPath = None,
     output_format: OutputForm = None,
     resume: Resume = False,
-    concurrency: Concurrency = DEFAULT_CONCURRENCY,
+    concurrency: Concurrency = None,
     local: Local = False,
     ray: Ray = None,
     model: ModelName = None,
@@ -240,7 +239,7 @@ def embed(
     output: OutputPath = None,
     output_format: OutputForm = None,
     resume: Resume = False,
-    concurrency: Concurrency = DEFAULT_CONCURRENCY,
+    concurrency: Concurrency = None,
     local: Local = False,
     ray: Ray = None,
     model: ModelName = None,

@@ -54,6 +54,9 @@ class LocalBackend:
             runtime, streamed = self._runtime, _generation_body(path, body | {"stream": True})
             yield from runtime.pieces(runtime.run(start_flow, streamed, runtime.flows(), Caller()))
 
+    def batch_rows(self) -> int:
+        return self._runtime.batch_limits.sequences
+
 
 def _generation_body(path: str, body: dict[str, Any]) -> CompletionBody | ChatBody:
     return body_of(ChatBody, body) if path == "/v1/chat/completions" else body_of(CompletionBody, body)

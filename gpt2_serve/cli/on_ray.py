@@ -139,7 +139,7 @@ def _no_rows() -> Iterator[Shard]:
 class Worker:
     """Turns shards into the content of their files, in one actor."""
 
-    def __init__(self, task: Task, writer: Writer, concurrency: int, settings: dict[str, Any]) -> None:
+    def __init__(self, task: Task, writer: Writer, concurrency: int | None, settings: dict[str, Any]) -> None:
         from gpt2_serve.cli.local import LocalBackend
 
         self.backend = LocalBackend(settings)

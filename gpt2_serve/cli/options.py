@@ -12,7 +12,7 @@ import typer
 from gpt2_serve.cli.errors import Misuse
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-DEFAULT_CONCURRENCY = 8
+LEAST_CONCURRENCY, MOST_CONCURRENCY = 8, 256  # the bounds of the default
 
 
 class InputFormat(StrEnum):
@@ -82,7 +82,10 @@ OutputForm = Annotated[
     ),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with an --output that is half finished.")]
-Concurrency = Annotated[int, typer.Option(min=1, max=256, help="Requests in flight.")]
+Concurrency = Annotated[
+    int | None,
+    typer.Option(min=1, max=MOST_CONCURRENCY, help="Requests in flight.", show_default="follows the batch"),
+]
 Url = Annotated[str, typer.Option(envvar="GPT2_SERVE_URL", help="The server's address.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="GPT2_SERVE_API_KEY", help="If the server wants one.")]
 Local = Annotated[bool, typer.Option("--local", help="Run in this process, with no server.")]
@@ -126,7 +129,7 @@ class Files:
     output: Path | None = None
     output_format: str | None = None
     resume: bool = False
-    concurrency: int = DEFAULT_CONCURRENCY
+    concurrency: int | None = None
     group_by: Sequence[str] = ()
     order_by: Sequence[str] = ()
     context_column: str | None = None

@@ -9,6 +9,8 @@ from gpt2_serve.flows.joining import Joiner
 
 Fields = dict[str, Any]
 
+ROWS_PER_REQUEST = 16  # of completions
+
 # Limits on these fields are on what they ask of a text, so a shorter text may pass.
 _SIZED_BY_THE_TEXT = ("detail", "top", "pooling")
 
@@ -42,6 +44,7 @@ class Task:
     texts_per_request: int
     read: Callable[[Any], list[list[Fields]]]  # a reply, as the rows for each text
     cloze: Joiner | None = None  # how a target follows its context
+    rows_per_text: int = 1  # in a generator's batch
 
     @property
     def takes_words(self) -> bool:
@@ -89,7 +92,15 @@ def generation(options: dict[str, Any]) -> Task:
 
     fields = ("choice", "completion", "finish_reason")[n == 1 :]
     rows = max(options.get("best_of", n), options.get("num_beams", 1))
-    return Task("/v1/completions", "prompt", options, fields, max(16 // rows, 1), read)
+    return Task(
+        "/v1/completions",
+        "prompt",
+        options,
+        fields,
+        max(ROWS_PER_REQUEST // rows, 1),
+        read,
+        rows_per_text=rows,
+    )
 
 
 def chat(options: dict[str, Any]) -> Task:

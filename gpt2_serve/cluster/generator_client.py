@@ -63,8 +63,8 @@ class GeneratorClient:
     async def statuses(self) -> dict[str, ModelStatus]:
         return await self._replicas.statuses()
 
-    async def is_ready(self) -> bool:
-        return await self._replicas.has_replica()
+    async def num_replicas(self) -> int:
+        return await self._replicas.count()
 
     async def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
         if incremental:
@@ -106,7 +106,7 @@ class GeneratorClient:
 
     async def _refresh(self) -> None:
         with contextlib.suppress(ServeError):
-            if await self._replicas.has_replica():
+            if await self._replicas.count():
                 self._info = await self._describe(True)
         self._info_until = time.monotonic() + INFO_LIFETIME_S
 

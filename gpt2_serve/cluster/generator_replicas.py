@@ -1,4 +1,4 @@
-"""Knows whether the generator has a replica, and how its models stand. Every model's client shares it."""
+"""Knows how many replicas the generator has, and how its models stand. The models' clients share it."""
 
 import asyncio
 import logging
@@ -31,16 +31,16 @@ class GeneratorReplicas:
         self._ping = Method(handle, "ping", settings.call_timeout_s)
         self._pings: SingleFlight[None] = SingleFlight()
         self._thread = ThreadPoolExecutor(1, "ask-controller")  # the loop's own threads parse large bodies
-        self._question: asyncio.Future[bool | None] | None = None
+        self._question: asyncio.Future[int | None] | None = None
         self._answer_due = 0.0
-        self._last_answer: bool | None = None
-        self._ready_until = 0.0
+        self._last_answer: int | None = None
+        self._count, self._count_until = 0, 0.0
 
     async def statuses(self) -> dict[str, ModelStatus]:
         """Asks one replica. With none, no model is loaded; and if it does not answer, nothing is known."""
         try:
             async with asyncio.timeout(MODELS_DEADLINE_S):
-                if not await self.has_replica():
+                if not await self.count():
                     return dict.fromkeys(self.settings.model_names, ModelStatus("not_loaded"))
                 return cast(dict[str, ModelStatus], await self._statuses())
         except (ServeError, TimeoutError):
@@ -52,25 +52,25 @@ class GeneratorReplicas:
         try:
             while not (await asyncio.wait([task], timeout=patience))[0]:
                 self._last_answer = None
-                if not await self.has_replica(patience) and not task.done():
+                if not await self.count(patience) and not task.done():
                     raise Unavailable(f"No generator is running, after a wait of {patience:g} seconds.")
             return task.result()
         finally:
             self._last_answer = None  # the call may have woken it
             task.cancel()
 
-    async def has_replica(self, ping_s: float = PING_DEADLINE_S) -> bool:
+    async def count(self, ping_s: float = PING_DEADLINE_S) -> int:
         """Asks Serve's controller, since a call would wake the generator. If that is silent, it calls."""
-        if time.monotonic() < self._ready_until:
-            return True
-        ready = await self._controllers_answer()
-        if ready is None:
-            asleep = self._last_answer is False and not self.settings.min_replicas
-            ready = not asleep and await self._answers_ping(ping_s)
-        self._ready_until = time.monotonic() + STATUS_LIFETIME_S * ready
-        return ready
+        if time.monotonic() < self._count_until:
+            return self._count
+        count = await self._controllers_answer()
+        if count is None:
+            asleep = self._last_answer == 0 and not self.settings.min_replicas
+            count = max(self._count, 1) if not asleep and await self._answers_ping(ping_s) else 0
+        self._count, self._count_until = count, time.monotonic() + (STATUS_LIFETIME_S if count else 0)
+        return count
 
-    async def _controllers_answer(self) -> bool | None:
+    async def _controllers_answer(self) -> int | None:
         """The question cannot be cancelled. So one is open at a time, and nobody waits for a late one."""
         if self._question is None or self._question.done():
             self._question = asyncio.get_running_loop().run_in_executor(self._thread, self._ask_controller)
@@ -79,14 +79,14 @@ class GeneratorReplicas:
         await asyncio.wait([question], timeout=max(self._answer_due - time.monotonic(), 0))
         return question.result() if question.done() else None
 
-    def _ask_controller(self) -> bool | None:
+    def _ask_controller(self) -> int | None:
         try:
             deployments = application_details()[self.handle.app_name]["deployments"]
             replicas = deployments[self.handle.deployment_name]["replicas"]
         except Exception as error:
             logger.warning(f"Serve's controller did not answer: {type(error).__name__}: {error}")
             return None
-        self._last_answer = any(replica["state"] in SERVING for replica in replicas)
+        self._last_answer = sum(replica["state"] in SERVING for replica in replicas)
         return self._last_answer
 
     async def _answers_ping(self, seconds: float) -> bool:

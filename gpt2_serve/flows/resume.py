@@ -51,8 +51,8 @@ class ResumingGenerator:
     async def statuses(self) -> dict[str, ModelStatus]:
         return await self._replicas.statuses()
 
-    async def is_ready(self) -> bool:
-        return await self._replicas.is_ready()
+    async def num_replicas(self) -> int:
+        return await self._replicas.num_replicas()
 
     async def score(self, scoring: Scoring) -> Scored:
         return await self._repeating(self._replicas.score, scoring)

@@ -69,8 +69,8 @@ class GeneratorService(Protocol):
     async def statuses(self) -> dict[str, ModelStatus]:
         """Says how each of the server's models stands in one replica. It loads none, and never waits long."""
 
-    async def is_ready(self) -> bool:
-        """Whether a replica is running. Queues no work, and starts none."""
+    async def num_replicas(self) -> int:
+        """Counts those that are running. Queues no work, and starts none."""
 
     def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
         """Closing the iterator cancels the work."""

@@ -44,6 +44,24 @@ def test_requests_overlap_and_rows_keep_their_order(cli, server, texts):
     assert not together.broken
 
 
+def test_more_requests_are_in_flight_once_the_server_has_added_generators(cli, server, save, monkeypatch):
+    monkeypatch.setattr(client, "BATCH_ROWS_LIFETIME_S", 0)
+    rows, sizes = [f"row {number}" for number in range(16 * 64)], iter([64, None, 256])
+    arrivals, together = itertools.count(), threading.Barrier(2 * 256 // 16, timeout=60)
+
+    def growing(path, body):
+        if path == "/health":
+            size = next(sizes, 256)
+            return Reply({"batch_rows": size}) if size else Reply({"status": "unavailable"}, 503)
+        if next(arrivals) < together.parties:
+            together.wait()
+        return answer(path, body)
+
+    server.answer = growing
+    assert answered(cli("generate", "-f", save("many.txt", "\n".join(rows))).stdout) == rows
+    assert not together.broken
+
+
 @pytest.mark.parametrize(
     "no",
     [

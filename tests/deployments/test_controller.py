@@ -20,7 +20,7 @@ from gpt2_serve.cluster.options import scaling
     ],
 )
 def test_what_a_config_leaves_out_is_the_builders_and_yields_to_what_it_names(built, given, bounds):
-    merged = AutoscalingConfig(**completed(given, built)).model_dump()
+    merged = AutoscalingConfig(**completed(given, AutoscalingConfig(**built).model_dump())).model_dump()
     assert (merged["min_replicas"], merged["initial_replicas"], merged["max_replicas"]) == bounds
     assert merged["downscale_delay_s"] == built["downscale_delay_s"]
     assert given.items() <= merged.items()

@@ -38,9 +38,9 @@ def world(monkeypatch):
 def test_the_generator_answers_for_itself_and_only_one_thread_waits(world):
     async def main():
         client = world.client()
-        assert [await client.has_replica() for _ in range(50)] == [True] * 50
+        assert [await client.count() for _ in range(50)] == [1] * 50
         world.alive = False
-        assert not await client.has_replica(0.01)
+        assert not await client.count(0.01)
 
     asyncio.run(main())
     assert world.questions == 1
@@ -50,23 +50,23 @@ def test_a_generator_that_has_scaled_to_zero_is_not_woken_until_a_call_wakes_it(
     async def main():
         client = world.client(min_replicas=0, call_timeout_s=0.1)
         world.speaking.set()
-        await client.has_replica()
+        await client.count()
         await client._question
         world.speaking.clear()
         world.pings = 0
-        assert not await client.has_replica()
+        assert not await client.count()
         assert world.pings == 0
         assert await client.while_one_runs(asyncio.sleep(0.3, "woken")) == "woken"
-        assert await client.has_replica()
+        assert await client.count()
 
     asyncio.run(main())
 
 
-def test_a_replica_that_a_new_controller_is_recovering_counts(world, monkeypatch):
+def test_replicas_count_if_they_run_or_a_new_controller_is_recovering_them(world, monkeypatch):
     monkeypatch.setattr(generator_replicas, "CONTROLLER_DEADLINE_S", 60)
-    world.replicas = [{"state": "RECOVERING"}]
+    world.replicas = [{"state": state} for state in ("RECOVERING", "RUNNING", "STARTING", "STOPPING")]
     world.speaking.set()
-    assert asyncio.run(world.client().has_replica())
+    assert asyncio.run(world.client().count()) == 2
 
 
 def test_a_call_does_not_wait_for_ever_when_both_are_silent(world):

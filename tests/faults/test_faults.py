@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ import pytest
 import ray
 from ray import serve
 
+from tests.cli.running import COMMAND
+from tests.faults.conftest import KEY, QUICK_SCALING
 from tests.loopback import wait_for
 
 SAMPLED = {"prompt": "a b c", "max_tokens": 400, "ignore_eos": True, "n": 2, "seed": 3, "top_p": 0.9}
@@ -137,6 +140,22 @@ def test_it_scales_up_across_nodes_and_back_down_and_cuts_no_stream(cluster, und
         check_that_a_hot_model_spreads(cluster)
         cluster.settle(generators=1)
     assert deaths_seen(cluster) - before == 0
+
+
+def test_a_corpus_starts_and_uses_a_second_generator_with_too_few_calls_to_ask_for_one(cluster, tmp_path):
+    (first,) = cluster.replicas("Generator")
+    corpus = tmp_path / "corpus.txt"
+    corpus.write_text("".join(f"{number}{' a' * 900}\n" for number in range(3000)))
+    command = [COMMAND, "score", "--url", str(cluster.http.base_url), "--api-key", KEY, "--file", corpus]
+    command += ["--concurrency", str(QUICK_SCALING["target_ongoing_requests"] - 1)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            scale_up(cluster, first)
+            wait_for(lambda: all(map(running_rows, cluster.replicas("Generator"))))
+            wait_for(lambda: cluster.http.get("/health").json()["batch_rows"] == 2 * 64)
+            assert process.poll() is None
+        finally:
+            process.kill()
 
 
 def test_requests_outlive_their_only_generator(cluster, undisturbed):

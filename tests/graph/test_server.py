@@ -18,7 +18,7 @@ def test_health_names_the_path_in_use_and_queues_no_work(graph, http):
     health = http.get("/health").json()
     assert (health["device"], health["kernels"], health["precision"]) == ("cpu", "numba", "float16")
     assert (health["status"], health["batch_invariant"]) == ("ok", True)
-    assert health["cuda_graphs"] is False
+    assert (health["cuda_graphs"], health["batch_rows"]) == (False, 64)
     assert graph.stats()["steps"] == steps
     logged = "".join(path.read_text() for path in (graph.logs / "serve").glob("replica_*Generator*"))
     assert "on cpu, with numba kernels in float16" in logged

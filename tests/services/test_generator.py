@@ -98,6 +98,28 @@ def test_waiting_work_is_bounded_in_tokens(start):
     assert worker.default.engine.counters.steps == 200
 
 
+@pytest.mark.parametrize(
+    ("calls", "batches"),
+    [([], 0), ([(1, 1)], 1 / 8), ([(6, 1)] * 2, 1.5), ([(1, 16)] * 3, 1.5), ([(50, 1), (1, 100)], 2)],
+)
+def test_work_is_measured_in_rows_or_unread_tokens_and_a_call_is_a_batch_at_most(start, calls, batches):
+    worker = start(max_running_rows=8, max_step_tokens=32)
+    worker.default.engine.device_lock = no_steps = threading.RLock()
+
+    async def main():
+        generations = [generation(*[1] * length, n=rows) for rows, length in calls]
+        streams = [worker.default.open(each, incremental=False) for each in generations]
+        with no_steps:
+            worker.thread.admit(streams)
+            assert worker.thread.batches() == batches
+        for stream in streams:
+            async for _ in stream.read():
+                pass
+        assert worker.thread.batches() == 0
+
+    asyncio.run(main())
+
+
 def test_a_failed_row_fails_its_own_request_alone(start):
     bad, good = run(start(), generation(99999), generation(1))
     assert (type(bad), good[0].num_tokens) == (GenerationFailed, 16)

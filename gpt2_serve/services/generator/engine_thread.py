@@ -72,6 +72,10 @@ class EngineThread:
                 self._may_wait.remove(stream)
         return rows, tokens
 
+    def batches(self) -> float:
+        """The work that is running or waiting, in full batches."""
+        return sum(stream.batch_share() for stream in self._open)
+
     def close(self, stream: Stream) -> None:
         """Frees, at the next step, whatever the request still holds."""
         self._open.discard(stream)

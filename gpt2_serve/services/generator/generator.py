@@ -38,8 +38,8 @@ class Generator:
     async def digest(self) -> str:
         return await self.pool.digest(self._name)
 
-    async def is_ready(self) -> bool:
-        return not self.pool.thread.failure
+    async def num_replicas(self) -> int:
+        return 0 if self.pool.thread.failure else 1
 
     async def statuses(self) -> dict[str, ModelStatus]:
         return self.pool.statuses()

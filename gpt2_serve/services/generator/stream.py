@@ -57,6 +57,19 @@ class Stream:
                 rows, tokens = rows + s.num_rows, tokens + s.num_rows * s.max_length
         return rows, tokens
 
+    def batch_share(self) -> float:
+        """Returns how much of a step it would fill, with its unfinished rows or their unread prompts.
+
+        That is one step at most, since a call cannot be shared among generators.
+        """
+        rows = tokens = 0
+        for output in self.outputs:
+            s = output.sequence
+            if not s.done and s.is_scheduled:
+                rows, tokens = rows + s.num_rows, tokens + max(s.num_prompt - s.num_computed, 0)
+        scheduler = self.engine.scheduler
+        return min(max(rows / scheduler.max_rows, tokens / scheduler.max_step_tokens), 1)
+
     def receive(self, chunks: list[Chunk], finished: bool) -> None:
         self._chunks += chunks
         self.finished = finished
