@@ -60,7 +60,7 @@ class OutputFolder:
         if self._model is None:
             self._start(shard.model)
         elif not self._checked:
-            check_model(self._model, shard.model, self.path)
+            check_model(self._model, shard.model, self.path, lambda: self.path)
         elif shard.model != self._model:
             raise Failure(
                 f"Two workers have different models, with the fingerprints {self._model} and {shard.model}. "

@@ -7,7 +7,7 @@ so a kill can spoil no more than its last line.
 import contextlib
 import fcntl
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -96,12 +96,14 @@ def describe_run(target: Target, task: Task, corpus: Corpus, files: Files, form:
     return Run(corpus.digests(), given(options))
 
 
-def check_model(recorded: str, model: str, output: Path) -> None:
+def check_model(recorded: str, model: str, output: Path, finished: Callable[[], Path | None]) -> None:
+    """Refuses to go on with another model. `finished` then says where the rows so far can be read."""
     if model != recorded:
+        kept = f". Its finished rows are in {path}, until it is started again" if (path := finished()) else ""
         raise cannot_resume(
             output,
             f"the model differs: its fingerprint was {recorded}, and is now {model}. That covers the "
-            "weights, the tokenizer, the precision, the kind of device and the release",
+            f"weights, the tokenizer, the precision, the kind of device and the release{kept}",
         )
 
 

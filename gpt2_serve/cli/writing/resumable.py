@@ -38,6 +38,7 @@ class ResumableOutput(Output):
         self._name, self._real, self._run, self._model = path, path.resolve(), run, model
         self._folder = partial_folder(path)
         self._rows = self._folder / _SPOOL if writer.header is None else self._real
+        self._kept = self._folder / f"kept-{self._real.name}"  # the spool's rows, if the run cannot go on
         self._journal = Journal(self._folder / _JOURNAL, path)
         self._receipt = receipt_path(path)
         self._record: dict[str, Any] | None = None  # once this run has a journal
@@ -49,13 +50,13 @@ class ResumableOutput(Output):
         if recorded and not resume:
             tell(f"note: {self._name} is half finished, and will be replaced. --resume would go on with it.")
         elif recorded:
-            self._check(recorded)
+            self._check(recorded, self._finished_rows)
             self._go_on()
             self._record = recorded
             tell(f"note: Going on after the first {self.tally.rows:,} rows.")
         elif resume and not begun and self._real.exists() and self._real.stat().st_size:
             receipt = self._read_receipt()
-            self._check(receipt["run"])
+            self._check(receipt["run"], lambda: self._name)
             self.tally = Tally(*receipt["tally"])
             tell(f"note: {self._name} is already finished.")
 
@@ -71,7 +72,7 @@ class ResumableOutput(Output):
                 os.replace(whole.name, self._real)
             super().close()  # after which the time of the last change is settled
             self._write_receipt()
-        for name in (_JOURNAL, _SPOOL, _WHOLE, _STORE, f"{_STORE}-journal"):
+        for name in (_JOURNAL, _SPOOL, _WHOLE, _STORE, f"{_STORE}-journal", self._kept.name):
             (self._folder / name).unlink(missing_ok=True)
         self._journal.close()
         with contextlib.suppress(OSError):
@@ -91,9 +92,20 @@ class ResumableOutput(Output):
         super().close()
         self._journal.close()
 
-    def _check(self, recorded: dict[str, Any]) -> None:
+    def _check(self, recorded: dict[str, Any], finished: Callable[[], Path | None]) -> None:
         self._run.check(recorded, self._name)
-        check_model(recorded["model"], self._model(), self._name)
+        check_model(recorded["model"], self._model(), self._name, finished)
+
+    def _finished_rows(self) -> Path | None:
+        """Returns a file with the rows so far. No other program reads a spool, so one is made of it."""
+        if self._writer.header is not None:
+            return self._name
+        self._go_on()
+        if not self.tally.rows:
+            return None
+        with self._kept.open("wb") as file:
+            self._writer.assemble(self._chunks(), file)
+        return self._kept
 
     def _go_on(self) -> None:
         self._file = file = self._rows.open("a+b")
@@ -111,7 +123,7 @@ class ResumableOutput(Output):
         record = self._run.record(self._model())
         self._folder.mkdir(exist_ok=True)
         self._journal.open()
-        for name in (_STORE, f"{_STORE}-journal"):
+        for name in (_STORE, f"{_STORE}-journal", self._kept.name):
             (self._folder / name).unlink(missing_ok=True)
         self._journal.start(record)
         self._record = record
