@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gpt2_serve.llm import LLM
     from gpt2_serve.results import Alternative, ChatChoice, Choice, Logprobs, TextScore, TokenScore, WordScore
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "LLM",
     "Alternative",

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f k8s/Dockerfile -t gpt2-serve:0.2.0 .
+# From the repository's root: docker build -f k8s/Dockerfile -t gpt2-serve:0.3.0 .
 FROM python:3.11-slim
 
 # Triton builds its launchers with gcc.

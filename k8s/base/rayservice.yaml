@@ -117,7 +117,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: ray
-              image: &image gpt2-serve:0.2.0
+              image: &image gpt2-serve:0.3.0
               securityContext: *container-security
               # Every pod has the settings, because Ray may run the builder on any node.
               envFrom: &settings

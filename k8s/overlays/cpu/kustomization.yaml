@@ -7,7 +7,7 @@ resources:
   - ../../base
 
 images:
-  - {name: gpt2-serve, newTag: 0.2.0-cpu}
+  - {name: gpt2-serve, newTag: 0.3.0-cpu}
 
 configMapGenerator:
   - name: gpt2-serve-settings
