@@ -281,7 +281,7 @@ class Engine:
         self._recorded += step.sequences
         try:
             if scored := [span for span in step.scored if not span.sequence.done]:
-                self.scorer.score(scored, computed.logits_of)
+                self.scorer.score(scored, computed.logits_of, computed.logprobs_of)
             self._last_picks = computed.wait()
             if step.has_beams:
                 self._advance_searches(step, computed, sampling)

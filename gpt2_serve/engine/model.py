@@ -6,7 +6,7 @@ from typing import Generic
 from gpt2_serve.engine.batch import Ints
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.head import fold_head
-from gpt2_serve.engine.kernels.interface import Array, Cache, Kernels, Linear, Norm, Step
+from gpt2_serve.engine.kernels.interface import Array, Cache, Dense, Kernels, LayerNorm, Step
 
 
 class Layer(Generic[Array, Step, Cache]):
@@ -16,34 +16,31 @@ class Layer(Generic[Array, Step, Cache]):
         config = checkpoint.config
         width, inner = config.n_embd, config.inner_dim
 
-        def norm(name: str) -> Norm[Array]:
+        def norm(name: str) -> LayerNorm:
             gain = checkpoint.tensor(f"h.{layer}.{name}.weight", width)
             bias = checkpoint.tensor(f"h.{layer}.{name}.bias", width)
-            return kernels.layer_norm(gain, bias, config.layer_norm_epsilon)
+            return LayerNorm(gain, bias, config.layer_norm_epsilon)
 
-        def linear(name: str, inputs: int, outputs: int, activation: str = "linear") -> Linear[Array]:
+        def dense(name: str, inputs: int, outputs: int) -> Dense:
             weight = checkpoint.tensor(f"h.{layer}.{name}.weight", inputs, outputs)
-            return kernels.linear(weight, checkpoint.tensor(f"h.{layer}.{name}.bias", outputs), activation)
+            return Dense(weight, checkpoint.tensor(f"h.{layer}.{name}.bias", outputs))
 
         self._take = kernels.take
-        self.attention_norm = norm("ln_1")
-        self.qkv = linear("attn.c_attn", width, 3 * width)
+        self.qkv = kernels.normed_linear(norm("ln_1"), dense("attn.c_attn", width, 3 * width), "linear")
         self.attention = kernels.attention(config, config.attention_scale(layer))
-        self.attention_out = linear("attn.c_proj", width, width)
-        self.mlp_norm = norm("ln_2")
-        self.mlp_in = linear("mlp.c_fc", width, inner, config.activation_function)
-        self.mlp_out = linear("mlp.c_proj", inner, width)
+        self.attention_out = kernels.linear(*dense("attn.c_proj", width, width), "linear")
+        up, down = dense("mlp.c_fc", width, inner), dense("mlp.c_proj", inner, width)
+        self.mlp = kernels.mlp(norm("ln_2"), up, config.activation_function, down)
 
     def __call__(self, x: Array, step: Step, cache: Cache, outputs: Ints | None = None) -> Array:
         """Runs the layer. With `outputs`, it caches all keys and values, but finishes only those rows."""
-        qkv = self.qkv(self.attention_norm(x))  # [T, 3D]
+        qkv = self.qkv(x)  # [T, 3D]
         mixed = self.attention(qkv, step, cache, outputs)  # [T, D]
         if outputs is not None:
             x, mixed = self._take(x, outputs), self._take(mixed, outputs)
             if not len(outputs):
                 return x
-        x = self.attention_out(mixed, residual=x)
-        return self.mlp_out(self.mlp_in(self.mlp_norm(x)), residual=x)
+        return self.mlp(self.attention_out(mixed, residual=x))
 
 
 class Model(Generic[Array, Step, Cache]):

@@ -17,6 +17,9 @@ logger = logging.getLogger(__name__)
 SCORE_SLICE = 96  # rows whose logits exist at once on a CPU: 19 MB, where a whole context's take 206 MB
 NOT_FINITE = "the model's logits are not finite; if its activations overflow float16, use precision float32"
 
+LogitsOf = Callable[[Ints], Any]
+LogprobsOf = Callable[[Ints, Ints], Floats]
+
 
 class Span(NamedTuple):
     """Consecutive tokens of a sequence to score, which consecutive rows predict."""
@@ -51,10 +54,10 @@ class Scorer:
         self.slice_rows = SCORE_SLICE
         self.word_starts = np.ones(model.config.vocab_size, np.float32)  # 1 for tokens that begin a word
 
-    def score(self, spans: list[Span], logits_of: Callable[[Ints], Any]) -> None:
+    def score(self, spans: list[Span], logits_of: LogitsOf, logprobs_of: LogprobsOf | None = None) -> None:
         """Scores tokens, given the logits of any rows. If that fails, each sequence is tried alone."""
         try:
-            self._score(spans, logits_of)
+            self._score(spans, logits_of, logprobs_of)
             return
         except Exception as error:
             if device_failed(error):
@@ -64,9 +67,9 @@ class Scorer:
                 spans[0].sequence.fail(error)
                 return
         for span in spans:  # out here, the traceback no longer holds the failed slice's memory
-            self.score([span], logits_of)
+            self.score([span], logits_of, logprobs_of)
 
-    def _score(self, spans: list[Span], logits_of: Callable[[Ints], Any]) -> None:
+    def _score(self, spans: list[Span], logits_of: LogitsOf, logprobs_of: LogprobsOf | None) -> None:
         rows, ids = rows_of(spans), []
         for span in spans:
             ids += span.tokens
@@ -74,9 +77,12 @@ class Scorer:
         num_top = min(max(span.sequence.logprobs or 0 for span in spans), self._vocab_size)
         detailed = any(span.sequence.detailed for span in spans)
         found = np.zeros((len(rows), TOP + 2 * num_top), np.float32)
-        for start in range(0, len(rows), self.slice_rows):
-            part = slice(start, start + self.slice_rows)
-            self._fill(found[part], logits_of(rows[part]), tokens[part], num_top, detailed)
+        if logprobs_of and not num_top and not detailed:
+            found[:, LOGPROB] = logprobs_of(rows, tokens)
+        else:
+            for start in range(0, len(rows), self.slice_rows):
+                part = slice(start, start + self.slice_rows)
+                self._fill(found[part], logits_of(rows[part]), tokens[part], num_top, detailed)
 
         all_finite, start = np.isfinite(found[:, LOGPROB]).all(), 0
         for sequence, position, _, scored in spans:

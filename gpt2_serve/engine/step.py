@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt2_serve.engine.batch import Batch, Ints, blocks_for
+from gpt2_serve.engine.batch import Batch, Floats, Ints, blocks_for
 from gpt2_serve.engine.hidden_states import Tap, tap_for
 from gpt2_serve.engine.row_table import RowTable
 from gpt2_serve.engine.scheduler import Plan
@@ -33,6 +33,8 @@ class Computed(NamedTuple):
     wait: Callable[[], Ints]  # returns a token for each row that picks
     logits: Any  # of the rows that pick
     logits_of: Callable[[Ints], Any]  # computes those of rows that predict prompt tokens
+    # Scores such rows' tokens without storing their logits, where the kernels can.
+    logprobs_of: Callable[[Ints, Ints], Floats] | None = None
 
 
 def block_tables(context: int) -> RowTable:

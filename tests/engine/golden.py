@@ -59,5 +59,5 @@ def digests(precision, **config):
 
 
 if __name__ == "__main__":
-    print(*(digest for precision in ("float32", "float16", "int8") for digest in digests(precision)))
+    print(*(digest for precision in ("float32", "float16", "int16", "int8") for digest in digests(precision)))
     print(*digests("float32", **ALIBI))

@@ -7,7 +7,7 @@ and one layer's KV cache. Arrays may be wider than the model's sizes, with paddi
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from gpt2_serve.engine.batch import Batch, Details, Floats, Ints, Logprobs, SamplingBatch, TopTokens
 from gpt2_serve.engine.config import ModelConfig
@@ -18,11 +18,31 @@ Array = TypeVar("Array")
 Step = TypeVar("Step")
 Cache = TypeVar("Cache")
 StepIn = TypeVar("StepIn", contravariant=True)
+ArrayIn = TypeVar("ArrayIn", contravariant=True)
 CacheIn = TypeVar("CacheIn", contravariant=True)
 
 FLOAT16_MAX = 65504
 
 Norm = Callable[[Array], Array]
+
+
+class LayerNorm(NamedTuple):
+    gain: Floats
+    bias: Floats
+    epsilon: float
+
+
+class Dense(NamedTuple):
+    weight: Floats  # [inputs, outputs]
+    bias: Floats
+
+
+@runtime_checkable
+class ScoringHead(Protocol[ArrayIn]):
+    """What a head may offer besides its logits."""
+
+    def logprobs(self, x: ArrayIn, tokens: Ints) -> Floats:
+        """Returns each row's log-probability of its token, as `Kernels.logprobs` would, with no logits stored."""
 
 
 class Linear(Protocol[Array]):
@@ -51,6 +71,16 @@ class Kernels(Protocol[Array, Step, Cache]):
 
     def linear(self, weight: Floats, bias: Floats, activation: str) -> Linear[Array]:
         """Builds a linear layer from a weight [inputs, outputs]."""
+
+    def normed_linear(self, norm: LayerNorm, dense: Dense, activation: str) -> Callable[[Array], Array]:
+        """Builds a layer norm and the linear layer after it. Kernels that fuse the two override this."""
+        normalize, project = self.layer_norm(*norm), self.linear(*dense, activation)
+        return lambda x: project(normalize(x))
+
+    def mlp(self, norm: LayerNorm, up: Dense, activation: str, down: Dense) -> Callable[[Array], Array]:
+        """Builds x + down(activation(up(norm(x)))). Kernels that fuse more of it override this."""
+        first, second = self.normed_linear(norm, up, activation), self.linear(*down, "linear")
+        return lambda x: second(first(x), residual=x)
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Array, Step, Cache]:
         """Builds attention. With ALiBi's slopes, a head adds -slope x distance to its scaled scores."""

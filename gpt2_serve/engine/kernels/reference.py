@@ -28,7 +28,7 @@ from gpt2_serve.engine.batch import (
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
-from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, check_float16_range
+from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Norm, check_float16_range
 
 QUERY_TILE = 128  # prompt rows that attend together; it bounds the padding beside a long prompt
 # A group holds a copy of each tile's keys, padded to the longest. Beyond a usual context, that is bounded.
@@ -81,7 +81,7 @@ class TorchStep:
     groups: list[_Group]  # decode rows, and prefill rows. Those of long sequences are apart
 
 
-class ReferenceKernels:
+class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
     name = "reference"
     batch_invariant = False
 

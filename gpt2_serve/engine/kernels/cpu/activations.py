@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from gpt2_serve.engine.config import ACTIVATIONS
-from gpt2_serve.engine.kernels.cpu.host import LANES, compiled
+from gpt2_serve.engine.kernels.cpu.host import FLOATS, INTEGER, LANES, Kernel, compiled, kernel
 from gpt2_serve.engine.kernels.cpu.vector import exp, fma, load, maximum, store, where_below
 
 (
@@ -21,19 +21,32 @@ _TAIL = (
 )  # fmt: skip
 
 
-@compiled
-def activate(values: Any, count: int, kind: int) -> None:
-    """Applies an activation in place. `kind` is an index into ACTIVATIONS."""
-    if kind == GELU_NEW:  # GPT-2's own: x / 2 * (1 + tanh(u)), which is x * sigmoid(2u)
-        for i in range(0, count, LANES):
-            x = load(values, i)
-            store(values, i, x / (1.0 + exp(x * fma(x * x, 0.044715 * _GELU_SCALE, _GELU_SCALE))))
-    elif kind == GELU:
-        for i in range(0, count, LANES):
-            store(values, i, _gelu(load(values, i)))
-    elif kind != LINEAR:
-        for i in range(count):
-            values[i] = _rare(values[i] * 1.0, kind)
+_activation = kernel(FLOATS, INTEGER, INTEGER)  # it changes `count` values in place
+
+
+def activation_kernel(kind: int) -> Kernel:
+    """Returns the kernel for an index into ACTIVATIONS."""
+    return {GELU_NEW: _apply_gelu_new, GELU: _apply_gelu}.get(kind, _apply_rare)
+
+
+@_activation
+def _apply_gelu_new(values: Any, count: int, kind: int) -> None:
+    """Applies GPT-2's own: x / 2 * (1 + tanh(u)), which is x * sigmoid(2u)."""
+    for i in range(0, count, LANES):
+        x = load(values, i)
+        store(values, i, x / (1.0 + exp(x * fma(x * x, 0.044715 * _GELU_SCALE, _GELU_SCALE))))
+
+
+@_activation
+def _apply_gelu(values: Any, count: int, kind: int) -> None:
+    for i in range(0, count, LANES):
+        store(values, i, _gelu(load(values, i)))
+
+
+@_activation
+def _apply_rare(values: Any, count: int, kind: int) -> None:
+    for i in range(count):
+        values[i] = _rare(values[i] * 1.0, kind)
 
 
 @compiled

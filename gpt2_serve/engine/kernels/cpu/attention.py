@@ -8,13 +8,14 @@ One operation writes the step's keys and values, and the next attends. In both, 
 nth tile, so that there can be more tasks than heads.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from gpt2_serve.engine.batch import BLOCK_SIZE
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, padded_width
-from gpt2_serve.engine.kernels.cpu.host import LANES, compiled
+from gpt2_serve.engine.kernels.cpu.host import INTEGER, LANES, WORDS, Kernel, compiled
 from gpt2_serve.engine.kernels.cpu.memory import at, floats, halves, ints, longs, prefetch, unpack
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.tile import strips_tile
@@ -36,14 +37,20 @@ def scratch_width(span: int, d_padded: int) -> int:
 _scratch_width = compiled(scratch_width)
 
 
-@compiled
-def attention(arguments: Any, task: int, writing: bool) -> None:
-    """Runs a task of either operation."""
-    itemsize, keys, values = unpack(arguments, 3)
-    if itemsize == 2:
-        _run_task(at(arguments, 3), task, writing, halves(keys), halves(values))
-    else:
-        _run_task(at(arguments, 3), task, writing, floats(keys), floats(values))
+@cache
+def operations(itemsize: int) -> tuple[Kernel, Kernel]:
+    """Returns the operation that writes a cache of float16 or float32, and the one that attends."""
+    pointer = halves if itemsize == 2 else floats
+
+    def write(arguments: Any, task: int) -> None:
+        _run_task(at(arguments, 2), task, True, pointer(arguments[0]), pointer(arguments[1]))
+
+    def attend(arguments: Any, task: int) -> None:
+        _run_task(at(arguments, 2), task, False, pointer(arguments[0]), pointer(arguments[1]))
+
+    return Kernel(write, WORDS, INTEGER, variant=str(itemsize)), Kernel(
+        attend, WORDS, INTEGER, variant=str(itemsize)
+    )
 
 
 @compiled

@@ -9,8 +9,10 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from gpt2_serve.engine.kernels.cpu.arrays import aligned
+from gpt2_serve.engine.kernels.cpu.arrays import aligned, padded_width
+from gpt2_serve.engine.kernels.cpu.host import Kernel
 from gpt2_serve.engine.kernels.cpu.thread_pool import LINE, ThreadPool
 from gpt2_serve.engine.kernels.cpu.weights import Weights
 
@@ -76,10 +78,11 @@ class CommandBuffer:
         free = self._free[size]
         return Buffer(rows, width, free.pop() if free else Pinned(aligned(size)), free)
 
-    def keep(self, array: np.ndarray) -> int:
-        """Returns the address of a copy that lives until `close`."""
-        copy = self.weights.allocate(*array.shape, dtype=array.dtype)
-        copy[:] = array
+    def keep(self, values: ArrayLike) -> int:
+        """Stores float32 values until `close`, with zeros after each row. Returns their address."""
+        *rows, width = np.shape(values)
+        copy = self.weights.allocate(*rows, padded_width(width))
+        copy[..., :width], copy[..., width:] = np.asarray(values), 0
         return Pinned(copy).address
 
     def hold(self, array: np.ndarray) -> int:
@@ -90,11 +93,11 @@ class CommandBuffer:
         self._held.append(pinned)
         return pinned.address
 
-    def add(self, kind: int, tasks: int, *arguments: int) -> None:
-        """Queues one operation, which the threads share as `tasks` tasks."""
+    def add(self, kernel: Kernel, tasks: int, *arguments: int, repeatable: bool = False) -> None:
+        """Queues one operation, which the threads share as `tasks` tasks. thread_pool.py has the rest."""
         if tasks:
             share = -(-tasks // (self.pool.threads * LINE)) * LINE
-            self._words.extend((kind, tasks, share, len(arguments), *arguments))
+            self._words.extend((kernel.address, tasks, repeatable, share, len(arguments), *arguments))
             self._counters += LINE + self.pool.threads * share
 
     def recording(self) -> Recording:

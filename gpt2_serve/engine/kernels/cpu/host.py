@@ -1,10 +1,14 @@
 """Finds what this processor offers, and compiles and caches the kernels for it."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import platform
+import sys
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +28,37 @@ ARM = platform.machine() in ("aarch64", "arm64")
 
 # Without fused multiply-add and float16 conversion in hardware, each would be a library call.
 SUPPORTED = ARM or {"+fma", "+f16c"} <= _features
-# LLVM does not report all of an Arm processor's features, so NumPy is asked.
-TARGET = Target.aarch64(__cpu_features__["ASIMDDP"]) if ARM else Target.x86(_features)
+
+_AT_HWCAP2, _HWCAP2_I8MM = 26, 1 << 13
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+
+
+def _find_target() -> tuple[Target, bool]:
+    """Also returns whether the processor has AMX that the system does not let this process use."""
+    linux, libc = sys.platform == "linux", ctypes.CDLL(None)
+    if ARM:  # LLVM does not report all of an Arm processor's features
+        if linux and libc.getauxval(ctypes.c_ulong(_AT_HWCAP2)) & _HWCAP2_I8MM:
+            return Target.aarch64("smmla"), False
+        return Target.aarch64("sdot" if __cpu_features__["ASIMDDP"] else "plain"), False
+    target = Target.x86(_features)
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    refused = target.amx and not (linux and libc.syscall(*request) == 0)
+    return replace(target, amx=False) if refused else target, refused
+
+
+TARGET, AMX_REFUSED = _find_target()
 
 # Numba checks only a function's own file for changes, but the kernels are built from one another, and
 # have the sampling columns' indices compiled in.
 _CACHE = Path(
     cache_folder(os.environ.get("NUMBA_CACHE_DIR")),
     "kernels",
-    digest(sorted(Path(__file__).parent.glob("*.py"))) + "-dot" * TARGET.dot_product,
+    digest(sorted(Path(__file__).parent.glob("*.py"))),
     hashlib.sha256(repr(SAMPLING_COLUMNS).encode()).hexdigest()[:8],
 )
+
+WORDS, FLOATS, COUNTER = (numba.types.CPointer(kind) for kind in (numba.int64, numba.float32, numba.int32))
+INTEGER = numba.int64
 
 
 class _QuickCache(caching.FunctionCache):  # type: ignore[misc]
@@ -51,10 +75,13 @@ class _QuickCache(caching.FunctionCache):  # type: ignore[misc]
         except Exception:  # these are Numba's internals, which a later version may change
             return super().load_overload(signature, context)
 
+    def _index_key(self, signature: Any, generator: Any) -> Any:
+        """Leaves out a closure's contents, which pickle differently in each process. Its name has them."""
+        return signature, generator.magic_tuple()
 
-def entry_point(function: Callable[..., Any]) -> Any:
-    """Compiles a function that Python calls, on first use, and keeps the result on disk."""
-    dispatcher = numba.njit(function, nogil=True, error_model="numpy")
+
+def _cached(function: Callable[..., Any], **options: bool) -> Any:
+    dispatcher = numba.njit(function, error_model="numpy", **options)
     previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
         with contextlib.suppress(RuntimeError):  # nowhere is writable, so compile at each start
@@ -62,6 +89,38 @@ def entry_point(function: Callable[..., Any]) -> Any:
     finally:
         numba.config.CACHE_DIR = previous
     return dispatcher
+
+
+class Kernel:
+    """A function that other kernels call through its address.
+
+    Each is compiled alone, when its address is first asked for, and kept on disk. So a start compiles only
+    what its model needs, and each piece once: Numba optimizes a direct callee again in every caller.
+    """
+
+    def __init__(self, function: Callable[..., None], *parameters: Any, variant: str = "") -> None:
+        """A closure needs a `variant`, which names what it closes over."""
+        function.__qualname__ = function.__name__ + variant
+        self.function, self.parameters = function, parameters
+
+    @cached_property
+    def address(self) -> int:
+        self._dispatcher = _cached(self.function, no_cpython_wrapper=True, no_cfunc_wrapper=False)
+        self._dispatcher.compile(self.parameters)
+        result = self._dispatcher.overloads[self.parameters]
+        return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+
+
+def kernel(*parameters: Any) -> Callable[[Callable[..., None]], Kernel]:
+    return lambda function: Kernel(function, *parameters)
+
+
+operation = kernel(WORDS, INTEGER)  # it runs one task of a command buffer's operation, given its arguments
+
+
+def entry_point(function: Callable[..., Any]) -> Any:
+    """Compiles a function that Python calls, on first use, and keeps the result on disk."""
+    return _cached(function, nogil=True)
 
 
 def compiled(function: Callable[..., Any]) -> Any:

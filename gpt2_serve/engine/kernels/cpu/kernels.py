@@ -17,35 +17,41 @@ from gpt2_serve.engine.batch import (
     SamplingBatch,
     TopTokens,
 )
-from gpt2_serve.engine.config import ACTIVATIONS, ModelConfig
+from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
-from gpt2_serve.engine.kernels.cpu import attention, linear, thread_pool
+from gpt2_serve.engine.kernels.cpu import attention, logprobs, rowwise, sampling
+from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded, padded_width
 from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer, Pinned, Recording, Workspace
+from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
+from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, TARGET
+from gpt2_serve.engine.kernels.cpu.matrix import TASKS_PER_THREAD, Matrix
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
-from gpt2_serve.engine.kernels.cpu.quantize import quantize_weights
-from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm, check_float16_range
+from gpt2_serve.engine.kernels.cpu.target import Target
+from gpt2_serve.engine.kernels.interface import Attention, Dense, Kernels, LayerNorm, Linear, Norm
 
 KeysAndValues = tuple[Pinned, Pinned]
 
 CpuStep = int  # its number of rows. The rest of it is in an array at a fixed address.
 
 MAX_REPLAYED_ROWS = 32  # past this, Python is under a fiftieth of a step
-TASKS_PER_THREAD = 4  # at least, in attention, so that the threads end together
 
 
-class CpuKernels:
+class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
     """Runs the model on Numba kernels and a thread pool.
 
-    The precision is that of the stored matrices. Arithmetic is in float32, but for `int8`'s matmuls. Unless
-    the precision is `float32`, the KV cache is in float16: reading it is most of attention.
+    The precision is that of the stored matrices. An integer one rounds their inputs too. All other arithmetic
+    is in float32. Unless the precision is `float32`, the KV cache is in float16: reading it is most of
+    attention.
     """
 
     name = "numba"
     device = "cpu"
     batch_invariant = True
 
-    def __init__(self, precision: str, threads: int = 1, shared: Workspace | None = None) -> None:
+    def __init__(
+        self, precision: str, threads: int = 1, shared: Workspace | None = None, target: Target = TARGET
+    ) -> None:
         """Starts `threads` of its own, unless it is one of several models that share a workspace."""
         self.precision = precision
         self._shares = shared is not None
@@ -53,6 +59,13 @@ class CpuKernels:
         self.commands = CommandBuffer(self._workspace)
         self._step = Pinned(np.zeros(7, np.int64))  # as `prepare` fills it, and the operations unpack it
         self._batch: list[Pinned] = []
+        self._format = WeightFormat(precision, target)
+        self.amx = False
+        self.warnings: tuple[str, ...] = ()  # why a faster path is not in use
+        if self._format.integer and (target.amx or AMX_REFUSED):
+            self.amx = target.amx and self._amx_is_right()
+            cause = "it failed its check at start" if target.amx else "the system does not allow it"
+            self.warnings = () if self.amx else (f"AMX is not used, since {cause}. Batches will be slower",)
 
     def embedding(self, tokens: Floats, positions: Floats | None) -> Callable[[CpuStep], Buffer]:
         tables = self._keep_table(tokens), 0 if positions is None else self._keep_table(positions)
@@ -60,78 +73,63 @@ class CpuKernels:
 
         def layer(rows: CpuStep) -> Buffer:
             out = self.commands.buffer(rows, width)
-            self.commands.add(thread_pool.EMBED, rows, *tables, self._step.address, width, out.address)
+            self.commands.add(rowwise.embed, rows, *tables, self._step.address, width, out.address)
             return out
 
         return layer
 
     def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Norm[Buffer]:
-        constants = len(gain), self._keep(gain), self._keep(bias), self._keep([epsilon])
+        constants = (
+            len(gain),
+            self.commands.keep(gain),
+            self.commands.keep(bias),
+            self.commands.keep([epsilon]),
+        )
 
         def layer(x: Buffer) -> Buffer:
             out = self.commands.buffer(x.rows, x.width)
-            self.commands.add(thread_pool.LAYER_NORM, x.rows, *constants, x.address, x.width, out.address)
+            self.commands.add(rowwise.layer_norm, x.rows, *constants, x.address, x.width, out.address)
             return out
 
         return layer
 
     def linear(self, weight: ArrayLike, bias: ArrayLike, activation: str) -> Linear[Buffer]:
-        matrix = np.asarray(weight, np.float32)
-        inputs, width = len(matrix), padded_width(matrix.shape[1])
-        address, scales, itemsize, depth = self._pack(matrix)
-        constants = address, scales, itemsize, depth, self._keep(bias), ACTIVATIONS.index(activation)
-        commands, panels = self.commands, width // PANEL
+        return self._matrix(Dense(np.asarray(weight, np.float32), np.asarray(bias, np.float32)), activation)
 
-        def layer(x: Buffer, residual: Buffer | None = None) -> Buffer:
-            operand = x.address, x.width, 0
-            if self.precision == "int8":
-                integers, row_scales = commands.buffer(x.rows, depth // 2), commands.buffer(x.rows, 1)
-                commands.add(
-                    thread_pool.QUANTIZE, x.rows, inputs, *operand[:2], integers.address, row_scales.address
-                )
-                operand = integers.address, depth, row_scales.address
-            out, blocks = (
-                commands.buffer(x.rows, width),
-                linear.row_blocks(x.rows, panels, commands.pool.threads),
-            )
-            rest = x.rows, blocks, residual.address if residual else 0, out.address, width
-            commands.add(thread_pool.LINEAR, panels * blocks, *constants, *operand, *rest)
-            return out
+    def normed_linear(self, norm: LayerNorm, dense: Dense, activation: str) -> Callable[[Buffer], Buffer]:
+        if not self._format.integer:
+            return super().normed_linear(norm, dense, activation)
+        return self._matrix(dense, activation, norm)
 
-        return layer
+    def mlp(self, norm: LayerNorm, up: Dense, activation: str, down: Dense) -> Callable[[Buffer], Buffer]:
+        if not self._format.integer:
+            return super().mlp(norm, up, activation, down)
+        first, second = self._matrix(up, activation, norm), self._matrix(down)
+        return lambda x: second(first.as_inputs_of(second, x), residual=x)
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Buffer, CpuStep, KeysAndValues]:
         heads, d, span = config.n_head, config.head_dim, attention.scores_span(config.n_positions)
-        scaling, commands = self._keep([scale, *(config.alibi_slopes or [0] * heads)]), self.commands
+        scaling, commands = self.commands.keep([scale, *(config.alibi_slopes or [0] * heads)]), self.commands
 
         def layer(qkv: Buffer, step: CpuStep, cache: KeysAndValues, outputs: Ints | None = None) -> Buffer:
             splits = min(qkv.rows, -(-TASKS_PER_THREAD * commands.pool.threads // heads))
-            shared = cache[0].array.itemsize, *(part.address for part in cache), heads, d, padded_width(d)
+            write, attend = attention.operations(cache[0].array.itemsize)
+            shared = *(part.address for part in cache), heads, d, padded_width(d)
             inputs = splits, qkv.address, qkv.width
-            commands.add(thread_pool.WRITE_CACHE, heads * splits, *shared, self._step.address, *inputs)
+            commands.add(write, heads * splits, *shared, self._step.address, *inputs)
             attending = self._step.address if outputs is None else self._step_with_only(outputs)
             out = commands.buffer(qkv.rows, padded_width(heads * d))
             # A replay may need room for a whole context, but a step touches only as much as its own span.
             scratch = commands.buffer(heads * splits, attention.scratch_width(span, padded_width(d)))
             rest = scaling, scratch.address, out.address, out.width
-            commands.add(thread_pool.ATTENTION, heads * splits, *shared, attending, *inputs, *rest)
+            commands.add(attend, heads * splits, *shared, attending, *inputs, *rest)
             return out
 
         return layer
 
-    def head(self, head: FoldedHead, epsilon: float) -> Callable[[Buffer], Buffer]:
+    def head(self, head: FoldedHead, epsilon: float) -> "Head":
         normalize = self.layer_norm(np.ones_like(head.shift), np.zeros_like(head.shift), epsilon)
-        project, shift = self.linear(head.weight, head.bias, "linear"), self._keep(head.shift)
-
-        def layer(x: Buffer) -> Buffer:
-            normal = normalize(x)
-            out = project(normal)
-            self.commands.add(
-                thread_pool.ADD_SHIFT, x.rows, normal.address, x.width, shift, out.address, out.width
-            )
-            return out
-
-        return layer
+        return Head(self.commands, normalize, self._matrix(Dense(head.weight, head.bias)), head)
 
     def block_bytes(self, config: ModelConfig) -> int:
         return sum(part.array.nbytes for part in self.cache(config, 1))
@@ -183,16 +181,14 @@ class CpuKernels:
 
     def take(self, x: Buffer, rows: Ints) -> Buffer:
         out = self.commands.buffer(len(rows), x.width)
-        self.commands.add(
-            thread_pool.TAKE, out.rows, x.address, self.commands.hold(rows), x.width, out.address
-        )
+        self.commands.add(rowwise.take, out.rows, x.address, self.commands.hold(rows), x.width, out.address)
         return out
 
     def sample(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> Ints:
         tokens, scratch = np.empty(logits.rows, np.int32), self.commands.buffer(2 * logits.rows, logits.width)
         arrays = map(self.commands.hold, (tokens, *rows))
         self.commands.add(
-            thread_pool.SAMPLE,
+            sampling.sample,
             logits.rows,
             logits.address,
             logits.width,
@@ -210,7 +206,7 @@ class CpuKernels:
         found = TopTokens(np.empty(shape, np.int32), *np.empty((2, *shape), np.float32))
         inputs = logits.address, logits.width, vocab_size, width, scratch.address, num_top
         arrays = map(self.commands.hold, (*found, *rows))
-        self.commands.add(thread_pool.TOP_TOKENS, logits.rows, *inputs, *arrays)
+        self.commands.add(sampling.top_tokens, logits.rows, *inputs, *arrays)
         self.finish()
         return found
 
@@ -227,7 +223,7 @@ class CpuKernels:
             self.commands.hold(tokens),
             num_top,
         )
-        self.commands.add(thread_pool.LOGPROBS, logits.rows, *inputs, *map(self.commands.hold, found))
+        self.commands.add(sampling.logprobs, logits.rows, *inputs, *map(self.commands.hold, found))
         self.finish()
         return found
 
@@ -235,7 +231,7 @@ class CpuKernels:
         found = Details(np.empty(logits.rows, np.int32), *np.empty((3, logits.rows), np.float32))
         scratch, arrays = self.commands.buffer(logits.rows, logits.width), (tokens, padded(marks), *found)
         inputs = logits.address, logits.width, vocab_size, scratch.address
-        self.commands.add(thread_pool.DETAILS, logits.rows, *inputs, *map(self.commands.hold, arrays))
+        self.commands.add(sampling.details, logits.rows, *inputs, *map(self.commands.hold, arrays))
         self.finish()
         return found
 
@@ -262,20 +258,19 @@ class CpuKernels:
         self._batch += kept, Pinned(step)
         return self._batch[-1].address
 
-    def _pack(self, weight: Floats) -> tuple[int, int, int, int]:
-        """Stores a matmul's weights. Returns their address, their scales' address, item size and depth."""
-        if self.precision == "int8":
-            rounded, scales = quantize_weights(weight)
-            keep = self.commands.keep
-            return keep(linear.pack(rounded)), keep(linear.pack(scales)), rounded.itemsize, len(rounded)
-        if self.precision == "float16":
-            check_float16_range(max(weight.max(), -weight.min()))
-        depth, width = weight.shape
-        panels = self.commands.weights.allocate(
-            padded_width(width) // PANEL, depth, PANEL, dtype=self.precision
-        )
-        linear.pack_floats(weight, panels)
-        return Pinned(panels).address, 0, panels.itemsize, depth
+    def _matrix(self, dense: Dense, activation: str = "linear", norm: LayerNorm | None = None) -> Matrix:
+        return Matrix(self.commands, self._format, *dense, activation, norm, self.amx)
+
+    def _amx_is_right(self) -> bool:
+        """Returns whether AMX gives the register tile's bits, for whole and partial tiles and groups."""
+        random, commands, results = np.random.default_rng(0), CommandBuffer(Workspace(1)), []
+        x = commands.buffer(2 * AMX_ROWS + 3, GROUP + PANEL)
+        x.view()[:] = random.standard_normal((x.rows, x.width))
+        weight = random.standard_normal((x.width, 2 * PANEL), np.float32)
+        for amx in (False, True):
+            results.append(Matrix(commands, self._format, weight, weight[0], amx=amx)(x))
+            commands.run()
+        return np.array_equal(results[0].view(), results[1].view())
 
     def _keep_table(self, table: Floats) -> int:
         """Stores an embedding table. Among several models it lies on disk: it is over a third of GPT-2."""
@@ -283,11 +278,37 @@ class CpuKernels:
             with suppress(OSError):
                 rows = table if table.shape[1] % PANEL == 0 else padded(table)
                 return Pinned(self.commands.weights.map_from_disk(rows)).address
-        return self._keep(table)
+        return self.commands.keep(table)
 
-    def _keep(self, values: ArrayLike) -> int:
-        """Stores float32 values with zeros after each row, and returns their address."""
-        *rows, width = np.shape(values)
-        copy = self.commands.weights.allocate(*rows, padded_width(width))
-        copy[..., :width], copy[..., width:] = np.asarray(values), 0
-        return Pinned(copy).address
+
+class Head:
+    """The output head. It gives logits, or scores tokens without storing any."""
+
+    def __init__(
+        self, commands: CommandBuffer, normalize: Norm[Buffer], matrix: Matrix, head: FoldedHead
+    ) -> None:
+        self._commands, self._normalize, self._matrix = commands, normalize, matrix
+        self._shift, self._vocab_size = commands.keep(head.shift), len(head.bias)
+
+    def __call__(self, x: Buffer) -> Buffer:
+        normal, shifts = self._normalized(x)
+        return self._matrix(normal, shifts=shifts.address)
+
+    def logprobs(self, x: Buffer, tokens: Ints) -> Floats:
+        commands, (normal, shifts), found = self._commands, self._normalized(x), np.empty(x.rows, np.float32)
+        summaries, chosen = (
+            commands.buffer(x.rows, 2 * -(-self._vocab_size // logprobs.SPAN)),
+            commands.hold(found),
+        )
+        kept = summaries.address, summaries.width
+        rest = shifts.address, commands.hold(tokens), chosen, self._vocab_size
+        self._matrix.queue(normal, logprobs.SPAN, logprobs.summarize_sums, *kept, *rest)
+        commands.add(logprobs.subtract_log_sum, x.rows, *kept, chosen)
+        commands.run()
+        return found
+
+    def _normalized(self, x: Buffer) -> tuple[Buffer, Buffer]:
+        """Returns the normalized rows, and the shift of each one's logits."""
+        normal, shifts = self._normalize(x), self._commands.buffer(x.rows, 1)
+        self._commands.add(rowwise.dot, x.rows, normal.address, x.width, self._shift, shifts.address)
+        return normal, shifts

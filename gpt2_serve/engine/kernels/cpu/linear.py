@@ -1,140 +1,128 @@
-"""Matmuls on packed weights, with the bias, activation and residual fused.
+"""Matmuls on packed weights, with the bias, the activation and what follows them fused.
 
-A task is one panel of columns for one block of rows. It goes through the panel's weights a slab at a time,
-and all its tiles read that slab from the first-level cache while they prefetch the next.
+A task is some columns for one block of rows. It goes through each panel's weights a slab at a time, and all
+its tiles read that slab from the first-level cache while they prefetch the next. It sums on its own stack,
+and an epilogue then does something with the sums while they are still in the cache.
 """
 
+from functools import cache
 from typing import Any
 
-import numpy as np
-
-from gpt2_serve.engine.kernels.cpu.activations import activate
-from gpt2_serve.engine.kernels.cpu.arrays import PANEL, padded
-from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET, compiled, entry_point
+from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL
+from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
+from gpt2_serve.engine.kernels.cpu.host import COUNTER, FLOATS, INTEGER, LANES, WORDS, Kernel, kernel
 from gpt2_serve.engine.kernels.cpu.memory import (
+    address_of,
     at,
+    atomic_increment,
     atomic_read,
     bytes_,
+    call,
     compare_and_swap,
     floats,
-    halves,
-    shorts,
     stack_floats,
     unpack,
 )
-from gpt2_serve.engine.kernels.cpu.microkernel import FLOAT_SLAB, GROUP, INTEGER_SLAB, MAX_ROWS, RUN
+from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, STRIPS, Tile
+from gpt2_serve.engine.kernels.cpu.quantize import ROUNDING_WORDS
+from gpt2_serve.engine.kernels.cpu.thread_pool import CLAIMED, FINISHED
 from gpt2_serve.engine.kernels.cpu.tile import packed_tile
-from gpt2_serve.engine.kernels.cpu.vector import fma, load, put, splat, store
+from gpt2_serve.engine.kernels.cpu.vector import load, store
 
-BLOCK_ROWS = 22 * MAX_ROWS  # the most in one task
-FREE, CLAIMED, FINISHED = range(3)  # a task's states
+BLOCK_ROWS = 144  # the most in one task
 
-_BLOCK_SIZE = BLOCK_ROWS * PANEL
+_BLOCK_SIZE = BLOCK_ROWS * GROUP
 
-
-def pack(weight: np.ndarray) -> np.ndarray:
-    """Turns [K, N] into panels [N / PANEL, K, PANEL]. In int8, the terms of one step lie side by side."""
-    terms = TARGET.terms_per_step if weight.dtype == np.int8 else 1
-    return padded(weight).reshape(len(weight) // terms, terms, -1, PANEL).transpose(2, 0, 3, 1)
-
-
-def pack_floats(weight: np.ndarray, panels: np.ndarray) -> None:
-    """Writes `pack(weight)` into float32 or float16 `panels`, many times faster than NumPy converts."""
-    weight = weight if weight.flags.f_contiguous else np.ascontiguousarray(weight)
-    steps = (stride // weight.itemsize for stride in weight.strides)
-    _pack_floats(weight.ctypes.data, *weight.shape, *steps, panels.ctypes.data, panels.itemsize)
+# Fills sums [rows, columns] with bias + x @ panel, unless another thread finishes the task meanwhile. Takes
+# rows, depth, x, x_stride, panel, the first column in it, bias, sums, their stride, and the task's state.
+MULTIPLIER = *[INTEGER] * 6, FLOATS, FLOATS, INTEGER, COUNTER
+# Takes its own arguments, and then sums [rows, count] with their first row, rows, first column and count.
+epilogue = kernel(WORDS, FLOATS, *[INTEGER] * 4)
 
 
-@entry_point
-def _pack_floats(
-    weight: int, depth: int, width: int, row_step: int, column_step: int, panels: int, itemsize: int
-) -> None:
-    """Packs the weights a square at a time, which suits row-major and column-major sources alike."""
-    for first in range(0, depth, PANEL):
-        for column in range(0, width, PANEL):
-            count = min(PANEL, width - column)
-            for k in range(first, min(first + PANEL, depth)):
-                source = at(floats(weight), k * row_step + column * column_step)
-                if itemsize == 2:
-                    _pack_row(source, column_step, count, at(halves(panels), column * depth + k * PANEL))
-                else:
-                    _pack_row(source, column_step, count, at(floats(panels), column * depth + k * PANEL))
+@kernel(WORDS, INTEGER, COUNTER, COUNTER, WORDS)
+def linear(arguments: Any, task: int, state: Any, done: Any, scratch: Any) -> None:
+    """Computes a claimed task of activation(x @ weights + bias), and hands it to the epilogue.
 
-
-@compiled
-def _pack_row(source: Any, step: int, count: int, target: Any) -> None:
-    if step == 1:  # apart, so that it is compiled to vector instructions
-        for c in range(count):
-            put(target, c, source[c])
-    else:
-        for c in range(count):
-            put(target, c, source[c * step])
-    for c in range(count, PANEL):
-        put(target, c, np.float32(0))
-
-
-def row_blocks(rows: int, panels: int, threads: int) -> int:
-    """Returns how many blocks to cut the rows into: more than they need, if threads would lack tasks."""
-    return max(-(-rows // BLOCK_ROWS), min(-(-4 * threads // panels), rows // (2 * MAX_ROWS)))
-
-
-@compiled
-def linear(arguments: Any, task: int, state: Any) -> bool:
-    """Computes a claimed task of out = activation(x @ weights + bias) + residual. A residual of 0 is none.
-
-    Any number of threads may run one task at once, each on its own stack. The first to finish writes the
-    result and returns True, and the others give up.
+    Any number of threads may run one task at once, each on its own stack. The first to finish runs the
+    epilogue, and the others give up. Where `unrounded` is given, each thread rounds that one row for itself.
     """
-    weights, scales, itemsize, depth, bias, activation = unpack(arguments, 6)
-    x, x_stride, x_scales, all_rows, blocks, residual, out, stride = unpack(at(arguments, 6), 8)
-    column, block, tiles = task // blocks * PANEL, task % blocks, -(-all_rows // MAX_ROWS)
-    first = block * tiles // blocks * MAX_ROWS
-    rows = min((block + 1) * tiles // blocks * MAX_ROWS, all_rows) - first
-    sums, biases = stack_floats(_BLOCK_SIZE), at(floats(bias), column)
-    if itemsize == 1:
-        zeros = stack_floats(PANEL)
-        for c in range(0, PANEL, LANES):
-            store(zeros, c, splat(0.0))
-        inputs = at(shorts(x), first * x_stride), x_stride
-        w = at(bytes_(weights), column * depth), at(floats(scales), column * (depth // GROUP)), INTEGER_SLAB
-        _multiply(rows, depth, inputs, w, zeros, sums, state)
-        for i in range(0, rows * PANEL, LANES):
-            store(sums, i, fma(load(sums, i), floats(x_scales)[first + i // PANEL], load(biases, i % PANEL)))
-    else:
-        unrounded = at(floats(x), first * x_stride), x_stride
-        if itemsize == 2:
-            w16 = at(halves(weights), column * depth), biases, FLOAT_SLAB
-            _multiply(rows, depth, unrounded, w16, biases, sums, state)
-        else:
-            w32 = at(floats(weights), column * depth), biases, FLOAT_SLAB
-            _multiply(rows, depth, unrounded, w32, biases, sums, state)
-    activate(sums, rows * PANEL, activation)
-    if not compare_and_swap(state, CLAIMED, FINISHED):
-        return False
+    weights, panel_bytes, depth, width, bias, activate, activation = unpack(arguments, 7)
+    multiply, columns, all_rows, blocks, x, row_bytes, x_stride, unrounded = unpack(at(arguments, 7), 8)
+    rounding = at(arguments, 15)
+    finishing = at(rounding, ROUNDING_WORDS)
+    if unrounded:
+        x = address_of(scratch) + CACHE_LINE
+        if not scratch[0]:
+            call(rounding[0], (rounding, unrounded, 0, 1, 0, depth, x, x_stride))
+            scratch[0] = 1
+    column, block = task // blocks * columns, task % blocks
+    first, count = block * all_rows // blocks, min(columns, width - column)
+    rows, sums = (block + 1) * all_rows // blocks - first, stack_floats(_BLOCK_SIZE)
+    for c in range(column, column + count, PANEL):
+        operands = x + first * row_bytes, x_stride, weights + c // PANEL * panel_bytes, c % PANEL
+        call(multiply, (rows, depth, *operands, at(floats(bias), c), at(sums, c - column), count, state))
+    if activate:
+        call(activate, (sums, rows * count, activation))
+    if compare_and_swap(state, CLAIMED, FINISHED):
+        call(finishing[0], (at(finishing, 1), sums, first, rows, column, count))
+        atomic_increment(done)
+
+
+@cache
+def multiplier(format: WeightFormat, width: int) -> Kernel:
+    """Returns the MULTIPLIER that uses the register tile, for a whole panel or for a strip of LANES columns.
+
+    x_stride is the bytes between the rows of float inputs, and between the groups of integer ones.
+    """
+    tile = Tile(format, width=width)
+    run_tile, integer, record_bytes = packed_tile(tile), format.integer, format.record_bytes
+    slab_depth, slab_bytes, slab_steps = format.slab_depth, format.slab_bytes, format.slab_steps
+    scales_bytes, column_bytes = format.scales_bytes, format.terms * (1 if format.planes else format.itemsize)
+
+    def multiply(
+        rows: int, depth: int, x: int, x_stride: int, slab: int, column: int,
+        bias: Any, sums: Any, stride: int, state: Any,
+    ) -> None:  # fmt: skip
+        tiles = (rows + MAX_ROWS - 1) // MAX_ROWS
+        row_bytes, slab_inputs = (record_bytes, x_stride) if integer else (x_stride, 4 * slab_depth)
+        # Each tile prefetches its part of the next slab, so that memory is never idle. The slab is fetched
+        # as four streams, which each move on by `share` bytes at every one of a tile's steps.
+        part = slab_bytes // (STRIPS * tiles)
+        share, (least, taller) = part // slab_steps + (part % slab_steps > 0), divmod(rows, tiles)
+        for k in range(0, depth, slab_depth):
+            if atomic_read(state) == FINISHED:
+                return
+            count, first = min(slab_depth, depth - k), 0
+            w, scales = bytes_(slab + scales_bytes + column * column_bytes), bytes_(slab + 4 * column)
+            slab += scales_bytes + count * (slab_bytes - scales_bytes) // slab_depth
+            for i in range(tiles):
+                size, out = least + (i < taller), (at(sums, first * stride), stride)
+                inputs, ahead = (bytes_(x + first * row_bytes), row_bytes), (bytes_(slab + i * part), share)
+                run_tile(size, count, inputs, out if k else (bias, 0), out, w, ahead, scales)
+                first += size
+            x += slab_inputs
+
+    return Kernel(multiply, *MULTIPLIER, variant=tile.name)
+
+
+@epilogue
+def store_sums(arguments: Any, sums: Any, first: int, rows: int, column: int, count: int) -> None:
+    """Stores the sums plus a residual, or plus a shift for each row. An address of 0 is none."""
+    out, stride, residual, shifts = unpack(arguments, 4)
     for row in range(rows):
-        for c in range(0, PANEL, LANES):
-            y, offset = load(sums, row * PANEL + c), (first + row) * stride + column + c
-            store(floats(out), offset, y + load(floats(residual), offset) if residual else y)
-    return True
+        for c in range(0, count, LANES):
+            y, offset = load(sums, row * count + c), (first + row) * stride + column + c
+            if residual:
+                y = y + load(floats(residual), offset)
+            elif shifts:
+                y = y + floats(shifts)[first + row]
+            store(floats(out), offset, y)
 
 
-@compiled
-def _multiply(rows: int, depth: int, inputs: Any, weights: Any, start: Any, sums: Any, state: Any) -> None:
-    """Fills `sums` [rows, PANEL], unless another thread finishes the task meanwhile."""
-    (x, x_stride), (w, scales, slab) = inputs, weights
-    tiles = -(-rows // MAX_ROWS)
-    # Each tile prefetches its share of the next slab, so that memory is never idle. The slab is
-    # fetched as four streams, which each move on by `share` at every one of a tile's 128 steps.
-    share = -(-(slab * LANES) // (RUN * tiles))
-    for k in range(0, depth, slab):
-        if atomic_read(state) == FINISHED:
-            return
-        count, first = min(slab, depth - k), 0
-        for i in range(tiles):
-            size = rows // tiles + (i < rows % tiles)
-            out = at(sums, first * PANEL), PANEL
-            ahead = at(w, (k + slab) * PANEL + i * slab * LANES // tiles), share
-            so_far, tile_inputs = out if k else (start, 0), (at(x, first * x_stride + k), x_stride)
-            slab_scales = at(scales, k // GROUP * PANEL)
-            packed_tile(size, count, tile_inputs, so_far, out, at(w, k * PANEL), ahead, slab_scales)
-            first += size
+@epilogue
+def round_sums(arguments: Any, sums: Any, first: int, rows: int, column: int, count: int) -> None:
+    """Rounds the sums, which are one group, as the inputs of the next matmul."""
+    (out, group_stride, record_bytes), rounding = unpack(arguments, 3), at(arguments, 3)
+    records = out + column // GROUP * group_stride + first * record_bytes
+    call(rounding[0], (rounding, address_of(sums), count, rows, column, count, records, 0))

@@ -73,23 +73,50 @@ def _on_stack(dtype: Any) -> Any:
 
 stack_floats = _on_stack(types.float32)
 stack_doubles = _on_stack(types.float64)
+stack_longs = _on_stack(types.int64)
 
 
 @intrinsic
-def prefetch(_: Any, pointer: Any, count: Any) -> Any:
-    """Starts to fetch `count` values into the caches. It cannot fault, so it may point past an array."""
+def address_of(_: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], ir.IntType(64))
+
+    return types.int64(pointer), emit
+
+
+@intrinsic
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Calls the Kernel at an address with a tuple of arguments, which are pointers and 64-bit integers."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        start, count = values
-        byte_pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        line = count.type(8 * CACHE_LINE // pointer.dtype.bitwidth)
-        with cgutils.for_range_slice(builder, count.type(0), count, line) as (i, _):
-            address = builder.bitcast(builder.gep(start, [i]), byte_pointer)
-            builder.call(function, [address, word(0), word(3), word(1)])
+        given = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in given])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), given)
 
-    return types.void(pointer, types.intp), emit
+    return types.void(types.int64, arguments), emit
+
+
+def _prefetch(locality: int) -> Any:
+    @intrinsic
+    def fetch(_: Any, pointer: Any, count: Any) -> Any:
+        """Starts to fetch `count` values into the caches. It cannot fault, so it may point past an array."""
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            start, count = values
+            byte_pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+            kind = ir.FunctionType(ir.VoidType(), [byte_pointer, word, word, word])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            line = count.type(8 * CACHE_LINE // pointer.dtype.bitwidth)
+            with cgutils.for_range_slice(builder, count.type(0), count, line) as (i, _):
+                address = builder.bitcast(builder.gep(start, [i]), byte_pointer)
+                builder.call(function, [address, word(0), word(locality), word(1)])
+
+        return types.void(pointer, types.intp), emit
+
+    return fetch
+
+
+prefetch, prefetch_to_l2 = _prefetch(3), _prefetch(2)
 
 
 @intrinsic
@@ -122,14 +149,14 @@ def atomic_read(_: Any, pointer: Any) -> Any:
 
 def _call(name: str, *arguments: Any) -> Any:
     @intrinsic
-    def call(_: Any) -> Any:
+    def invoke(_: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
             kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
             builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
         return types.void(), emit
 
-    return call
+    return invoke
 
 
 # Arm's own hint, YIELD, does nothing on most cores. An instruction barrier does idle them.

@@ -6,8 +6,9 @@ A tile is up to MAX_ROWS rows by PANEL columns. It is computed in passes over as
 registers hold. Each output is summed in order of k, in runs of a fixed length, so neither the tile's shape
 nor the registers' width changes a bit.
 
-Float weights meet float32 inputs in fused multiply-adds. int8 weights meet 16-bit integer inputs: a run's
-sum is then exact, and is multiplied by that run's scale. quantize.py has the layouts of both operands.
+Float weights meet float32 inputs in fused multiply-adds. An integer tile covers one group: its sum is exact
+whatever instruction makes it, and is then multiplied by the weights' scale and the inputs'. formats.py has
+the layouts of both operands.
 """
 
 from abc import ABC, abstractmethod
@@ -20,37 +21,38 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL
+from gpt2_serve.engine.kernels.cpu.formats import GROUP, RUN, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES
-from gpt2_serve.engine.kernels.cpu.target import Target
 
 MAX_ROWS = 6
-RUN = 128  # float terms that are summed apart: one chain of thousands loses a digit to rounding
-GROUP = 64  # integer terms that share a scale. Their sum stays below 2**28
-# The rows of a panel of packed weights that stay in the first-level cache while tile after tile reads them.
-FLOAT_SLAB, INTEGER_SLAB = RUN, 4 * GROUP
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOAT, POINTER = ir.FloatType(), I8.as_pointer()
 STRIPS = PANEL // LANES
 NON_TEMPORAL, TO_L2, TO_L1 = 0, 2, 3  # LLVM's localities of a prefetch
-NON_TEMPORAL_DISTANCE = 6144  # bytes
+STREAM_DISTANCE = 6144  # bytes that a tile fetches ahead, where it alone reads its weights
 _X86_MULTIPLY_PAIRS = {
     128: "llvm.x86.sse2.pmadd.wd",
     256: "llvm.x86.avx2.pmadd.wd",
     512: "llvm.x86.avx512.pmaddw.d.512",
 }
+# LLVM does not always detect Arm's instructions, and it splits vpdpwssd in two unless it is tuning for Zen.
+_ATTRIBUTES = {
+    "vnni": '"tune-cpu"="znver4"',
+    "sdot": '"target-features"="+dotprod"',
+    "smmla": '"target-features"="+i8mm"',
+}
 
 
 @dataclass(frozen=True)
-class Weights:
-    """How a tile's weights are stored."""
-
-    itemsize: int  # 4 for float32, 2 for float16, 1 for int8
-    packed: bool  # [depth, PANEL] in one piece. Otherwise each strip of LANES columns has its own pointer
+class Tile:
+    format: WeightFormat
+    packed: bool = True  # one slab of a panel. Otherwise each strip of LANES columns has its own pointer
+    width: int = PANEL  # or LANES, for one strip of a packed panel
 
     @property
-    def slab_bytes(self) -> int:
-        return (INTEGER_SLAB if self.itemsize == 1 else FLOAT_SLAB) * PANEL * self.itemsize
+    def name(self) -> str:
+        return f"tile_{self.format.name}_{self.width if self.packed else 'strips'}"
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -64,38 +66,42 @@ class Weights:
         w, ahead = ([f"{name}{i}" for i in range(STRIPS)] for name in ("w", "ahead"))
         return *shared, *w, "w_stride", *ahead
 
+    @property
+    def kind_of_pass(self) -> "type[_Pass]":
+        if not self.format.planes:
+            return _WordPass if self.format.integer else _FloatPass
+        return _MatrixPass if self.format.target.dot_product == "smmla" else _BytePass
 
-def registers_per_row(target: Target, rows: int) -> int:
-    """Returns the widest pass that fits: its sums, one row of weights, one input and one product."""
-    return next(n for n in (8, 4, 2) if n * target.lanes <= PANEL and (rows + 1) * n + 2 <= target.registers)
+
+def pass_width(tile: Tile, rows: int) -> int:
+    """Returns the most columns for which the registers hold the sums, the weights, an input and a product."""
+    target, rows = tile.format.target, rows + rows % 2 * (tile.kind_of_pass is _MatrixPass)
+    widths = (n * target.lanes for n in (8, 4, 2, 1) if (rows + 1) * n + 2 <= target.registers)
+    return next(width for width in widths if width <= tile.width)
 
 
-def define_tile(module: ir.Module, target: Target, weights: Weights) -> ir.Function:
+def define_tile(module: ir.Module, tile: Tile) -> ir.Function:
     """Adds the function to a module, once. It is never inlined, so it compiles alike wherever it is used."""
-    name = f"tile_{weights.itemsize}_{'packed' if weights.packed else 'strips'}"
-    if name in module.globals:
-        return module.globals[name]
-    kinds = [I64 if p in ("rows", "depth") or p.endswith("stride") else POINTER for p in weights.parameters]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), name)
+    if tile.name in module.globals:
+        return module.globals[tile.name]
+    kinds = [I64 if p in ("rows", "depth") or p.endswith("stride") else POINTER for p in tile.parameters]
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), tile.name)
     function.linkage = "linkonce_odr"
     function.attributes.add("noinline")
-    if target.dot_product:
-        # LLVM does not always detect Arm's sdot, and it splits vpdpwssd in two unless it is tuning for Zen.
-        attribute = '"target-features"="+dotprod"' if target.arm else '"tune-cpu"="znver4"'
+    if attribute := _ATTRIBUTES.get(tile.format.target.dot_product):
         set.add(function.attributes, attribute)  # llvmlite's own `add` takes no attribute with a value
 
     builder = ir.IRBuilder(function.append_basic_block("entry"))
-    given = dict(zip(weights.parameters, function.args, strict=True))
+    given = dict(zip(tile.parameters, function.args, strict=True))
     done = function.append_basic_block("done")
     switch = builder.switch(given["rows"], done)
     for rows in range(1, MAX_ROWS + 1):
         switch.add_case(rows, case := function.append_basic_block(f"rows{rows}"))
         builder.position_at_end(case)
-        width = registers_per_row(target, rows) * target.lanes
-        for first in range(0, PANEL, width):
-            columns = range(first, first + width, target.lanes)
-            kind = _IntegerPass if weights.itemsize == 1 else _FloatPass
-            kind(builder, target, weights, given, rows, columns).emit()
+        width = pass_width(tile, rows)
+        for first in range(0, tile.width, width):
+            columns = range(first, first + width, tile.format.target.lanes)
+            tile.kind_of_pass(builder, tile, given, rows, columns).emit()
         builder.branch(done)
     builder.position_at_end(done)
     builder.ret_void()
@@ -105,76 +111,74 @@ def define_tile(module: ir.Module, target: Target, weights: Weights) -> ir.Funct
 class _Pass(ABC):
     """Emits the loops for all of a tile's rows and some of its columns."""
 
-    run: int
     element: ir.Type  # of the sums
 
-    def __init__(
-        self, builder: Any, target: Target, weights: Weights, given: dict[str, Any], rows: int, columns: range
-    ) -> None:
-        self.builder, self.target, self.weights, self.given = builder, target, weights, given
-        self.rows, self.columns = rows, columns
-        self.floats, self.vector = (ir.VectorType(kind, target.lanes) for kind in (FLOAT, self.element))
-        self.inputs = [self.pinned(self.at(given["x"], given["x_stride"], r)) for r in range(rows)]
+    def __init__(self, builder: Any, tile: Tile, given: dict[str, Any], rows: int, columns: range) -> None:
+        self.builder, self.tile, self.format, self.target = builder, tile, tile.format, tile.format.target
+        self.given, self.rows, self.columns = given, rows, columns
+        self.floats, self.vector = (ir.VectorType(kind, self.target.lanes) for kind in (FLOAT, self.element))
+        self.step_bytes = PANEL * self.format.terms * self.format.itemsize
         # LLVM turns these stack slots into registers.
-        self.sums = {(r, c): cgutils.alloca_once(builder, self.vector) for r in range(rows) for c in columns}
+        self.sums = {place: cgutils.alloca_once(builder, self.vector) for place in self.places()}
 
     @abstractmethod
-    def emit_run(self, first: Any, end: Any) -> None:
-        """Adds the terms from `first` to `end` to the sums."""
+    def emit(self) -> None: ...
 
     @abstractmethod
     def multiply_add(self, x: Any, w: Any, total: Any) -> Any: ...
 
-    @abstractmethod
-    def add_run(self, so_far: Any, part: Any, first: Any, column: int) -> Any: ...
+    def places(self) -> list[tuple[int, int]]:
+        """Returns the first row and column of each register of sums."""
+        return [(r, c) for r in range(self.rows) for c in self.columns]
 
-    def emit(self) -> None:
-        builder, given = self.builder, self.given
-        with _loop(builder, I64(0), given["depth"], self.run) as first:
-            end = builder.add(first, I64(self.run))
-            for slot in self.sums.values():
-                builder.store(self.vector(None), slot)
-            self.emit_run(
-                first, builder.select(builder.icmp_signed("<", end, given["depth"]), end, given["depth"])
-            )
-            is_first = builder.icmp_signed("==", first, I64(0))
-            source = builder.select(is_first, given["start"], given["out"])
-            stride = builder.select(is_first, given["start_stride"], given["out_stride"])
-            for (r, c), slot in self.sums.items():
-                so_far = self.load(self.at(source, stride, r, 4 * c), self.floats)
-                total = self.add_run(so_far, builder.load(slot), first, c)
-                address = self.at(given["out"], given["out_stride"], r, 4 * c)
-                builder.store(total, builder.bitcast(address, self.floats.as_pointer()), align=1)
+    def clear_sums(self) -> None:
+        for slot in self.sums.values():
+            self.builder.store(self.vector(None), slot)
 
-    def emit_step(self, step: Any, weights: dict[int, Any], scalar: ir.Type) -> None:
-        """Multiplies the weights by one `scalar` of each row, and adds the products to the sums."""
-        builder = self.builder
-        self.emit_prefetches(step)
-        for r in range(self.rows):
-            value = builder.load(builder.gep(builder.bitcast(self.inputs[r], scalar.as_pointer()), [step]))
-            first = builder.insert_element(ir.VectorType(scalar, self.target.lanes)(None), value, I32(0))
-            x = builder.shuffle_vector(first, first, ir.VectorType(I32, self.target.lanes)(None))
+    def accumulate(self, place: tuple[int, int], x: Any, w: Any) -> None:
+        slot = self.sums[place]
+        self.builder.store(self.pinned(self.multiply_add(x, w, self.builder.load(slot))), slot)
+
+    def emit_step(self, inputs: list[Any], weights: dict[int, Any], scalar: ir.Type) -> None:
+        """Multiplies the weights by the `scalar` at each row's address, and adds the products to the sums."""
+        for r, address in enumerate(inputs):
+            x = self.broadcast(address, scalar)
             for c in self.columns:
-                slot = self.sums[r, c]
-                builder.store(self.pinned(self.multiply_add(x, weights[c], builder.load(slot))), slot)
+                self.accumulate((r, c), x, weights[c])
 
-    def emit_prefetches(self, step: Any) -> None:
-        """Prefetches the weights of a later step. A prefetch cannot fault, so it may point past an array."""
-        given, size, bypass = self.given, self.weights.itemsize, self.target.non_temporal
-        short = {"none": False, "one float row": self.rows == 1 and size > 1, "all": self.rows <= 3}[bypass]
+    def emit_prefetches(self, step: Any, w: Any) -> None:
+        """Prefetches the weights of a later step. A prefetch cannot fault, so it may point past an array.
+
+        `w` is where this step's packed weights start.
+        """
+        given, format, bypass = self.given, self.format, self.target.non_temporal
+        short = {"none": False, "one row": self.rows == 1 and format.itemsize > 1, "all": self.rows <= 3}[
+            bypass
+        ]
         strips = [column // LANES for column in self.columns if column % LANES == 0]
-        if not self.weights.packed:
-            level, addresses = TO_L1, [self.at(given[f"ahead{i}"], LANES * size, step) for i in strips]
+        if not self.tile.packed:
+            level = TO_L1
+            addresses = [self.at(given[f"ahead{i}"], LANES * format.itemsize, step) for i in strips]
+        elif self.tile.width < PANEL:  # its strip is a quarter of each step
+            level, addresses = TO_L1, [self.at(w, STREAM_DISTANCE, STRIPS) for _ in strips]
         elif short:  # it is usually the only tile to read these weights, so it fetches them as it goes
-            stride = PANEL * (self.target.terms_per_step if size == 1 else size)
-            lines = range(NON_TEMPORAL_DISTANCE, NON_TEMPORAL_DISTANCE + stride, CACHE_LINE)
-            level, addresses = NON_TEMPORAL, [self.at(given["w"], stride, step, line) for line in lines]
+            lines = range(0, self.step_bytes, CACHE_LINE)
+            level, addresses = NON_TEMPORAL, [self.at(w, STREAM_DISTANCE, 1, line) for line in lines]
         else:  # in four streams, which memory serves faster than one. L1 holds the slab that is in use
-            offsets = (i * self.weights.slab_bytes // STRIPS for i in strips)
+            offsets = (i * format.slab_bytes // STRIPS for i in strips)
             addresses = [self.at(given["ahead"], given["ahead_stride"], step, offset) for offset in offsets]
             level = NON_TEMPORAL if bypass == "all" else TO_L2
         for address in addresses:
             self.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(level), I32(1))
+
+    def store_output(self, total: Any, row: int, column: int) -> None:
+        address = self.at(self.given["out"], self.given["out_stride"], row, 4 * column)
+        self.builder.store(total, self.builder.bitcast(address, self.floats.as_pointer()), align=1)
+
+    def broadcast(self, address: Any, scalar: ir.Type) -> Any:
+        builder, lanes = self.builder, self.target.lanes
+        first = builder.insert_element(ir.VectorType(scalar, lanes)(None), self.load(address, scalar), I32(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
 
     def pinned(self, value: Any) -> Any:
         """Passes a value through an empty assembly statement, which LLVM can neither move nor see through.
@@ -207,22 +211,34 @@ class _Pass(ABC):
 class _FloatPass(_Pass):
     """Multiplies float32 inputs by float32 or float16 weights."""
 
-    run, element = RUN, FLOAT
+    element = FLOAT
 
-    def emit_run(self, first: Any, end: Any) -> None:
-        with _loop(self.builder, first, end) as k:
-            self.emit_step(k, {c: self._load_weights(k, c) for c in self.columns}, FLOAT)
+    def emit(self) -> None:
+        builder, given = self.builder, self.given
+        inputs = [self.pinned(self.at(given["x"], given["x_stride"], r)) for r in range(self.rows)]
+        with _loop(builder, I64(0), given["depth"], RUN) as first:
+            end = builder.add(first, I64(RUN))
+            end = builder.select(builder.icmp_signed("<", end, given["depth"]), end, given["depth"])
+            self.clear_sums()
+            with _loop(builder, first, end) as k:
+                w = self.at(given["w"], self.step_bytes, k) if self.tile.packed else None
+                weights = {c: self._load_weights(w, k, c) for c in self.columns}
+                self.emit_prefetches(k, w)
+                self.emit_step([self.at(row, 4, k) for row in inputs], weights, FLOAT)
+            is_first = builder.icmp_signed("==", first, I64(0))
+            source = builder.select(is_first, given["start"], given["out"])
+            stride = builder.select(is_first, given["start_stride"], given["out_stride"])
+            for (r, c), slot in self.sums.items():
+                so_far = self.load(self.at(source, stride, r, 4 * c), self.floats)
+                self.store_output(builder.fadd(so_far, builder.load(slot)), r, c)
 
     def multiply_add(self, x: Any, w: Any, total: Any) -> Any:
         return self.fma(x, w, total)
 
-    def add_run(self, so_far: Any, part: Any, first: Any, column: int) -> Any:
-        return self.builder.fadd(so_far, part)
-
-    def _load_weights(self, k: Any, column: int) -> Any:
-        given, size = self.given, self.weights.itemsize
-        if self.weights.packed:
-            address = self.at(given["w"], PANEL * size, k, column * size)
+    def _load_weights(self, w: Any, k: Any, column: int) -> Any:
+        given, size = self.given, self.format.itemsize
+        if self.tile.packed:
+            address = self.at(w, size, column)
         else:
             address = self.at(given[f"w{column // LANES}"], given["w_stride"], k, column % LANES * size)
         if size == 4:
@@ -233,44 +249,117 @@ class _FloatPass(_Pass):
 
 
 class _IntegerPass(_Pass):
-    """Multiplies 16-bit inputs by int8 weights.
+    """Sums one group modulo 2**32. The whole sum fits int32, so it is right however its parts wrap."""
 
-    Arm's sdot multiplies only bytes. With it a run goes over its weights twice: with the inputs' high
-    bytes, and then with their low ones.
-    """
+    element = I32
 
-    run, element = GROUP, I32
+    @abstractmethod
+    def emit_sums(self, steps: Any) -> None: ...
 
-    def emit_run(self, first: Any, end: Any) -> None:
-        builder, terms, by_bytes = self.builder, self.target.terms_per_step, self.target.multiplies_bytes
-        steps, sweeps, count = GROUP // terms, 2 if by_bytes else 1, terms * self.target.lanes
-        w = self.at(self.given["w"], PANEL, first)
-        first_step = builder.udiv(first, I64(terms // sweeps))
-        for sweep in range(sweeps):
-            for slot in self.sums.values() if sweep else ():
-                builder.store(builder.shl(builder.load(slot), self.vector([8] * self.target.lanes)), slot)
-            with _loop(builder, I64(0), I64(steps)) as i:
-                addresses = {c: self.at(w, terms * PANEL, i, terms * c) for c in self.columns}
-                weights = {
-                    c: self.load(address, ir.VectorType(I8, count)) for c, address in addresses.items()
-                }
-                if not by_bytes:
-                    weights = {c: builder.sext(v, ir.VectorType(I16, count)) for c, v in weights.items()}
-                step = builder.add(builder.add(first_step, I64(sweep * steps)), i)
-                self.emit_step(step, weights, I16 if terms == 1 else I32)
+    def emit(self) -> None:
+        builder, given, record = self.builder, self.given, self.format.record_bytes
+        self.clear_sums()
+        self.emit_sums(builder.udiv(given["depth"], I64(self.format.terms)))
+        for r in range(self.rows):
+            line = self.at(given["x"], record, r + 1, -CACHE_LINE)
+            input_scale, correction = self.broadcast(line, FLOAT), self.broadcast(self.at(line, 4, 1), I32)
+            for c in self.columns:
+                exact = (
+                    builder.add(self.sum_at(r, c), correction) if self.format.offset else self.sum_at(r, c)
+                )
+                scales = self.load(self.at(given["scales"], 4, c), self.floats)
+                part = builder.fmul(builder.sitofp(exact, self.floats), scales)
+                so_far = self.load(self.at(given["start"], given["start_stride"], r, 4 * c), self.floats)
+                self.store_output(self.fma(part, input_scale, so_far), r, c)
+
+    def sum_at(self, row: int, column: int) -> Any:
+        return self.builder.load(self.sums[row, column])
+
+    def rows_at(self, x: Any) -> list[Any]:
+        return [self.at(x, self.format.record_bytes, r) for r in range(self.rows)]
+
+
+class _WordPass(_IntegerPass):
+    """Multiplies 16-bit words: vpdpwssd, or vpmaddwd and smlal. It widens int8 weights as it loads them."""
+
+    def emit_sums(self, steps: Any) -> None:
+        terms, size = self.format.terms, self.format.itemsize
+        stored, words = (
+            ir.VectorType(kind, terms * self.target.lanes) for kind in (ir.IntType(8 * size), I16)
+        )
+        with _loop(self.builder, I64(0), steps) as step:
+            w = self.at(self.given["w"], self.step_bytes, step)
+            weights = {c: self.load(self.at(w, terms * size, c), stored) for c in self.columns}
+            if size == 1:
+                weights = {c: self.builder.sext(vector, words) for c, vector in weights.items()}
+            self.emit_prefetches(step, w)
+            self.emit_step(
+                self.rows_at(self.at(self.given["x"], 2 * terms, step)), weights, ir.IntType(16 * terms)
+            )
 
     def multiply_add(self, x: Any, w: Any, total: Any) -> Any:
-        builder, target = self.builder, self.target
-        x, bits = builder.bitcast(x, w.type), 32 * target.lanes
-        if target.dot_product:
-            name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.arm else f"llvm.x86.avx512.vpdpwssd.{bits}"
-            return self.call(name, self.vector, total, w, x)
-        name = "llvm.aarch64.neon.smull.v4i32" if target.arm else _X86_MULTIPLY_PAIRS[bits]
-        return builder.add(total, self.call(name, self.vector, w, x))
+        x, bits = self.builder.bitcast(x, w.type), 32 * self.target.lanes
+        if self.target.dot_product == "vnni":
+            return self.call(f"llvm.x86.avx512.vpdpwssd.{bits}", self.vector, total, w, x)
+        name = "llvm.aarch64.neon.smull.v4i32" if self.target.arm else _X86_MULTIPLY_PAIRS[bits]
+        return self.builder.add(total, self.call(name, self.vector, w, x))
 
-    def add_run(self, so_far: Any, part: Any, first: Any, column: int) -> Any:
-        scales = self.load(self.at(self.given["scales"], 4 * PANEL // GROUP, first, 4 * column), self.floats)
-        return self.fma(self.builder.sitofp(part, self.floats), scales, so_far)
+
+class _BytePass(_IntegerPass):
+    """Multiplies bytes in fours: vpdpbusd, or sdot.
+
+    int16 takes four sweeps, by Horner's rule: (high * high * 256 + high * low + low * high) * 256 + low * low.
+    """
+
+    def emit_sums(self, steps: Any) -> None:
+        builder, terms = self.builder, self.format.terms
+        sweeps = [(0, 0), (0, 1), (1, 0), (1, 1)][: self.format.planes**2]
+        for sweep, (x_plane, w_plane) in enumerate(sweeps):
+            for slot in self.sums.values() if w_plane else ():
+                builder.store(builder.shl(builder.load(slot), self.vector([8] * self.target.lanes)), slot)
+            with _loop(builder, I64(0), steps) as step:
+                w = self.at(self.given["w"], self.step_bytes, step, w_plane * PANEL * terms)
+                self.emit_prefetches(builder.add(step, I64(sweep * GROUP // terms)), w)
+                self.emit_products(self.rows_at(self.at(self.given["x"], terms, step, x_plane * GROUP)), w)
+
+    def emit_products(self, inputs: list[Any], w: Any) -> None:
+        self.emit_step(inputs, {c: self.load_weights(w, c) for c in self.columns}, I32)
+
+    def load_weights(self, w: Any, column: int) -> Any:
+        return self.load(self.at(w, self.format.terms, column), ir.VectorType(I8, 4 * self.target.lanes))
+
+    def multiply_add(self, x: Any, w: Any, total: Any) -> Any:
+        x86 = f"llvm.x86.avx512.vpdpbusd.{32 * self.target.lanes}"
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if self.target.arm else x86
+        return self.call(name, self.vector, total, w, self.builder.bitcast(x, w.type))
+
+
+class _MatrixPass(_BytePass):
+    """Multiplies bytes in eights with smmla, whose register of sums is two rows by two columns."""
+
+    def places(self) -> list[tuple[int, int]]:
+        return [(r, c + half) for r in range(0, self.rows, 2) for c in self.columns for half in (0, 2)]
+
+    def emit_products(self, inputs: list[Any], w: Any) -> None:
+        eights = [self.load(address, ir.VectorType(I8, 8)) for address in inputs]
+        both = ir.VectorType(I32, 16)(list(range(16)))
+        pairs = {  # an odd last row is paired with itself
+            r: self.builder.shuffle_vector(eights[r], eights[min(r + 1, self.rows - 1)], both)
+            for r in range(0, self.rows, 2)
+        }
+        for c in range(self.columns.start, self.columns.stop, 2):
+            weights = self.load_weights(w, c)
+            for r, x in pairs.items():
+                self.accumulate((r, c), x, weights)
+
+    def multiply_add(self, x: Any, w: Any, total: Any) -> Any:
+        return self.call("llvm.aarch64.neon.smmla.v4i32.v16i8", self.vector, total, x, w)
+
+    def sum_at(self, row: int, column: int) -> Any:
+        left, right = (self.builder.load(self.sums[row - row % 2, column + half]) for half in (0, 2))
+        return self.builder.shuffle_vector(
+            left, right, self.vector([2 * (row % 2) + i for i in (0, 1, 4, 5)])
+        )
 
 
 @contextmanager

@@ -1,66 +1,154 @@
-"""Rounds the operands of an integer matmul: weights to 8 bits at load, and inputs to 16 bits at each step."""
+"""Rounds the operands of an integer matmul: the weights at load, and the inputs at each step.
 
+Both go through `round_rows`. Each value is multiplied by its input's factor, which moves range from one
+operand to the other and leaves their products as they were. Then each group gets a scale of its own:
+
+- int16 scales a group's Euclidean norm to LARGEST_NORM. By the Cauchy-Schwarz inequality, the sum of two
+  such groups' products then fits int32.
+- int8 first rotates the group by a Hadamard transform, which spreads an outlier over all of its values and
+  changes no sum of products. It scales the largest value to 127.
+"""
+
+import hashlib
+import math
 from typing import Any
 
 import numpy as np
 
-from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET, compiled
-from gpt2_serve.engine.kernels.cpu.memory import at, bytes_, floats, prefetch, shorts, unpack
-from gpt2_serve.engine.kernels.cpu.microkernel import GROUP
+from gpt2_serve.engine.batch import Floats
+from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL
+from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
+from gpt2_serve.engine.kernels.cpu.host import INTEGER, LANES, WORDS, compiled, kernel, operation
+from gpt2_serve.engine.kernels.cpu.memory import at, bytes_, call, floats, ints, shorts, stack_floats, unpack
+from gpt2_serve.engine.kernels.cpu.rowwise import moments
 from gpt2_serve.engine.kernels.cpu.vector import (
+    absolute,
     fma,
-    lane_numbers,
+    hadamard,
     largest,
     load,
     maximum,
     splat,
+    store,
     store_bits,
     total,
-    where_below,
 )
 
-LARGEST_INPUT = 127 * 256  # so that an input is also 256 * high + low, in two signed bytes
+LARGEST_NORM = 46_300  # rounding can add 8 to it, and 46,340 squared is still below 2**31
+LARGEST_INT16 = 127 * 256 + 127  # so that it is also 256 * high + low, in two signed bytes
+ROUNDING_WORDS = 8  # in what `rounding` returns
+_LEAST_SCALE = 1e-20  # squares that underflow are far too small to matter at this scale
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the lowest bits
-_AS_BYTES = TARGET.multiplies_bytes
+_MEASURED_AT_ONCE = 1 << 17  # weights, so that their squares stay in the cache
 
 
-def quantize_weights(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Turns [K, N] into int8 [K, N] and float32 scales [K / GROUP, N]. K is padded to whole groups."""
-    scales = np.empty((-(-len(weight) // GROUP), weight.shape[1]), np.float32)
-    rounded = np.zeros((len(scales) * GROUP, weight.shape[1]), np.int8)
-    for group, scale in enumerate(scales):
-        part = weight[group * GROUP : (group + 1) * GROUP]
-        scale[:] = np.abs(part).max(axis=0) / 127
-        rounded[group * GROUP :][: len(part)] = np.rint(part / np.where(scale > 0, scale, 1))
-    return rounded, scales
+def balance(weight: Floats, gain: Floats | float, precision: str) -> tuple[Floats, Floats]:
+    """Returns a factor [K] for each input, and one for the weights [K, N] that it meets.
 
-
-@compiled
-def quantize_row(arguments: Any, row: int) -> None:
-    """Rounds one row of inputs to int16, with one scale. A row that is not finite gets the scale NaN.
-
-    Where the processor multiplies bytes, each group is stored as its high bytes and then its low ones.
+    The two multiply to `gain`. An input's rounding matters as much as its weights are large, so it is
+    multiplied by their root mean square in int8, and by the square root of that in int16. int8's factors also
+    have random signs, or the rotation would gather a group's mean into one value.
     """
-    width, x, stride, out, scales = unpack(arguments, 5)
-    values, top, zero_or_nan = at(floats(x), row * stride), splat(1e-20), splat(0.0)
-    prefetch(values, width)  # other cores wrote much of it
-    for i in range(0, width, LANES):
-        value = _input(values, i, width)
-        top = maximum(maximum(value, 0.0 - value), top)
-        zero_or_nan = fma(value, 0.0, zero_or_nan)
-    floats(scales)[row] = largest(top) / np.float32(LARGEST_INPUT) + total(zero_or_nan)
-    factor, padded = np.float32(LARGEST_INPUT) / largest(top), -(-width // GROUP) * GROUP
-    for i in range(0, padded, LANES):
-        rounded = fma(_input(values, i, width), factor, _ROUNDER)
-        if _AS_BYTES:
-            offset = 2 * row * padded + i // GROUP * GROUP + i
-            store_bits(bytes_(out), offset, rounded + 128.0, 8)
-            store_bits(bytes_(out), offset + GROUP, rounded, 0)
-        else:
-            store_bits(shorts(out), row * padded + i, rounded, 0)
+    # NumPy's own reductions, and no BLAS: these bits must not depend on the processor.
+    if weight.flags.f_contiguous:
+        parts = np.array_split(weight.T, -(-weight.size // _MEASURED_AT_ONCE))
+        squares = np.sum([np.square(part).sum(axis=0) for part in parts], axis=0, dtype=np.float64)
+    else:
+        parts = np.array_split(weight, -(-weight.size // _MEASURED_AT_ONCE))
+        squares = np.concatenate([np.square(part).sum(axis=1) for part in parts], dtype=np.float64)
+    factors = np.sqrt(squares / weight.shape[1]) * np.abs(gain)
+    if precision == "int16":
+        factors = np.sqrt(factors)
+    else:
+        factors *= np.frombuffer(hashlib.shake_128(b"signs").digest(len(weight)), np.uint8) % 2 * 2.0 - 1
+    return factors.astype(np.float32), (gain / np.where(factors, factors, np.inf)).astype(np.float32)
+
+
+def rounding(format: WeightFormat, width: int, factors: int, epsilon: int = 0) -> tuple[int, ...]:
+    """Returns the settings of `round_rows` for inputs. With an epsilon's address, it normalizes them too."""
+    layout = format.itemsize, format.planes, format.offset, format.record_bytes
+    return round_rows.address, width, factors, epsilon, *layout
+
+
+@operation
+def round_inputs(arguments: Any, task: int) -> None:
+    """Rounds one task's share of the rows."""
+    x, stride, rows, tasks, out = unpack(at(arguments, ROUNDING_WORDS), 5)
+    first, end, width, record = task * rows // tasks, (task + 1) * rows // tasks, arguments[1], arguments[7]
+    source = x + 4 * first * stride, stride, end - first
+    call(arguments[0], (arguments, *source, 0, width, out + first * record, rows * record))
+
+
+@kernel(WORDS, *[INTEGER] * 7)
+def round_rows(
+    settings: Any, x: int, stride: int, rows: int, column: int, count: int, out: int, group_stride: int
+) -> None:
+    """Rounds `count` columns of each row, which start at `x`, and are the whole matrix's from `column` on.
+
+    A group that is not finite gets the scale NaN.
+    """
+    _, width, all_factors, epsilon, itemsize, planes, offset, record_bytes = unpack(settings, ROUNDING_WORDS)
+    values, factors = stack_floats(GROUP), at(floats(all_factors), column)
+    for row in range(rows):
+        source = at(floats(x), row * stride)
+        mean, gain = moments(source, width, floats(epsilon)[0]) if epsilon else (0.0, 1.0)
+        for first in range(0, count, GROUP):
+            size = min(GROUP, -((first - count) // PANEL) * PANEL)
+            for i in range(0, size, LANES):
+                store(values, i, (load(source, first + i) - mean) * load(factors, first + i))
+            for i in range(width - column - first, size):  # what lies past a row's end may be NaN
+                values[i] = 0
+            if itemsize == 1:
+                _rotate(values, size)
+            scale = _scale(values, size, itemsize)
+            record = out + first // GROUP * group_stride + row * record_bytes
+            line = record + record_bytes - CACHE_LINE
+            floats(line)[0] = scale * gain
+            ints(line)[1] = -offset * _write(values, size, np.float32(1) / scale, planes, record)
 
 
 @compiled
-def _input(values: Any, i: int, width: int) -> Any:
-    """Loads a vector, with zeros past the row's end."""
-    return where_below(lane_numbers(), width - i, load(values, i), 0.0) if i < width else splat(0.0)
+def _rotate(values: Any, size: int) -> None:
+    """Applies an orthogonal Hadamard transform to a whole group, or to each PANEL of a shorter one."""
+    factor = 1 / 16 if size == GROUP else 1 / 8
+    for i in range(0, size, LANES):
+        store(values, i, hadamard(load(values, i) * factor))
+    for stride in (LANES, PANEL):
+        for i in range(0, size if stride == LANES or size == GROUP else 0, PANEL):
+            part = at(values, i if stride == LANES else i // 4)
+            a, b, c, d = load(part, 0), load(part, stride), load(part, 2 * stride), load(part, 3 * stride)
+            a, b, c, d = a + b, a - b, c + d, c - d
+            store(part, 0, a + c)
+            store(part, stride, b + d)
+            store(part, 2 * stride, a - c)
+            store(part, 3 * stride, b - d)
+
+
+@compiled
+def _scale(values: Any, size: int, itemsize: int) -> Any:
+    top, squares = splat(0.0), splat(0.0)
+    for i in range(0, size, 2 * LANES):
+        a, b = load(values, i), load(values, i + LANES)
+        top, squares = maximum(maximum(absolute(a), absolute(b)), top), squares + fma(a, a, b * b)
+    norm = math.sqrt(total(squares))
+    if itemsize == 1:
+        scale = largest(top) * (1 / 127)
+    else:
+        scale = max(largest(top) * (1 / LARGEST_INT16), norm * (1 / LARGEST_NORM))
+    return np.float32(max(scale, _LEAST_SCALE) + 0 * norm)
+
+
+@compiled
+def _write(values: Any, size: int, factor: Any, planes: int, record: int) -> int:
+    """Stores a group's integers as words, or as planes of bytes. Returns their sum."""
+    sums = splat(0.0)
+    for i in range(0, size, LANES):
+        rounded = fma(load(values, i), factor, _ROUNDER)
+        sums = sums + (rounded - _ROUNDER)
+        if planes == 0:
+            store_bits(shorts(record), i, rounded, 0)
+        else:
+            store_bits(bytes_(record), (planes - 1) * GROUP + i, rounded, 0)
+            if planes == 2:
+                store_bits(bytes_(record), i, rounded + 128.0, 8)
+    return int(total(sums))

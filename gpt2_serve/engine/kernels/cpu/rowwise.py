@@ -1,15 +1,14 @@
 """The operations that treat each row alone. A task is one row."""
 
+import math
 from typing import Any
 
-import numpy as np
-
-from gpt2_serve.engine.kernels.cpu.host import LANES, compiled
+from gpt2_serve.engine.kernels.cpu.host import LANES, compiled, operation
 from gpt2_serve.engine.kernels.cpu.memory import at, floats, ints, longs, unpack
 from gpt2_serve.engine.kernels.cpu.vector import fma, lane_numbers, load, splat, store, total, where_below
 
 
-@compiled
+@operation
 def embed(arguments: Any, row: int) -> None:
     """Adds a token's embedding to its position's. A position table of 0 is none."""
     token_table, position_table, step, stride, out = unpack(arguments, 5)
@@ -21,7 +20,7 @@ def embed(arguments: Any, row: int) -> None:
         store(floats(out), row * stride + i, x + load(position, i) if position_table else x)
 
 
-@compiled
+@operation
 def take(arguments: Any, row: int) -> None:
     """Copies one row. The stride must be whole vectors."""
     x, rows, stride, out = unpack(arguments, 4)
@@ -30,11 +29,19 @@ def take(arguments: Any, row: int) -> None:
         store(floats(out), row * stride + i, load(source, i))
 
 
-@compiled
+@operation
 def layer_norm(arguments: Any, row: int) -> None:
     """Normalizes the first `width` columns. The padding of x, gain and bias is zero."""
     width, gain, bias, epsilon, x, stride, out = unpack(arguments, 7)
     values, result = at(floats(x), row * stride), at(floats(out), row * stride)
+    mean, scale = moments(values, width, floats(epsilon)[0])
+    for i in range(0, stride, LANES):
+        store(result, i, fma((load(values, i) - mean) * scale, load(floats(gain), i), load(floats(bias), i)))
+
+
+@compiled
+def moments(values: Any, width: int, epsilon: Any) -> tuple[float, float]:
+    """Returns a row's mean, and what a layer norm multiplies its deviations by. Its padding is zero."""
     sums = splat(0.0)
     for i in range(0, width, LANES):
         sums = sums + load(values, i)
@@ -43,19 +50,14 @@ def layer_norm(arguments: Any, row: int) -> None:
     for i in range(0, width, LANES):
         deviation = where_below(lane_numbers(), width - i, load(values, i) - mean, 0.0)
         sums = fma(deviation, deviation, sums)
-    scale = 1 / np.sqrt(total(sums) / width + floats(epsilon)[0])
-    for i in range(0, stride, LANES):
-        store(result, i, fma((load(values, i) - mean) * scale, load(floats(gain), i), load(floats(bias), i)))
+    return mean, 1 / math.sqrt(total(sums) / width + epsilon)
 
 
-@compiled
-def add_shift(arguments: Any, row: int) -> None:
-    """Adds the folded head's shift to one row: logits += normal @ shift."""
-    normal, stride, shift, logits, logits_stride = unpack(arguments, 5)
-    values, result = at(floats(normal), row * stride), at(floats(logits), row * logits_stride)
+@operation
+def dot(arguments: Any, row: int) -> None:
+    """Multiplies one row by a vector."""
+    x, stride, vector, out = unpack(arguments, 4)
     sums = splat(0.0)
     for i in range(0, stride, LANES):
-        sums = fma(load(values, i), load(floats(shift), i), sums)
-    amount = total(sums)
-    for i in range(0, logits_stride, LANES):
-        store(result, i, load(result, i) + amount)
+        sums = fma(load(floats(x), row * stride + i), load(floats(vector), i), sums)
+    floats(out)[row] = total(sums)

@@ -7,7 +7,8 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from gpt2_serve.engine.batch import SAMPLING_COLUMNS
-from gpt2_serve.engine.kernels.cpu.host import LANES, compiled
+from gpt2_serve.engine.kernels.cpu.host import LANES, compiled, operation
+from gpt2_serve.engine.kernels.cpu.logprobs import log_sum_exp
 from gpt2_serve.engine.kernels.cpu.memory import at, floats, ints, stack_doubles, unpack
 from gpt2_serve.engine.kernels.cpu.vector import (
     exp,
@@ -36,7 +37,7 @@ TYPICAL_P = SAMPLING_COLUMNS["typical_p"]
 _BUCKETS = 1 << 11
 
 
-@compiled
+@operation
 def sample(arguments: Any, r: int) -> None:
     """Picks row r's token. `scratch` has two rows for each row of logits."""
     logits, stride, vocab_size, scratch, out = unpack(arguments, 5)
@@ -74,13 +75,13 @@ def sample(arguments: Any, r: int) -> None:
     ints(out)[r] = _token_at(weights, count, params[UNIFORM] * _sum(weights, count))
 
 
-@compiled
+@operation
 def top_tokens(arguments: Any, r: int) -> None:
     """Fills row r of a TopTokens."""
     logits, stride, vocab_size, width, scratch, num_top, ids, scores, own = unpack(arguments, 9)
     row, count = at(floats(scratch), r * stride), round_up(width)
     finite = _copy_row(at(floats(logits), r * stride), width, row)
-    log_sum = _log_sum_exp(row, count) if finite else np.nan
+    log_sum = log_sum_exp(row, count) if finite else np.nan
     for i in range(0, count, LANES):
         store(row, i, load(row, i) - log_sum)
     _edit(row, vocab_size, at(arguments, 9), r)
@@ -89,13 +90,13 @@ def top_tokens(arguments: Any, r: int) -> None:
         floats(own)[i] = floats(logits)[r * stride + ints(ids)[i]] - log_sum
 
 
-@compiled
+@operation
 def logprobs(arguments: Any, r: int) -> None:
     """Fills row r of a Logprobs."""
     logits, stride, vocab_size, scratch, tokens, num_top, chosen, top_ids, top = unpack(arguments, 9)
     row, count = at(floats(scratch), r * stride), round_up(vocab_size)
     finite = _copy_row(at(floats(logits), r * stride), vocab_size, row)
-    log_sum = _log_sum_exp(row, count) if finite else np.nan
+    log_sum = log_sum_exp(row, count) if finite else np.nan
     floats(chosen)[r] = row[ints(tokens)[r]] - log_sum
     if num_top:
         _most_likely(
@@ -103,7 +104,7 @@ def logprobs(arguments: Any, r: int) -> None:
         )
 
 
-@compiled
+@operation
 def details(arguments: Any, r: int) -> None:
     """Fills row r of a Details."""
     logits, stride, vocab_size, scratch, tokens, marks, rank, entropy, marked, variance = unpack(
@@ -129,7 +130,7 @@ def details(arguments: Any, r: int) -> None:
     ints(rank)[r] = int(total(likelier)) + 1
     floats(entropy)[r] = math.log(mass) + mean_gap
     floats(variance)[r] = squares / mass
-    floats(marked)[r] = _log_sum_exp(row, count) - (best + math.log(mass))
+    floats(marked)[r] = log_sum_exp(row, count) - (best + math.log(mass))
 
 
 @compiled
@@ -246,16 +247,6 @@ def _token_at(weights: Any, count: int, point: float) -> int:
             return picked
         below += part
     return -1
-
-
-@compiled
-def _log_sum_exp(values: Any, count: int) -> float:
-    best = peak(values, count)
-    result = 0.0
-    for i in range(0, count, LANES):
-        result += total(exp(load(values, i) - best))
-    log_sum: float = best + math.log(result)
-    return log_sum
 
 
 @compiled

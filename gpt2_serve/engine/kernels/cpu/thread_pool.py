@@ -26,59 +26,31 @@ from typing import Any
 
 import numpy as np
 
-from gpt2_serve.engine.kernels.cpu import attention, linear, quantize, rowwise, sampling
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, aligned
 from gpt2_serve.engine.kernels.cpu.host import compiled, entry_point
-from gpt2_serve.engine.kernels.cpu.linear import CLAIMED, FREE
 from gpt2_serve.engine.kernels.cpu.memory import (
     at,
     atomic_increment,
     atomic_read,
+    call,
     compare_and_swap,
     monotonic_ns,
     pause,
     sleep_briefly,
+    stack_longs,
     unpack,
 )
 
-(
-    EMBED, TAKE, LAYER_NORM, ADD_SHIFT, QUANTIZE, LINEAR, WRITE_CACHE, ATTENTION, SAMPLE, LOGPROBS, DETAILS,
-    TOP_TOKENS,
-) = range(12)  # fmt: skip
-HEADER = 4  # before an operation's arguments: its kind, tasks, counters per thread, and number of arguments
+# Before an operation's arguments: its kernel's address, its tasks, whether they are repeatable, the counters
+# for each thread, and the number of arguments.
+HEADER = 5
+FREE, CLAIMED, FINISHED = range(3)  # a task's states
+SCRATCH_WORDS = 8192  # that a thread keeps from task to task of a repeatable operation. The first starts at 0
 LINE = CACHE_LINE // 4  # counters in a cache line
 GRACE_NS = 15_000  # a task is overdue when none has ended for this much longer than one usually takes
 SPIN_NS = 250_000  # after that long a waiting thread sleeps, so that its core can run the one it waits for
 
 _current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
-
-
-@compiled
-def _do(kind: int, arguments: Any, task: int, state: Any) -> bool:
-    """Runs a claimed task. Returns False if another thread finished it first."""
-    if kind == LINEAR:
-        return bool(linear.linear(arguments, task, state))
-    if kind == LAYER_NORM:
-        rowwise.layer_norm(arguments, task)
-    elif kind == QUANTIZE:
-        quantize.quantize_row(arguments, task)
-    elif kind in (WRITE_CACHE, ATTENTION):
-        attention.attention(arguments, task, kind == WRITE_CACHE)
-    elif kind == EMBED:
-        rowwise.embed(arguments, task)
-    elif kind == TAKE:
-        rowwise.take(arguments, task)
-    elif kind == ADD_SHIFT:
-        rowwise.add_shift(arguments, task)
-    elif kind == SAMPLE:
-        sampling.sample(arguments, task)
-    elif kind == LOGPROBS:
-        sampling.logprobs(arguments, task)
-    elif kind == DETAILS:
-        sampling.details(arguments, task)
-    elif kind == TOP_TOKENS:
-        sampling.top_tokens(arguments, task)
-    return True
 
 
 @entry_point
@@ -101,12 +73,15 @@ def _work(commands: Any, counters: Any, thread: int, threads: int) -> None:
     3. waits until `done` reaches the number of tasks: spinning at first, and then sleeping.
     """
     operation, done = at(commands, 0), at(counters, LINE)
+    scratch = stack_longs(SCRATCH_WORDS)
     while operation[1]:
-        kind, tasks, share, length = unpack(operation, HEADER)
-        arguments, began, own = at(operation, HEADER), monotonic_ns(), 0
+        kernel, tasks, repeatable, share, length = unpack(operation, HEADER)
+        arguments, began, own, scratch[0] = at(operation, HEADER), monotonic_ns(), 0, 0
         wanted = FREE  # and on a second round, the tasks that are overdue
         while True:
             for offset in range(threads):
+                if offset and atomic_read(done) == tasks:
+                    break
                 owner = (thread + offset) % threads
                 first, end = owner * tasks // threads, (owner + 1) * tasks // threads
                 for i in range(end - first):
@@ -119,10 +94,13 @@ def _work(commands: Any, counters: Any, thread: int, threads: int) -> None:
                     elif not compare_and_swap(state, FREE, CLAIMED):
                         continue
                     own += 1
-                    if _do(kind, arguments, first + index, state):
+                    if repeatable:  # whoever finishes it first counts it
+                        call(kernel, (arguments, first + index, state, done, scratch))
+                    else:
+                        call(kernel, (arguments, first + index))
                         atomic_increment(done)
             spin_limit = GRACE_NS + (monotonic_ns() - began) // max(own, 1)
-            if wanted == CLAIMED or kind != LINEAR or not _stalled(done, tasks, spin_limit):
+            if wanted == CLAIMED or not repeatable or not _stalled(done, tasks, spin_limit):
                 break
             wanted = CLAIMED
         if _stalled(done, tasks, SPIN_NS + spin_limit):

@@ -190,6 +190,28 @@ def lane_numbers(_: Any) -> Any:
     return VECTOR(), _lanewise(lambda builder: FLOATS([float(lane) for lane in range(LANES)]))
 
 
+@intrinsic
+def hadamard(_: Any, vector: Any) -> Any:
+    """Returns the Walsh-Hadamard transform of the lanes, not normalized."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        for step in (1, 2, 4, 8):
+            partners = builder.shuffle_vector(vector, vector, INTS([i ^ step for i in range(LANES)]))
+            signs = FLOATS([-1.0 if i & step else 1.0 for i in range(LANES)])
+            vector = _emit_fma(builder, vector, signs, partners)
+        return vector
+
+    return VECTOR(VECTOR), _lanewise(emit)
+
+
+@intrinsic
+def absolute(_: Any, vector: Any) -> Any:
+    def emit(builder: Any, vector: Any) -> Any:
+        return builder.bitcast(builder.and_(builder.bitcast(vector, INTS), INTS([2**31 - 1] * LANES)), FLOATS)
+
+    return VECTOR(VECTOR), _lanewise(emit)
+
+
 def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
     def emit(builder: Any, vector: Any) -> Any:
         for step in (8, 4, 2, 1):

@@ -26,7 +26,7 @@ from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import Card, best_tile, grid_for
-from gpt2_serve.engine.kernels.interface import Attention, Linear, Norm
+from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Norm
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 MIN_VOCAB_BLOCK, MAX_VOCAB_BLOCK = 64, 4096
@@ -44,7 +44,7 @@ class TritonStep(NamedTuple):
     picked: Tensor  # by the step before: a token below zero stands for picked[~token]
 
 
-class TritonKernels:
+class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
     precision = "float16"
 
     def __init__(self, device: torch.device | str, card: Card) -> None:

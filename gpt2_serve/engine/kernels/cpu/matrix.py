@@ -1,0 +1,125 @@
+"""A linear layer on the CPU: it packs its weights once, and then queues each matmul as tasks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpt2_serve.engine.batch import Floats
+from gpt2_serve.engine.config import ACTIVATIONS
+from gpt2_serve.engine.kernels.cpu import linear, quantize
+from gpt2_serve.engine.kernels.cpu.activations import LINEAR, activation_kernel
+from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS, LEAST_AMX_ROWS, amx_multiplier
+from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL, padded_width
+from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer
+from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
+from gpt2_serve.engine.kernels.cpu.host import LANES, Kernel
+from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
+from gpt2_serve.engine.kernels.cpu.packing import pack
+from gpt2_serve.engine.kernels.cpu.thread_pool import SCRATCH_WORDS
+from gpt2_serve.engine.kernels.interface import LayerNorm, check_float16_range
+
+TASKS_PER_THREAD = 4  # at least, where the work allows, so that the threads end together
+
+
+class Rounded(NamedTuple):
+    """Rows that have been rounded as one matrix's inputs."""
+
+    rows: int
+    records: Buffer
+
+
+class Matrix:
+    def __init__(
+        self,
+        commands: CommandBuffer,
+        format: WeightFormat,
+        weight: Floats,
+        bias: Floats,
+        activation: str = "linear",
+        norm: LayerNorm | None = None,
+        amx: bool = False,
+    ) -> None:
+        """An integer matrix may take the layer norm before it: the gain and bias are folded into its own."""
+        self._commands, self._format, self._amx = commands, format, amx
+        inputs, self.width = len(weight), padded_width(weight.shape[1])
+        self._groups, kind = -(-inputs // GROUP), ACTIVATIONS.index(activation)
+        self._rounding: tuple[int, ...] = (0,) * quantize.ROUNDING_WORDS
+        factors = None
+        if format.integer:
+            input_factors, factors = quantize.balance(weight, norm.gain if norm else 1.0, format.precision)
+            epsilon = commands.keep([norm.epsilon]) if norm else 0
+            self._rounding = quantize.rounding(format, inputs, commands.keep(input_factors), epsilon)
+            if norm:
+                bias = sum((shift * row for shift, row in zip(norm.bias, weight, strict=True)), bias)
+        elif format.precision == "float16":
+            check_float16_range(max(weight.max(), -weight.min()))
+        weights = pack(commands, format, weight, factors), format.panel_bytes(inputs), format.depth(inputs)
+        activate = 0 if kind == LINEAR else activation_kernel(kind).address
+        self._constants = *weights, self.width, commands.keep(bias), activate, kind
+        self._whole = linear.multiplier(format, PANEL)
+
+    def __call__(self, x: Buffer | Rounded, residual: Buffer | None = None, shifts: int = 0) -> Buffer:
+        """Returns activation(x @ weight + bias), plus the residual, or the float32 `shifts` [rows]."""
+        x = self._prepared(x)
+        out = self._commands.buffer(x.rows, self.width)
+        self.queue(
+            x, PANEL, linear.store_sums, out.address, out.width, residual.address if residual else 0, shifts
+        )
+        return out
+
+    def as_inputs_of(self, following: "Matrix", x: Buffer) -> Buffer | Rounded:
+        """Returns the result for one other matrix to read. Given tasks enough, they round it themselves."""
+        blocks = -(-x.rows // linear.BLOCK_ROWS)
+        if (
+            not self._format.integer
+            or following._groups * blocks < TASKS_PER_THREAD * self._commands.pool.threads
+        ):
+            return self(x)
+        inputs, out, record = self._prepared(x), following._records(x.rows), self._format.record_bytes
+        self.queue(
+            inputs,
+            GROUP,
+            linear.round_sums,
+            out.records.address,
+            x.rows * record,
+            record,
+            *following._rounding,
+        )
+        return out
+
+    def queue(self, x: Buffer | Rounded, columns: int, epilogue: Kernel, *arguments: int) -> None:
+        """Queues the matmul in tasks of PANEL or GROUP columns. Many threads share a PANEL in strips."""
+        x, threads, record = self._prepared(x), self._commands.pool.threads, self._format.record_bytes
+        spans, multiply = -(-self.width // columns), self._whole
+        wanted = min(
+            -(-TASKS_PER_THREAD * threads // spans), x.rows // (AMX_ROWS if self._amx else 2 * MAX_ROWS)
+        )
+        blocks = max(-(-x.rows // linear.BLOCK_ROWS), wanted)
+        if self._amx and x.rows >= LEAST_AMX_ROWS:
+            multiply = amx_multiplier(self._format)
+        elif columns == PANEL and spans * blocks < threads:
+            spans, columns, multiply = self.width // LANES, LANES, linear.multiplier(self._format, LANES)
+        if isinstance(x, Rounded):
+            inputs = x.records.address, record, x.rows * record, 0
+        elif self._format.integer:
+            inputs = 0, record, record, x.address
+        else:
+            inputs = x.address, 4 * x.width, 4 * x.width, 0
+        shape = multiply.address, columns, x.rows, blocks
+        words = *self._constants, *shape, *inputs, *self._rounding, epilogue.address, *arguments
+        self._commands.add(linear.linear, spans * blocks, *words, repeatable=True)
+
+    def _prepared(self, x: Buffer | Rounded) -> Buffer | Rounded:
+        """Rounds an integer matrix's inputs. One row is left to the matmul, so that no thread waits for it."""
+        if isinstance(x, Rounded) or not self._format.integer:
+            return x
+        if x.rows == 1 and CACHE_LINE + self._groups * self._format.record_bytes <= 8 * SCRATCH_WORDS:
+            return x
+        out, tasks = self._records(x.rows), min(x.rows, TASKS_PER_THREAD * self._commands.pool.threads)
+        arguments = *self._rounding, x.address, x.width, x.rows, tasks, out.records.address
+        self._commands.add(quantize.round_inputs, tasks, *arguments)
+        return out
+
+    def _records(self, rows: int) -> Rounded:
+        size = rows * self._groups + AMX_ROWS
+        return Rounded(rows, self._commands.buffer(size, self._format.record_bytes // np.float32().itemsize))
