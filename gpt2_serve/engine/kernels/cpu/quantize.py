@@ -19,7 +19,7 @@ from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL
 from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import INTEGER, LANES, WORDS, compiled, kernel, operation
-from gpt2_serve.engine.kernels.cpu.memory import at, bytes_, call, floats, ints, shorts, stack_floats, unpack
+from gpt2_serve.engine.kernels.cpu.memory import at, bytes_, call, floats, ints, prefetch, shorts, stack_floats, unpack
 from gpt2_serve.engine.kernels.cpu.rowwise import moments
 from gpt2_serve.engine.kernels.cpu.vector import (
     absolute,
@@ -39,6 +39,8 @@ LARGEST_INT16 = 127 * 256 + 127  # so that it is also 256 * high + low, in two s
 ROUNDING_WORDS = 8  # in what `rounding` returns
 _LEAST_SCALE = 1e-20  # squares that underflow are far too small to matter at this scale
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the lowest bits
+_AT_ONCE = 4  # rows, so that one's horizontal sums and divisions overlap the next one's work
+_GROUPS_FLOATS, _NUMBERS = _AT_ONCE * GROUP, 3 * _AT_ONCE
 _MEASURED_AT_ONCE = 1 << 17  # weights, so that their squares stay in the cache
 
 
@@ -88,40 +90,58 @@ def round_rows(
     A group that is not finite gets the scale NaN.
     """
     _, width, all_factors, epsilon, itemsize, planes, offset, record_bytes = unpack(settings, ROUNDING_WORDS)
-    values, factors = stack_floats(GROUP), at(floats(all_factors), column)
-    for row in range(rows):
-        source = at(floats(x), row * stride)
-        mean, gain = moments(source, width, floats(epsilon)[0]) if epsilon else (0.0, 1.0)
+    groups, numbers = stack_floats(_GROUPS_FLOATS), stack_floats(_NUMBERS)
+    means, gains, scales = numbers, at(numbers, _AT_ONCE), at(numbers, 2 * _AT_ONCE)
+    for top in range(0, rows, _AT_ONCE):
+        source, height = at(floats(x), top * stride), min(_AT_ONCE, rows - top)
+        for r in range(height):
+            row = at(source, r * stride)
+            means[r], gains[r] = moments(row, width, floats(epsilon)[0]) if epsilon else (0.0, 1.0)
         for first in range(0, count, GROUP):
-            size = min(GROUP, -((first - count) // PANEL) * PANEL)
-            for i in range(0, size, LANES):
-                store(values, i, (load(source, first + i) - mean) * load(factors, first + i))
-            for i in range(width - column - first, size):  # what lies past a row's end may be NaN
-                values[i] = 0
-            if itemsize == 1:
-                _rotate(values, size)
-            scale = _scale(values, size, itemsize)
-            record = out + first // GROUP * group_stride + row * record_bytes
-            line = record + record_bytes - CACHE_LINE
-            floats(line)[0] = scale * gain
-            ints(line)[1] = -offset * _write(values, size, np.float32(1) / scale, planes, record)
+            size, real = min(GROUP, (count - first + PANEL - 1) // PANEL * PANEL), width - column - first
+            factors = at(floats(all_factors), column + first)
+            for r in range(height):
+                row, values = at(source, r * stride + first), at(groups, r * GROUP)
+                if top + r + _AT_ONCE < rows:  # other cores wrote much of it
+                    prefetch(at(row, _AT_ONCE * stride), GROUP)
+                _transform(row, means[r], factors, size, real, itemsize == 1, values)
+                scales[r] = _scale(values, size, itemsize)
+            for r in range(height):
+                record = out + first // GROUP * group_stride + (top + r) * record_bytes
+                line, factor = record + record_bytes - CACHE_LINE, np.float32(1) / scales[r]
+                ints(line)[1] = -offset * _write(at(groups, r * GROUP), size, factor, planes, record)
+                floats(line)[0] = scales[r] * gains[r]
 
 
 @compiled
-def _rotate(values: Any, size: int) -> None:
-    """Applies an orthogonal Hadamard transform to a whole group, or to each PANEL of a shorter one."""
-    factor = 1 / 16 if size == GROUP else 1 / 8
+def _transform(source: Any, mean: Any, factors: Any, size: int, real: int, rotate: bool, values: Any) -> None:
+    """Centres and balances a group, of which the first `real` values exist.
+
+    The rotation is an orthogonal Hadamard transform of a whole group, or of each PANEL of a shorter one.
+    """
     for i in range(0, size, LANES):
-        store(values, i, hadamard(load(values, i) * factor))
-    for stride in (LANES, PANEL):
-        for i in range(0, size if stride == LANES or size == GROUP else 0, PANEL):
-            part = at(values, i if stride == LANES else i // 4)
-            a, b, c, d = load(part, 0), load(part, stride), load(part, 2 * stride), load(part, 3 * stride)
-            a, b, c, d = a + b, a - b, c + d, c - d
-            store(part, 0, a + c)
-            store(part, stride, b + d)
-            store(part, 2 * stride, a - c)
-            store(part, 3 * stride, b - d)
+        store(values, i, (load(source, i) - mean) * load(factors, i))
+    for i in range(real, size):  # what lies past a row's end may be NaN
+        values[i] = 0
+    if rotate:
+        norm = 1 / 16 if size == GROUP else 1 / 8
+        for i in range(0, size, LANES):
+            store(values, i, hadamard(load(values, i) * norm))
+        for i in range(0, size, PANEL):
+            _butterflies(at(values, i), LANES)
+        if size == GROUP:
+            for i in range(0, PANEL, LANES):
+                _butterflies(at(values, i), PANEL)
+
+
+@compiled
+def _butterflies(values: Any, stride: int) -> None:
+    a, b, c, d = load(values, 0), load(values, stride), load(values, 2 * stride), load(values, 3 * stride)
+    a, b, c, d = a + b, a - b, c + d, c - d
+    store(values, 0, a + c)
+    store(values, stride, b + d)
+    store(values, 2 * stride, a - c)
+    store(values, 3 * stride, b - d)
 
 
 @compiled
