@@ -28,7 +28,7 @@ applications:
     args:
       model: openai-community/gpt2
       device: auto
-      precision: float16
+      precision: auto
 
     deployments:
       - name: Generator

@@ -18,7 +18,7 @@ def decode_seconds(engine: Engine, prompt: list[int]) -> float:
 
 
 def report(model: str, tokens: list[int]) -> None:
-    engine = on_cpu(model, "float16")
+    engine = on_cpu(model, "int16")
     config = engine.model.config
     body = config.n_layer * config.n_embd * (4 * config.n_embd + 2 * config.inner_dim)
     early, late = (min(decode_seconds(engine, tokens[:count]) for _ in range(3)) for count in (22, 990))
@@ -32,4 +32,4 @@ def report(model: str, tokens: list[int]) -> None:
     most_gb, most_gflop = machine.read_gb_per_s(), machine.gflop_per_s()
     print(f"Position 32: {1000 * early:.1f} ms; 1,000: {1000 * late:.1f} ms; {late / early:.2f}x")
     print(f"Batch 1 reads {gb:.1f} GB/s, {gb / most_gb:.0%} of PyTorch's best read, {most_gb:.1f}")
-    print(f"Prefill: {gflop:.0f} GFLOP/s, {gflop / most_gflop:.0%} of its best matmul, {most_gflop:.0f}")
+    print(f"Prefill: {gflop:.0f} GOP/s, {gflop / most_gflop:.0%} of its float32 matmul, {most_gflop:.0f}")

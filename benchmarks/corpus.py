@@ -54,7 +54,7 @@ def speed(args: argparse.Namespace, folder: Path) -> None:
     """Start-up is a run of one row. Each command's turn lies between two of the engine's."""
     lines = (line.strip() for line in args.text.read_text(encoding="utf-8-sig").splitlines())
     texts = [line for line in lines if line and not line.startswith("=")][: args.paragraphs]
-    vocabulary, engine = load_vocabulary(args.model), on_cpu(args.model, "float16")
+    vocabulary, engine = load_vocabulary(args.model), on_cpu(args.model, "int16")
     marked = [[vocabulary.bos_id or 0, *vocabulary.tokenizer.encode(text).ids] for text in texts]
     tokens = sum(len(each) - 1 for each in marked)
     corpus, one = save(folder / "corpus.jsonl", texts), save(folder / "one.jsonl", ["A"])

@@ -7,12 +7,12 @@ from typing import Any
 
 from benchmarks import workloads
 from benchmarks.contenders import on_cpu, ours
-from benchmarks.oracle import LEAST_AGREEMENT, NEAR_TIE, NEAR_TIE_OF_PEERS, check, judge, near_tie_in
+from benchmarks.oracle import NEAR_TIE, NEAR_TIE_OF_PEERS, check, judge, near_tie_in
 from benchmarks.peers import Entrant, Setup
 from benchmarks.workloads import Workload
 
-BITS = {"float16": 16, "int8": 8, "float32": 32}
-COMPARED = ("float16", "int8")
+BITS = {"int16": 16, "int8": 8, "float16": 16, "float32": 32}
+COMPARED = ("int16", "int8")
 
 
 def compare(
@@ -44,18 +44,14 @@ def compare(
         speeds[workload.name] = {e: workload.counted_tokens / statistics.median(t) for e, t in times.items()}
         print(workload.name, {e.name: [round(each, 2) for each in t] for e, t in times.items()}, flush=True)
 
-    agreement = {entrant: statistics.mean(found) for entrant, found in first_choices.items()}
-    print(
-        f"\n| Tokens/s | {' | '.join(speeds)} | transformers' first choice |\n{'|---' * (len(speeds) + 2)}|"
-    )
+    errors = {entrant: 1 - statistics.mean(found) for entrant, found in first_choices.items()}
+    print(f"\n| Tokens/s | {' | '.join(speeds)} | Wrong tokens |\n{'|---' * (len(speeds) + 2)}|")
     for entrant in entrants:
         cells = (f"{row[entrant]:.0f}" if entrant in row else "" for row in speeds.values())
-        print(f"| {entrant.name} | {' | '.join(cells)} | {agreement[entrant]:.1%} |")
+        print(f"| {entrant.name} | {' | '.join(cells)} | {errors[entrant]:.1%} |")
     print("\n| Workload | Ours | The fastest peer | Ratio |\n|---|---|---|---|")
     for precision in COMPARED:
-        # Against float16, a peer's output must pass the check that float16's does.
-        least = LEAST_AGREEMENT if precision == "float16" else 0
-        fair = [peer for peer in peers if peer.bits >= BITS[precision] and agreement[peer] >= least]
+        fair = [peer for peer in peers if peer.bits >= BITS[precision]]
         plain = [peer for peer in fair if not peer.speculates]
         races = [(name, False, plain) for name in speeds] + [
             (solo.name, True, plain),

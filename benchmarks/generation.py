@@ -69,7 +69,7 @@ def compare_beams(model: str, tokens: list[int], rounds: int, folder: Path) -> N
         "transformers float32": transformers(oracle, num_beams=BEAMS, pad_token_id=0),
         "CTranslate2 float32": ctranslate,
     }
-    for precision in ("float32", "float16"):
+    for precision in ("float32", "int16"):
         llm = LLM(model, device="cpu", precision=precision, prefix_cache_bytes=0)
         contenders[f"gpt2-serve {precision}"] = partial(ours, llm)
 

@@ -33,7 +33,7 @@ def compare(
 
 def main() -> None:
     parser = workloads.parser(__doc__)
-    parser.add_argument("--precision", default="float16")
+    parser.add_argument("--precision", default="int16")
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--prompts", type=int, nargs="+", default=[1, 32, 160])
     parser.add_argument("--paragraphs", type=int, default=24)

@@ -168,7 +168,7 @@ def main() -> None:
         isolate()
         from gpt2_serve.cluster import local
 
-        one = weight_bytes(open_checkpoint(str(root / NAMES[0])).config, "float16", "numba")
+        one = weight_bytes(open_checkpoint(str(root / NAMES[0])).config, "int16", "numba")
         config = read_serve_config(None, None, port)
         our_application(config)["args"] = {
             "model": str(root / NAMES[0]),

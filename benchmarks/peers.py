@@ -19,8 +19,6 @@ from benchmarks.workloads import Request, Workload
 from gpt2_serve.text.vocabulary import load_vocabulary
 
 PAGED = {"scheduler_config": {"enable_prefix_caching": False, "max_num_batched_tokens": 1024}}
-FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}  # its default is bfloat16, where the processor has that
-WIDE_CACHE = {"KV_CACHE_PRECISION": "f16"}  # its default is eight bits
 STATEFUL = {"ATTENTION_BACKEND": "SDPA"}
 LOOKUP = PAGED | {"prompt_lookup": True}
 
@@ -61,13 +59,11 @@ def running(oracle: Any, model: str, gguf: dict[str, Path], folder: Path) -> Ite
         def openvino(kind: str, *choices: dict[str, Any]) -> list[Setup]:
             return [Setup.of(processes.enter_context(_openvino(folder / kind, each))) for each in choices]
 
-        exact = PAGED | FLOAT32, PAGED | FLOAT32 | WIDE_CACHE, STATEFUL | FLOAT32
         yield [
-            Entrant("OpenVINO fp16, in float32", 16, openvino("fp16", *exact)),
-            Entrant("OpenVINO fp16, default arithmetic", 16, openvino("fp16", PAGED, STATEFUL)),
-            Entrant("OpenVINO int8", 8, openvino("int8", PAGED, PAGED | FLOAT32, STATEFUL)),
-            Entrant("OpenVINO fp16, in float32, prompt lookup", 16, openvino("fp16", LOOKUP | FLOAT32), True),
-            Entrant("OpenVINO int8, prompt lookup", 8, openvino("int8", LOOKUP, LOOKUP | FLOAT32), True),
+            Entrant("OpenVINO fp16", 16, openvino("fp16", PAGED, STATEFUL)),
+            Entrant("OpenVINO int8", 8, openvino("int8", PAGED, STATEFUL)),
+            Entrant("OpenVINO fp16, prompt lookup", 16, openvino("fp16", LOOKUP), True),
+            Entrant("OpenVINO int8, prompt lookup", 8, openvino("int8", LOOKUP), True),
             *(Entrant(f"llama.cpp {kind}", bits, _llama(gguf[kind])) for kind, bits in llama.KINDS.items()),
             Entrant("CTranslate2 float32", 32, [Setup.of(_ctranslate(folder / "ctranslate2", model))]),
             Entrant("transformers float32", 32, [Setup.of(in_batches(transformers(oracle)))]),

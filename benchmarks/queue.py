@@ -19,13 +19,13 @@ import psutil
 from benchmarks import machine, workloads
 from benchmarks.servers import running
 from benchmarks.serving import send
-from gpt2_serve.api.queue.executors import CPU_ROWS
+from gpt2_serve.capacity import cpu_rows, usable_cores
 from gpt2_serve.text.vocabulary import load_vocabulary
 
 Body = dict[str, Any]
 
 PROMPT_TOKENS = NEW_TOKENS = 16
-IN_FLIGHT = 2 * CPU_ROWS  # the queue's default, and so the number of live clients
+IN_FLIGHT = 2 * cpu_rows(usable_cores())  # the queue's default, and so the number of live clients
 
 
 @contextlib.contextmanager

@@ -75,7 +75,7 @@ def main() -> None:
     print(f"{args.model} on {machine.describe()}\n")
 
     marked = tokenizer([tokenizer.bos_token + text for text in paragraphs]).input_ids
-    for precision in ("float16", "int8"):
+    for precision in ("int16", "int8"):
         against_the_engine(args.model, precision, paragraphs, marked, args.rounds)
     with running(args.model) as (url, _):
         score(url, paragraphs[:2])

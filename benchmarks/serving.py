@@ -24,8 +24,8 @@ from benchmarks.workloads import Request, Workload
 from gpt2_serve.text.vocabulary import load_vocabulary
 
 PLAIN_GRAPH = [sys.executable, "-m", "benchmarks.plain_graph"]
-PAIRS = {"float16": "F16", "int8": "Q8_0"}  # each precision, and llama.cpp's of the same width
-BARE, LOOKUP = "gpt2-serve float16, bare engine", ", prompt lookup"
+PAIRS = {"int16": "F16", "int8": "Q8_0"}  # each precision, and llama.cpp's of the same width
+BARE, LOOKUP = "gpt2-serve int16, bare engine", ", prompt lookup"
 
 Flags = tuple[str, ...]
 
@@ -111,7 +111,7 @@ def compare(
         rivals.append((name, kind, crowd, best(kind, crowd, llama.CANDIDATES)))
         rivals.append((name + LOOKUP, kind, solo, best(kind, solo, (flags + more for more in llama.LOOKUPS))))
 
-    bare = ours(on_cpu(model, "float16", speculation=True))
+    bare = ours(on_cpu(model, "int16", speculation=True))
     for _ in range(rounds):
         for workload in loads:
             speed = workload.new_tokens / timed(partial(bare, workload))
@@ -147,7 +147,7 @@ def _report(
     print("\n| Workload | Ours | Against | Ratio |\n|---|---|---|---|")
     for precision, own_kind in PAIRS.items():
         wide = [f"llama-server {kind}" for kind, bits in llama.KINDS.items() if bits >= llama.KINDS[own_kind]]
-        fields = [wide, [name + LOOKUP for name in wide], [BARE] * (precision == "float16")]
+        fields = [wide, [name + LOOKUP for name in wide], [BARE] * (precision == "int16")]
         for (load, speed), names in itertools.product(speeds.items(), fields):
             if rival := max(speed.keys() & names, key=speed.__getitem__, default=None):
                 ratio = speed[f"gpt2-serve {precision}"] / speed[rival]

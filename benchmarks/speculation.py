@@ -45,7 +45,7 @@ def compare(model: str, tokens: list[int], rounds: int) -> None:
         workloads.crowd(tokens),
     ]
     print("\n| Speculation | Precision | Speed with it | Drafted | Accepted |\n|---|---|---|---|---|")
-    for precision in ("float16", "int8"):
+    for precision in ("int16", "int8"):
         engines = [on_cpu(model, precision, speculation) for speculation in (False, True)]
         race(engines, workloads.batch(tokens, 32))  # touches the cache's memory
         for workload in loads:

@@ -33,7 +33,7 @@ CLIENT_OPTIONS = ("url", "api_key")  # of the command line, which shares the pre
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Name = Annotated[str, Field(min_length=1)]
-Precision = Literal["float32", "float16", "int8"]
+Precision = Literal["auto", "int16", "int8", "float16", "float32"]
 GenerationConfig = Literal["none", "model"]
 
 # In a chat, these name no model: InferenceClient sends the first by default, and TGI's examples the second.
@@ -96,7 +96,7 @@ class Settings(BaseSettings):
     max_model_len: PositiveInt | None = None  # the context; the checkpoint's by default
     served_model_name: Annotated[tuple[Name, ...], NoDecode] = ()
     device: str = "auto"
-    precision: Precision = "float16"  # how weights are stored
+    precision: Precision = "auto"
     kernels: Literal["auto", "reference"] = "auto"
     cuda_graphs: bool = True
     overlap: bool = True

@@ -106,7 +106,11 @@ MaxModelLen = Annotated[
 ]
 Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.", show_default="auto")]
 Precision = Annotated[
-    str | None, typer.Option(help="How weights are stored: float32, float16 or int8.", show_default="float16")
+    str | None,
+    typer.Option(
+        help="Of the matmuls: int16, int8, float16 or float32. auto is int16 on a CPU, and float16 on a GPU.",
+        show_default="auto",
+    ),
 ]
 ChatTemplate = Annotated[
     str | None, typer.Option(help="A Jinja file, or dialogpt.", show_default="the tokenizer's")

@@ -79,7 +79,7 @@ class Engine:
         self.graphs: Graphs | None = None
         self.overlap = False  # leaves each graph in flight. Change it only while the engine is idle
         self.speculator: Speculator | None = None
-        self.warnings: tuple[str, ...] = ()  # why a faster path is not in use
+        self.warnings = self.kernels.warnings  # why a faster path is not in use
         self.device_lock: AbstractContextManager[object] = nullcontext()  # among several models
         self.scorer = Scorer(model, vocab_size)
         self.caches: list[Any] = []  # one for each layer

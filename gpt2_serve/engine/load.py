@@ -18,7 +18,7 @@ from gpt2_serve.engine.engine import Counters, Engine
 from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.engine.sizing import EngineOptions, build_engine
+from gpt2_serve.engine.sizing import EngineOptions, build_engine, precision_on
 from gpt2_serve.engine.speculation import MAX_DRAFT_STEP_ROWS, Speculator
 from gpt2_serve.engine.torch_build import torch_finds
 from gpt2_serve.errors import StartupError
@@ -32,9 +32,10 @@ GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's
 def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int | None = None) -> Engine:
     """Loads a model and warms it up. `vocab_size` is the tokenizer's, which may be below the model's."""
     device = pick_device(options.device)
-    if options.precision == "int8" and (device != "cpu" or options.kernels == "reference"):
+    if options.precision.startswith("int") and (device != "cpu" or options.kernels == "reference"):
         raise StartupError(
-            "precision int8 needs the CPU's own kernels: use float16, or device cpu with kernels auto"
+            f"precision {options.precision} needs the CPU's own kernels: "
+            "use auto or float16, or device cpu with kernels auto"
         )
     try:
         with ExitStack() as on_failure:
@@ -140,12 +141,15 @@ def _cpu_kernels(options: EngineOptions) -> tuple[Kernels[Any, Any, Any], int]:
         if host.SUPPORTED:
             threads = options.threads or usable_cores()
             workspace = options.shared.workspace(threads) if options.shared else None
-            return CpuKernels(options.precision, threads, workspace), threads
+            return CpuKernels(
+                precision_on("cpu", CpuKernels.name, options.precision), threads, workspace
+            ), threads
         logger.warning("This processor lacks FMA or F16C, so the slower reference kernels are used")
     import torch
 
     from gpt2_serve.engine.kernels.reference import ReferenceKernels
 
     threads = options.threads or min(torch.get_num_threads(), usable_cores())  # PyTorch ignores a quota
-    # PyTorch's float16 matmuls are many times slower than float32 on most CPUs.
-    return ReferenceKernels("cpu", "float32", threads), threads
+    return ReferenceKernels(
+        "cpu", precision_on("cpu", ReferenceKernels.name, options.precision), threads
+    ), threads

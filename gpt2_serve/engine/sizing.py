@@ -27,7 +27,7 @@ class EngineOptions:
     """The engine's part of the settings, under the same names. None is "what suits the device"."""
 
     device: str = "auto"
-    precision: str = "float16"
+    precision: str = "auto"
     kernels: str = "auto"
     cuda_graphs: bool = True
     overlap: bool = True
@@ -87,10 +87,19 @@ def build_engine(
     return engine
 
 
+def precision_on(device: str, kernels: str, setting: str) -> str:
+    """Returns the precision that the named kernels run in, for the setting `precision`."""
+    if (device, kernels) == ("cpu", "reference"):  # PyTorch's float16 is many times slower on most CPUs
+        return "float32"
+    if setting == "auto":
+        return "int16" if kernels == "numba" else "float16"
+    return setting
+
+
 def weight_bytes(config: ModelConfig, precision: str, kernels: str) -> int:
     """Returns about how much memory the weights take in one of several models, on the named kernels."""
     width, inner, vocabulary = config.n_embd, config.inner_dim, config.vocab_size
-    itemsize = {"float32": 4, "float16": 2, "int8": 1 + 4 / 64}[precision]
+    itemsize = {"float32": 4, "float16": 2, "int16": 2 + 4 / 256, "int8": 1 + 4 / 256}[precision]
     layers = config.n_layer * (itemsize * 2 * width * (2 * width + inner) + 4 * (9 * width + inner))
     head = vocabulary * (width * (itemsize if kernels in ("numba", "triton") else 4) + 4)
     rows = vocabulary + (0 if config.alibi_slopes else config.n_positions)

@@ -42,7 +42,7 @@ class ScoringHead(Protocol[ArrayIn]):
     """What a head may offer besides its logits."""
 
     def logprobs(self, x: ArrayIn, tokens: Ints) -> Floats:
-        """Returns each row's log-probability of its token, as `Kernels.logprobs` would, with no logits stored."""
+        """Returns each row's log-probability of its token, as `Kernels.logprobs` would. It stores no logits."""
 
 
 class Linear(Protocol[Array]):
@@ -63,6 +63,7 @@ class Kernels(Protocol[Array, Step, Cache]):
     device: str  # "cpu", or as in "cuda:0"
     precision: str
     batch_invariant: bool  # whether a row's results have the same bits in every batch
+    warnings: tuple[str, ...] = ()  # why a faster path is not in use
 
     def embedding(self, tokens: Floats, positions: Floats | None) -> Callable[[Step], Array]:
         """Builds the embedding layer from the tables [V, D] and [P, D]. ALiBi has no second table."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gpt2_serve import heap
 from gpt2_serve.engine.engine import Counters
 from gpt2_serve.engine.sharing import SharedDevice
-from gpt2_serve.engine.sizing import weight_bytes
+from gpt2_serve.engine.sizing import precision_on, weight_bytes
 from gpt2_serve.errors import StartupError, device_failed
 from gpt2_serve.messages import ModelInfo
 from gpt2_serve.services.generator.engine_thread import EngineThread
@@ -50,8 +50,7 @@ class ModelSlot:
         if self.loaded:
             return Opening(self.size(), self._swap_in)
         opened, default = open_model(self._settings), self._host.default
-        all_float32 = (default.device, default.kernels) == ("cpu", "reference")
-        precision = "float32" if all_float32 else self._settings.precision
+        precision = precision_on(default.device, default.kernels, self._settings.precision)
         size = weight_bytes(opened.checkpoint.config, precision, default.kernels)
         return Opening(self._checked(size), partial(self._load, opened))
 

@@ -61,7 +61,6 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         self._batch: list[Pinned] = []
         self._format = WeightFormat(precision, target)
         self.amx = False
-        self.warnings: tuple[str, ...] = ()  # why a faster path is not in use
         if self._format.integer and (target.amx or AMX_REFUSED):
             self.amx = target.amx and self._amx_is_right()
             cause = "it failed its check at start" if target.amx else "the system does not allow it"

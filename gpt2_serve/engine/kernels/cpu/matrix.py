@@ -110,12 +110,15 @@ class Matrix:
         self._commands.add(linear.linear, spans * blocks, *words, repeatable=True)
 
     def _prepared(self, x: Buffer | Rounded) -> Buffer | Rounded:
-        """Rounds an integer matrix's inputs. One row is left to the matmul, so that no thread waits for it."""
+        """Rounds an integer matrix's inputs. One row is left to the matmul, where no thread waits."""
         if isinstance(x, Rounded) or not self._format.integer:
             return x
         if x.rows == 1 and CACHE_LINE + self._groups * self._format.record_bytes <= 8 * SCRATCH_WORDS:
             return x
-        out, tasks = self._records(x.rows), min(x.rows, TASKS_PER_THREAD * self._commands.pool.threads)
+        out, tasks = (
+            self._records(x.rows),
+            min(-(-x.rows // quantize.AT_ONCE), TASKS_PER_THREAD * self._commands.pool.threads),
+        )
         arguments = *self._rounding, x.address, x.width, x.rows, tasks, out.records.address
         self._commands.add(quantize.round_inputs, tasks, *arguments)
         return out

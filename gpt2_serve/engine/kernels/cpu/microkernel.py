@@ -308,7 +308,9 @@ class _WordPass(_IntegerPass):
 class _BytePass(_IntegerPass):
     """Multiplies bytes in fours: vpdpbusd, or sdot.
 
-    int16 takes four sweeps, by Horner's rule: (high * high * 256 + high * low + low * high) * 256 + low * low.
+    int16 takes four sweeps, by Horner's rule:
+
+        (high * high * 256 + high * low + low * high) * 256 + low * low
     """
 
     def emit_sums(self, steps: Any) -> None:

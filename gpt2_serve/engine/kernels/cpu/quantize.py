@@ -19,7 +19,17 @@ from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL
 from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import INTEGER, LANES, WORDS, compiled, kernel, operation
-from gpt2_serve.engine.kernels.cpu.memory import at, bytes_, call, floats, ints, prefetch, shorts, stack_floats, unpack
+from gpt2_serve.engine.kernels.cpu.memory import (
+    at,
+    bytes_,
+    call,
+    floats,
+    ints,
+    prefetch,
+    shorts,
+    stack_floats,
+    unpack,
+)
 from gpt2_serve.engine.kernels.cpu.rowwise import moments
 from gpt2_serve.engine.kernels.cpu.vector import (
     absolute,
@@ -39,8 +49,8 @@ LARGEST_INT16 = 127 * 256 + 127  # so that it is also 256 * high + low, in two s
 ROUNDING_WORDS = 8  # in what `rounding` returns
 _LEAST_SCALE = 1e-20  # squares that underflow are far too small to matter at this scale
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the lowest bits
-_AT_ONCE = 4  # rows, so that one's horizontal sums and divisions overlap the next one's work
-_GROUPS_FLOATS, _NUMBERS = _AT_ONCE * GROUP, 3 * _AT_ONCE
+AT_ONCE = 4  # rows, so that one's horizontal sums and divisions overlap the next one's work
+_GROUPS_FLOATS, _NUMBERS = AT_ONCE * GROUP, 3 * AT_ONCE
 _MEASURED_AT_ONCE = 1 << 17  # weights, so that their squares stay in the cache
 
 
@@ -91,9 +101,11 @@ def round_rows(
     """
     _, width, all_factors, epsilon, itemsize, planes, offset, record_bytes = unpack(settings, ROUNDING_WORDS)
     groups, numbers = stack_floats(_GROUPS_FLOATS), stack_floats(_NUMBERS)
-    means, gains, scales = numbers, at(numbers, _AT_ONCE), at(numbers, 2 * _AT_ONCE)
-    for top in range(0, rows, _AT_ONCE):
-        source, height = at(floats(x), top * stride), min(_AT_ONCE, rows - top)
+    means, gains, scales = numbers, at(numbers, AT_ONCE), at(numbers, 2 * AT_ONCE)
+    for r in range(min(rows, AT_ONCE)):  # other cores wrote much of it
+        prefetch(at(floats(x), r * stride), count)
+    for top in range(0, rows, AT_ONCE):
+        source, height = at(floats(x), top * stride), min(AT_ONCE, rows - top)
         for r in range(height):
             row = at(source, r * stride)
             means[r], gains[r] = moments(row, width, floats(epsilon)[0]) if epsilon else (0.0, 1.0)
@@ -102,8 +114,8 @@ def round_rows(
             factors = at(floats(all_factors), column + first)
             for r in range(height):
                 row, values = at(source, r * stride + first), at(groups, r * GROUP)
-                if top + r + _AT_ONCE < rows:  # other cores wrote much of it
-                    prefetch(at(row, _AT_ONCE * stride), GROUP)
+                if top + r + AT_ONCE < rows:
+                    prefetch(at(row, AT_ONCE * stride), GROUP)
                 _transform(row, means[r], factors, size, real, itemsize == 1, values)
                 scales[r] = _scale(values, size, itemsize)
             for r in range(height):

@@ -12,7 +12,7 @@ from gpt2_serve.engine.kernels.cuda.step_checks import check_graphs, check_overl
 from gpt2_serve.engine.kernels.cuda.stream import CudaStream, DeviceStream
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
-from gpt2_serve.engine.sizing import EngineOptions, build_engine, usable_vocabulary
+from gpt2_serve.engine.sizing import EngineOptions, build_engine, precision_on, usable_vocabulary
 from gpt2_serve.errors import StartupError, device_failed
 
 if TYPE_CHECKING:  # it imports Triton, whose absence is one more reason to fall back
@@ -27,7 +27,7 @@ def load_gpu_engine(
     checkpoint: Checkpoint, device: str, options: EngineOptions, vocab_size: int | None
 ) -> Engine:
     """Builds an engine whose kernels and graphs have been checked on this card."""
-    reference = ReferenceKernels(device, options.precision)
+    reference = ReferenceKernels(device, precision_on("cuda", ReferenceKernels.name, options.precision))
     with reference.scope():
         return _load(checkpoint, reference, options, vocab_size)
 
@@ -38,7 +38,7 @@ def _load(
     model: Model[Any, Any, Any] = Model(checkpoint, reference)
     warnings: list[str] = []
     kernels = None
-    if options.kernels == "auto" and options.precision == "float16":
+    if options.kernels == "auto" and reference.precision == "float16":
         try:
             kernels = triton_kernels(reference.device)
             model = _checked(
