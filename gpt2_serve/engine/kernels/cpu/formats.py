@@ -4,14 +4,15 @@ A matrix [K, N] is cut into panels of PANEL columns, and each panel into slabs a
 slab in steps. Each step holds `terms` consecutive weights of one column, then of the next, and so on:
 
     floats      slab = RUN steps of [PANEL]
-    words       slab = scales [PANEL], then GROUP / terms steps of [PANEL, terms]
-    bytes       slab = scales [PANEL], then GROUP / terms steps of [planes, PANEL, terms]
+    words       slab = header, then GROUP / terms steps of [PANEL, terms]
+    bytes       slab = header, then GROUP / terms steps of [planes, PANEL, terms]
 
+A header has each column's float32 scale, and for Winograd's method each one's int32 correction after those.
 Integers are multiplied as 16-bit words or as bytes, whichever the processor's best instruction takes. As
 bytes, an int16 is 256 * high + low, in two planes of signed bytes, the high one first.
 
 Integer inputs lie as [groups, rows] records. A record has GROUP words, or each plane's GROUP bytes, and then
-a line with the float32 scale and the int32 correction (see `WeightFormat.offset`).
+a line with the float32 scale and the int32 correction (see `offset` and `winograd`).
 """
 
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from gpt2_serve.engine.kernels.cpu.target import Target
 
 RUN = 128  # float terms that are summed apart: one chain of thousands loses a digit to rounding
 GROUP = 4 * PANEL  # integer terms that share a scale. A row's last group may be a shorter multiple of PANEL
+PAIRED = 80  # by Winograd's method, each of a whole group's first terms is paired with the one this far on
 ITEMSIZES = {"float32": 4, "float16": 2, "int16": 2, "int8": 1}
 
 
@@ -66,6 +68,17 @@ class WeightFormat:
         return 0 if self.target.arm else (0, 0x80, 0x8080)[self.planes]
 
     @cached_property
+    def winograd(self) -> bool:
+        """Whether whole groups trade a third of their multiplications for additions, by Winograd's method:
+
+            x[a] * w[a] + x[b] * w[b] = (x[a] + w[b]) * (x[b] + w[a]) - x[a] * x[b] - w[a] * w[b]
+
+        The last two products belong to one operand each, so they go into its correction. Modulo 2**32 the
+        sum is the same. The steps are stored in threes, a and b and a plain one, and then the rest.
+        """
+        return self.target.winograd and self.precision == "int16"
+
+    @cached_property
     def record_bytes(self) -> int:
         """The size of one group of one row of integer inputs."""
         return GROUP * (self.planes or 2) + CACHE_LINE
@@ -75,12 +88,12 @@ class WeightFormat:
         return GROUP if self.integer else RUN
 
     @cached_property
-    def scales_bytes(self) -> int:
-        return 4 * PANEL if self.integer else 0
+    def header_bytes(self) -> int:
+        return 4 * PANEL * (self.integer + self.winograd)
 
     @cached_property
     def slab_bytes(self) -> int:
-        return self.scales_bytes + self.slab_depth * PANEL * self.itemsize
+        return self.header_bytes + self.slab_depth * PANEL * self.itemsize
 
     @cached_property
     def slab_steps(self) -> int:
@@ -93,4 +106,4 @@ class WeightFormat:
 
     def panel_bytes(self, inputs: int) -> int:
         depth = self.depth(inputs)
-        return -(-depth // self.slab_depth) * self.scales_bytes + depth * PANEL * self.itemsize
+        return -(-depth // self.slab_depth) * self.header_bytes + depth * PANEL * self.itemsize

@@ -23,7 +23,7 @@ from gpt2_serve.engine.kernels.cpu.memory import (
     stack_floats,
     unpack,
 )
-from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, STRIPS, Tile
+from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, STREAM_DISTANCE, STRIPS, Tile
 from gpt2_serve.engine.kernels.cpu.quantize import ROUNDING_WORDS
 from gpt2_serve.engine.kernels.cpu.thread_pool import CLAIMED, FINISHED
 from gpt2_serve.engine.kernels.cpu.tile import packed_tile
@@ -78,7 +78,8 @@ def multiplier(format: WeightFormat, width: int) -> Kernel:
     tile = Tile(format, width=width)
     run_tile, integer, record_bytes = packed_tile(tile), format.integer, format.record_bytes
     slab_depth, slab_bytes, slab_steps = format.slab_depth, format.slab_bytes, format.slab_steps
-    scales_bytes, column_bytes = format.scales_bytes, format.terms * (1 if format.planes else format.itemsize)
+    header_bytes, column_bytes = format.header_bytes, format.terms * (1 if format.planes else format.itemsize)
+    streams = 1 if format.target.non_temporal == "all" else STRIPS
 
     def multiply(
         rows: int, depth: int, x: int, x_stride: int, slab: int, column: int,
@@ -86,19 +87,20 @@ def multiplier(format: WeightFormat, width: int) -> Kernel:
     ) -> None:  # fmt: skip
         tiles = (rows + MAX_ROWS - 1) // MAX_ROWS
         row_bytes, slab_inputs = (record_bytes, x_stride) if integer else (x_stride, 4 * slab_depth)
-        # Each tile prefetches its part of the next slab, so that memory is never idle. The slab is fetched
-        # as four streams, which each move on by `share` bytes at every one of a tile's steps.
-        part = slab_bytes // (STRIPS * tiles)
+        # Each tile prefetches its part of the next slab, so that memory is never idle. Each stream moves on
+        # by `share` bytes at every one of a tile's steps.
+        part = slab_bytes // (streams * tiles)
         share, (least, taller) = part // slab_steps + (part % slab_steps > 0), divmod(rows, tiles)
+        lead = STREAM_DISTANCE - part if streams == 1 else 0
         for k in range(0, depth, slab_depth):
             if atomic_read(state) == FINISHED:
                 return
             count, first = min(slab_depth, depth - k), 0
-            w, scales = bytes_(slab + scales_bytes + column * column_bytes), bytes_(slab + 4 * column)
-            slab += scales_bytes + count * (slab_bytes - scales_bytes) // slab_depth
+            w, scales = bytes_(slab + header_bytes + column * column_bytes), bytes_(slab + 4 * column)
+            slab += header_bytes + count * (slab_bytes - header_bytes) // slab_depth
             for i in range(tiles):
                 size, out = least + (i < taller), (at(sums, first * stride), stride)
-                inputs, ahead = (bytes_(x + first * row_bytes), row_bytes), (bytes_(slab + i * part), share)
+                inputs, ahead = (bytes_(x + first * row_bytes), row_bytes), (bytes_(slab + lead + i * part), share)
                 run_tile(size, count, inputs, out if k else (bias, 0), out, w, ahead, scales)
                 first += size
             x += slab_inputs

@@ -21,7 +21,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL
-from gpt2_serve.engine.kernels.cpu.formats import GROUP, RUN, WeightFormat
+from gpt2_serve.engine.kernels.cpu.formats import GROUP, PAIRED, RUN, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES
 
 MAX_ROWS = 6
@@ -68,6 +68,8 @@ class Tile:
 
     @property
     def kind_of_pass(self) -> "type[_Pass]":
+        if self.format.winograd:
+            return _WinogradPass
         if not self.format.planes:
             return _WordPass if self.format.integer else _FloatPass
         return _MatrixPass if self.format.target.dot_product == "smmla" else _BytePass
@@ -152,22 +154,22 @@ class _Pass(ABC):
         `w` is where this step's packed weights start.
         """
         given, format, bypass = self.given, self.format, self.target.non_temporal
-        short = {"none": False, "one row": self.rows == 1 and format.itemsize > 1, "all": self.rows <= 3}[
-            bypass
-        ]
         strips = [column // LANES for column in self.columns if column % LANES == 0]
+        lines = range(0, self.step_bytes, CACHE_LINE)
         if not self.tile.packed:
             level = TO_L1
             addresses = [self.at(given[f"ahead{i}"], LANES * format.itemsize, step) for i in strips]
         elif self.tile.width < PANEL:  # its strip is a quarter of each step
-            level, addresses = TO_L1, [self.at(w, STREAM_DISTANCE, STRIPS) for _ in strips]
-        elif short:  # it is usually the only tile to read these weights, so it fetches them as it goes
-            lines = range(0, self.step_bytes, CACHE_LINE)
-            level, addresses = NON_TEMPORAL, [self.at(w, STREAM_DISTANCE, 1, line) for line in lines]
+            level, addresses = TO_L1, [self.at(w, STREAM_DISTANCE, STRIPS)] * len(strips)
+        elif bypass == "all":  # in one stream, which is no further ahead than it must be, or L1 would lose it
+            ahead = self.at(given["ahead"], given["ahead_stride"], step)
+            level, addresses = NON_TEMPORAL, [self.at(ahead, line, 1) for line in lines]
+        elif bypass == "one row" and self.rows == 1 and format.itemsize > 1:  # it alone reads these weights
+            level = NON_TEMPORAL
+            addresses = [self.at(w, STREAM_DISTANCE, 1, line) for line in lines]
         else:  # in four streams, which memory serves faster than one. L1 holds the slab that is in use
             offsets = (i * format.slab_bytes // STRIPS for i in strips)
-            addresses = [self.at(given["ahead"], given["ahead_stride"], step, offset) for offset in offsets]
-            level = NON_TEMPORAL if bypass == "all" else TO_L2
+            level, addresses = TO_L2, [self.at(given["ahead"], given["ahead_stride"], step, n) for n in offsets]
         for address in addresses:
             self.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(level), I32(1))
 
@@ -264,9 +266,9 @@ class _IntegerPass(_Pass):
             line = self.at(given["x"], record, r + 1, -CACHE_LINE)
             input_scale, correction = self.broadcast(line, FLOAT), self.broadcast(self.at(line, 4, 1), I32)
             for c in self.columns:
-                exact = (
-                    builder.add(self.sum_at(r, c), correction) if self.format.offset else self.sum_at(r, c)
-                )
+                exact = self.sum_at(r, c)
+                if self.format.offset or self.format.winograd:
+                    exact = builder.add(exact, correction)
                 scales = self.load(self.at(given["scales"], 4, c), self.floats)
                 part = builder.fmul(builder.sitofp(exact, self.floats), scales)
                 so_far = self.load(self.at(given["start"], given["start_stride"], r, 4 * c), self.floats)
@@ -282,20 +284,27 @@ class _IntegerPass(_Pass):
 class _WordPass(_IntegerPass):
     """Multiplies 16-bit words: vpdpwssd, or vpmaddwd and smlal. It widens int8 weights as it loads them."""
 
+    @property
+    def words(self) -> ir.Type:
+        return ir.VectorType(I16, self.format.terms * self.target.lanes)
+
     def emit_sums(self, steps: Any) -> None:
+        self.emit_plain_steps(I64(0), steps)
+
+    def emit_plain_steps(self, first: Any, end: Any) -> None:
+        with _loop(self.builder, first, end) as step:
+            self.emit_plain_step(step, self.rows_at(self.at(self.given["x"], 2 * self.format.terms, step)))
+
+    def emit_plain_step(self, step: Any, inputs: list[Any]) -> None:
+        weights = self.load_words(step, self.columns)
+        self.emit_prefetches(step, self.at(self.given["w"], self.step_bytes, step))
+        self.emit_step(inputs, weights, ir.IntType(16 * self.format.terms))
+
+    def load_words(self, step: Any, columns: range) -> dict[int, Any]:
         terms, size = self.format.terms, self.format.itemsize
-        stored, words = (
-            ir.VectorType(kind, terms * self.target.lanes) for kind in (ir.IntType(8 * size), I16)
-        )
-        with _loop(self.builder, I64(0), steps) as step:
-            w = self.at(self.given["w"], self.step_bytes, step)
-            weights = {c: self.load(self.at(w, terms * size, c), stored) for c in self.columns}
-            if size == 1:
-                weights = {c: self.builder.sext(vector, words) for c, vector in weights.items()}
-            self.emit_prefetches(step, w)
-            self.emit_step(
-                self.rows_at(self.at(self.given["x"], 2 * terms, step)), weights, ir.IntType(16 * terms)
-            )
+        stored = ir.VectorType(ir.IntType(8 * size), terms * self.target.lanes)
+        addresses = {c: self.at(self.given["w"], self.step_bytes, step, c * terms * size) for c in columns}
+        return {c: self.builder.sext(self.load(address, stored), self.words) for c, address in addresses.items()}
 
     def multiply_add(self, x: Any, w: Any, total: Any) -> Any:
         x, bits = self.builder.bitcast(x, w.type), 32 * self.target.lanes
@@ -303,6 +312,32 @@ class _WordPass(_IntegerPass):
             return self.call(f"llvm.x86.avx512.vpdpwssd.{bits}", self.vector, total, w, x)
         name = "llvm.aarch64.neon.smull.v4i32" if self.target.arm else _X86_MULTIPLY_PAIRS[bits]
         return self.builder.add(total, self.call(name, self.vector, w, x))
+
+
+class _WinogradPass(_WordPass):
+    """Takes three steps with two multiplications and two additions, which fill all four of Zen 5's ports."""
+
+    def clear_sums(self) -> None:
+        for (_, c), slot in self.sums.items():  # they start from the weights' corrections
+            self.builder.store(self.load(self.at(self.given["scales"], 4, PANEL + c), self.vector), slot)
+
+    def emit_sums(self, steps: Any) -> None:
+        builder, given, threes = self.builder, self.given, PAIRED // 2
+        is_whole = builder.icmp_signed("==", steps, I64(GROUP // 2))
+        with builder.if_then(is_whole), _loop(builder, I64(0), I64(threes)) as i:
+            first = builder.mul(i, I64(3))
+            a, b, plain = (builder.add(first, I64(n)) for n in range(3))
+            x_a, x_b, x_plain = (self.rows_at(self.at(given["x"], 4, i, 2 * PAIRED * n)) for n in range(3))
+            # Two registers of columns at a time, since each needs the weights of two steps.
+            for columns, step in zip((self.columns[:2], self.columns[2:]), (a, b), strict=True):
+                self.emit_prefetches(step, self.at(given["w"], self.step_bytes, step))
+                w_a, w_b = self.load_words(a, columns), self.load_words(b, columns)
+                for r in range(self.rows if columns else 0):
+                    both = [builder.bitcast(self.broadcast(x[r], I32), self.words) for x in (x_a, x_b)]
+                    for c in columns:
+                        self.accumulate((r, c), builder.add(both[0], w_b[c]), builder.add(both[1], w_a[c]))
+            self.emit_plain_step(plain, x_plain)
+        self.emit_plain_steps(builder.select(is_whole, I64(3 * threes), I64(0)), steps)
 
 
 class _BytePass(_IntegerPass):

@@ -7,7 +7,7 @@ import numpy as np
 from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL, padded, padded_width
 from gpt2_serve.engine.kernels.cpu.command_buffer import CommandBuffer, Pinned
-from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
+from gpt2_serve.engine.kernels.cpu.formats import GROUP, PAIRED, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES, compiled, operation
 from gpt2_serve.engine.kernels.cpu.memory import (
     address_of,
@@ -20,7 +20,7 @@ from gpt2_serve.engine.kernels.cpu.memory import (
     stack_floats,
     unpack,
 )
-from gpt2_serve.engine.kernels.cpu.quantize import round_rows
+from gpt2_serve.engine.kernels.cpu.quantize import ROUNDING_WORDS, round_rows
 from gpt2_serve.engine.kernels.cpu.vector import put
 
 _STRIDE = GROUP + LANES  # of a slab's columns while they are rounded, so that they do not evict each other
@@ -43,7 +43,7 @@ def pack(commands: CommandBuffer, format: WeightFormat, weight: Floats, factors:
         unit = format.terms * (1 if planes else 2)
         settings = round_rows.address, depth, commands.hold(padded(factors)), 0, format.itemsize, planes, 0
         flip = 0x80808080 if format.offset else 0
-        commands.add(_pack_integers, panels, *arguments, max(planes, 1), unit, flip, *settings, _RECORD)
+        commands.add(_pack_integers, panels, *arguments, max(planes, 1), unit, flip, *settings, _RECORD, format.winograd)
     commands.run()
     return address
 
@@ -80,6 +80,7 @@ def _pack_integers(arguments: Any, panel: int) -> None:
     """
     weight, row_step, column_step, depth, width, panels, panel_bytes, itemsize = unpack(arguments, 8)
     (planes, unit, flip), settings = unpack(at(arguments, 8), 3), at(arguments, 11)
+    winograd = settings[ROUNDING_WORDS - 1]
     count, slab = min(PANEL, width - panel * PANEL), panels + panel * panel_bytes
     columns, records = stack_floats(_SLAB_FLOATS), address_of(stack_floats(_RECORDS_FLOATS))
     for i in range(count * _STRIDE, _SLAB_FLOATS):
@@ -96,10 +97,14 @@ def _pack_integers(arguments: Any, panel: int) -> None:
                 for c in range(count):
                     columns[c * _STRIDE + k] = source[k * row_step + c]
         call(settings[0], (settings, address_of(columns), _STRIDE, PANEL, first, size, records, 0))
-        for c in range(PANEL):
-            floats(slab)[c] = floats(records + (c + 1) * _RECORD - CACHE_LINE)[0]
-        slab += 4 * PANEL
-        for start in range(0, -(-size // PANEL) * PANEL * itemsize // planes, unit):
+        for part in range(1 + winograd):  # the header: scales, and corrections
+            for c in range(PANEL):
+                ints(slab)[c] = ints(records + (c + 1) * _RECORD - CACHE_LINE)[part]
+            slab += 4 * PANEL
+        size = (size + PANEL - 1) // PANEL * PANEL
+        for step in range(size * itemsize // (planes * unit)):
+            in_threes = winograd and size == GROUP and step < 3 * PAIRED // 2
+            start = unit * (step // 3 + step % 3 * PAIRED // 2 if in_threes else step)
             for plane in range(planes):
                 record = records + plane * GROUP + start
                 if unit == 4:

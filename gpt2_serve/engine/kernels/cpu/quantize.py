@@ -17,7 +17,7 @@ import numpy as np
 
 from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL
-from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
+from gpt2_serve.engine.kernels.cpu.formats import GROUP, PAIRED, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import INTEGER, LANES, WORDS, compiled, kernel, operation
 from gpt2_serve.engine.kernels.cpu.memory import (
     at,
@@ -45,8 +45,8 @@ from gpt2_serve.engine.kernels.cpu.vector import (
 )
 
 LARGEST_NORM = 46_300  # rounding can add 8 to it, and 46,340 squared is still below 2**31
-LARGEST_INT16 = 127 * 256 + 127  # so that it is also 256 * high + low, in two signed bytes
-ROUNDING_WORDS = 8  # in what `rounding` returns
+LARGEST_INT16 = 2**14 - 1  # so that an input plus a weight is an int16 too, as Winograd's method needs
+ROUNDING_WORDS = 9  # in what `rounding` returns
 _LEAST_SCALE = 1e-20  # squares that underflow are far too small to matter at this scale
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the lowest bits
 AT_ONCE = 4  # rows, so that one's horizontal sums and divisions overlap the next one's work
@@ -78,7 +78,7 @@ def balance(weight: Floats, gain: Floats | float, precision: str) -> tuple[Float
 
 def rounding(format: WeightFormat, width: int, factors: int, epsilon: int = 0) -> tuple[int, ...]:
     """Returns the settings of `round_rows` for inputs. With an epsilon's address, it normalizes them too."""
-    layout = format.itemsize, format.planes, format.offset, format.record_bytes
+    layout = format.itemsize, format.planes, format.offset, format.record_bytes, format.winograd
     return round_rows.address, width, factors, epsilon, *layout
 
 
@@ -99,7 +99,7 @@ def round_rows(
 
     A group that is not finite gets the scale NaN.
     """
-    _, width, all_factors, epsilon, itemsize, planes, offset, record_bytes = unpack(settings, ROUNDING_WORDS)
+    _, width, all_factors, epsilon, itemsize, planes, offset, record_bytes, winograd = unpack(settings, ROUNDING_WORDS)
     groups, numbers = stack_floats(_GROUPS_FLOATS), stack_floats(_NUMBERS)
     means, gains, scales = numbers, at(numbers, AT_ONCE), at(numbers, 2 * AT_ONCE)
     for r in range(min(rows, AT_ONCE)):  # other cores wrote much of it
@@ -122,6 +122,8 @@ def round_rows(
                 record = out + first // GROUP * group_stride + (top + r) * record_bytes
                 line, factor = record + record_bytes - CACHE_LINE, np.float32(1) / scales[r]
                 ints(line)[1] = -offset * _write(at(groups, r * GROUP), size, factor, planes, record)
+                if winograd and size == GROUP:
+                    ints(line)[1] = -_paired_products(shorts(record))
                 floats(line)[0] = scales[r] * gains[r]
 
 
@@ -184,3 +186,11 @@ def _write(values: Any, size: int, factor: Any, planes: int, record: int) -> int
             if planes == 2:
                 store_bits(bytes_(record), i, rounded + 128.0, 8)
     return int(total(sums))
+
+
+@compiled
+def _paired_products(words: Any) -> int:
+    products = 0
+    for i in range(PAIRED):
+        products += words[i] * words[i + PAIRED]
+    return products

@@ -17,6 +17,7 @@ class Target:
     # For which tiles weights bypass the outer caches. It is measured on Zen 4 and Zen 5, and off elsewhere.
     non_temporal: Literal["none", "one row", "all"] = "none"
     amx: bool = False
+    winograd: bool = False  # it adds vectors on ports that cannot multiply. It is measured on Zen 5
 
     @classmethod
     def x86(cls, features: Collection[str]) -> "Target":
@@ -29,7 +30,7 @@ class Target:
             return cls(False, 16, 32, "plain")
         if "+sse4a" in features:  # which only AMD has
             zen5 = "+avx512vp2intersect" in features
-            return cls(False, 16, 32, "vnni", "all" if zen5 else "one row")
+            return cls(False, 16, 32, "vnni", "all" if zen5 else "one row", winograd=zen5)
         return cls(False, 16, 32, "vnni", amx="+amx-int8" in features)
 
     @classmethod
