@@ -16,8 +16,11 @@ def padded_width(width: int) -> int:
 
 
 def aligned(*shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
-    """Returns an uninitialized array on a cache line: a vector that straddles two is loaded twice."""
-    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    """Returns an uninitialized array on a cache line: a vector that straddles two is loaded twice.
+
+    A vector that starts in it may be loaded whole, though it ends past the array.
+    """
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 2 * CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % CACHE_LINE)
 
 

@@ -24,7 +24,7 @@ from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded, padded_width
 from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer, Pinned, Recording, Workspace
 from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
-from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, TARGET
+from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, LANES, TARGET
 from gpt2_serve.engine.kernels.cpu.matrix import TASKS_PER_THREAD, Matrix
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.target import Target
@@ -111,17 +111,18 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         scaling, commands = self.commands.keep([scale, *(config.alibi_slopes or [0] * heads)]), self.commands
 
         def layer(qkv: Buffer, step: CpuStep, cache: KeysAndValues, outputs: Ints | None = None) -> Buffer:
-            splits = min(qkv.rows, -(-TASKS_PER_THREAD * commands.pool.threads // heads))
-            write, attend = attention.operations(cache[0].array.itemsize)
-            shared = *(part.address for part in cache), heads, d, padded_width(d)
-            inputs = splits, qkv.address, qkv.width
-            commands.add(write, heads * splits, *shared, self._step.address, *inputs)
-            attending = self._step.address if outputs is None else self._step_with_only(outputs)
+            threads, d_padded = commands.pool.threads, padded_width(d)
+            lone_row = qkv.rows == 1 and threads > heads and outputs is None
+            splits = -(-d // LANES) if lone_row else min(qkv.rows, -(-TASKS_PER_THREAD * threads // heads))
             out = commands.buffer(qkv.rows, padded_width(heads * d))
             # A replay may need room for a whole context, but a step touches only as much as its own span.
-            scratch = commands.buffer(heads * splits, attention.scratch_width(span, padded_width(d)))
-            rest = scaling, scratch.address, out.address, out.width
-            commands.add(attend, heads * splits, *shared, attending, *inputs, *rest)
+            scratch = commands.buffer(heads * splits, attention.scratch_width(span, d_padded))
+            shape = cache[0].address, cache[1].address, heads, d, d_padded, splits
+            rest = qkv.address, qkv.width, scaling, scratch.address, out.address, out.width
+            first, second = attention.operations(cache[0].array.itemsize, lone_row)
+            commands.add(first, heads * splits, *shape, self._step.address, *rest)
+            attending = self._step.address if outputs is None else self._step_with_only(outputs)
+            commands.add(second, heads * splits, *shape, attending, *rest)
             return out
 
         return layer

@@ -100,7 +100,10 @@ def multiplier(format: WeightFormat, width: int) -> Kernel:
             slab += header_bytes + count * (slab_bytes - header_bytes) // slab_depth
             for i in range(tiles):
                 size, out = least + (i < taller), (at(sums, first * stride), stride)
-                inputs, ahead = (bytes_(x + first * row_bytes), row_bytes), (bytes_(slab + lead + i * part), share)
+                inputs, ahead = (
+                    (bytes_(x + first * row_bytes), row_bytes),
+                    (bytes_(slab + lead + i * part), share),
+                )
                 run_tile(size, count, inputs, out if k else (bias, 0), out, w, ahead, scales)
                 first += size
             x += slab_inputs

@@ -169,7 +169,10 @@ class _Pass(ABC):
             addresses = [self.at(w, STREAM_DISTANCE, 1, line) for line in lines]
         else:  # in four streams, which memory serves faster than one. L1 holds the slab that is in use
             offsets = (i * format.slab_bytes // STRIPS for i in strips)
-            level, addresses = TO_L2, [self.at(given["ahead"], given["ahead_stride"], step, n) for n in offsets]
+            level, addresses = (
+                TO_L2,
+                [self.at(given["ahead"], given["ahead_stride"], step, n) for n in offsets],
+            )
         for address in addresses:
             self.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(level), I32(1))
 
@@ -304,7 +307,9 @@ class _WordPass(_IntegerPass):
         terms, size = self.format.terms, self.format.itemsize
         stored = ir.VectorType(ir.IntType(8 * size), terms * self.target.lanes)
         addresses = {c: self.at(self.given["w"], self.step_bytes, step, c * terms * size) for c in columns}
-        return {c: self.builder.sext(self.load(address, stored), self.words) for c, address in addresses.items()}
+        return {
+            c: self.builder.sext(self.load(address, stored), self.words) for c, address in addresses.items()
+        }
 
     def multiply_add(self, x: Any, w: Any, total: Any) -> Any:
         x, bits = self.builder.bitcast(x, w.type), 32 * self.target.lanes

@@ -43,7 +43,17 @@ def pack(commands: CommandBuffer, format: WeightFormat, weight: Floats, factors:
         unit = format.terms * (1 if planes else 2)
         settings = round_rows.address, depth, commands.hold(padded(factors)), 0, format.itemsize, planes, 0
         flip = 0x80808080 if format.offset else 0
-        commands.add(_pack_integers, panels, *arguments, max(planes, 1), unit, flip, *settings, _RECORD, format.winograd)
+        commands.add(
+            _pack_integers,
+            panels,
+            *arguments,
+            max(planes, 1),
+            unit,
+            flip,
+            *settings,
+            _RECORD,
+            format.winograd,
+        )
     commands.run()
     return address
 

@@ -35,6 +35,7 @@ from gpt2_serve.engine.kernels.cpu.vector import (
     absolute,
     fma,
     hadamard,
+    lane_numbers,
     largest,
     load,
     maximum,
@@ -42,6 +43,7 @@ from gpt2_serve.engine.kernels.cpu.vector import (
     store,
     store_bits,
     total,
+    where_below,
 )
 
 LARGEST_NORM = 46_300  # rounding can add 8 to it, and 46,340 squared is still below 2**31
@@ -99,7 +101,9 @@ def round_rows(
 
     A group that is not finite gets the scale NaN.
     """
-    _, width, all_factors, epsilon, itemsize, planes, offset, record_bytes, winograd = unpack(settings, ROUNDING_WORDS)
+    _, width, all_factors, epsilon, itemsize, planes, offset, record_bytes, winograd = unpack(
+        settings, ROUNDING_WORDS
+    )
     groups, numbers = stack_floats(_GROUPS_FLOATS), stack_floats(_NUMBERS)
     means, gains, scales = numbers, at(numbers, AT_ONCE), at(numbers, 2 * AT_ONCE)
     for r in range(min(rows, AT_ONCE)):  # other cores wrote much of it
@@ -118,44 +122,56 @@ def round_rows(
                     prefetch(at(row, AT_ONCE * stride), GROUP)
                 _transform(row, means[r], factors, size, real, itemsize == 1, values)
                 scales[r] = _scale(values, size, itemsize)
+            norm = 1 if itemsize == 2 else 1 / 16 if size == GROUP else 1 / 8  # of the rotation
             for r in range(height):
                 record = out + first // GROUP * group_stride + (top + r) * record_bytes
                 line, factor = record + record_bytes - CACHE_LINE, np.float32(1) / scales[r]
                 ints(line)[1] = -offset * _write(at(groups, r * GROUP), size, factor, planes, record)
                 if winograd and size == GROUP:
                     ints(line)[1] = -_paired_products(shorts(record))
-                floats(line)[0] = scales[r] * gains[r]
+                floats(line)[0] = scales[r] * gains[r] * norm
 
 
 @compiled
 def _transform(source: Any, mean: Any, factors: Any, size: int, real: int, rotate: bool, values: Any) -> None:
     """Centres and balances a group, of which the first `real` values exist.
 
-    The rotation is an orthogonal Hadamard transform of a whole group, or of each PANEL of a shorter one.
+    The rotation is a Hadamard transform of a whole group, or of each PANEL of a shorter one. It is not
+    normalized.
     """
-    for i in range(0, size, LANES):
-        store(values, i, (load(source, i) - mean) * load(factors, i))
-    for i in range(real, size):  # what lies past a row's end may be NaN
-        values[i] = 0
-    if rotate:
-        norm = 1 / 16 if size == GROUP else 1 / 8
-        for i in range(0, size, LANES):
-            store(values, i, hadamard(load(values, i) * norm))
-        for i in range(0, size, PANEL):
-            _butterflies(at(values, i), LANES)
-        if size == GROUP:
-            for i in range(0, PANEL, LANES):
-                _butterflies(at(values, i), PANEL)
+    for i in range(0, size, PANEL):
+        a, b = _balanced(source, mean, factors, i, real), _balanced(source, mean, factors, i + LANES, real)
+        c = _balanced(source, mean, factors, i + 2 * LANES, real)
+        d = _balanced(source, mean, factors, i + 3 * LANES, real)
+        if rotate:
+            a, b, c, d = _butterflies(hadamard(a), hadamard(b), hadamard(c), hadamard(d))
+        _store_four(at(values, i), LANES, a, b, c, d)
+    if rotate and size == GROUP:
+        for i in range(0, PANEL, LANES):
+            part = at(values, i)
+            four = load(part, 0), load(part, PANEL), load(part, 2 * PANEL), load(part, 3 * PANEL)
+            _store_four(part, PANEL, *_butterflies(*four))
 
 
 @compiled
-def _butterflies(values: Any, stride: int) -> None:
-    a, b, c, d = load(values, 0), load(values, stride), load(values, 2 * stride), load(values, 3 * stride)
+def _balanced(source: Any, mean: Any, factors: Any, i: int, real: int) -> Any:
+    values = (load(source, i) - mean) * load(factors, i)
+    # What lies past a row's end may be NaN.
+    return values if i + LANES <= real else where_below(lane_numbers(), real - i, values, 0.0)
+
+
+@compiled
+def _butterflies(a: Any, b: Any, c: Any, d: Any) -> Any:
     a, b, c, d = a + b, a - b, c + d, c - d
-    store(values, 0, a + c)
-    store(values, stride, b + d)
-    store(values, 2 * stride, a - c)
-    store(values, 3 * stride, b - d)
+    return a + c, b + d, a - c, b - d
+
+
+@compiled
+def _store_four(values: Any, stride: int, a: Any, b: Any, c: Any, d: Any) -> None:
+    store(values, 0, a)
+    store(values, stride, b)
+    store(values, 2 * stride, c)
+    store(values, 3 * stride, d)
 
 
 @compiled

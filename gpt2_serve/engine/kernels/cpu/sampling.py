@@ -8,9 +8,10 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from gpt2_serve.engine.batch import SAMPLING_COLUMNS
 from gpt2_serve.engine.kernels.cpu.host import LANES, compiled, operation
-from gpt2_serve.engine.kernels.cpu.logprobs import log_sum_exp
+from gpt2_serve.engine.kernels.cpu.logprobs import SPAN, log_sum_exp
 from gpt2_serve.engine.kernels.cpu.memory import at, floats, ints, stack_doubles, unpack
 from gpt2_serve.engine.kernels.cpu.vector import (
+    any_below,
     exp,
     lane_numbers,
     lanes_between,
@@ -53,7 +54,7 @@ def sample(arguments: Any, r: int) -> None:
         ints(out)[r] = -1
         return
     if params[INVERSE_TEMPERATURE] == 0:
-        ints(out)[r] = _first_equal(row, count, best)
+        _most_likely(row, count, 0.0, 1, at(ints(out), r), at(row, stride))
         return
     gaps, weights = at(row, stride), row
     for i in range(0, count, LANES):
@@ -114,19 +115,24 @@ def details(arguments: Any, r: int) -> None:
     _copy_row(at(floats(logits), r * stride), vocab_size, row)
     best, chosen = peak(row, count), row[ints(tokens)[r]]
     likelier, mass, weighted_gaps = splat(0.0), 0.0, 0.0
-    for i in range(0, count, LANES):
-        values = load(row, i)
-        likelier = likelier + where_below(chosen, values, 1.0, 0.0)
-        weights = exp(values - best)
-        mass += total(weights)
-        weighted_gaps += total(where_below(0.0, weights, weights * (best - values), 0.0))
+    for first in range(0, count, SPAN):  # each is summed in float32, and the spans in float64
+        masses, gaps = splat(0.0), splat(0.0)
+        for i in range(first, min(first + SPAN, count), LANES):
+            values = load(row, i)
+            likelier = likelier + where_below(chosen, values, 1.0, 0.0)
+            weights = exp(values - best)
+            masses, gaps = masses + weights, gaps + where_below(0.0, weights, weights * (best - values), 0.0)
+        mass, weighted_gaps = mass + total(masses), weighted_gaps + total(gaps)
     # A second pass sums squares about the mean. The mean square less the squared mean would cancel.
     mean_gap, squares = weighted_gaps / mass, 0.0
-    for i in range(0, count, LANES):
-        values = load(row, i)
-        weights, deviations = exp(values - best), best - values - mean_gap
-        squares += total(where_below(0.0, weights, weights * deviations * deviations, 0.0))
-        store(row, i, where_below(0.0, load(floats(marks), i), values, -np.inf))
+    for first in range(0, count, SPAN):
+        sums = splat(0.0)
+        for i in range(first, min(first + SPAN, count), LANES):
+            values = load(row, i)
+            weights, deviations = exp(values - best), best - values - mean_gap
+            sums = sums + where_below(0.0, weights, weights * deviations * deviations, 0.0)
+            store(row, i, where_below(0.0, load(floats(marks), i), values, -np.inf))
+        squares += total(sums)
     ints(rank)[r] = int(total(likelier)) + 1
     floats(entropy)[r] = math.log(mass) + mean_gap
     floats(variance)[r] = squares / mass
@@ -171,14 +177,6 @@ def _center(gaps: Any, weights: Any, count: int, mass: float) -> None:
     mean = weighted / mass
     for i in range(0, count, LANES):
         store(gaps, i, maximum(load(gaps, i) - mean, mean - load(gaps, i)))
-
-
-@compiled
-def _first_equal(values: Any, count: int, wanted: float) -> int:
-    for token in range(count):
-        if values[token] == wanted:
-            return token
-    return -1
 
 
 @compiled
@@ -254,12 +252,15 @@ def _most_likely(row: Any, count: int, log_sum: float, num_top: int, ids: Any, t
     """Finds the top log-probabilities by insertion sort. Among equals the lower id comes first."""
     for i in range(num_top):
         ids[i], top[i] = 0, -np.inf
-    for token in range(count):
-        if row[token] > top[num_top - 1]:
-            i = num_top - 1
-            while i and row[token] > top[i - 1]:
-                ids[i], top[i] = ids[i - 1], top[i - 1]
-                i -= 1
-            ids[i], top[i] = token, row[token]
+    for first in range(0, count, LANES):
+        if any_below(top[num_top - 1], load(row, first)):
+            for token in range(first, min(first + LANES, count)):
+                i = num_top
+                while i and row[token] > top[i - 1]:
+                    if i < num_top:
+                        ids[i], top[i] = ids[i - 1], top[i - 1]
+                    i -= 1
+                if i < num_top:
+                    ids[i], top[i] = token, row[token]
     for i in range(num_top):
         top[i] = top[i] - log_sum

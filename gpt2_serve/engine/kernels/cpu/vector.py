@@ -17,6 +17,7 @@ from gpt2_serve.engine.kernels.cpu.host import LANES, compiled
 
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
+HALVES = ir.VectorType(ir.HalfType(), LANES)
 INTS = ir.VectorType(I32, LANES)
 
 
@@ -36,10 +37,6 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 
 def _emit_load(builder: Any, address: Any) -> Any:
     return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=4)
-
-
-def _emit_store(builder: Any, address: Any, vector: Any) -> None:
-    builder.store(vector, builder.bitcast(address, FLOATS.as_pointer()), align=4)
 
 
 def _emit_splat(builder: Any, scalar: Any) -> Any:
@@ -90,16 +87,26 @@ _define_operator(operator.truediv, "fdiv")
 
 @intrinsic
 def load(_: Any, pointer: Any, offset: Any) -> Any:
+    """Loads a vector, from float16 where the pointer is to 16 bits."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _emit_load(builder, builder.gep(values[0], [values[1]]))
+        address = builder.gep(values[0], [values[1]])
+        if address.type.pointee == ir.IntType(16):
+            return builder.fpext(builder.load(builder.bitcast(address, HALVES.as_pointer()), align=2), FLOATS)
+        return _emit_load(builder, address)
 
     return VECTOR(pointer, types.intp), emit
 
 
 @intrinsic
 def store(_: Any, pointer: Any, offset: Any, vector: Any) -> Any:
+    """Stores a vector, as float16 where the pointer is to 16 bits."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _emit_store(builder, builder.gep(values[0], [values[1]]), values[2])
+        address, vector = builder.gep(values[0], [values[1]]), values[2]
+        if address.type.pointee == ir.IntType(16):
+            vector = builder.fptrunc(vector, HALVES)
+        builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=2)
 
     return types.void(pointer, types.intp, VECTOR), emit
 
@@ -183,6 +190,17 @@ def lanes_between(_: Any, pointer: Any, offset: Any, low: Any, high: Any) -> Any
         return builder.zext(builder.bitcast(inside, ir.IntType(LANES)), ir.IntType(64))
 
     return types.int64(pointer, types.intp, types.int32, types.int32), emit
+
+
+@intrinsic
+def any_below(_: Any, a: Any, b: Any) -> Any:
+    """Returns whether a < b in any lane."""
+
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        lanes = builder.bitcast(builder.fcmp_ordered("<", a, b), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", lanes, lanes.type(0))
+
+    return types.boolean(a, b), _lanewise(emit)
 
 
 @intrinsic
