@@ -38,9 +38,9 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int 
             "use auto or float16, or device cpu with kernels auto"
         )
     try:
-        with ExitStack() as on_failure:
+        with ExitStack() as on_failure, ExitStack() as compiling:
             if device == "cpu":
-                kernels, threads = _cpu_kernels(options)
+                kernels, threads = _cpu_kernels(options, compiling)
                 options = replace(options, threads=threads)
                 on_failure.callback(kernels.close)
                 engine = build_engine(Model(checkpoint, kernels), options, vocab_size)
@@ -52,6 +52,7 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int 
             engine.warm_up()
             if options.speculation and engine.kernels.batch_invariant:  # or drafts could change the last bits
                 engine.speculator = _speculator_for(engine)
+            compiling.close()
             on_failure.pop_all()
     except RuntimeError as error:
         raise StartupError(f"model {checkpoint.source!r} does not run on {device}: {error}") from error
@@ -132,14 +133,16 @@ def _time_steps(engine: Engine) -> dict[int, float]:
     return seconds
 
 
-def _cpu_kernels(options: EngineOptions) -> tuple[Kernels[Any, Any, Any], int]:
-    """Returns the kernels, and the number of their threads."""
+def _cpu_kernels(options: EngineOptions, compiling: ExitStack) -> tuple[Kernels[Any, Any, Any], int]:
+    """Returns the kernels, and the number of their threads. Closing `compiling` leaves none to compile."""
     if options.kernels == "auto":
         from gpt2_serve.engine.kernels.cpu import host
         from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
+        from gpt2_serve.engine.kernels.cpu.precompile import precompiling
 
         if host.SUPPORTED:
             threads = options.threads or usable_cores()
+            compiling.enter_context(precompiling(threads))
             workspace = options.shared.workspace(threads) if options.shared else None
             return CpuKernels(
                 precision_on("cpu", CpuKernels.name, options.precision), threads, workspace

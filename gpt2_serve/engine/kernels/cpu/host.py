@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import hashlib
 import os
 import platform
@@ -80,12 +81,11 @@ class _QuickCache(caching.FunctionCache):  # type: ignore[misc]
         return signature, generator.magic_tuple()
 
 
-def _cached(function: Callable[..., Any], **options: bool) -> Any:
-    dispatcher = numba.njit(function, error_model="numpy", **options)
+def _cached(dispatcher: Any) -> Any:
     previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
         with contextlib.suppress(RuntimeError):  # nowhere is writable, so compile at each start
-            dispatcher._cache = _QuickCache(function)
+            dispatcher._cache = _QuickCache(dispatcher.py_func)
     finally:
         numba.config.CACHE_DIR = previous
     return dispatcher
@@ -103,12 +103,24 @@ class Kernel:
         function.__qualname__ = function.__name__ + variant
         self.function, self.parameters = function, parameters
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has been compiled, by this process or by an earlier one."""
+        name = f"*.{self.function.__qualname__}-*.nbi"
+        return "address" in vars(self) or any(_CACHE.glob(f"*/{name}"))
+
     @cached_property
     def address(self) -> int:
-        self._dispatcher = _cached(self.function, no_cpython_wrapper=True, no_cfunc_wrapper=False)
-        self._dispatcher.compile(self.parameters)
-        result = self._dispatcher.overloads[self.parameters]
-        return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+        dispatcher = _cached(compiled(self.function))
+        collecting = gc.isenabled()
+        gc.disable()  # or a tenth of the compiler's time goes to collections
+        try:
+            dispatcher.compile(self.parameters)
+        finally:
+            if collecting:
+                gc.enable()
+        self._result = result = dispatcher.overloads[self.parameters]
+        return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
 
 
 def kernel(*parameters: Any) -> Callable[[Callable[..., None]], Kernel]:
@@ -120,9 +132,9 @@ operation = kernel(WORDS, INTEGER)  # it runs one task of a command buffer's ope
 
 def entry_point(function: Callable[..., Any]) -> Any:
     """Compiles a function that Python calls, on first use, and keeps the result on disk."""
-    return _cached(function, nogil=True)
+    return _cached(numba.njit(function, nogil=True, error_model="numpy"))
 
 
 def compiled(function: Callable[..., Any]) -> Any:
     """Compiles a function that only other compiled code calls."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)

@@ -89,9 +89,9 @@ def call(_: Any, address: Any, arguments: Any) -> Any:
     """Calls the Kernel at an address with a tuple of arguments, which are pointers and 64-bit integers."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        given = cgutils.unpack_tuple(builder, values[1])
-        kind = ir.FunctionType(ir.VoidType(), [value.type for value in given])
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), given)
+        convention, kinds = context.call_conv, tuple(arguments)
+        function = builder.inttoptr(values[0], convention.get_function_type(types.none, kinds).as_pointer())
+        convention.call_function(builder, function, types.none, kinds, cgutils.unpack_tuple(builder, values[1]))
 
     return types.void(types.int64, arguments), emit
 

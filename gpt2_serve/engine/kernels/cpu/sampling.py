@@ -64,15 +64,15 @@ def sample(arguments: Any, r: int) -> None:
     keys = at(ints(scratch), (2 * r + 1) * stride)  # the gaps' bits
     histogram = stack_doubles(_BUCKETS)
     if 0 < params[TOP_K] < vocab_size:
-        _keep_first((gaps, keys, weights), count, np.float64(params[TOP_K]), False, histogram)
+        _keep_first((gaps, keys, weights), count, np.float64(params[TOP_K]), np.False_, histogram)
     if params[TOP_P] < 1:
-        _keep_first((gaps, keys, weights), count, params[TOP_P] * _sum(weights, count), True, histogram)
+        _keep_first((gaps, keys, weights), count, params[TOP_P] * _sum(weights, count), np.True_, histogram)
     for i in range(0, count, LANES):
         store(weights, i, where_below(load(weights, i), params[MIN_P], 0.0, load(weights, i)))
     if params[TYPICAL_P] < 1:
         mass = _sum(weights, count)
         _center(gaps, weights, count, mass)
-        _keep_first((gaps, keys, weights), count, max(params[TYPICAL_P] * mass, 1e-30), True, histogram)
+        _keep_first((gaps, keys, weights), count, max(params[TYPICAL_P] * mass, 1e-30), np.True_, histogram)
     ints(out)[r] = _token_at(weights, count, params[UNIFORM] * _sum(weights, count))
 
 
