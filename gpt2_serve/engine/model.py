@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Generic
 
-from gpt2_serve.engine.batch import Ints
+from gpt2_serve.engine.batch import Floats, Ints
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.head import fold_head
-from gpt2_serve.engine.kernels.interface import Array, Cache, Dense, Kernels, LayerNorm, Step
+from gpt2_serve.engine.kernels.interface import Array, Cache, Kernels, LayerNorm, Step
 
 
 class Layer(Generic[Array, Step, Cache]):
@@ -21,16 +21,16 @@ class Layer(Generic[Array, Step, Cache]):
             bias = checkpoint.tensor(f"h.{layer}.{name}.bias", width)
             return LayerNorm(gain, bias, config.layer_norm_epsilon)
 
-        def dense(name: str, inputs: int, outputs: int) -> Dense:
+        def dense(name: str, inputs: int, outputs: int) -> tuple[Floats, Floats]:
             weight = checkpoint.tensor(f"h.{layer}.{name}.weight", inputs, outputs)
-            return Dense(weight, checkpoint.tensor(f"h.{layer}.{name}.bias", outputs))
+            return weight, checkpoint.tensor(f"h.{layer}.{name}.bias", outputs)
 
         self._take = kernels.take
-        self.qkv = kernels.normed_linear(norm("ln_1"), dense("attn.c_attn", width, 3 * width), "linear")
+        self.qkv = kernels.normed_linear(norm("ln_1"), *dense("attn.c_attn", width, 3 * width), "linear")
         self.attention = kernels.attention(config, config.attention_scale(layer))
         self.attention_out = kernels.linear(*dense("attn.c_proj", width, width), "linear")
-        up, down = dense("mlp.c_fc", width, inner), dense("mlp.c_proj", inner, width)
-        self.mlp = kernels.mlp(norm("ln_2"), up, config.activation_function, down)
+        up = kernels.normed_linear(norm("ln_2"), *dense("mlp.c_fc", width, inner), config.activation_function)
+        self.mlp = kernels.mlp(up, kernels.linear(*dense("mlp.c_proj", inner, width), "linear"))
 
     def __call__(self, x: Array, step: Step, cache: Cache, outputs: Ints | None = None) -> Array:
         """Runs the layer. With `outputs`, it caches all keys and values, but finishes only those rows."""

@@ -25,15 +25,17 @@ PROCESSORS = [
     Processor("znver3", Target.x86(["+avx2"])),
     Processor("alderlake", Target.x86(["+avx2", "+avxvnni"])),
     Processor("skylake-avx512", Target.x86(AVX512)),
-    Processor("sapphirerapids", Target.x86([*AVX512, "+avx512vnni"])),
+    Processor("icelake-server", Target.x86([*AVX512, "+avx512vnni"])),
+    Processor("sapphirerapids", Target.x86([*AVX512, "+avx512vnni", "+amx-int8"])),
     Processor("znver4", Target.x86([*AVX512, "+avx512vnni", "+sse4a"])),
     Processor("znver5", Target.x86([*AVX512, "+avx512vnni", "+sse4a", "+avx512vp2intersect"])),
-    Processor("generic", Target.aarch64(dot_product=False)),
-    Processor("neoverse-n1", Target.aarch64(dot_product=True)),
-    Processor("apple-m1", Target.aarch64(dot_product=True)),
+    Processor("generic", Target.aarch64("plain")),
+    Processor("neoverse-n1", Target.aarch64("sdot")),
+    Processor("neoverse-v1", Target.aarch64("smmla")),
+    Processor("apple-m1", Target.aarch64("sdot")),
 ]
 
-MULTIPLY = re.compile(r"(vfmadd\d+ps|vpdpwssd|vpmaddwd|fmla|sdot|smlal2?)\s")
+MULTIPLY = re.compile(r"(vfmadd\d+ps|vpdpwssd|vpdpbusd|vpmaddwd|fmla|sdot|smmla|smlal2?)\s")
 VECTOR = re.compile(r"%[xyz]mm|\s[qdsv]\d")
 
 

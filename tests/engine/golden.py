@@ -7,6 +7,7 @@ import numpy as np
 
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.config import ModelConfig
+from gpt2_serve.engine.kernels.cpu.host import TARGET
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.probe import all_logits
@@ -37,9 +38,9 @@ def checkpoint(**options):
     return Checkpoint("golden", config, {name: partial(weights, name) for name in shapes})
 
 
-def digests(precision, **config):
+def digests(precision, threads=2, target=TARGET, **config):
     """Returns a digest of the logits, one of sampled tokens and their scores, and one of variances."""
-    model = Model(checkpoint(**config), CpuKernels(precision, threads=2))
+    model = Model(checkpoint(**config), CpuKernels(precision, threads, target=target))
     # Steps of 140 rows, and then of every height that a tile has.
     logits = all_logits(model, [i * i % VOCABULARY for i in range(161)], [140, 141, 143, 146, 150, 155])
     options = [

@@ -149,8 +149,16 @@ def test_a_gpu_is_taken_when_there_is_one(monkeypatch, name, gpus, expected):
 
 
 @pytest.mark.parametrize("choice", [{"device": "cuda"}, {"device": "cpu", "kernels": "reference"}])
-def test_int8_is_refused_off_the_cpu_kernels(oracle, monkeypatch, choice):
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_integers_are_refused_off_the_cpu_kernels(oracle, monkeypatch, precision, choice):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    with pytest.raises(StartupError, match="int8 needs the CPU's own kernels: use float16"):
-        load_engine(checkpoint_of(oracle), EngineOptions(precision="int8", **choice))
+    with pytest.raises(StartupError, match=f"{precision} needs the CPU's own kernels: use auto or float16"):
+        load_engine(checkpoint_of(oracle), EngineOptions(precision=precision, **choice))
+
+
+@pytest.mark.parametrize(("kernels", "expected"), [("auto", "int16"), ("reference", "float32")])
+def test_the_default_precision_is_int16_on_the_cpus_own_kernels(oracle, kernels, expected):
+    engine = load_engine(checkpoint_of(oracle), EngineOptions("cpu", kernels=kernels))
+    assert engine.kernels.precision == expected
+    engine.close()

@@ -12,13 +12,15 @@ import pytest
 
 from gpt2_serve.engine.kernels.cpu.host import ARM, TARGET
 from tests.engine.golden import ALIBI, digests
+from tests.engine.targets import runnable_targets
 
 GOLDEN = {
-    "float32": ["0e25c19d10e394bd", "0d8ab185db01d78d", "6e01777037002596"],
-    "float16": ["1d8a957138bdb957", "3e2518cc94270548", "660e6fda365c6435"],
-    "int8": ["434c872b09350f33", "c315a0f8d8a7d557", "d141c209f21ee0b6"],
+    "float32": ["0e25c19d10e394bd", "85aecdbd8d74fac1", "96cbd0a0c5f070af"],
+    "float16": ["1d8a957138bdb957", "5d989a4f42148f21", "f03f338164197220"],
+    "int16": ["3a5d5386a5919f98", "a5db77b8618bdcb2", "91236eed346534ec"],
+    "int8": ["af961f14710eb92d", "a8c42553464f3e47", "be013809f48cf830"],
 }
-GOLDEN_ALIBI = ["d8d6f0aeb7b3d0ef", "6383bf4b8bf315a5", "df921ec131c60d6f"]  # with exact GELU
+GOLDEN_ALIBI = ["d8d6f0aeb7b3d0ef", "ce17418070ab2545", "e391f3e018655137"]  # with exact GELU
 AVX2 = "+avx2,+fma,+f16c"
 LOAD = """
 from gpt2_serve.engine.load import load_engine
@@ -36,6 +38,13 @@ def run_as(processor, features, *arguments):
 @pytest.mark.parametrize("precision", GOLDEN)
 def test_this_host_gives_the_golden_digests(precision):
     assert digests(precision) == GOLDEN[precision]
+
+
+@pytest.mark.parametrize("threads", [1, 9])  # whole panels, and strips
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_so_does_each_integer_instruction_that_it_has(precision, target, threads):
+    assert digests(precision, threads, target) == GOLDEN[precision]
 
 
 def test_this_host_gives_the_golden_digests_of_alibi_and_exact_gelu():

@@ -17,7 +17,7 @@ def test_every_layer_is_transformers_when_read_in_chunks(oracle, kernels):
         assert relative_error(states.rows, oracle_states(oracle, ids)[states.layer][states.first :]) < 1e-4
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("precision", ["float32", "float16", "int16", "int8"])
 def test_states_and_their_neighbours_have_the_same_bits_at_any_load(oracle, precision):
     ids = random_ids(75)
 

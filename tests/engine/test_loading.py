@@ -16,7 +16,11 @@ from gpt2_serve import model_files
 from gpt2_serve.engine import load
 from gpt2_serve.engine.head import SLICE_ROWS, fold_head
 from gpt2_serve.engine.kernels import reference
-from gpt2_serve.engine.kernels.cpu import linear
+from gpt2_serve.engine.kernels.cpu.arrays import PANEL, padded
+from gpt2_serve.engine.kernels.cpu.command_buffer import CommandBuffer, Workspace
+from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
+from gpt2_serve.engine.kernels.cpu.host import TARGET
+from gpt2_serve.engine.kernels.cpu.packing import pack
 from gpt2_serve.engine.load import load_engine, pick_device
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
@@ -82,7 +86,7 @@ def no_garbage_collector():
 
 
 @pytest.mark.usefixtures("no_garbage_collector")
-@pytest.mark.parametrize("precision", ["float16", "int8"])
+@pytest.mark.parametrize("precision", ["float16", "int16"])
 def test_close_ends_the_threads_and_frees_the_memory_of_that_engine_alone(oracle, precision):
     options = EngineOptions("cpu", precision, threads=3)
     other, before = load_engine(checkpoint_of(oracle), options), set(threading.enumerate())
@@ -175,10 +179,10 @@ def test_the_packing_kernel_rounds_and_lays_out_weights_as_numpy_does(shape, lay
     # From float16's subnormals to near its largest, and often just halfway between two of its values.
     exact = random.integers(-4096, 4096, shape) * 2.0 ** random.integers(-36, 4, shape)
     weight = layout(exact.astype(np.float32))
-    expected = linear.pack(weight.astype(dtype))
-    panels = np.full(expected.shape, np.nan, dtype)
-    linear.pack_floats(weight, panels)
-    assert panels.tobytes() == expected.tobytes()
+    expected = padded(weight.astype(dtype)).reshape(len(weight), -1, PANEL).transpose(1, 0, 2)
+    commands = CommandBuffer(Workspace(2))
+    address = pack(commands, WeightFormat(dtype.__name__, TARGET), weight)
+    assert ctypes.string_at(address, expected.nbytes) == expected.tobytes()
 
 
 def test_folding_the_head_in_slices_changes_no_bit():

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.accuracy import distance
-from benchmarks.oracle import load_oracle
+from benchmarks.accuracy import distance, odd_inputs, plant_outliers
+from benchmarks.oracle import checkpoint_of, load_oracle
 from gpt2_serve import model_files
 from gpt2_serve.engine.checkpoint import open_checkpoint
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
@@ -16,6 +16,8 @@ from gpt2_serve.engine.model import Model
 from tests.conftest import GPT2
 from tests.engine.disk_cache import cached
 from tests.prose import PROSE
+
+DISTILLED = "distilbert/distilgpt2"
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +50,13 @@ def test_float32_log_probabilities_are_within_a_thousandth(kernels, gpt2_logits,
     assert distance(Model(open_checkpoint(GPT2), kernels), gpt2_logits, tokens[:512]).largest_error < 1e-3
 
 
-@pytest.mark.parametrize("name", [GPT2, "distilbert/distilgpt2"])
-def test_float16_is_close_to_transformers(name, tokens):
+@pytest.mark.parametrize(("precision", "most_kl"), [("float16", 1e-5), ("int16", 1.5e-6)])
+@pytest.mark.parametrize("name", [GPT2, DISTILLED])
+def test_sixteen_bits_are_close_to_transformers(name, precision, most_kl, tokens):
     assert len(tokens) == 3072
     oracle = logits_of(name, load_oracle(name))
-    found = distance(Model(open_checkpoint(name), CpuKernels("float16")), oracle, tokens)
-    assert found.mean_kl < 1e-5
+    found = distance(Model(open_checkpoint(name), CpuKernels(precision)), oracle, tokens)
+    assert found.mean_kl < most_kl
     assert found.same_top >= 0.999
 
 
@@ -62,6 +65,17 @@ def test_int8_is_close_to_transformers(gpt2_logits, tokens):
     assert found.mean_kl < 1.5e-3
     assert found.same_top >= 0.975
     assert abs(found.perplexity_change) < 0.005
+
+
+def test_integers_hold_on_odd_text_and_beside_planted_outliers(tokens):
+    oracle = load_oracle(DISTILLED)
+    plant_outliers(oracle)
+    inputs = {"prose": tokens, **odd_inputs(DISTILLED)}
+    for precision, most_kl in {"int16": 1e-5, "int8": 3e-3}.items():
+        model = Model(checkpoint_of(oracle), CpuKernels(precision))
+        for name, ids in inputs.items():
+            found = distance(model, lambda window: oracle(torch.tensor([window])).logits[0], ids[:128])
+            assert found.mean_kl < most_kl, (precision, name)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

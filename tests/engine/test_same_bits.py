@@ -47,7 +47,7 @@ def run(model, rows, threads=1, speculator=None, **options):
     logits = {sequence: {} for sequence in sequences}
     score = engine.scorer._score
 
-    def record(spans, logits_of):
+    def record(spans, logits_of, logprobs_of):
         targets = [(span.sequence, span.position + i) for span in spans for i in range(len(span.tokens))]
 
         def recorded(rows):
@@ -57,7 +57,7 @@ def run(model, rows, threads=1, speculator=None, **options):
                 logits[sequence][position] = row[: model.config.vocab_size].tobytes()
             return found
 
-        score(spans, recorded)
+        score(spans, recorded, logprobs_of)
 
     engine.scorer._score = record
     step = 0
@@ -84,7 +84,7 @@ def run(model, rows, threads=1, speculator=None, **options):
     max_rows=st.integers(1, 14),
     threads=st.integers(1, 7),
     shape=st.sampled_from(list(SHAPES)),
-    precision=st.sampled_from(["float32", "float16", "int8"]),
+    precision=st.sampled_from(["float32", "float16", "int16", "int8"]),
 )
 def test_alone_in_any_batch_joined_late_or_in_chunks(rows, budget, max_rows, threads, shape, precision):
     model = model_of(shape, precision)
@@ -94,7 +94,7 @@ def test_alone_in_any_batch_joined_late_or_in_chunks(rows, budget, max_rows, thr
     assert together == [run(model, [row], max_running_rows=1)[0] for row in rows]
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("precision", ["float32", "float16", "int16", "int8"])
 @pytest.mark.parametrize("shape", ["plain", "alibi"])
 def test_a_generated_token_has_the_logits_that_it_would_have_in_a_prompt(shape, precision):
     model = model_of(shape, precision)
@@ -121,7 +121,7 @@ def test_a_generated_token_has_the_logits_that_it_would_have_in_a_prompt(shape, 
     evictable=st.integers(1, 40),
     releases=st.booleans(),
     shape=st.sampled_from(["plain", "alibi"]),
-    precision=st.sampled_from(["float16", "int8"]),
+    precision=st.sampled_from(["int16", "int8"]),
 )
 def test_a_reused_prefix_changes_no_bit(rows, budget, blocks, evictable, releases, shape, precision):
     model = model_of(shape, precision)
@@ -186,7 +186,7 @@ class Informed:
     seed=st.integers(0, 99),
     informed=st.booleans(),
     shape=st.sampled_from(["plain", "alibi"]),
-    precision=st.sampled_from(["float32", "float16", "int8"]),
+    precision=st.sampled_from(["float32", "float16", "int16", "int8"]),
 )
 def test_speculation_changes_no_bit(samplings, seed, informed, shape, precision, **options):
     def results(speculator):
@@ -207,11 +207,36 @@ def test_speculation_changes_no_bit(samplings, seed, informed, shape, precision,
     assert results(Informed(answers, seed) if informed else Speculator(FREE_ROWS)) == expected
 
 
+@pytest.mark.parametrize("precision", ["float32", "float16", "int16", "int8"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_64_threads_change_no_bit(shape, precision):
+    """They share a panel in strips, and a lone row's attention by blocks and by values."""
+    model, rows = model_of(shape, precision), [(120, 12, 0, 0), (3, 5, 1, 1), (9, 4, 2, 2)]
+    assert run(model, rows, threads=64) == run(model, rows, threads=1)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "int16", "int8"])
+@pytest.mark.parametrize("vocab_size", [203, 256, 1030])
+def test_the_scoring_head_stores_no_logits_and_gives_the_bits_of_those_that_are_stored(precision, vocab_size):
+    model = Model(checkpoint_of(tiny_model(vocab_size=vocab_size)), CpuKernels(precision, threads=3))
+    engine = build_engine(model, EngineOptions(prefix_cache_bytes=0))
+    engine.run([generated := Sequence([vocab_size - 1], 149, seed=1, logprobs=1)])
+    model.logits = lambda *_: pytest.fail("logits were stored")
+    engine.run(
+        scored := [Sequence(generated.tokens[:n], 0, logprobs=0, score_prompt=True) for n in (150, 9, 2)]
+    )
+    for sequence in scored:
+        expected = {
+            position: generated.scores[position].logprob for position in range(1, sequence.max_length)
+        }
+        assert {position: score.logprob for position, score in sequence.scores.items()} == expected
+
+
 @pytest.mark.parametrize("threads", [2, 5])
 @pytest.mark.parametrize("shape", ["plain", "wide"])
 def test_prompts_that_are_not_scored_have_the_same_bits_together(shape, threads):
     """Their last layer runs on a few rows, gathered from rows whose width is no whole number of vectors."""
-    model = model_of(shape, "float16")
+    model = model_of(shape, "int16")
 
     def results(seeds, threads):
         model.kernels.commands.pool = ThreadPool(threads)
@@ -224,7 +249,7 @@ def test_prompts_that_are_not_scored_have_the_same_bits_together(shape, threads)
 
 
 @pytest.mark.parametrize("outputs", [[], [0], [39], [3, 17, 18, 39]], ids=str)
-@pytest.mark.parametrize("precision", ["float16", "int8"])
+@pytest.mark.parametrize("precision", ["int16", "int8"])
 def test_the_last_layer_finishes_only_the_rows_that_are_read(precision, outputs):
     model = model_of("plain", precision)
     kernels, plan = model.kernels, [(Sequence(random_ids(40), 0, blocks=[0, 1, 2]), 40)]
@@ -243,7 +268,7 @@ def test_the_last_layer_finishes_only_the_rows_that_are_read(precision, outputs)
 
 def test_a_step_that_is_given_up_for_a_live_request_changes_no_bit():
     def scores(interrupted):
-        engine = build_engine(model_of("plain", "float16"), EngineOptions())
+        engine = build_engine(model_of("plain", "int16"), EngineOptions())
         engine.add(
             [row := Sequence(random_ids(90), 3, priority=Priority.QUEUED, logprobs=1, score_prompt=True)]
         )
@@ -257,9 +282,10 @@ def test_a_step_that_is_given_up_for_a_live_request_changes_no_bit():
     assert scores(interrupted=True) == scores(interrupted=False)
 
 
-def test_threads_that_lose_their_cores_mid_task_change_no_bit():
+@pytest.mark.parametrize("precision", ["float16", "int16"])
+def test_threads_that_lose_their_cores_mid_task_change_no_bit(precision):
     """Large enough, and with threads enough, that matmuls are often overdue and computed twice."""
-    model = Model(checkpoint_of(tiny_model(n_embd=600, n_head=6, vocab_size=5000)), CpuKernels("float16"))
+    model = Model(checkpoint_of(tiny_model(n_embd=600, n_head=6, vocab_size=5000)), CpuKernels(precision))
     rows = [(5, 140, 0, 0), (2, 100, 1, 7)]
     expected = run(model, rows)
     assert run(model, rows, threads=2) == expected

@@ -5,16 +5,18 @@ import itertools
 import numpy as np
 import pytest
 
-from gpt2_serve.engine.kernels.cpu import thread_pool
+from gpt2_serve.engine.kernels.cpu import rowwise, thread_pool
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
-from tests.models import all_logits, engine_of, tiny_model
+from gpt2_serve.engine.model import Model
+from tests.models import all_logits, checkpoint_of, engine_of, tiny_model
 
 
 def test_an_operation_with_no_rows_does_not_end_the_command_buffer():
     model = engine_of(tiny_model(), CpuKernels("float32", 1)).model
     expected, commands = all_logits(model, [1, 2, 3]), model.kernels.commands
     all_logits(model, [4, 5, 6])  # which leaves other values in the buffers
-    commands.add = lambda *operation, add=commands.add: (add(thread_pool.TAKE, 0), add(*operation))
+    add = commands.add
+    commands.add = lambda *operation, **kind: (add(rowwise.take, 0), add(*operation, **kind))
     np.testing.assert_array_equal(all_logits(model, [1, 2, 3]), expected)
 
 
@@ -26,3 +28,22 @@ def test_a_thread_spins_for_a_time_however_long_a_pause_takes(pause_ns, monkeypa
     monkeypatch.setattr(thread_pool, "pause", lambda: None)
     assert thread_pool._stalled.py_func(None, 1, 1000)
     assert 1000 < next(clock) <= 1100
+
+
+@pytest.mark.parametrize("precision", ["int16", "float16"])
+def test_one_row_of_gpt2_gives_32_threads_a_task_in_every_matmul_and_in_attention(precision):
+    checkpoint = checkpoint_of(tiny_model(n_embd=768, n_head=12, n_layer=1, n_inner=3072, vocab_size=3000))
+    model = Model(checkpoint, CpuKernels(precision, 32))
+    commands, tasks = model.kernels.commands, []
+    add = commands.add
+    commands.add = lambda kernel, count, *rest, **kind: (
+        tasks.append((kernel, count)),
+        add(kernel, count, *rest, **kind),
+    )
+    all_logits(model, [1])
+    model.close()
+    assert sum(count >= 32 for _, count in tasks) == 7  # five matmuls, and attention's two operations
+    # What is left reads one row of 768 values. An integer matmul does the layers' norms in its own tasks.
+    alone = [kernel for kernel, count in tasks if count < 32]
+    norms = [rowwise.layer_norm] * (2 if precision == "float16" else 0)
+    assert alone == [rowwise.embed, *norms, rowwise.take, rowwise.layer_norm, rowwise.dot]

@@ -16,7 +16,7 @@ from tests.loopback import wait_for
 def test_health_names_the_path_in_use_and_queues_no_work(graph, http):
     steps = graph.stats()["steps"]
     health = http.get("/health").json()
-    assert (health["device"], health["kernels"], health["precision"]) == ("cpu", "numba", "float16")
+    assert (health["device"], health["kernels"], health["precision"]) == ("cpu", "numba", "int16")
     assert (health["status"], health["batch_invariant"]) == ("ok", True)
     assert (health["cuda_graphs"], health["batch_rows"]) == (False, 64)
     assert graph.stats()["steps"] == steps

@@ -71,8 +71,8 @@ def _safetensors(path: Path) -> StateDict:
 
 
 def _read_safetensor(path: Path, name: str) -> np.ndarray:
-    """Opens the file for one tensor: while it is open, all that has been read of it stays in memory."""
-    with safe_open(path, framework="np") as file:
+    """Reads one tensor. Mapping the file is slower, and holds the tensor in memory twice."""
+    with safe_open(path, framework="np", backend="pread") as file:
         if file.get_slice(name).get_dtype() in _NUMPY_DTYPES:
             return np.asarray(file.get_tensor(name))
     with safe_open(path, framework="pt") as file:

@@ -23,7 +23,7 @@ CacheIn = TypeVar("CacheIn", contravariant=True)
 
 FLOAT16_MAX = 65504
 
-Norm = Callable[[Array], Array]
+Unary = Callable[[Array], Array]
 
 
 class LayerNorm(NamedTuple):
@@ -32,17 +32,12 @@ class LayerNorm(NamedTuple):
     epsilon: float
 
 
-class Dense(NamedTuple):
-    weight: Floats  # [inputs, outputs]
-    bias: Floats
-
-
 @runtime_checkable
 class ScoringHead(Protocol[ArrayIn]):
     """What a head may offer besides its logits."""
 
     def logprobs(self, x: ArrayIn, tokens: Ints) -> Floats:
-        """Returns each row's log-probability of its token, as `Kernels.logprobs` would. It stores no logits."""
+        """Returns each row's log-probability of its token, as `Kernels.logprobs` would from logits."""
 
 
 class Linear(Protocol[Array]):
@@ -68,25 +63,24 @@ class Kernels(Protocol[Array, Step, Cache]):
     def embedding(self, tokens: Floats, positions: Floats | None) -> Callable[[Step], Array]:
         """Builds the embedding layer from the tables [V, D] and [P, D]. ALiBi has no second table."""
 
-    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Norm[Array]: ...
+    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Unary[Array]: ...
 
     def linear(self, weight: Floats, bias: Floats, activation: str) -> Linear[Array]:
         """Builds a linear layer from a weight [inputs, outputs]."""
 
-    def normed_linear(self, norm: LayerNorm, dense: Dense, activation: str) -> Callable[[Array], Array]:
-        """Builds a layer norm and the linear layer after it. Kernels that fuse the two override this."""
-        normalize, project = self.layer_norm(*norm), self.linear(*dense, activation)
+    def normed_linear(self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str) -> Unary[Array]:
+        """Builds a layer norm and the linear layer after it. Fused, they may overwrite `weight`."""
+        normalize, project = self.layer_norm(*norm), self.linear(weight, bias, activation)
         return lambda x: project(normalize(x))
 
-    def mlp(self, norm: LayerNorm, up: Dense, activation: str, down: Dense) -> Callable[[Array], Array]:
-        """Builds x + down(activation(up(norm(x)))). Kernels that fuse more of it override this."""
-        first, second = self.normed_linear(norm, up, activation), self.linear(*down, "linear")
-        return lambda x: second(first(x), residual=x)
+    def mlp(self, up: Unary[Array], down: Linear[Array]) -> Unary[Array]:
+        """Joins two layers as x + down(up(x)). Kernels that fuse them override this."""
+        return lambda x: down(up(x), residual=x)
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Array, Step, Cache]:
         """Builds attention. With ALiBi's slopes, a head adds -slope x distance to its scaled scores."""
 
-    def head(self, head: FoldedHead, epsilon: float) -> Callable[[Array], Array]:
+    def head(self, head: FoldedHead, epsilon: float) -> Unary[Array]:
         """Builds the layer from hidden states [R, D], before the last norm, to float32 logits [R, V]."""
 
     def block_bytes(self, config: ModelConfig) -> int:

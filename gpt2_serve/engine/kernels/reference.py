@@ -28,7 +28,7 @@ from gpt2_serve.engine.batch import (
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
-from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Norm, check_float16_range
+from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Unary, check_float16_range
 
 QUERY_TILE = 128  # prompt rows that attend together; it bounds the padding beside a long prompt
 # A group holds a copy of each tile's keys, padded to the longest. Beyond a usual context, that is bounded.
@@ -100,7 +100,7 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
         position_table = self.upload(positions)
         return lambda step: token_table[step.tokens] + position_table[step.positions]
 
-    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Norm[Tensor]:
+    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Unary[Tensor]:
         gains, biases = self.upload(gain), self.upload(bias)
         return lambda x: F.layer_norm(x, gains.shape, gains, biases, epsilon).to(self._dtype)
 

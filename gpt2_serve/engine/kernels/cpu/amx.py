@@ -140,4 +140,4 @@ def amx_multiplier(format: WeightFormat) -> Kernel:
             x += x_stride
         _release(())
 
-    return Kernel(multiply, *MULTIPLIER, variant=f"amx_{format.name}{PREFIX.replace('.', '_')}")
+    return Kernel(multiply, *MULTIPLIER, variant=f"_amx_{format.name}")

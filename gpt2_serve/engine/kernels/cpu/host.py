@@ -24,11 +24,11 @@ from gpt2_serve.model_files import cache_folder, digest
 
 LANES = 16  # float32 values in a vector: one AVX-512 register, two of AVX2, four of NEON
 
-_features = set((numba.config.CPU_FEATURES or codegen.get_host_cpu_features()).split(","))
+FEATURES = set((numba.config.CPU_FEATURES or codegen.get_host_cpu_features()).split(","))
 ARM = platform.machine() in ("aarch64", "arm64")
 
 # Without fused multiply-add and float16 conversion in hardware, each would be a library call.
-SUPPORTED = ARM or {"+fma", "+f16c"} <= _features
+SUPPORTED = ARM or {"+fma", "+f16c"} <= FEATURES
 
 _AT_HWCAP2, _HWCAP2_I8MM = 26, 1 << 13
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
@@ -41,7 +41,7 @@ def _find_target() -> tuple[Target, bool]:
         if linux and libc.getauxval(ctypes.c_ulong(_AT_HWCAP2)) & _HWCAP2_I8MM:
             return Target.aarch64("smmla"), False
         return Target.aarch64("sdot" if __cpu_features__["ASIMDDP"] else "plain"), False
-    target = Target.x86(_features)
+    target = Target.x86(FEATURES)
     request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
     refused = target.amx and not (linux and libc.syscall(*request) == 0)
     return replace(target, amx=False) if refused else target, refused
@@ -137,4 +137,6 @@ def entry_point(function: Callable[..., Any]) -> Any:
 
 def compiled(function: Callable[..., Any]) -> Any:
     """Compiles a function that only other compiled code calls."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+    return numba.njit(
+        function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
+    )

@@ -28,7 +28,7 @@ from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, LANES, TARGET
 from gpt2_serve.engine.kernels.cpu.matrix import TASKS_PER_THREAD, Matrix
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.target import Target
-from gpt2_serve.engine.kernels.interface import Attention, Dense, Kernels, LayerNorm, Linear, Norm
+from gpt2_serve.engine.kernels.interface import Attention, Kernels, LayerNorm, Linear, Unary
 
 KeysAndValues = tuple[Pinned, Pinned]
 
@@ -77,7 +77,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
         return layer
 
-    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Norm[Buffer]:
+    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Unary[Buffer]:
         constants = (
             len(gain),
             self.commands.keep(gain),
@@ -92,19 +92,19 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
         return layer
 
-    def linear(self, weight: ArrayLike, bias: ArrayLike, activation: str) -> Linear[Buffer]:
-        return self._matrix(Dense(np.asarray(weight, np.float32), np.asarray(bias, np.float32)), activation)
+    def linear(self, weight: ArrayLike, bias: ArrayLike, activation: str) -> Matrix:
+        operands = np.asarray(weight, np.float32), np.asarray(bias, np.float32)
+        return Matrix(self.commands, self._format, *operands, activation, amx=self.amx)
 
-    def normed_linear(self, norm: LayerNorm, dense: Dense, activation: str) -> Callable[[Buffer], Buffer]:
+    def normed_linear(self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str) -> Unary[Buffer]:
         if not self._format.integer:
-            return super().normed_linear(norm, dense, activation)
-        return self._matrix(dense, activation, norm)
+            return super().normed_linear(norm, weight, bias, activation)
+        return Matrix(self.commands, self._format, weight, bias, activation, norm, self.amx)
 
-    def mlp(self, norm: LayerNorm, up: Dense, activation: str, down: Dense) -> Callable[[Buffer], Buffer]:
-        if not self._format.integer:
-            return super().mlp(norm, up, activation, down)
-        first, second = self._matrix(up, activation, norm), self._matrix(down)
-        return lambda x: second(first.as_inputs_of(second, x), residual=x)
+    def mlp(self, up: Unary[Buffer], down: Linear[Buffer]) -> Unary[Buffer]:
+        if isinstance(up, Matrix) and isinstance(down, Matrix):
+            return lambda x: down(up.rounded_for(down, x), residual=x)
+        return super().mlp(up, down)
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Buffer, CpuStep, KeysAndValues]:
         heads, d, span = config.n_head, config.head_dim, attention.scores_span(config.n_positions)
@@ -129,7 +129,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
     def head(self, head: FoldedHead, epsilon: float) -> "Head":
         normalize = self.layer_norm(np.ones_like(head.shift), np.zeros_like(head.shift), epsilon)
-        return Head(self.commands, normalize, self._matrix(Dense(head.weight, head.bias)), head)
+        return Head(self.commands, normalize, self.linear(head.weight, head.bias, "linear"), head)
 
     def block_bytes(self, config: ModelConfig) -> int:
         return sum(part.array.nbytes for part in self.cache(config, 1))
@@ -258,9 +258,6 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         self._batch += kept, Pinned(step)
         return self._batch[-1].address
 
-    def _matrix(self, dense: Dense, activation: str = "linear", norm: LayerNorm | None = None) -> Matrix:
-        return Matrix(self.commands, self._format, *dense, activation, norm, self.amx)
-
     def _amx_is_right(self) -> bool:
         """Returns whether AMX gives the register tile's bits, for whole and partial tiles and groups."""
         random, commands, results = np.random.default_rng(0), CommandBuffer(Workspace(1)), []
@@ -285,7 +282,7 @@ class Head:
     """The output head. It gives logits, or scores tokens without storing any."""
 
     def __init__(
-        self, commands: CommandBuffer, normalize: Norm[Buffer], matrix: Matrix, head: FoldedHead
+        self, commands: CommandBuffer, normalize: Unary[Buffer], matrix: Matrix, head: FoldedHead
     ) -> None:
         self._commands, self._normalize, self._matrix = commands, normalize, matrix
         self._shift, self._vocab_size = commands.keep(head.shift), len(head.bias)

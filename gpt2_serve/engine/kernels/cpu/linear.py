@@ -108,7 +108,7 @@ def multiplier(format: WeightFormat, width: int) -> Kernel:
                 first += size
             x += slab_inputs
 
-    return Kernel(multiply, *MULTIPLIER, variant=tile.name)
+    return Kernel(multiply, *MULTIPLIER, variant=f"_{tile.name}")
 
 
 @epilogue

@@ -39,7 +39,7 @@ class Matrix:
         norm: LayerNorm | None = None,
         amx: bool = False,
     ) -> None:
-        """An integer matrix may take the layer norm before it: the gain and bias are folded into its own."""
+        """An integer matrix may fold in the layer norm before it, and then overwrites `weight`."""
         self._commands, self._format, self._amx = commands, format, amx
         inputs, self.width = len(weight), padded_width(weight.shape[1])
         self._groups, kind = -(-inputs // GROUP), ACTIVATIONS.index(activation)
@@ -49,11 +49,12 @@ class Matrix:
             input_factors, factors = quantize.balance(weight, norm.gain if norm else 1.0, format.precision)
             epsilon = commands.keep([norm.epsilon]) if norm else 0
             self._rounding = quantize.rounding(format, inputs, commands.keep(input_factors), epsilon)
-            if norm:
-                bias = sum((shift * row for shift, row in zip(norm.bias, weight, strict=True)), bias)
         elif format.precision == "float16":
             check_float16_range(max(weight.max(), -weight.min()))
         weights = pack(commands, format, weight, factors), format.panel_bytes(inputs), format.depth(inputs)
+        if norm:
+            weight *= norm.bias[:, None]
+            bias = bias + weight.sum(axis=0)
         activate = 0 if kind == LINEAR else activation_kernel(kind).address
         self._constants = *weights, self.width, commands.keep(bias), activate, kind
         self._whole = linear.multiplier(format, PANEL)
@@ -67,24 +68,14 @@ class Matrix:
         )
         return out
 
-    def as_inputs_of(self, following: "Matrix", x: Buffer) -> Buffer | Rounded:
-        """Returns the result for one other matrix to read. Given tasks enough, they round it themselves."""
+    def rounded_for(self, following: "Matrix", x: Buffer) -> Buffer | Rounded:
+        """Returns the result for another integer matrix. Given tasks enough, they round it themselves."""
         blocks = -(-x.rows // linear.BLOCK_ROWS)
-        if (
-            not self._format.integer
-            or following._groups * blocks < TASKS_PER_THREAD * self._commands.pool.threads
-        ):
+        if following._groups * blocks < TASKS_PER_THREAD * self._commands.pool.threads:
             return self(x)
         inputs, out, record = self._prepared(x), following._records(x.rows), self._format.record_bytes
-        self.queue(
-            inputs,
-            GROUP,
-            linear.round_sums,
-            out.records.address,
-            x.rows * record,
-            record,
-            *following._rounding,
-        )
+        arguments = out.records.address, x.rows * record, record, *following._rounding
+        self.queue(inputs, GROUP, linear.round_sums, *arguments)
         return out
 
     def queue(self, x: Buffer | Rounded, columns: int, epilogue: Kernel, *arguments: int) -> None:

@@ -91,7 +91,9 @@ def call(_: Any, address: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         convention, kinds = context.call_conv, tuple(arguments)
         function = builder.inttoptr(values[0], convention.get_function_type(types.none, kinds).as_pointer())
-        convention.call_function(builder, function, types.none, kinds, cgutils.unpack_tuple(builder, values[1]))
+        convention.call_function(
+            builder, function, types.none, kinds, cgutils.unpack_tuple(builder, values[1])
+        )
 
     return types.void(types.int64, arguments), emit
 

@@ -26,7 +26,7 @@ from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import Card, best_tile, grid_for
-from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Norm
+from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Unary
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 MIN_VOCAB_BLOCK, MAX_VOCAB_BLOCK = 64, 4096
@@ -71,7 +71,7 @@ class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
 
         return layer
 
-    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Norm[Tensor]:
+    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Unary[Tensor]:
         gains, biases, width = self._torch.upload(gain), self._torch.upload(bias), len(gain)
 
         def layer(x: Tensor) -> Tensor:
