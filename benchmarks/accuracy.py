@@ -1,4 +1,4 @@
-"""How far each precision's next-token distributions are from transformers' in float32, on real and odd text."""
+"""How far each precision's next-token distributions are from transformers' in float32."""
 
 import argparse
 import math

@@ -18,7 +18,7 @@ GOLDEN = {
     "float32": ["0e25c19d10e394bd", "85aecdbd8d74fac1", "96cbd0a0c5f070af"],
     "float16": ["1d8a957138bdb957", "5d989a4f42148f21", "f03f338164197220"],
     "int16": ["3a5d5386a5919f98", "a5db77b8618bdcb2", "91236eed346534ec"],
-    "int8": ["af961f14710eb92d", "a8c42553464f3e47", "be013809f48cf830"],
+    "int8": ["f432637ec467b828", "eaa354a61abbcc17", "f695e3bccb897fc0"],
 }
 GOLDEN_ALIBI = ["d8d6f0aeb7b3d0ef", "ce17418070ab2545", "e391f3e018655137"]  # with exact GELU
 AVX2 = "+avx2,+fma,+f16c"

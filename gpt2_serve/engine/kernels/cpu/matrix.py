@@ -88,7 +88,7 @@ class Matrix:
         blocks = max(-(-x.rows // linear.BLOCK_ROWS), wanted)
         if self._amx and x.rows >= LEAST_AMX_ROWS:
             multiply = amx_multiplier(self._format)
-        elif columns == PANEL and spans * blocks < threads:
+        elif columns == PANEL and 2 * spans * blocks <= threads:  # a strip is read up to half as fast
             spans, columns, multiply = self.width // LANES, LANES, linear.multiplier(self._format, LANES)
         if isinstance(x, Rounded):
             inputs = x.records.address, record, x.rows * record, 0

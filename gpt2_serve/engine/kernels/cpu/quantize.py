@@ -59,21 +59,21 @@ _MEASURED_AT_ONCE = 1 << 17  # weights, so that their squares stay in the cache
 def balance(weight: Floats, gain: Floats | float, precision: str) -> tuple[Floats, Floats]:
     """Returns a factor [K] for each input, and one for the weights [K, N] that it meets.
 
-    The two multiply to `gain`. An input's rounding matters as much as its weights are large, so it is
-    multiplied by their root mean square in int8, and by the square root of that in int16. int8's factors also
-    have random signs, or the rotation would gather a group's mean into one value.
+    The two multiply to `gain`. An input's rounding matters more the larger its weights are, so it is
+    multiplied by a power of their root mean square. On GPT-2 the error is least near 1/2 in int16, and near
+    5/8 in int8. int8's factors also have random signs, or the rotation would gather a group's mean into one
+    value.
     """
-    # NumPy's own reductions, and no BLAS: these bits must not depend on the processor.
+    # NumPy's own reductions and square roots, and no BLAS or pow: the bits must not depend on the processor.
     if weight.flags.f_contiguous:
         parts = np.array_split(weight.T, -(-weight.size // _MEASURED_AT_ONCE))
         squares = np.sum([np.square(part).sum(axis=0) for part in parts], axis=0, dtype=np.float64)
     else:
         parts = np.array_split(weight, -(-weight.size // _MEASURED_AT_ONCE))
         squares = np.concatenate([np.square(part).sum(axis=1) for part in parts], dtype=np.float64)
-    factors = np.sqrt(squares / weight.shape[1]) * np.abs(gain)
-    if precision == "int16":
-        factors = np.sqrt(factors)
-    else:
+    factors = np.sqrt(np.sqrt(squares / weight.shape[1]) * np.abs(gain))
+    if precision == "int8":
+        factors *= np.sqrt(np.sqrt(factors))
         factors *= np.frombuffer(hashlib.shake_128(b"signs").digest(len(weight)), np.uint8) % 2 * 2.0 - 1
     return factors.astype(np.float32), (gain / np.where(factors, factors, np.inf)).astype(np.float32)
 
