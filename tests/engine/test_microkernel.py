@@ -11,7 +11,8 @@ from gpt2_serve.engine.kernels.cpu import microkernel
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET, compiled
 from gpt2_serve.engine.kernels.cpu.linear import multiplier
-from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, Tile, define_tile, pass_width
+from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, define_tile, pass_width
+from gpt2_serve.engine.kernels.cpu.tile_pass import Tile
 from tests.engine.assembly import PROCESSORS, Processor, assemble, assemble_once, hot_loops, spills
 
 KINDS = [

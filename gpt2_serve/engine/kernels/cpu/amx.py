@@ -27,8 +27,8 @@ from gpt2_serve.engine.kernels.cpu.memory import (
     shorts,
     stack_floats,
 )
-from gpt2_serve.engine.kernels.cpu.microkernel import I8, I32, POINTER
 from gpt2_serve.engine.kernels.cpu.thread_pool import FINISHED
+from gpt2_serve.engine.kernels.cpu.tile_pass import I8, I32, POINTER
 from gpt2_serve.engine.kernels.cpu.vector import FLOATS, INTS, VECTOR, fma, load, splat, store
 
 AMX_ROWS = 16  # it reads whole tiles of inputs, so they need spare rows after them

@@ -19,11 +19,12 @@ from gpt2_serve.engine.batch import (
 )
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
-from gpt2_serve.engine.kernels.cpu import attention, logprobs, rowwise, sampling
+from gpt2_serve.engine.kernels.cpu import attention, rowwise, sampling
 from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded, padded_width
 from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer, Pinned, Recording, Workspace
 from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
+from gpt2_serve.engine.kernels.cpu.head import Head
 from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, LANES, TARGET
 from gpt2_serve.engine.kernels.cpu.matrix import TASKS_PER_THREAD, Matrix
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
@@ -127,7 +128,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
         return layer
 
-    def head(self, head: FoldedHead, epsilon: float) -> "Head":
+    def head(self, head: FoldedHead, epsilon: float) -> Head:
         normalize = self.layer_norm(np.ones_like(head.shift), np.zeros_like(head.shift), epsilon)
         return Head(self.commands, normalize, self.linear(head.weight, head.bias, "linear"), head)
 
@@ -276,36 +277,3 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
                 rows = table if table.shape[1] % PANEL == 0 else padded(table)
                 return Pinned(self.commands.weights.map_from_disk(rows)).address
         return self.commands.keep(table)
-
-
-class Head:
-    """The output head. It gives logits, or scores tokens without storing any."""
-
-    def __init__(
-        self, commands: CommandBuffer, normalize: Unary[Buffer], matrix: Matrix, head: FoldedHead
-    ) -> None:
-        self._commands, self._normalize, self._matrix = commands, normalize, matrix
-        self._shift, self._vocab_size = commands.keep(head.shift), len(head.bias)
-
-    def __call__(self, x: Buffer) -> Buffer:
-        normal, shifts = self._normalized(x)
-        return self._matrix(normal, shifts=shifts.address)
-
-    def logprobs(self, x: Buffer, tokens: Ints) -> Floats:
-        commands, (normal, shifts), found = self._commands, self._normalized(x), np.empty(x.rows, np.float32)
-        summaries, chosen = (
-            commands.buffer(x.rows, 2 * -(-self._vocab_size // logprobs.SPAN)),
-            commands.hold(found),
-        )
-        kept = summaries.address, summaries.width
-        rest = shifts.address, commands.hold(tokens), chosen, self._vocab_size
-        self._matrix.queue(normal, logprobs.SPAN, logprobs.summarize_sums, *kept, *rest)
-        commands.add(logprobs.subtract_log_sum, x.rows, *kept, chosen)
-        commands.run()
-        return found
-
-    def _normalized(self, x: Buffer) -> tuple[Buffer, Buffer]:
-        """Returns the normalized rows, and the shift of each one's logits."""
-        normal, shifts = self._normalize(x), self._commands.buffer(x.rows, 1)
-        self._commands.add(rowwise.dot, x.rows, normal.address, x.width, self._shift, shifts.address)
-        return normal, shifts

@@ -23,10 +23,11 @@ from gpt2_serve.engine.kernels.cpu.memory import (
     stack_floats,
     unpack,
 )
-from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, STREAM_DISTANCE, STRIPS, Tile
+from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.quantize import ROUNDING_WORDS
 from gpt2_serve.engine.kernels.cpu.thread_pool import CLAIMED, FINISHED
 from gpt2_serve.engine.kernels.cpu.tile import packed_tile
+from gpt2_serve.engine.kernels.cpu.tile_pass import STREAM_DISTANCE, STRIPS, Tile
 from gpt2_serve.engine.kernels.cpu.vector import load, store
 
 BLOCK_ROWS = 144  # the most in one task

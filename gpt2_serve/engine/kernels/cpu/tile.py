@@ -8,7 +8,8 @@ from numba.extending import intrinsic
 
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import TARGET
-from gpt2_serve.engine.kernels.cpu.microkernel import I64, POINTER, Tile, define_tile
+from gpt2_serve.engine.kernels.cpu.microkernel import define_tile
+from gpt2_serve.engine.kernels.cpu.tile_pass import I64, POINTER, Tile
 
 
 def packed_tile(tile: Tile) -> Any:
