@@ -3,6 +3,7 @@
 import statistics
 import time
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from benchmarks import workloads
@@ -18,7 +19,7 @@ COMPARED = ("int16", "int8")
 def compare(
     model: str, oracle: Any, tokens: list[int], peers: list[Entrant], rounds: int, sizes: list[int]
 ) -> dict[str, dict[str, float]]:
-    """Prints and returns each entrant's tokens/s on each workload. Those that speculate run `solo` alone."""
+    """Prints and returns each entrant's tokens/s on each workload."""
     own: dict[tuple[str, bool], Entrant] = {}
     for precision, speculates in [*((p, False) for p in BITS), *((p, True) for p in COMPARED)]:
         name = f"gpt2-serve {precision}{', speculating' * speculates}"
@@ -29,9 +30,9 @@ def compare(
     first_choices: dict[Entrant, list[bool]] = {entrant: [] for entrant in entrants}
     speeds: dict[str, dict[Entrant, float]] = {}
 
-    solo = workloads.solo(tokens)
-    for workload in (*(workloads.batch(tokens, size) for size in sizes), workloads.prefill(tokens), solo):
-        chosen = {e: _fastest(e, workload) for e in entrants if workload is solo or not e.speculates}
+    batches = (workloads.batch(tokens, size) for size in sizes)
+    for workload in (*batches, workloads.prefill(tokens), workloads.solo(tokens)):
+        chosen = {e: _fastest(e, workload) for e in entrants}
         for entrant, setup in chosen.items():
             outputs = setup.generate(workload)
             check(oracle, entrant.name, workload, outputs, near_ties.get(entrant, NEAR_TIE_OF_PEERS))
@@ -47,18 +48,14 @@ def compare(
     errors = {entrant: 1 - statistics.mean(found) for entrant, found in first_choices.items()}
     print(f"\n| Tokens/s | {' | '.join(speeds)} | Wrong tokens |\n{'|---' * (len(speeds) + 2)}|")
     for entrant in entrants:
-        cells = (f"{row[entrant]:.0f}" if entrant in row else "" for row in speeds.values())
+        cells = (f"{row[entrant]:.0f}" for row in speeds.values())
         print(f"| {entrant.name} | {' | '.join(cells)} | {errors[entrant]:.1%} |")
     print("\n| Workload | Ours | The fastest peer | Ratio |\n|---|---|---|---|")
     for precision in COMPARED:
         fair = [peer for peer in peers if peer.bits >= BITS[precision]]
         plain = [peer for peer in fair if not peer.speculates]
-        races = [(name, False, plain) for name in speeds] + [
-            (solo.name, True, plain),
-            (solo.name, True, fair),
-        ]
-        for name, speculates, rivals in races:
-            row, entrant = speeds[name], own[precision, speculates]
+        for (speculates, rivals), (name, row) in product(((False, plain), (True, fair)), speeds.items()):
+            entrant = own[precision, speculates]
             rival = max(rivals, key=row.__getitem__)
             print(
                 f"| {name} | {entrant.name} | {rival.name} | {row[entrant] / row[rival]:.2f}x |", flush=True

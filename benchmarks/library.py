@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from functools import partial
 
 from benchmarks import machine, workloads
 from benchmarks.contenders import on_cpu, timed
@@ -72,14 +73,16 @@ def main() -> None:
 
     lines = (line.strip() for line in args.text.read_text(encoding="utf-8-sig").splitlines())
     paragraphs = [line for line in lines if line and not line.startswith("=")][: args.paragraphs]
-    marked = [[vocabulary.bos_id or 0, *tokenizer.encode(text).ids] for text in paragraphs]
-    compare(
-        f"score, {len(paragraphs)} paragraphs",
-        sum(len(each) - 1 for each in marked),
-        lambda: llm.score(paragraphs, progress=False),
-        lambda: bare_seconds(engine, marked),
-        args.rounds,
-    )
+    sentences = [sentence + " ." for text in paragraphs for sentence in text.removesuffix(" .").split(" . ")]
+    for name, texts in {"paragraphs": paragraphs, "sentences": sentences}.items():
+        marked = [[vocabulary.bos_id or 0, *tokenizer.encode(text).ids] for text in texts]
+        compare(
+            f"score, {len(texts)} {name}",
+            sum(len(each) - 1 for each in marked),
+            partial(llm.score, texts, progress=False),
+            partial(bare_seconds, engine, marked),
+            args.rounds,
+        )
 
 
 if __name__ == "__main__":

@@ -62,6 +62,8 @@ class Asker:
 
     def _wanted(self) -> int:
         """Returns the requests for two batches. One runs, and the one that waits makes a server scale up."""
+        if self._task.path == "/embed":  # its replies can be huge, and it may use no generator
+            return LEAST_CONCURRENCY
         rows = max(self._task.texts_per_request * self._task.rows_per_text, ROWS_PER_REQUEST)
         return min(2 * self._backend.batch_rows() // rows, MOST_CONCURRENCY)
 

@@ -144,7 +144,7 @@ class Engine:
             self.step()
 
     def warm_up(self) -> None:
-        """Runs every kernel once, so that none is compiled during a request. Raises if one fails."""
+        """Runs the model and the sampler, so that they are not compiled in a request. Raises if one fails."""
         length = min(4, self.model.config.n_positions - 1)
         sampling = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1)
         max_tokens = min(2, self.model.config.n_positions - length)

@@ -142,11 +142,10 @@ def _cpu_kernels(options: EngineOptions, compiling: ExitStack) -> tuple[Kernels[
 
         if host.SUPPORTED:
             threads = options.threads or usable_cores()
-            compiling.enter_context(precompiling(threads))
+            precision = precision_on("cpu", CpuKernels.name, options.precision)
+            compiling.enter_context(precompiling(precision, threads))
             workspace = options.shared.workspace(threads) if options.shared else None
-            return CpuKernels(
-                precision_on("cpu", CpuKernels.name, options.precision), threads, workspace
-            ), threads
+            return CpuKernels(precision, threads, workspace), threads
         logger.warning("This processor lacks FMA or F16C, so the slower reference kernels are used")
     import torch
 

@@ -99,7 +99,7 @@ def precision_on(device: str, kernels: str, setting: str) -> str:
 def weight_bytes(config: ModelConfig, precision: str, kernels: str) -> int:
     """Returns about how much memory the weights take in one of several models, on the named kernels."""
     width, inner, vocabulary = config.n_embd, config.inner_dim, config.vocab_size
-    itemsize = {"float32": 4, "float16": 2, "int16": 2 + 4 / 256, "int8": 1 + 4 / 256}[precision]
+    itemsize = {"float32": 4, "float16": 2, "int16": 2 + 8 / 256, "int8": 1 + 4 / 256}[precision]
     layers = config.n_layer * (itemsize * 2 * width * (2 * width + inner) + 4 * (9 * width + inner))
     head = vocabulary * (width * (itemsize if kernels in ("numba", "triton") else 4) + 4)
     rows = vocabulary + (0 if config.alibi_slopes else config.n_positions)

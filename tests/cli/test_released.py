@@ -62,3 +62,11 @@ def test_with_another_model_the_refusal_names_a_file_of_the_finished_rows(releas
     run(output, "--resume")
     assert rows_of(output) == expected(range(70))
     assert not os.path.exists(f"{output}.partial")
+
+
+def test_a_row_that_a_kill_tore_is_not_among_them_and_the_output_is_left_alone(released):
+    run, model = released
+    model.fingerprint, output = "fp_2", Path("half.csv")
+    output.write_bytes(torn := output.read_bytes() + b'32,text 32,"torn')
+    path = re.search(r"finished rows are in (.+), until", failure(run("half.csv", "--resume")))[1]
+    assert (rows_of(path), output.read_bytes()) == (expected(range(32)), torn)

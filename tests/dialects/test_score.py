@@ -52,12 +52,13 @@ def test_a_mixed_batch_is_within_a_thousandth_of_transformers_and_the_same_alone
 
 
 def test_a_tokens_rank_and_entropy_are_transformers(score, gpt2_oracle):
-    (result,) = score(input=" Paris, the capital of France", context="I flew to", detail="tokens")
+    (result,) = score(input=" Rome, the capital of Italy", context="I flew to", detail="tokens")
     ids = [token["id"] for token in result["tokens"]]
     table = log_softmax(gpt2_oracle, [50256, 40, 13112, 284, *ids])[3:]
     for token, row in zip(result["tokens"], table, strict=True):
         assert token["logprob"] == pytest.approx(row[token["id"]].item(), abs=5e-3)
         assert token["entropy"] == pytest.approx(-(row.exp() * row).sum().item(), abs=5e-3)
+        assert ((row - row[token["id"]]).abs() < 1e-3).sum() == 1  # a near tie could fall either way
         assert token["rank"] == (row > row[token["id"]]).sum().item() + 1
 
 

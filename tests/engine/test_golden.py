@@ -17,7 +17,7 @@ from tests.engine.targets import runnable_targets
 GOLDEN = {
     "float32": ["0e25c19d10e394bd", "85aecdbd8d74fac1", "96cbd0a0c5f070af"],
     "float16": ["1d8a957138bdb957", "5d989a4f42148f21", "f03f338164197220"],
-    "int16": ["3a5d5386a5919f98", "a5db77b8618bdcb2", "91236eed346534ec"],
+    "int16": ["fd28b265cdaacc0c", "6c09b6c67faf7f38", "32051ea183cd2916"],
     "int8": ["f432637ec467b828", "eaa354a61abbcc17", "f695e3bccb897fc0"],
 }
 GOLDEN_ALIBI = ["d8d6f0aeb7b3d0ef", "ce17418070ab2545", "e391f3e018655137"]  # with exact GELU

@@ -294,3 +294,28 @@ def test_threads_that_lose_their_cores_mid_task_change_no_bit(precision):
         if model.kernels.commands.pool.repeated_tasks:
             return
     pytest.fail("no task was computed twice")
+
+
+@settings(max_examples=40)
+@given(
+    sampling=st.builds(
+        SamplingParams,
+        temperature=st.sampled_from([0, 0.7]),
+        top_k=st.sampled_from([0, 9]),
+        top_p=st.sampled_from([1, 0.8]),
+        min_p=st.sampled_from([0, 0.1]),
+        typical_p=st.sampled_from([1, 0.7]),
+        repetition_penalty=st.sampled_from([1, 1.3]),
+        allowed_token_ids=st.sampled_from([(), (3, 100, 202), (201,)]),
+    ),
+    seed=st.integers(0, 99),
+)
+def test_threads_that_share_out_the_vocabulary_pick_the_same_tokens(sampling, seed):
+    def tokens(threads):
+        model = model_of("plain", "int16")
+        model.kernels.commands.pool = ThreadPool(threads)
+        build_engine(model, EngineOptions()).run([sequence := Sequence(random_ids(5), 8, sampling, seed)])
+        assert sequence.error is None
+        return sequence.tokens
+
+    assert tokens(9) == tokens(1)

@@ -29,7 +29,9 @@ from tests.cuda import DEVICE
 LAST = 1 - 2**-24
 
 
-@pytest.fixture(params=["numba", "reference", pytest.param("triton", marks=pytest.mark.triton)])
+@pytest.fixture(
+    params=["numba", "numba in parts", "reference", pytest.param("triton", marks=pytest.mark.triton)]
+)
 def kernels(request):
     if request.param == "triton":
         if sys.platform != "linux":
@@ -37,9 +39,9 @@ def kernels(request):
         from tests.cuda.stand_ins import kernels_here
 
         return kernels_here()
-    return (
-        CpuKernels("float32", threads=2) if request.param == "numba" else ReferenceKernels(DEVICE, "float32")
-    )
+    if request.param == "reference":
+        return ReferenceKernels(DEVICE, "float32")
+    return CpuKernels("float32", threads=2 if request.param == "numba" else 16)
 
 
 def on_device(kernels, logits):

@@ -5,9 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from gpt2_serve.engine.kernels.cpu import rowwise, thread_pool
+from gpt2_serve.engine.kernels.cpu import rowwise, sampling, thread_pool
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.model import Model
+from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.engine.sizing import EngineOptions, build_engine
 from tests.models import all_logits, checkpoint_of, engine_of, tiny_model
 
 
@@ -31,7 +33,7 @@ def test_a_thread_spins_for_a_time_however_long_a_pause_takes(pause_ns, monkeypa
 
 
 @pytest.mark.parametrize("precision", ["int16", "float16"])
-def test_one_row_of_gpt2_gives_32_threads_a_task_in_every_matmul_and_in_attention(precision):
+def test_one_row_of_gpt2_gives_32_threads_a_task_in_every_matmul_and_in_attention_and_sampling(precision):
     checkpoint = checkpoint_of(tiny_model(n_embd=768, n_head=12, n_layer=1, n_inner=3072, vocab_size=3000))
     model = Model(checkpoint, CpuKernels(precision, 32))
     commands, tasks = model.kernels.commands, []
@@ -40,10 +42,10 @@ def test_one_row_of_gpt2_gives_32_threads_a_task_in_every_matmul_and_in_attentio
         tasks.append((kernel, count)),
         add(kernel, count, *rest, **kind),
     )
-    all_logits(model, [1])
+    build_engine(model, EngineOptions()).run([Sequence([1], 1)])
     model.close()
-    assert sum(count >= 32 for _, count in tasks) == 7  # five matmuls, and attention's two operations
-    # What is left reads one row of 768 values. An integer matmul does the layers' norms in its own tasks.
+    assert sum(count >= 32 for _, count in tasks) == 9  # five matmuls, and two each to attend and to sample
+    # What is left reads one row of 768 values, or picks. An integer matmul does a layer's norm itself.
     alone = [kernel for kernel, count in tasks if count < 32]
     norms = [rowwise.layer_norm] * (2 if precision == "float16" else 0)
-    assert alone == [rowwise.embed, *norms, rowwise.take, rowwise.layer_norm, rowwise.dot]
+    assert alone == [rowwise.embed, *norms, rowwise.layer_norm, rowwise.dot, sampling.sample]

@@ -21,7 +21,7 @@ def test_health_names_the_path_in_use_and_queues_no_work(graph, http):
     assert (health["cuda_graphs"], health["batch_rows"]) == (False, 64)
     assert graph.stats()["steps"] == steps
     logged = "".join(path.read_text() for path in (graph.logs / "serve").glob("replica_*Generator*"))
-    assert "on cpu, with numba kernels in float16" in logged
+    assert "on cpu, with numba kernels in int16" in logged
 
 
 def test_a_metric_names_the_path_too(graph):

@@ -38,7 +38,7 @@ class ResumableOutput(Output):
         self._name, self._real, self._run, self._model = path, path.resolve(), run, model
         self._folder = partial_folder(path)
         self._rows = self._folder / _SPOOL if writer.header is None else self._real
-        self._kept = self._folder / f"kept-{self._real.name}"  # the spool's rows, if the run cannot go on
+        self._kept = self._folder / f"kept-{self._real.name}"  # the finished rows, if the run cannot go on
         self._journal = Journal(self._folder / _JOURNAL, path)
         self._receipt = receipt_path(path)
         self._record: dict[str, Any] | None = None  # once this run has a journal
@@ -97,27 +97,39 @@ class ResumableOutput(Output):
         check_model(recorded["model"], self._model(), self._name, finished)
 
     def _finished_rows(self) -> Path | None:
-        """Returns a file with the rows so far. No other program reads a spool, so one is made of it."""
-        if self._writer.header is not None:
-            return self._name
-        self._go_on()
-        if not self.tally.rows:
+        """Returns a file with the rows so far, if it can: a copy, unless the output is just those rows."""
+        try:
+            size = self._count_intact_rows()
+            if not self.tally.rows:
+                return None
+            if self._writer.header is None:  # no other program reads a spool
+                self._file = self._rows.open("a+b")
+                self._file.truncate(size)
+                with self._kept.open("wb") as file:
+                    self._writer.assemble(self._chunks(), file)
+            elif size == self._rows.stat().st_size:
+                return self._name
+            else:
+                os.truncate(shutil.copyfile(self._rows, self._kept), size)
+        except OSError:
             return None
-        with self._kept.open("wb") as file:
-            self._writer.assemble(self._chunks(), file)
         return self._kept
 
     def _go_on(self) -> None:
-        self._file = file = self._rows.open("a+b")
-        size, kept = file.seek(0, os.SEEK_END), file.seek(0)
-        with contextlib.closing(self._journal.entries()) as entries:
+        self._file = self._rows.open("a+b")
+        self._file.truncate(self._count_intact_rows())
+
+    def _count_intact_rows(self) -> int:
+        """Tallies the rows that are still as the journal recorded them, and returns their bytes."""
+        with self._rows.open("rb") as file, contextlib.closing(self._journal.entries()) as entries:
+            size, kept = file.seek(0, os.SEEK_END), file.seek(0)
             for length, checksum, tally in entries:
                 if kept + length > size or _checksum(file, length) != checksum:
                     tell(f"note: {self._name} was cut or changed after row {self.tally.rows:,}.")
                     break
                 kept += length
                 self.tally.add(tally)
-        file.truncate(kept)
+        return kept
 
     def _open(self) -> IO[bytes]:
         record = self._run.record(self._model())

@@ -121,7 +121,7 @@ def _attend_tiles(arguments: Any, head: int, split: int, keys: Any, values: Any)
 
 @compiled
 def _score_lone_row(arguments: Any, head: int, split: int, keys: Any, values: Any) -> None:
-    """Leaves a head's scores in the scratch of its first task, past what that task uses for one row."""
+    """Each task's scratch has zeros and then a row of weights. A head's scores follow those of its first."""
     heads, d, d_padded, splits, step, qkv, _, _, scratch = unpack(arguments, 9)
     _, positions, _, tables, _, _, span = unpack(longs(step), 7)
     position, table, query = ints(positions)[0], ints(tables), at(floats(qkv), head * d)

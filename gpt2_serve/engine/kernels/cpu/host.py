@@ -85,7 +85,9 @@ def _cached(dispatcher: Any) -> Any:
     previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
         with contextlib.suppress(RuntimeError):  # nowhere is writable, so compile at each start
-            dispatcher._cache = _QuickCache(dispatcher.py_func)
+            cache = _QuickCache(dispatcher.py_func)
+            if Path(cache.cache_path).is_relative_to(_CACHE):  # Numba's own fallbacks would go stale
+                dispatcher._cache = cache
     finally:
         numba.config.CACHE_DIR = previous
     return dispatcher

@@ -28,6 +28,7 @@ from gpt2_serve.engine.kernels.cpu.head import Head
 from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, LANES, TARGET
 from gpt2_serve.engine.kernels.cpu.matrix import TASKS_PER_THREAD, Matrix
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
+from gpt2_serve.engine.kernels.cpu.sampling import EDIT, PICK, WEIGH
 from gpt2_serve.engine.kernels.cpu.target import Target
 from gpt2_serve.engine.kernels.interface import Attention, Kernels, LayerNorm, Linear, Unary
 
@@ -36,6 +37,7 @@ KeysAndValues = tuple[Pinned, Pinned]
 CpuStep = int  # its number of rows. The rest of it is in an array at a fixed address.
 
 MAX_REPLAYED_ROWS = 32  # past this, Python is under a fiftieth of a step
+LEAST_SAMPLING_PARTS = 8  # of a row. A filter reads them all on one core, which would undo the gain of fewer
 
 
 class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
@@ -186,17 +188,16 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         return out
 
     def sample(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> Ints:
-        tokens, scratch = np.empty(logits.rows, np.int32), self.commands.buffer(2 * logits.rows, logits.width)
+        tokens = np.empty(logits.rows, np.int32)
+        scratch = self.commands.buffer(logits.rows, 2 * padded_width(logits.width + logits.width // LANES))
         arrays = map(self.commands.hold, (tokens, *rows))
-        self.commands.add(
-            sampling.sample,
-            logits.rows,
-            logits.address,
-            logits.width,
-            vocab_size,
-            scratch.address,
-            *arrays,
-        )
+        arguments = logits.address, logits.width, vocab_size, scratch.address, scratch.width, *arrays
+        parts = min(self.commands.pool.threads // max(logits.rows, 1), vocab_size // LANES)
+        if parts < LEAST_SAMPLING_PARTS:
+            self.commands.add(sampling.sample, logits.rows, EDIT | WEIGH | PICK, 1, *arguments)
+        else:
+            for phase, tasks in ((EDIT, parts), (WEIGH, parts), (PICK, 1)):
+                self.commands.add(sampling.sample, logits.rows * tasks, phase, parts, *arguments)
         self.finish()
         return tokens
 

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.config import ACTIVATIONS
 from gpt2_serve.engine.kernels.cpu import linear, quantize
@@ -42,22 +40,24 @@ class Matrix:
         """An integer matrix may fold in the layer norm before it, and then overwrites `weight`."""
         self._commands, self._format, self._amx = commands, format, amx
         inputs, self.width = len(weight), padded_width(weight.shape[1])
+        self._depth = format.depth(inputs)
         self._groups, kind = -(-inputs // GROUP), ACTIVATIONS.index(activation)
         self._rounding: tuple[int, ...] = (0,) * quantize.ROUNDING_WORDS
         factors = None
         if format.integer:
             input_factors, factors = quantize.balance(weight, norm.gain if norm else 1.0, format.precision)
             epsilon = commands.keep([norm.epsilon]) if norm else 0
-            self._rounding = quantize.rounding(format, inputs, commands.keep(input_factors), epsilon)
+            self._rounding = quantize.Rounding.of_inputs(
+                format, inputs, commands.keep(input_factors), epsilon
+            )
         elif format.precision == "float16":
             check_float16_range(max(weight.max(), -weight.min()))
-        weights = pack(commands, format, weight, factors), format.panel_bytes(inputs), format.depth(inputs)
+        weights = pack(commands, format, weight, factors), format.panel_bytes(inputs), self._depth
         if norm:
             weight *= norm.bias[:, None]
             bias = bias + weight.sum(axis=0)
         activate = 0 if kind == LINEAR else activation_kernel(kind).address
         self._constants = *weights, self.width, commands.keep(bias), activate, kind
-        self._whole = linear.multiplier(format, PANEL)
 
     def __call__(self, x: Buffer | Rounded, residual: Buffer | None = None, shifts: int = 0) -> Buffer:
         """Returns activation(x @ weight + bias), plus the residual, or the float32 `shifts` [rows]."""
@@ -81,14 +81,14 @@ class Matrix:
     def queue(self, x: Buffer | Rounded, columns: int, epilogue: Kernel, *arguments: int) -> None:
         """Queues the matmul in tasks of PANEL or GROUP columns. Many threads share a PANEL in strips."""
         x, threads, record = self._prepared(x), self._commands.pool.threads, self._format.record_bytes
-        spans, multiply = -(-self.width // columns), self._whole
+        spans, multiply = -(-self.width // columns), linear.multiplier(self._format, PANEL)
         wanted = min(
             -(-TASKS_PER_THREAD * threads // spans), x.rows // (AMX_ROWS if self._amx else 2 * MAX_ROWS)
         )
         blocks = max(-(-x.rows // linear.BLOCK_ROWS), wanted)
         if self._amx and x.rows >= LEAST_AMX_ROWS:
             multiply = amx_multiplier(self._format)
-        elif columns == PANEL and 2 * spans * blocks <= threads:  # a strip is read up to half as fast
+        elif columns == PANEL and 2 * spans * blocks <= threads:  # a strip may be read only half as fast
             spans, columns, multiply = self.width // LANES, LANES, linear.multiplier(self._format, LANES)
         if isinstance(x, Rounded):
             inputs = x.records.address, record, x.rows * record, 0
@@ -110,10 +110,18 @@ class Matrix:
             self._records(x.rows),
             min(-(-x.rows // quantize.AT_ONCE), TASKS_PER_THREAD * self._commands.pool.threads),
         )
-        arguments = *self._rounding, x.address, x.width, x.rows, tasks, out.records.address
-        self._commands.add(quantize.round_inputs, tasks, *arguments)
+        arguments = (
+            x.address,
+            x.width,
+            self._depth,
+            x.rows,
+            tasks,
+            out.records.address,
+            self._format.record_bytes,
+        )
+        self._commands.add(quantize.round_inputs, tasks, *arguments, *self._rounding)
         return out
 
     def _records(self, rows: int) -> Rounded:
         size = rows * self._groups + AMX_ROWS
-        return Rounded(rows, self._commands.buffer(size, self._format.record_bytes // np.float32().itemsize))
+        return Rounded(rows, self._commands.buffer(size, self._format.record_bytes // 4))

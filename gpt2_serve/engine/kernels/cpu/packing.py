@@ -20,7 +20,7 @@ from gpt2_serve.engine.kernels.cpu.memory import (
     stack_floats,
     unpack,
 )
-from gpt2_serve.engine.kernels.cpu.quantize import ROUNDING_WORDS, round_rows
+from gpt2_serve.engine.kernels.cpu.quantize import Rounding
 from gpt2_serve.engine.kernels.cpu.vector import put
 
 _STRIDE = GROUP + LANES  # of a slab's columns while they are rounded, so that they do not evict each other
@@ -41,18 +41,14 @@ def pack(commands: CommandBuffer, format: WeightFormat, weight: Floats, factors:
     else:
         planes = format.planes or format.itemsize % 2  # int8 weights are bytes, even where inputs are words
         unit = format.terms * (1 if planes else 2)
-        settings = round_rows.address, depth, commands.hold(padded(factors)), 0, format.itemsize, planes, 0
-        flip = 0x80808080 if format.offset else 0
+        rounding = Rounding.of_inputs(format, depth, commands.hold(padded(factors)))
+        layout = max(planes, 1), unit, 0x80808080 if format.offset else 0, format.winograd
         commands.add(
             _pack_integers,
             panels,
             *arguments,
-            max(planes, 1),
-            unit,
-            flip,
-            *settings,
-            _RECORD,
-            format.winograd,
+            *layout,
+            *rounding._replace(planes=planes, offset=0, record_bytes=_RECORD),
         )
     commands.run()
     return address
@@ -86,11 +82,10 @@ def _pack_row(source: Any, step: int, count: int, target: Any) -> None:
 def _pack_integers(arguments: Any, panel: int) -> None:
     """Rounds each slab's columns as rows of inputs are rounded, and then interleaves them.
 
-    `unit` is the bytes of one column in one plane of one step.
+    `unit` is the bytes of one column in one plane of one step. `flip` adds the format's offset to four bytes.
     """
     weight, row_step, column_step, depth, width, panels, panel_bytes, itemsize = unpack(arguments, 8)
-    (planes, unit, flip), settings = unpack(at(arguments, 8), 3), at(arguments, 11)
-    winograd = settings[ROUNDING_WORDS - 1]
+    (planes, unit, flip, winograd), settings = unpack(at(arguments, 8), 4), at(arguments, 12)
     count, slab = min(PANEL, width - panel * PANEL), panels + panel * panel_bytes
     columns, records = stack_floats(_SLAB_FLOATS), address_of(stack_floats(_RECORDS_FLOATS))
     for i in range(count * _STRIDE, _SLAB_FLOATS):

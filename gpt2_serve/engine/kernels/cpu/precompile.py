@@ -1,14 +1,18 @@
-"""Compiles the kernels that follow the head, which a request may need though no warm-up has run them.
+"""Compiles the kernels that a request may need though the warm-up has not run them.
 
-At a first start a child process does it on another core, while this one compiles the layers' kernels.
+At a first start a child process compiles those that follow the head, on another core, while this one compiles
+the layers' kernels.
 """
 
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from gpt2_serve.engine.kernels.cpu import linear, logprobs, sampling
+from gpt2_serve.engine.kernels.cpu.arrays import PANEL
+from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
+from gpt2_serve.engine.kernels.cpu.host import TARGET, Kernel
 
 KERNELS = (
     *(sampling.sample, sampling.logprobs, sampling.details, sampling.top_tokens),
@@ -17,20 +21,22 @@ KERNELS = (
 
 
 @contextmanager
-def precompiling(threads: int) -> Iterator[None]:
+def precompiling(precision: str, threads: int) -> Iterator[None]:
     """They are all ready when the block ends. Whatever the child has not left on disk is compiled here."""
     with ExitStack() as stack:
-        if threads > 1 and not sampling.sample.is_ready:
-            command = [sys.executable, "-P", "-m", __name__]
-            child = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
-            stack.callback(child.kill)
+        if threads > 1 and sys.executable and not sampling.sample.is_ready:
+            with suppress(OSError):
+                command = [sys.executable, "-P", "-m", __name__]
+                child = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+                stack.callback(child.kill)
         yield
-        _compile()
+        # With many threads, a small model's warm-up multiplies only strips.
+        _compile(*KERNELS, linear.multiplier(WeightFormat(precision, TARGET), PANEL))
 
 
-def _compile() -> list[int]:
-    return [kernel.address for kernel in KERNELS]
+def _compile(*kernels: Kernel) -> list[int]:
+    return [kernel.address for kernel in kernels]
 
 
 if __name__ == "__main__":
-    _compile()
+    _compile(*KERNELS)

@@ -1,17 +1,17 @@
 """Rounds the operands of an integer matmul: the weights at load, and the inputs at each step.
 
-Both go through `round_rows`. Each value is multiplied by its input's factor, which moves range from one
-operand to the other and leaves their products as they were. Then each group gets a scale of its own:
+Both go through `round_rows`, in three steps. The first two change no sum of products.
 
-- int16 scales a group's Euclidean norm to LARGEST_NORM. By the Cauchy-Schwarz inequality, the sum of two
-  such groups' products then fits int32.
-- int8 first rotates the group by a Hadamard transform, which spreads an outlier over all of its values and
-  changes no sum of products. It scales the largest value to 127.
+1. Each value is multiplied by its input's factor, which moves range from one operand to the other.
+2. Each group is rotated by a Hadamard transform, which spreads an outlier over all of its values.
+3. Each group gets a scale. In int8 its largest value becomes 127. In int16 its Euclidean norm becomes
+   LARGEST_NORM, or less if a value would pass LARGEST_INT16. By the Cauchy-Schwarz inequality, the sum of two
+   such groups' products then fits int32.
 """
 
 import hashlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,7 +48,6 @@ from gpt2_serve.engine.kernels.cpu.vector import (
 
 LARGEST_NORM = 46_300  # rounding can add 8 to it, and 46,340 squared is still below 2**31
 LARGEST_INT16 = 2**14 - 1  # so that an input plus a weight is an int16 too, as Winograd's method needs
-ROUNDING_WORDS = 9  # in what `rounding` returns
 _LEAST_SCALE = 1e-20  # squares that underflow are far too small to matter at this scale
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the lowest bits
 AT_ONCE = 4  # rows, so that one's horizontal sums and divisions overlap the next one's work
@@ -61,8 +60,7 @@ def balance(weight: Floats, gain: Floats | float, precision: str) -> tuple[Float
 
     The two multiply to `gain`. An input's rounding matters more the larger its weights are, so it is
     multiplied by a power of their root mean square. On GPT-2 the error is least near 1/2 in int16, and near
-    5/8 in int8. int8's factors also have random signs, or the rotation would gather a group's mean into one
-    value.
+    5/8 in int8. The factors have random signs, or the rotation would gather a group's mean into one value.
     """
     # NumPy's own reductions and square roots, and no BLAS or pow: the bits must not depend on the processor.
     if weight.flags.f_contiguous:
@@ -74,23 +72,39 @@ def balance(weight: Floats, gain: Floats | float, precision: str) -> tuple[Float
     factors = np.sqrt(np.sqrt(squares / weight.shape[1]) * np.abs(gain))
     if precision == "int8":
         factors *= np.sqrt(np.sqrt(factors))
-        factors *= np.frombuffer(hashlib.shake_128(b"signs").digest(len(weight)), np.uint8) % 2 * 2.0 - 1
+    factors *= np.frombuffer(hashlib.shake_128(b"signs").digest(len(weight)), np.uint8) % 2 * 2.0 - 1
     return factors.astype(np.float32), (gain / np.where(factors, factors, np.inf)).astype(np.float32)
 
 
-def rounding(format: WeightFormat, width: int, factors: int, epsilon: int = 0) -> tuple[int, ...]:
-    """Returns the settings of `round_rows` for inputs. With an epsilon's address, it normalizes them too."""
-    layout = format.itemsize, format.planes, format.offset, format.record_bytes, format.winograd
-    return round_rows.address, width, factors, epsilon, *layout
+class Rounding(NamedTuple):
+    """The settings of `round_rows`. Kernels unpack them in this order, and call the first."""
+
+    kernel: int
+    width: int
+    factors: int
+    epsilon: int  # the address of a layer norm's, if the rows are to be normalized too
+    itemsize: int
+    planes: int
+    offset: int
+    record_bytes: int
+    winograd: int
+
+    @classmethod
+    def of_inputs(cls, format: WeightFormat, width: int, factors: int, epsilon: int = 0) -> "Rounding":
+        layout = format.itemsize, format.planes, format.offset, format.record_bytes, format.winograd
+        return cls(round_rows.address, width, factors, epsilon, *layout)
+
+
+ROUNDING_WORDS = len(Rounding._fields)
 
 
 @operation
 def round_inputs(arguments: Any, task: int) -> None:
     """Rounds one task's share of the rows."""
-    x, stride, rows, tasks, out = unpack(at(arguments, ROUNDING_WORDS), 5)
-    first, end, width, record = task * rows // tasks, (task + 1) * rows // tasks, arguments[1], arguments[7]
+    (x, stride, width, rows, tasks, out, record), rounding = unpack(arguments, 7), at(arguments, 7)
+    first, end = task * rows // tasks, (task + 1) * rows // tasks
     source = x + 4 * first * stride, stride, end - first
-    call(arguments[0], (arguments, *source, 0, width, out + first * record, rows * record))
+    call(rounding[0], (rounding, *source, 0, width, out + first * record, rows * record))
 
 
 @kernel(WORDS, *[INTEGER] * 7)
@@ -120,9 +134,9 @@ def round_rows(
                 row, values = at(source, r * stride + first), at(groups, r * GROUP)
                 if top + r + AT_ONCE < rows:
                     prefetch(at(row, AT_ONCE * stride), GROUP)
-                _transform(row, means[r], factors, size, real, itemsize == 1, values)
+                _transform(row, means[r], factors, size, real, values)
                 scales[r] = _scale(values, size, itemsize)
-            norm = 1 if itemsize == 2 else 1 / 16 if size == GROUP else 1 / 8  # of the rotation
+            norm = 1 / 16 if size == GROUP else 1 / 8  # of the rotation
             for r in range(height):
                 record = out + first // GROUP * group_stride + (top + r) * record_bytes
                 line, factor = record + record_bytes - CACHE_LINE, np.float32(1) / scales[r]
@@ -133,8 +147,8 @@ def round_rows(
 
 
 @compiled
-def _transform(source: Any, mean: Any, factors: Any, size: int, real: int, rotate: bool, values: Any) -> None:
-    """Centres and balances a group, of which the first `real` values exist.
+def _transform(source: Any, mean: Any, factors: Any, size: int, real: int, values: Any) -> None:
+    """Centres, balances and rotates a group, of which the first `real` values exist.
 
     The rotation is a Hadamard transform of a whole group, or of each PANEL of a shorter one. It is not
     normalized.
@@ -143,10 +157,8 @@ def _transform(source: Any, mean: Any, factors: Any, size: int, real: int, rotat
         a, b = _balanced(source, mean, factors, i, real), _balanced(source, mean, factors, i + LANES, real)
         c = _balanced(source, mean, factors, i + 2 * LANES, real)
         d = _balanced(source, mean, factors, i + 3 * LANES, real)
-        if rotate:
-            a, b, c, d = _butterflies(hadamard(a), hadamard(b), hadamard(c), hadamard(d))
-        _store_four(at(values, i), LANES, a, b, c, d)
-    if rotate and size == GROUP:
+        _store_four(at(values, i), LANES, *_butterflies(hadamard(a), hadamard(b), hadamard(c), hadamard(d)))
+    if size == GROUP:
         for i in range(0, PANEL, LANES):
             part = at(values, i)
             four = load(part, 0), load(part, PANEL), load(part, 2 * PANEL), load(part, 3 * PANEL)

@@ -1,4 +1,4 @@
-"""Sampling and log-probabilities. A task is one row, and nothing is sorted."""
+"""Sampling and log-probabilities. A task is one row, or part of one, and nothing is sorted."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from gpt2_serve.engine.batch import SAMPLING_COLUMNS
 from gpt2_serve.engine.kernels.cpu.host import LANES, compiled, operation
 from gpt2_serve.engine.kernels.cpu.logprobs import SPAN, log_sum_exp
-from gpt2_serve.engine.kernels.cpu.memory import at, floats, ints, stack_doubles, unpack
+from gpt2_serve.engine.kernels.cpu.memory import address_of, at, floats, ints, stack_doubles, unpack
 from gpt2_serve.engine.kernels.cpu.vector import (
     any_below,
     exp,
@@ -36,44 +36,76 @@ MIN_P = SAMPLING_COLUMNS["min_p"]
 TYPICAL_P = SAMPLING_COLUMNS["typical_p"]
 
 _BUCKETS = 1 << 11
+EDIT, WEIGH, PICK = 1, 2, 4  # the phases of `sample`
 
 
 @operation
-def sample(arguments: Any, r: int) -> None:
-    """Picks row r's token. `scratch` has two rows for each row of logits."""
-    logits, stride, vocab_size, scratch, out = unpack(arguments, 5)
-    batch = at(arguments, 5)  # a SamplingBatch, of which `params` is the last
-    params = at(floats(batch[4]), r * NUM_COLUMNS)
-    row, count = at(floats(scratch), 2 * r * stride), round_up(vocab_size)
-    if not _copy_row(at(floats(logits), r * stride), vocab_size, row):
+def sample(arguments: Any, task: int) -> None:
+    """Runs some phases of picking a row's token. One task may run them all.
+
+    Or else each is an operation, and in the first two a task is one of `parts` ranges of the vocabulary. A
+    row's scratch holds its weights, its gaps, each vector's mass and each part's peak.
+    """
+    phases, parts, logits, stride, vocab_size, scratch, scratch_stride, out = unpack(arguments, 8)
+    r, part = (task, 0) if phases & PICK else (task // parts, task % parts)
+    batch = at(arguments, 8)  # a SamplingBatch, of which `params` is the last
+    params, count = at(floats(batch[4]), r * NUM_COLUMNS), round_up(vocab_size)
+    row = weights = at(floats(scratch), r * scratch_stride)
+    gaps, masses, peaks = at(row, stride), at(row, 2 * stride), at(row, 2 * stride + stride // LANES)
+    first, end = _part(part, parts, count)
+    if phases & EDIT:
+        finite = _copy_row(
+            at(floats(logits), r * stride + first), min(end, vocab_size) - first, at(row, first)
+        )
+        _edit(row, vocab_size, batch, r, first, end)
+        peaks[part] = peak(at(row, first), end - first) if finite else np.nan
+    if phases == EDIT:
+        return
+    best, best_part = np.float32(-np.inf), 0
+    for other in range(parts):
+        if peaks[other] > best or math.isnan(peaks[other]):
+            best, best_part = peaks[other], other
+    if not best > -np.inf:
         ints(out)[r] = -1
-        return
-    _edit(row, vocab_size, batch, r)
-    best = peak(row, count)
-    if best == -np.inf:
-        ints(out)[r] = -1
-        return
-    if params[INVERSE_TEMPERATURE] == 0:
-        _most_likely(row, count, 0.0, 1, at(ints(out), r), at(row, stride))
-        return
-    gaps, weights = at(row, stride), row
-    for i in range(0, count, LANES):
-        gap = best - load(row, i) + 0.0  # adding 0 turns -0, whose bits would sort last, into 0
-        store(gaps, i, gap)
-        store(weights, i, exp(gap * -params[INVERSE_TEMPERATURE]))  # the likeliest token has 1
-    keys = at(ints(scratch), (2 * r + 1) * stride)  # the gaps' bits
-    histogram = stack_doubles(_BUCKETS)
+    elif params[INVERSE_TEMPERATURE] == 0:
+        if phases & PICK:
+            first, end = _part(best_part, parts, count)
+            _most_likely(at(row, first), end - first, 0.0, np.int64(1), at(ints(out), r), gaps)
+            ints(out)[r] += first
+    else:
+        if phases & WEIGH:
+            for i in range(first, end, LANES):
+                gap = best - load(row, i) + 0.0  # adding 0 turns -0, whose bits would sort last, into 0
+                weight = exp(gap * -params[INVERSE_TEMPERATURE])  # the likeliest token has 1
+                store(gaps, i, gap)
+                store(weights, i, weight)
+                masses[i // LANES] = total(weight)
+        if phases & PICK:
+            _filter((gaps, ints(address_of(gaps)), weights), masses, vocab_size, params)
+            ints(out)[r] = _token_at(weights, masses, count, params[UNIFORM] * _sum(masses, count))
+
+
+@compiled
+def _part(part: int, parts: int, count: int) -> tuple[int, int]:
+    return part * (count // LANES) // parts * LANES, (part + 1) * (count // LANES) // parts * LANES
+
+
+@compiled
+def _filter(rows: Any, masses: Any, vocab_size: int, params: Any) -> None:
+    """Zeroes the weights of the tokens that the filters drop. `rows` is gaps, their bits, and weights."""
+    (gaps, _, weights), count, histogram = rows, round_up(vocab_size), stack_doubles(_BUCKETS)
     if 0 < params[TOP_K] < vocab_size:
-        _keep_first((gaps, keys, weights), count, np.float64(params[TOP_K]), np.False_, histogram)
+        _keep_first(rows, masses, count, np.float64(params[TOP_K]), np.False_, histogram)
     if params[TOP_P] < 1:
-        _keep_first((gaps, keys, weights), count, params[TOP_P] * _sum(weights, count), np.True_, histogram)
-    for i in range(0, count, LANES):
-        store(weights, i, where_below(load(weights, i), params[MIN_P], 0.0, load(weights, i)))
+        _keep_first(rows, masses, count, params[TOP_P] * _sum(masses, count), np.True_, histogram)
+    if params[MIN_P] > 0:
+        for i in range(0, count, LANES):
+            store(weights, i, where_below(load(weights, i), params[MIN_P], 0.0, load(weights, i)))
+            masses[i // LANES] = total(load(weights, i))
     if params[TYPICAL_P] < 1:
-        mass = _sum(weights, count)
+        mass = _sum(masses, count)
         _center(gaps, weights, count, mass)
-        _keep_first((gaps, keys, weights), count, max(params[TYPICAL_P] * mass, 1e-30), np.True_, histogram)
-    ints(out)[r] = _token_at(weights, count, params[UNIFORM] * _sum(weights, count))
+        _keep_first(rows, masses, count, max(params[TYPICAL_P] * mass, 1e-30), np.True_, histogram)
 
 
 @operation
@@ -85,7 +117,7 @@ def top_tokens(arguments: Any, r: int) -> None:
     log_sum = log_sum_exp(row, count) if finite else np.nan
     for i in range(0, count, LANES):
         store(row, i, load(row, i) - log_sum)
-    _edit(row, vocab_size, at(arguments, 9), r)
+    _edit(row, vocab_size, at(arguments, 9), r, np.int64(0), count)
     _most_likely(row, vocab_size, 0.0, num_top, at(ints(ids), r * num_top), at(floats(scores), r * num_top))
     for i in range(r * num_top, (r + 1) * num_top):
         floats(own)[i] = floats(logits)[r * stride + ints(ids)[i]] - log_sum
@@ -150,18 +182,20 @@ def _copy_row(source: Any, vocab_size: int, row: Any) -> bool:
 
 
 @compiled
-def _edit(row: Any, vocab_size: int, batch: Any, r: int) -> None:
-    """Applies the edits and the mask that a SamplingBatch has for row r."""
+def _edit(row: Any, vocab_size: int, batch: Any, r: int, first: int, end: int) -> None:
+    """Applies the edits and the mask that a SamplingBatch has for row r, to the tokens in a range."""
     starts, tokens, edits, masks, all_params = unpack(batch, 5)
     for e in range(ints(starts)[r], ints(starts)[r + 1]):
         token = ints(tokens)[e]
+        if not first <= token < end:
+            continue
         bias, repetition, penalty = unpack(at(floats(edits), 3 * e), 3)
         logit = row[token] + bias
         row[token] = (logit * repetition if logit < 0 else logit / repetition) - penalty
     number = int(floats(all_params)[r * NUM_COLUMNS + MASK])
     if number:
         mask = at(ints(masks), (number - 1) * ((vocab_size + 31) // 32))
-        for i in range(0, vocab_size, LANES):
+        for i in range(first, min(end, vocab_size), LANES):
             store(row, i, where_set(np.int32(mask[i // 32] >> i % 32), load(row, i), splat(-np.inf)))
 
 
@@ -180,7 +214,7 @@ def _center(gaps: Any, weights: Any, count: int, mass: float) -> None:
 
 
 @compiled
-def _keep_first(rows: Any, count: int, wanted: float, by_weight: bool, histogram: Any) -> None:
+def _keep_first(rows: Any, masses: Any, count: int, wanted: float, by_weight: bool, histogram: Any) -> None:
     """Zeroes all but the fewest tokens, by rising gap, whose number or weight reaches `wanted`.
 
     A radix select: the bits of non-negative floats order as the floats do, so three histograms find the
@@ -206,6 +240,8 @@ def _keep_first(rows: Any, count: int, wanted: float, by_weight: bool, histogram
         limit = limit << 11 | digit
     for token in range(count):
         weights[token] = weights[token] if keys[token] <= limit else np.float32(0)
+    for i in range(0, count, LANES):
+        masses[i // LANES] = total(load(weights, i))
 
 
 @compiled
@@ -223,19 +259,19 @@ def _gap_past(gaps: Any, weights: Any, count: int, wanted: float, by_weight: boo
 
 
 @compiled
-def _sum(weights: Any, count: int) -> float:
+def _sum(masses: Any, count: int) -> float:
     result = 0.0
-    for i in range(0, count, LANES):
-        result += total(load(weights, i))
+    for i in range(count // LANES):
+        result += masses[i]
     return result
 
 
 @compiled
-def _token_at(weights: Any, count: int, point: float) -> int:
+def _token_at(weights: Any, masses: Any, count: int, point: float) -> int:
     """Returns the first token whose cumulative weight passes `point`, and never one with no weight."""
     below = 0.0
     for i in range(0, count, LANES):
-        part = total(load(weights, i))
+        part = masses[i // LANES]
         if below + part > point:
             picked = -1
             for token in range(i, i + LANES):

@@ -68,8 +68,9 @@ def _work(commands: Any, counters: Any, thread: int, threads: int) -> None:
     For each operation, a thread:
 
     1. claims FREE tasks by compare-and-swap and runs them: its own share first, then the others' shares;
-    2. in a matmul, spins while `done` rises. If it stops for longer than a task takes, some thread has lost
-       its core, so this one also runs every task that is still CLAIMED. The first to finish each one wins;
+    2. if they are repeatable, as a matmul's are, spins while `done` rises. If it stops for longer than a task
+       takes, some thread has lost its core, so this one also runs every task that is still CLAIMED. The first
+       to finish each one wins;
     3. waits until `done` reaches the number of tasks: spinning at first, and then sleeping.
     """
     operation, done = at(commands, 0), at(counters, LINE)
