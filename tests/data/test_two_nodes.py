@@ -97,17 +97,19 @@ def test_a_failure_reaches_the_driver_as_itself_and_stops_the_work(two_nodes, tm
             super().__init__(message)
             self.code = code
 
-    def work(shard):
-        if shard:
-            (tmp_path / str(os.getpid())).touch()
+    def work(_):
+        try:  # the first to begin fails. Shard 0 may be queued behind others, which never end
+            (tmp_path / "begun").mkdir()
+        except FileExistsError:
+            (tmp_path / "begun" / str(os.getpid())).touch()
             wait_for(lambda: False, seconds=600)
-        wait_for(lambda: any(tmp_path.iterdir()))
+        wait_for(lambda: any((tmp_path / "begun").iterdir()))
         raise Refusal("no such option", 7)
 
     with pytest.raises(Refusal, match=r"^no such option$") as raised:
         list(map_shards([lambda: iter(range(1000))], lambda _: work, "cpu"))
     assert (raised.type, raised.value.code) == (Refusal, 7)
-    wait_for(lambda: not any(psutil.pid_exists(int(file.name)) for file in tmp_path.iterdir()))
+    wait_for(lambda: not any(psutil.pid_exists(int(file.name)) for file in (tmp_path / "begun").iterdir()))
 
 
 JOIN = """
