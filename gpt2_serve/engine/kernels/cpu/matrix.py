@@ -106,19 +106,9 @@ class Matrix:
             return x
         if x.rows == 1 and CACHE_LINE + self._groups * self._format.record_bytes <= 8 * SCRATCH_WORDS:
             return x
-        out, tasks = (
-            self._records(x.rows),
-            min(-(-x.rows // quantize.AT_ONCE), TASKS_PER_THREAD * self._commands.pool.threads),
-        )
-        arguments = (
-            x.address,
-            x.width,
-            self._depth,
-            x.rows,
-            tasks,
-            out.records.address,
-            self._format.record_bytes,
-        )
+        out, record = self._records(x.rows), self._format.record_bytes
+        tasks = min(-(-x.rows // quantize.AT_ONCE), TASKS_PER_THREAD * self._commands.pool.threads)
+        arguments = x.address, x.width, self._depth, x.rows, tasks, out.records.address, record
         self._commands.add(quantize.round_inputs, tasks, *arguments, *self._rounding)
         return out
 

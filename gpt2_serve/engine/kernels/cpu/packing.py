@@ -43,13 +43,8 @@ def pack(commands: CommandBuffer, format: WeightFormat, weight: Floats, factors:
         unit = format.terms * (1 if planes else 2)
         rounding = Rounding.of_inputs(format, depth, commands.hold(padded(factors)))
         layout = max(planes, 1), unit, 0x80808080 if format.offset else 0, format.winograd
-        commands.add(
-            _pack_integers,
-            panels,
-            *arguments,
-            *layout,
-            *rounding._replace(planes=planes, offset=0, record_bytes=_RECORD),
-        )
+        rounding = rounding._replace(planes=planes, offset=0, record_bytes=_RECORD)
+        commands.add(_pack_integers, panels, *arguments, *layout, *rounding)
     commands.run()
     return address
 
