@@ -50,9 +50,9 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int 
                 engine = load_gpu_engine(checkpoint, device, options, vocab_size)
             on_failure.callback(engine.close)
             engine.warm_up()
+            compiling.close()  # before steps are timed, since a child may be compiling on one of the cores
             if options.speculation and engine.kernels.batch_invariant:  # or drafts could change the last bits
                 engine.speculator = _speculator_for(engine)
-            compiling.close()
             on_failure.pop_all()
     except RuntimeError as error:
         raise StartupError(f"model {checkpoint.source!r} does not run on {device}: {error}") from error

@@ -121,7 +121,7 @@ class Kernel:
         finally:
             if collecting:
                 gc.enable()
-        self._result = result = dispatcher.overloads[self.parameters]
+        self._result = result = dispatcher.overloads[self.parameters]  # which owns the code
         return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
 
 

@@ -14,7 +14,7 @@ from gpt2_serve.engine.kernels.cpu.formats import GROUP
 from gpt2_serve.engine.kernels.cpu.host import LANES, compiled, operation
 from gpt2_serve.engine.kernels.cpu.linear import epilogue
 from gpt2_serve.engine.kernels.cpu.memory import at, floats, ints, unpack
-from gpt2_serve.engine.kernels.cpu.vector import exp, largest, load, maximum, splat, store, total
+from gpt2_serve.engine.kernels.cpu.vector import exp, load, peak, splat, store, total
 
 SPAN = GROUP
 _LOWEST = -3e38  # stands for the largest of logits that are all -inf
@@ -56,10 +56,7 @@ def log_sum_exp(values: Any, count: int) -> float:
 
 @compiled
 def _summarize(values: Any, count: int) -> tuple[Any, Any]:
-    top, sums = splat(_LOWEST), splat(0.0)
-    for i in range(0, count, LANES):
-        top = maximum(load(values, i), top)
-    best = largest(top)
+    best, sums = max(peak(values, count), np.float32(_LOWEST)), splat(0.0)
     for i in range(0, count, LANES):
         sums = sums + exp(load(values, i) - best)
     return best, total(sums)

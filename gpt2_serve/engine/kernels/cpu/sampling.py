@@ -291,12 +291,11 @@ def _most_likely(row: Any, count: int, log_sum: float, num_top: int, ids: Any, t
     for first in range(0, count, LANES):
         if any_below(top[num_top - 1], load(row, first)):
             for token in range(first, min(first + LANES, count)):
-                i = num_top
-                while i and row[token] > top[i - 1]:
-                    if i < num_top:
+                if row[token] > top[num_top - 1]:
+                    i = num_top - 1
+                    while i and row[token] > top[i - 1]:
                         ids[i], top[i] = ids[i - 1], top[i - 1]
-                    i -= 1
-                if i < num_top:
+                        i -= 1
                     ids[i], top[i] = token, row[token]
     for i in range(num_top):
         top[i] = top[i] - log_sum
