@@ -9,6 +9,8 @@ from gpt2_serve.engine import sizing
 from gpt2_serve.engine.kernels.cuda import load
 from gpt2_serve.engine.kernels.cuda.cards import card_for
 from gpt2_serve.engine.kernels.cuda.graphs import StepGraphs
+from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
+from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sharing import SharedDevice
@@ -71,6 +73,14 @@ def fail(*_):
 @pytest.mark.parametrize("capability", [(8, 0), (7, 5)], ids=str)
 def test_sound_kernels_and_graphs_are_used(start, capability):
     assert start(kernels_here(capability)) == ("triton", True, "")
+
+
+def test_the_cards_model_is_part_of_what_a_fingerprint_covers_and_its_index_is_not(monkeypatch):
+    cards = {"cuda:0": "NVIDIA A100", "cuda:1": "NVIDIA A100", "cuda:2": "NVIDIA L4"}
+    monkeypatch.setattr(torch.cuda, "get_device_name", cards.get)
+    for kind, argument in ((TritonKernels, card_for((8, 0))), (ReferenceKernels, "float16")):
+        first, twin, other = (kind(device, argument).platform() for device in cards)
+        assert first == twin != other
 
 
 def test_slower_paths_can_be_asked_for(start, trusted):

@@ -9,11 +9,13 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from deployments.generator import Generator
 from gpt2_serve import model_files
 from gpt2_serve.engine.beam_search import BeamSearch
 from gpt2_serve.errors import GenerationFailed, Overloaded, ReplicaBroken, ReplicaLost
+from gpt2_serve.fingerprint import fingerprint
 from gpt2_serve.flows.each_cached import cache_keys
 from gpt2_serve.messages import Generation, Prompt
 from gpt2_serve.sampling_params import SamplingParams
@@ -77,6 +79,41 @@ def test_the_fingerprint_follows_the_content_and_not_the_folder(start, tiny_fold
     shutil.copy(tmp_path / "b/model.safetensors", tmp_path)
     found.append(fingerprint())
     assert len({cache_keys(fingerprint, generation(1).prompts)[0] for fingerprint in found}) == 6
+
+
+def test_whatever_can_change_a_result_changes_the_fingerprint(start, tiny_folder, tmp_path):
+    def fingerprint(generation=None, **args):
+        (folder / "generation_config.json").write_text(json.dumps(generation or {}))
+        return start(model=str(folder), **args).default.info.fingerprint
+
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    for name in ("one.jinja", "same.jinja"):
+        (tmp_path / name).write_text("{{ messages[0].content }}")
+    found = [
+        fingerprint(),
+        fingerprint(generation_config="model"),
+        fingerprint({"top_k": 3}, generation_config="model"),
+        fingerprint({"bos_token_id": 7}),
+        fingerprint(chat_template="dialogpt"),
+        fingerprint(chat_template=str(tmp_path / "one.jinja")),
+    ]
+    assert len(set(found)) == len(found)
+    assert fingerprint({"top_k": 3}) == found[0]  # which is not applied
+    assert fingerprint(chat_template=str(tmp_path / "same.jinja"), served_model_name="other") == found[-1]
+
+
+def test_only_pytorchs_kernels_have_the_processor_in_their_fingerprint(start, monkeypatch):
+    def fingerprints():
+        return [start(kernels=kernels).default.info.fingerprint for kernels in ("auto", "reference")]
+
+    own, reference = fingerprints()
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    assert [found in (own, reference) for found in fingerprints()] == [True, False]
+
+
+def test_a_fingerprint_does_not_depend_on_the_order_of_sets_and_keys():
+    assert list({0, 8}) != list({8, 0})
+    assert fingerprint([{0, 8}, {"a": 1, "b": 2}], []) == fingerprint([{8, 0}, {"b": 2, "a": 1}], [])
 
 
 def test_a_separate_tokenizer_a_padded_vocabulary_and_another_end_of_text_id(start, tiny_folder, tmp_path):

@@ -60,6 +60,10 @@ class Kernels(Protocol[Array, Step, Cache]):
     batch_invariant: bool  # whether a row's results have the same bits in every batch
     warnings: tuple[str, ...] = ()  # why a faster path is not in use
 
+    def platform(self) -> str:
+        """Names the hardware and libraries that decide the last bits. It is empty if none do."""
+        return ""
+
     def embedding(self, tokens: Floats, positions: Floats | None) -> Callable[[Step], Array]:
         """Builds the embedding layer from the tables [V, D] and [P, D]. ALiBi has no second table."""
 

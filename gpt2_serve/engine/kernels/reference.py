@@ -29,6 +29,7 @@ from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Unary, check_float16_range
+from gpt2_serve.engine.torch_build import torch_platform
 
 QUERY_TILE = 128  # prompt rows that attend together; it bounds the padding beside a long prompt
 # A group holds a copy of each tile's keys, padded to the longest. Beyond a usual context, that is bounded.
@@ -92,6 +93,9 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
         self._threads = threads
         self.precision = precision
         self._dtype = torch.float16 if precision == "float16" else torch.float32
+
+    def platform(self) -> str:
+        return torch_platform(self.device)
 
     def embedding(self, tokens: Floats, positions: Floats | None) -> Callable[[TorchStep], Tensor]:
         token_table = self.upload(tokens)

@@ -1,16 +1,15 @@
 """Loads all that a generator needs, and names what it computes with a fingerprint."""
 
-import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
+from dataclasses import astuple, fields
 from typing import TYPE_CHECKING
 
-from gpt2_serve import __version__
 from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sharing import SharedDevice
 from gpt2_serve.engine.sizing import EngineOptions
+from gpt2_serve.fingerprint import fingerprint
 from gpt2_serve.generation_config import read_defaults
 from gpt2_serve.messages import ChatTemplate, ModelInfo
 from gpt2_serve.services.generator.loaded_model import LoadedModel
@@ -20,6 +19,9 @@ from gpt2_serve.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
     from gpt2_serve.settings import Settings
+
+# The first two convert and run the tokenizer. The others make a chat's prompt and a grammar's masks.
+LIBRARIES = ("transformers", "tokenizers", "jinja2", "llguidance")
 
 
 def load(
@@ -62,20 +64,19 @@ def _describe(
         checkpoint.config.n_positions,
     )
     known_bos = vocabulary.bos_id is not None and vocabulary.bos_id < engine.vocab_size
+    bos_id = vocabulary.bos_id if known_bos else next(iter(end_ids), None)
+    start_id = vocabulary.start_id(configs, engine.vocab_size)
+    # All that can change a result, and no name or path. The cause of a template's failure may hold either.
     identity = (
-        model_digest,
-        checkpoint.config,
-        end_ids,
-        kernels.precision,
-        kernels.name,
-        kernels.device.partition(":")[0],
-        __version__,
+        (model_digest, vocabulary.digest, astuple(checkpoint.config)),
+        (start_id, bos_id, end_ids, defaults, template._asdict() | {"failure": bool(template.failure)}),
+        (kernels.precision, kernels.name, kernels.platform(), kernels.batch_invariant),
     )
     info = ModelInfo(
-        fingerprint="fp_" + hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest(),
+        fingerprint=fingerprint(identity, LIBRARIES),
         context=checkpoint.config.n_positions,
         vocab_size=engine.vocab_size,
-        start_id=vocabulary.start_id(configs, engine.vocab_size),
+        start_id=start_id,
         device=kernels.device,
         kernels=kernels.name,
         precision=kernels.precision,
@@ -85,7 +86,7 @@ def _describe(
         warnings=(*engine.warnings, *unapplied),
         model_digest=model_digest,
         tokenizer_digest=vocabulary.digest,
-        bos_id=vocabulary.bos_id if known_bos else next(iter(end_ids), None),
+        bos_id=bos_id,
         stop_ids=frozenset(end_ids),
         special_ids=vocabulary.special_ids | frozenset(end_ids),
         config=checkpoint.config_json,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.language import constexpr
@@ -54,6 +55,9 @@ class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
         self.tiles = card.tiles  # those that a matmul may take. The check at start may drop some
         self._card = card
         self._torch = ReferenceKernels(device, self.precision)  # the same types and cache, over cuBLAS
+
+    def platform(self) -> str:
+        return f"Triton {triton.__version__} and {self._torch.platform()}"
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         # The compiler would fuse multiplies and adds as it sees fit, which may differ from tile to tile.
