@@ -4,17 +4,18 @@ The library's `encode` pads a batch and pools it whole, so a vector's last digit
 neighbours. Here the other modules run on one text at a time, and on the CPU no text is padded.
 """
 
-import hashlib
+import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import sentence_transformers
 import torch
-import transformers
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
 from torch import Tensor, nn
 
-from gpt2_serve import __version__
+from gpt2_serve.engine.torch_build import torch_platform
 from gpt2_serve.errors import InternalError, InvalidRequest, ServeError, StartupError
+from gpt2_serve.fingerprint import fingerprint
 from gpt2_serve.flows.embed import EmbedBatch, EmbedderInfo, Embedding, PoolingConfig, too_long
 from gpt2_serve.flows.token_counts import AtLeast
 from gpt2_serve.model_files import digest
@@ -26,6 +27,7 @@ from gpt2_serve.services.hosted.torch_state import one_thread, quiet_loading
 
 POOLER = PoolingConfig(("pooler",), dense=False, normalize=False)
 VECTOR = "sentence_embedding"  # its key among the features that the modules pass along
+LIBRARIES = ("sentence-transformers", "transformers", "tokenizers")
 
 
 class EncoderInput(NamedTuple):
@@ -37,6 +39,7 @@ class EncoderInput(NamedTuple):
 class SentenceEncoder:
     def __init__(self, source: str, on_gpu: bool | str = False, threads: int | None = None) -> None:
         folder, files = fetch_checkpoint(source)
+        contents = _contents(folder, files)
         with quiet_loading():
             loaded: Any = sentence_transformers.SentenceTransformer(
                 str(folder),
@@ -45,6 +48,10 @@ class SentenceEncoder:
                 local_files_only=True,
                 model_kwargs={"dtype": torch.float32},
             )
+        for tensor in (*loaded.parameters(), *loaded.buffers()):
+            tensor.data = tensor.data.clone()  # they are mapped from their file, and would change with it
+        if _contents(*fetch_checkpoint(str(folder))) != contents:
+            raise StartupError("its files changed while they were read: try again")
         self._model = loaded.transformers_model
         if self._model.config.is_encoder_decoder:
             raise StartupError(f"it is a {type(self._model).__name__}, and not an encoder alone")
@@ -65,10 +72,10 @@ class SentenceEncoder:
 
         probe = EmbedBatch({0: pretrained.PROBE}, "", default if has_pooler else own, truncate=True)
         (sample,) = self.run([self.tokenize(probe, 0)])
-        versions = torch.__version__, transformers.__version__, sentence_transformers.__version__, __version__
-        identity = digest(files), self._placement.kernels_name, self._placement.device.type, versions
-        fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-        self.info = EmbedderInfo(fingerprint, default, len(sample.vector) // 4, self._max_tokens, has_pooler)
+        identity = contents, self._placement.kernels_name, torch_platform(str(self._placement.device))
+        self.info = EmbedderInfo(
+            fingerprint(identity, LIBRARIES), default, len(sample.vector) // 4, self._max_tokens, has_pooler
+        )
 
     def _set_up_tokenizer(self, source: str, loaded: Any) -> None:
         self._tokenizer = pretrained.thread_safe_tokenizer(source, loaded.tokenizer)
@@ -159,3 +166,8 @@ class SentenceEncoder:
 
     def close(self) -> None:
         self._placement.close()
+
+
+def _contents(folder: Path, files: list[Path]) -> dict[str, str]:
+    """Returns each file's digest, by its place in the checkpoint, which decides what it is read as."""
+    return {os.path.relpath(file, folder): digest([file]) for file in set(files)}

@@ -5,10 +5,12 @@ import pickle
 import random
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
+import sentence_transformers
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import (
@@ -269,6 +271,40 @@ def test_missing_pooler_weights_are_noticed_and_other_weights_change_the_fingerp
     )
     assert (whole.has_pooler, bare.has_pooler) == (True, False)
     assert SentenceEncoder(tiny).info.fingerprint == whole.fingerprint != bare.fingerprint
+
+
+def test_the_fingerprint_follows_what_changes_a_vector_and_not_the_folder(tiny, tmp_path, monkeypatch):
+    def fingerprint():
+        return SentenceEncoder(str(folder)).info.fingerprint
+
+    folder = shutil.copytree(tiny, tmp_path / "copy")
+    found = [fingerprint()]
+    assert found == [SentenceEncoder(tiny).info.fingerprint]
+    (folder / "special.json").write_text('{"cls_token": "[MASK]"}')
+    found.append(fingerprint())
+    (folder / "special.json").rename(folder / "special_tokens_map.json")
+    found.append(fingerprint())
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+    found.append(fingerprint())
+    assert len(set(found)) == len(found)
+
+
+def test_weights_that_are_overwritten_never_give_vectors_under_the_old_fingerprint(tmp_path, monkeypatch):
+    def overwrite(seed):
+        shutil.copyfile(Path(others[seed], "model.safetensors"), tmp_path / "model.safetensors")
+
+    others = [save_tiny_encoder(tmp_path / str(seed), seed=seed) for seed in (0, 1)]
+    encoder = SentenceEncoder(save_tiny_encoder(tmp_path))
+    before = embed(encoder, TEXTS[:1])
+    overwrite(1)
+    assert np.array_equal(embed(encoder, TEXTS[:1]), before)
+
+    load = sentence_transformers.SentenceTransformer
+    monkeypatch.setattr(
+        sentence_transformers, load.__name__, lambda *a, **k: (load(*a, **k), overwrite(0))[0]
+    )
+    with pytest.raises(StartupError, match="changed while they were read"):
+        SentenceEncoder(str(tmp_path))
 
 
 def test_robertas_offset_positions_are_not_counted_as_room(tmp_path):
