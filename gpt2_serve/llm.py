@@ -217,7 +217,8 @@ class LLM:
         texts, flow = read.texts(inputs, "inputs"), self._runtime.embed_flow(body)
 
         async def embed(first: int, batch: tuple[str, ...]) -> list[Floats]:
-            return (await answer_embed(body.model_copy(update={"inputs": batch}), flow, Caller(), first))[1]
+            asked = body.model_copy(update={"inputs": batch})
+            return (await answer_embed(asked, flow, Caller(), first)).texts
 
         batches = constrained_batches(texts, EMBED_CHARACTERS, MOST_TEXTS, strict=False)
         width = self._runtime.run(flow.width)  # which loads the model

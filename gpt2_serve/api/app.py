@@ -11,6 +11,7 @@ from gpt2_serve.api.access import OPEN_PATHS, Access
 from gpt2_serve.api.draining import Draining, OpenRequests
 from gpt2_serve.api.errors import handle_error
 from gpt2_serve.api.health import health_routes
+from gpt2_serve.api.http import FINGERPRINT_HEADER
 from gpt2_serve.api.huggingface.embed import embed_routes
 from gpt2_serve.api.huggingface.forward import PipelineService, forward_routes
 from gpt2_serve.api.huggingface.tgi import tgi_routes
@@ -24,6 +25,8 @@ from gpt2_serve.api.route_path import RoutePath
 from gpt2_serve.api.score import score_routes
 from gpt2_serve.errors import ServeError
 from gpt2_serve.flows.registry import Registry
+
+EXPOSED_HEADERS = ("X-Cache", FINGERPRINT_HEADER, "X-Request-Id", "Retry-After", "X-Should-Retry", "Location")
 
 
 def build_app(models: Registry, pipeline: PipelineService, jobs: Any) -> FastAPI:
@@ -46,7 +49,7 @@ def build_app(models: Registry, pipeline: PipelineService, jobs: Any) -> FastAPI
             allow_origins=settings.cors_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["X-Cache", "X-Request-Id", "Retry-After", "X-Should-Retry", "Location"],
+            expose_headers=EXPOSED_HEADERS,
         )
     app.add_middleware(RoutePath)  # the last added is the first to run
     for kind in (ServeError, HTTPException, Exception):

@@ -10,6 +10,7 @@ from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.each_cached import CacheStatus
 
 OWNER = "gpt2_serve.owner"  # in the ASGI scope
+FINGERPRINT_HEADER = "X-System-Fingerprint"
 
 
 def caller_of(request: Request) -> Caller:
@@ -27,3 +28,9 @@ def caller_of(request: Request) -> Caller:
 def json_reply(content: Any, cache: CacheStatus | None = None) -> Response:
     headers = {"X-Cache": cache} if cache else {}
     return Response(pydantic_core.to_json(content), headers=headers, media_type="application/json")
+
+
+def with_fingerprint(reply: Response, fingerprint: str) -> Response:
+    """The body of a reply of vectors has no field for it."""
+    reply.headers[FINGERPRINT_HEADER] = fingerprint
+    return reply

@@ -41,7 +41,7 @@ class LocalBackend:
         with as_failures():
             if path == "/embed":
                 asked = body_of(EmbedBody, body)
-                arrays = runtime.run(answer_embed, asked, runtime.embed_flow(asked), Caller())[1]
+                arrays = runtime.run(answer_embed, asked, runtime.embed_flow(asked), Caller()).texts
                 return read([array.tolist() for array in arrays])
             if path == "/score":
                 scoring = body_of(ScoreBody, body)

@@ -124,11 +124,13 @@ class EmbedderClient:
         self._describe, self._embed = client.method("info"), client.method("embed")
         self._info: EmbedderInfo | None = None
 
+    async def load(self) -> EmbedderInfo:
+        self._info = cast(EmbedderInfo, await self._describe())
+        return self._info
+
     async def info(self) -> EmbedderInfo:
         """Describes the model. The answer is kept, so that a cache hit does not wake a stopped embedder."""
-        if self._info is None:
-            self._info = await self._describe()
-        return self._info
+        return self._info or await self.load()
 
     async def embed(self, batch: EmbedBatch, fingerprint: str) -> list[Embedding]:
         try:

@@ -1,7 +1,7 @@
 """The embedding flow: settle the options, look each text up, compute what is missing, store."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, quote
 from gpt2_serve.flows.caller import Caller
@@ -11,6 +11,7 @@ from gpt2_serve.flows.services import CacheService
 from gpt2_serve.settings import Settings
 
 Pooling = Literal["pooler", "cls", "mean"]
+Vectors = TypeVar("Vectors")
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,18 @@ class Embedding(NamedTuple):
     whole_tokens: int  # before truncation
 
 
+class Embedded(NamedTuple, Generic[Vectors]):
+    cache: CacheStatus
+    texts: list[Vectors]
+    fingerprint: str  # of the model that made them
+
+
 class EmbedderService(Protocol):
+    async def load(self) -> EmbedderInfo:
+        """Starts an embedder and loads the model, if need be, and describes it."""
+
     async def info(self) -> EmbedderInfo:
-        """Describes the model. The first call starts an embedder, and loads it."""
+        """Describes the model as it was last loaded. The first call loads it."""
 
     async def embed(self, batch: EmbedBatch, fingerprint: str) -> list[Embedding]:
         """Returns the texts' vectors, or fails if the model no longer has that fingerprint."""
@@ -84,11 +94,14 @@ class EmbedFlow:
         self._embedder = embedder
         self._cache = cache
 
+    async def load(self) -> EmbedderInfo:
+        return await self._embedder.load()
+
     async def width(self) -> int:
         """Returns the number of values in a vector, with the checkpoint's own pooling."""
         return (await self._embedder.info()).dimensions
 
-    async def run(self, request: EmbedRequest, caller: Caller) -> tuple[CacheStatus, list[Embedding]]:
+    async def run(self, request: EmbedRequest, caller: Caller) -> Embedded[Embedding]:
         check_limit("The number of texts", len(request.texts), self.settings.max_texts, request.param)
         info = await self._embedder.info()
         pooling = self._pooling_config(request, info)
@@ -108,7 +121,7 @@ class EmbedFlow:
         for (index, text), embedding in zip(numbered, embeddings, strict=True):
             if embedding.whole_tokens > info.max_tokens and not request.truncate:
                 raise too_long(request.param, index, text, embedding.whole_tokens, info.max_tokens)
-        return status, embeddings
+        return Embedded(status, embeddings, info.fingerprint)
 
     def _pooling_config(self, request: EmbedRequest, info: EmbedderInfo) -> PoolingConfig:
         model = self.settings.embedding_name

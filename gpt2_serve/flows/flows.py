@@ -1,10 +1,13 @@
 """The flows of one GPT-2, over its services."""
 
+import numpy as np
+
 from gpt2_serve.flows.chat import ChatFlow
 from gpt2_serve.flows.complete import CompletionFlow
 from gpt2_serve.flows.hidden_states import HiddenStatesFlow
 from gpt2_serve.flows.score import ScoreFlow
 from gpt2_serve.flows.services import CacheService, GeneratorService, TokenizerService
+from gpt2_serve.messages import ModelInfo, StatesQuery
 from gpt2_serve.settings import Settings
 
 
@@ -26,3 +29,11 @@ class Flows:
         self.chat = ChatFlow(settings, tokenizer, generator, self.complete)
         self.score = ScoreFlow(settings, tokenizer, generator, used_cache)
         self.hidden_states = HiddenStatesFlow(settings, tokenizer, generator, used_cache)
+
+    async def load(self) -> ModelInfo:
+        """Loads the model if need be, and describes it.
+
+        A description outlasts its model, which may come back with other files. Running one token renews it.
+        """
+        await self.generator.hidden_states(StatesQuery((np.zeros(1, np.int32),), 0, "last"))
+        return await self.generator.info()

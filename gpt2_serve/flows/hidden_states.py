@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from gpt2_serve.errors import ContextLengthExceeded, GenerationFailed, InvalidRequest, LimitExceeded, quote
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.checks import check_ids, check_limit
-from gpt2_serve.flows.each_cached import CacheStatus, each_cached
+from gpt2_serve.flows.each_cached import each_cached
+from gpt2_serve.flows.embed import Embedded
 from gpt2_serve.flows.parts import in_parts
 from gpt2_serve.flows.services import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.flows.token_counts import AtLeast, fewest_tokens, in_groups
@@ -51,7 +52,7 @@ class HiddenStatesFlow:
         """Returns the number of values in a vector."""
         return (await self._generator.info()).width
 
-    async def run(self, request: StatesRequest, caller: Caller) -> tuple[CacheStatus, list[Floats]]:
+    async def run(self, request: StatesRequest, caller: Caller) -> Embedded[Floats]:
         """Returns an array for each text: [D], or with no pooling, [T, D]."""
         check_limit("The number of texts", len(request.texts), self._settings.max_texts, PARAM)
         info = await self._generator.info()
@@ -77,7 +78,9 @@ class HiddenStatesFlow:
         cache = None if request.pooling == "none" else self._cache
         identity = "hidden states", self._name, info.fingerprint, layer, request.pooling
         status, states = await each_cached(cache, caller, identity, [text.tobytes() for text in ids], compute)
-        return status, await asyncio.to_thread(_normalized, states) if request.normalize else states
+        if request.normalize:
+            states = await asyncio.to_thread(_normalized, states)
+        return Embedded(status, states, info.fingerprint)
 
     def _layer(self, layer: int, info: ModelInfo) -> int:
         """Returns the layer's number from 0."""

@@ -40,6 +40,8 @@ class Embedder:
     async def info(self) -> EmbedderInfo:
         return (await self.runner.model()).info
 
+    load = info
+
     async def embed(self, batch: EmbedBatch, fingerprint: str) -> list[Embedding]:
         sizes = {index: len(text) for index, text in batch.texts.items()}
         with self.runner.holding(sizes):

@@ -30,6 +30,22 @@ def test_both_routes_give_what_sentence_transformers_gives(http, client):
         assert reply.usage.prompt_tokens == reply.usage.total_tokens == tokens
 
 
+def test_vectors_come_with_the_fingerprint_of_the_model_that_made_them(http):
+    def sent(path, **body):  # computed, and then from the cache
+        return {http.post(path, json=body).headers["X-System-Fingerprint"] for _ in range(2)}
+
+    card = http.get("/v1/models/all-MiniLM-L6-v2?load=true").json()
+    assert (card["status"], card["type"], card["max_model_len"]) == ("loaded", "embedding", 256)
+    assert (
+        sent("/embed", inputs=fresh())
+        == sent("/v1/embeddings", input=fresh())
+        == {card["system_fingerprint"]}
+    )
+    gpt2 = http.get("/health").json()["system_fingerprint"]
+    for pooling in ("mean", "none"):
+        assert sent("/embed", inputs=fresh(), layer=1, pooling=pooling) == {gpt2}
+
+
 def test_only_misses_are_computed_and_repeats_once(server, http):
     a, b, c = fresh(), fresh(), fresh()
     first = http.post("/embed", json={"inputs": [a, b]})

@@ -138,6 +138,22 @@ def test_only_configured_names_are_served_and_a_broken_one_fails_by_name(http, f
     assert "model first" not in shown
 
 
+def test_a_model_is_loaded_for_its_fingerprint_only_when_that_is_asked_for(folders, tmp_path):
+    models = {"b": folders["b"], "gone": str(tmp_path / "x")}
+    with server(folders, tmp_path, models=models) as (http, _):
+        for query in ("", "?load=false"):
+            assert http.get(f"/v1/models/b{query}").json()["system_fingerprint"] is None
+        for name in ("b", "a"):
+            card = http.get(f"/v1/models/{name}?load=true").json()
+            assert card == http.get(f"/v1/models/{name}").json()
+            scored = http.post("/score", json={"model": name, "input": "a"}).json()
+            assert (card["status"], card["system_fingerprint"]) == ("loaded", scored["system_fingerprint"])
+        failed = http.get("/v1/models/gone?load=true")
+        assert failed.status_code == 503
+        assert failed.json() == http.post("/score", json={"model": "gone", "input": "a"}).json()
+        assert http.get("/v1/models/b?load=soon").json()["error"]["param"] == "load"
+
+
 def test_the_tokenizer_routes_take_the_pipelines_model_by_name(folders, tmp_path):
     (folder := tmp_path / "bert").mkdir()
     save_chinese(folder)

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from gpt2_serve.api.body import Body, Texts, documented, read_body
-from gpt2_serve.api.http import caller_of
+from gpt2_serve.api.http import caller_of, with_fingerprint
 from gpt2_serve.api.long_json import MatricesReply, long_json_reply
 from gpt2_serve.api.openai.reply import ERRORS
 from gpt2_serve.errors import InvalidRequest, ModelNotFound, quote
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.checks import served_name
-from gpt2_serve.flows.each_cached import CacheStatus
-from gpt2_serve.flows.embed import EmbedFlow, EmbedRequest
+from gpt2_serve.flows.embed import Embedded, EmbedFlow, EmbedRequest
 from gpt2_serve.flows.hidden_states import HiddenStatesFlow, StatesRequest
 from gpt2_serve.flows.registry import Registry
 from gpt2_serve.settings import Settings
@@ -96,15 +95,16 @@ class EmbedBody(Body):
 
 async def answer_embed(
     body: EmbedBody, flow: EmbedFlow | HiddenStatesFlow, caller: Caller, first_index: int = 0
-) -> tuple[CacheStatus, list[NDArray[np.float32]]]:
+) -> Embedded[NDArray[np.float32]]:
     """Returns an array for each text: a vector, or with pooling "none", a row for each token.
 
     `flow` is that of the model which `body.gpt2_name` chooses. Errors count the texts from `first_index`.
     """
     if isinstance(flow, HiddenStatesFlow):
         return await flow.run(replace(body.decode_for_gpt2(), first_index=first_index), caller)
-    cache, embeddings = await flow.run(replace(body.decode(flow.settings), first_index=first_index), caller)
-    return cache, [np.frombuffer(embedding.vector, "<f4") for embedding in embeddings]
+    request = replace(body.decode(flow.settings), first_index=first_index)
+    cache, embeddings, fingerprint = await flow.run(request, caller)
+    return Embedded(cache, [np.frombuffer(embedding.vector, "<f4") for embedding in embeddings], fingerprint)
 
 
 EXAMPLES: dict[str, dict[str, Any]] = {
@@ -124,9 +124,10 @@ def embed_routes(models: Registry) -> APIRouter:
         body = await read_body(request, EmbedBody, models.settings)
         name = body.gpt2_name(models.settings)
         flow = models.embed if name is None else models.resolve(name).hidden_states
-        cache, arrays = await answer_embed(body, flow, caller_of(request))
+        cache, arrays, fingerprint = await answer_embed(body, flow, caller_of(request))
         if body.pooling == "none":
-            return MatricesReply(arrays, cache)
-        return await long_json_reply((vector.tolist() for vector in arrays), cache)
+            return with_fingerprint(MatricesReply(arrays, cache), fingerprint)
+        vectors = (vector.tolist() for vector in arrays)
+        return with_fingerprint(await long_json_reply(vectors, cache), fingerprint)
 
     return router

@@ -10,7 +10,7 @@ from pydantic import Field, PlainValidator
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from gpt2_serve.api.body import Body, documented, read_body
-from gpt2_serve.api.http import caller_of
+from gpt2_serve.api.http import caller_of, with_fingerprint
 from gpt2_serve.api.long_json import ITEMS_A_TURN, long_json_reply
 from gpt2_serve.api.openai.reply import ERRORS
 from gpt2_serve.errors import ModelNotFound, quote
@@ -90,11 +90,12 @@ def _check_model(asked: str, models: Registry) -> None:
 
 async def answer_embeddings(
     body: EmbeddingsBody, models: Registry, caller: Caller
-) -> tuple[CacheStatus, dict[str, Any]]:
+) -> tuple[CacheStatus, dict[str, Any], str]:
+    """Returns the reply, between its status in the cache and the model's fingerprint."""
     name = models.settings.embedding_name
     if body.model is not None:
         _check_model(body.model, models)
-    cache, embeddings = await models.embed.run(
+    cache, embeddings, fingerprint = await models.embed.run(
         EmbedRequest(body.input, "input", truncate=body.truncate, dimensions=body.dimensions), caller
     )
     data: list[EmbeddingEntry] = []
@@ -106,7 +107,7 @@ async def answer_embeddings(
             await asyncio.sleep(0)
     tokens = sum(embedding.num_tokens for embedding in embeddings)
     usage: EmbeddingsUsage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return cache, dict(EmbeddingsReply(object="list", model=name, usage=usage, data=data))
+    return cache, dict(EmbeddingsReply(object="list", model=name, usage=usage, data=data)), fingerprint
 
 
 def embeddings_routes(models: Registry) -> APIRouter:
@@ -120,7 +121,8 @@ def embeddings_routes(models: Registry) -> APIRouter:
     async def create_embeddings(request: Request) -> Response:
         """Gives one vector for each text. The first call loads the embedding model."""
         body = await read_body(request, EmbeddingsBody, models.settings)
-        cache, reply = await answer_embeddings(body, models, caller_of(request))
-        return await long_json_reply(reply | {"data": iter(reply["data"])}, cache)
+        cache, reply, fingerprint = await answer_embeddings(body, models, caller_of(request))
+        sent = await long_json_reply(reply | {"data": iter(reply["data"])}, cache)
+        return with_fingerprint(sent, fingerprint)
 
     return router

@@ -3,10 +3,12 @@
 import time
 from typing import Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from gpt2_serve.api.openai.reply import ERRORS
+from gpt2_serve.api.queue.parameters import TextFields, documented_query, read_query
 from gpt2_serve.flows.checks import served_name
 from gpt2_serve.flows.registry import Registry
 from gpt2_serve.messages import ModelState, ModelStatus
@@ -30,6 +32,12 @@ class ModelCard(TypedDict):
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
+
+
+class ModelQuery(TextFields):
+    load: bool = Field(
+        False, description="Load the model if need be, so that the reply has its `system_fingerprint`."
+    )
 
 
 UNKNOWN = ModelStatus("unknown")
@@ -71,10 +79,20 @@ def model_routes(models: Registry) -> APIRouter:
         """Lists the default model's names, the other GPT-2s, and the embedding model."""
         return {"object": "list", "data": [*await generators(), embedder]}
 
-    @router.get("/{model:path}")
-    async def retrieve_model(model: str) -> ModelCard:
+    async def loaded(name: str) -> ModelCard:
+        if name in models.names:
+            flows = models.resolve(name)
+            return card(name, flows.settings.model, ModelStatus.of("loaded", await flows.load()))
+        info = await models.embed.load()
+        status = ModelStatus("loaded", info.max_tokens, "float32", info.fingerprint)
+        return card(name, settings.embedding_model, status, generates=False)
+
+    @router.get("/{model:path}", openapi_extra=documented_query(ModelQuery))
+    async def retrieve_model(model: str, request: Request) -> ModelCard:
         """Describes a model, by a served name or its last part."""
         name = served_name(model, (*models.names, settings.embedding_name))
+        if read_query(request, ModelQuery).load:
+            return await loaded(name)
         return (await generators())[models.names.index(name)] if name in models.names else embedder
 
     return router

@@ -69,6 +69,14 @@ def test_vectors_of_a_changed_model_are_never_mixed_with_the_old_ones():
     assert embed("a", "b") == [b"new a", b"new b"]
 
 
+def test_a_load_finds_that_the_model_has_changed():
+    handle = EmbedderHandle()
+    client = EmbedderClient(handle, Settings())
+    assert asyncio.run(client.info()).fingerprint == "old"
+    handle.fingerprint = "new"
+    assert [asyncio.run(call()).fingerprint for call in (client.load, client.info)] == ["new", "new"]
+
+
 def forward(texts, **settings):
     """A character is a token, the context is 10, and a continuation says what was asked for."""
 
