@@ -32,6 +32,10 @@ def answer(path: str, body: dict[str, Any]) -> Reply:
         )
     if path == "/embed":
         return Reply([[len(text), 0.5] for text in body["inputs"]])
+    if path == "/v1/models":
+        return Reply({"data": [{"id": "stand-in"}]})
+    if path.startswith("/v1/models/"):
+        return Reply({"system_fingerprint": None})
     return Reply(b"Not found", 404)
 
 

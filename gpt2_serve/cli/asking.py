@@ -1,7 +1,6 @@
 """Asks a backend about passages, several requests at a time, and gives the results in the input's order."""
 
-import hashlib
-import json
+import threading
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ from typing import Any
 from more_itertools import constrained_batches, map_reduce
 
 from gpt2_serve.cli.backend import Backend
-from gpt2_serve.cli.errors import Refusal
+from gpt2_serve.cli.errors import Failure, Refusal
 from gpt2_serve.cli.options import LEAST_CONCURRENCY, MOST_CONCURRENCY
 from gpt2_serve.cli.reading.groups import words_of
 from gpt2_serve.cli.reading.rows import Passage
@@ -27,6 +26,7 @@ class Asker:
     def __init__(self, backend: Backend, task: Task, concurrency: int | None) -> None:
         self._backend, self._task, self._concurrency = backend, task, concurrency
         self._model: str | None = None
+        self._noting_model = threading.Lock()
 
     def results(self, passages: Iterable[Passage]) -> Generator[Results, None, None]:
         """Yields each request's results."""
@@ -49,16 +49,21 @@ class Asker:
                 yield waiting.popleft().get()
 
     def model(self) -> str:
-        """Returns the model's fingerprint. Vectors come with none, so a digest of one stands for it."""
-
-        def read(reply: Any) -> str:
-            if isinstance(reply, dict):
-                return _fingerprint(reply)
-            return hashlib.sha256(json.dumps(list(reply)).encode()).hexdigest()[:16]
-
+        """Returns the fingerprint of the model that answers."""
         if self._model is None:
-            self._model = self._backend.post(self._task.path, self._task.probe(), read, PATIENCE_S)
-        return self._model
+            options = self._task.options
+            embeds = self._task.path == "/embed" and "layer" not in options
+            self._note_model(self._backend.fingerprint(options.get("model"), embeds, PATIENCE_S))
+        return str(self._model)
+
+    def _note_model(self, fingerprint: str) -> None:
+        with self._noting_model:
+            self._model = self._model or fingerprint
+        if fingerprint != self._model:
+            raise Failure(
+                f"The server's model changed during the run: its fingerprint was {self._model}, and is now "
+                f"{fingerprint}. Bring the first one back, or start again."
+            )
 
     def _wanted(self) -> int:
         """Returns the requests for two batches. One runs, and the one that waits makes a server scale up."""
@@ -103,8 +108,7 @@ class Asker:
             for item, answer in zip(items, answers, strict=True):
                 if isinstance(item, list) and len({fields["word_index"] for fields in answer}) != len(item):
                     raise ValueError("a word has no entry")
-            if self._model is None and isinstance(reply, dict):
-                self._model = _fingerprint(reply)
+            self._note_model(str(reply.get("system_fingerprint")))
             return list(answers)
 
         try:
@@ -120,7 +124,3 @@ class Asker:
 
 def characters(passage: Passage) -> int:
     return sum(len(row.text) + len(row.context) for row in passage)
-
-
-def _fingerprint(reply: dict[str, Any]) -> str:
-    return str(reply.get("system_fingerprint"))

@@ -14,7 +14,13 @@ T = TypeVar("T")
 
 class Backend(Protocol):
     def post(self, path: str, body: dict[str, Any], read: Callable[[Any], T], patience_s: float = 0) -> T:
-        """Sends a body to a route, and returns what `read` makes of the reply."""
+        """Sends a body to a route, and returns what `read` makes of the reply.
+
+        The reply has a `system_fingerprint`. That of /embed has its `vectors` beside it.
+        """
+
+    def fingerprint(self, model: str | None, embeds: bool, patience_s: float = 0) -> str:
+        """Loads a model if need be. With no name, it is the embedding model or the default GPT-2."""
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
         """Yields the pieces of one completion, or of one chat reply."""

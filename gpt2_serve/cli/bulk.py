@@ -8,7 +8,7 @@ from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.reading.corpus import Corpus
 from gpt2_serve.cli.scattered import scattered_results
 from gpt2_serve.cli.terminal import ROWS_FAILED, progress_bar, tell
-from gpt2_serve.cli.writing.journal import Tally
+from gpt2_serve.cli.writing.layout import Tally, Writer
 from gpt2_serve.cli.writing.output import Output
 
 
@@ -25,8 +25,9 @@ def run_corpus(asker: Asker, corpus: Corpus, output: Output, bar: bool) -> None:
                     for results in found:
                         output.write(results)
                         show(tally.rows)
+        check_count(tally.rows, corpus)
         output.finish()
-    report_failures(tally)
+    report(tally, output.writer)
 
 
 @contextlib.contextmanager
@@ -39,7 +40,17 @@ def saying_what_is_kept(kept: Callable[[], str]) -> Iterator[None]:
         raise
 
 
-def report_failures(tally: Tally) -> None:
+def check_count(rows: int, corpus: Corpus) -> None:
+    if rows != corpus.num_rows:
+        raise Failure(f"The input had {corpus.num_rows:,} rows when the run began, and gave {rows:,}.")
+
+
+def report(tally: Tally, writer: Writer) -> None:
+    if guarded := tally.guarded + writer.guarded_names:
+        tell(
+            f"note: A leading apostrophe keeps {guarded:,} cell{'s' * (guarded > 1)} from running as a "
+            "formula. gpt2-serve takes it off as it reads, and JSON, Parquet and xlsx need none."
+        )
     if tally.failed:
         tell(
             f"error: {tally.failed:,} of {tally.rows:,} rows failed, and are marked in the output. "

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
+from urllib.parse import quote
 
 import httpx
 import tenacity
@@ -48,7 +49,6 @@ class Server:
         self._notes = Notes()
         self._closed = threading.Event()
         self._reached = False
-        self._fingerprint: str | None = None
         self._batch_rows, self._batch_rows_until = 0, 0.0
 
     def __enter__(self) -> Self:
@@ -68,9 +68,32 @@ class Server:
 
     def post(self, path: str, body: dict[str, Any], read: Callable[[Any], T], patience_s: float = 0) -> T:
         """Sends a POST, and returns what `read` makes of the reply. An outage is retried for `patience_s`."""
+
+        def attempt() -> T:
+            with self._exchange(), self._accepted(path, body) as reply:
+                data = json.loads(reply.read())
+                if path == "/embed":
+                    data = {"vectors": data, "system_fingerprint": reply.headers.get("X-System-Fingerprint")}
+                return read(data)
+
+        return self._patiently(attempt, patience_s)
+
+    def fingerprint(self, model: str | None, embeds: bool, patience_s: float = 0) -> str:
+        def get(path: str) -> Any:
+            with self._accepted(path, None) as reply:
+                return json.loads(reply.read())
+
+        def attempt() -> str:
+            with self._exchange():
+                name = model or get("/v1/models")["data"][-1 if embeds else 0]["id"]
+                return str(get(f"/v1/models/{quote(name, safe='')}?load=true")["system_fingerprint"])
+
+        return self._patiently(attempt, patience_s)
+
+    def _patiently(self, attempt: Callable[[], T], patience_s: float) -> T:
         deadline = functools.cache(lambda: time.monotonic() + patience_s)  # counted from the first outage
 
-        @tenacity.retry(
+        return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Outage),
             stop=lambda _: time.monotonic() >= deadline() or self._closed.is_set(),
             wait=lambda state: min(_backoff(state), deadline() - time.monotonic()),
@@ -79,14 +102,7 @@ class Server:
             ),
             sleep=self._pause,
             reraise=True,
-        )
-        def attempt() -> T:
-            with self._exchange(), self._accepted(path, body) as reply:
-                data = json.loads(reply.read())
-                self._watch_model(data)
-                return read(data)
-
-        return attempt()
+        )(attempt)
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
         """Yields the pieces of one completion. Closing it hangs up, which stops the server's work."""
@@ -114,10 +130,13 @@ class Server:
         return self._batch_rows
 
     @contextlib.contextmanager
-    def _accepted(self, path: str, body: dict[str, Any]) -> Iterator[httpx.Response]:
-        """Opens the reply to a POST, which is sent again for as long as the server answers 429."""
+    def _accepted(self, path: str, body: dict[str, Any] | None) -> Iterator[httpx.Response]:
+        """Opens the reply to a POST, or with no body a GET. It is sent again while the server answers 429."""
         # As ASCII, so that a lone surrogate gets as far as the server, which refuses it by name.
-        content, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
+        content, headers = (
+            None if body is None else json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
+        )
 
         @tenacity.retry(
             retry=tenacity.retry_if_result(lambda reply: reply.status_code == 429),
@@ -126,7 +145,9 @@ class Server:
             sleep=self._pause,
         )
         def attempt() -> httpx.Response:
-            request = self._http.build_request("POST", path, content=content, headers=headers)
+            request = self._http.build_request(
+                "POST" if content else "GET", path, content=content, headers=headers
+            )
             reply = self._http.send(request, stream=True)
             self._reached |= reply.is_success or reply.status_code == 429
             if not reply.is_success:
@@ -182,13 +203,6 @@ class Server:
             return Outage(message)
         hint = " It may still be starting, or --url may be wrong." if status == 404 and code is None else ""
         return Failure(message + hint)
-
-    def _watch_model(self, reply: Any) -> None:
-        if isinstance(reply, dict) and (fingerprint := reply.get("system_fingerprint")):
-            self._fingerprint = self._fingerprint or fingerprint
-            if fingerprint != self._fingerprint:
-                change = f"from {self._fingerprint} to {fingerprint}"
-                self._notes.once("model", f"The server's fingerprint changed {change}. Rows may not compare.")
 
 
 def _backoff(state: tenacity.RetryCallState) -> float:

@@ -28,6 +28,7 @@ from gpt2_serve.cli.options import (
     ModelName,
     OutputForm,
     OutputPath,
+    Overwrite,
     Pooling,
     Precision,
     Ray,
@@ -38,7 +39,7 @@ from gpt2_serve.cli.options import (
     Url,
 )
 from gpt2_serve.cli.sampling_flags import DEFAULT_MAX_TOKENS, sampling_body, with_sampling_flags
-from gpt2_serve.cli.terminal import FAILED, exit_status
+from gpt2_serve.cli.terminal import FAILED, exit_status, tell
 
 
 @with_sampling_flags
@@ -63,6 +64,7 @@ def generate(
     output: OutputPath = None,
     output_format: OutputForm = None,
     resume: Resume = False,
+    overwrite: Overwrite = False,
     concurrency: Concurrency = None,
     local: Local = False,
     ray: Ray = None,
@@ -91,6 +93,7 @@ def generate(
         output,
         output_format,
         resume,
+        overwrite,
         concurrency,
     )
     settings: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "base_model": base_model}
@@ -99,7 +102,7 @@ def generate(
     target = Target(context, local, model, url, api_key, settings, ray)
     with exit_status(abandon_threads=local):
         options = sampling_body(flags) | constraint_body(choices, regex, json_schema, grammar) | target.fields
-        if (chat or interactive) and (files.as_rows or files.reading or resume or ray):
+        if (chat or interactive) and (files.as_rows or files.reading or resume or overwrite or ray):
             mode = "--chat" if chat else "--interactive"
             raise Misuse(f"{mode} does not go with --file, --output or the options for them.")
         if chat:
@@ -140,6 +143,10 @@ def score(
     order_by: Annotated[
         list[str] | None, typer.Option(help="The column of each word's position in its text. Repeatable.")
     ] = None,
+    allow_gaps: Annotated[
+        bool,
+        typer.Option("--allow-gaps", help="Score a text as it stands, though its positions skip or go back."),
+    ] = False,
     separator: Annotated[str | None, typer.Option(help="What joins words.", show_default="a space")] = None,
     attach_punctuation: Annotated[
         bool,
@@ -169,6 +176,7 @@ def score(
     output: OutputPath = None,
     output_format: OutputForm = None,
     resume: Resume = False,
+    overwrite: Overwrite = False,
     concurrency: Concurrency = None,
     local: Local = False,
     ray: Ray = None,
@@ -194,9 +202,11 @@ def score(
         output,
         output_format,
         resume,
+        overwrite,
         concurrency,
     )
     files = replace(files, group_by=group_by or (), order_by=order_by or (), context_column=context_column)
+    files = replace(files, allow_gaps=allow_gaps)
     options: dict[str, Any] = {
         "bos": bos,
         "stride": stride,
@@ -211,6 +221,10 @@ def score(
     with exit_status(abandon_threads=local):
         files.check(text)
         task = score_task.scoring(options | target.fields, words, tokens, files)
+        if (precision or "").strip().lower() == "int8" and "surprisal_bits" in task.fields:
+            tell(
+                "note: In int8, one word's surprisal can be off by a bit or more. The default is far closer."
+            )
         run.run(target, task, text, files, single.show_score)
 
 
@@ -239,6 +253,7 @@ def embed(
     output: OutputPath = None,
     output_format: OutputForm = None,
     resume: Resume = False,
+    overwrite: Overwrite = False,
     concurrency: Concurrency = None,
     local: Local = False,
     ray: Ray = None,
@@ -266,6 +281,7 @@ def embed(
         output,
         output_format,
         resume,
+        overwrite,
         concurrency,
     )
     options: dict[str, Any] = {"layer": layer, "pooling": pooling, "normalize": normalize}

@@ -4,12 +4,13 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 import sys
 import zlib
 from collections.abc import Callable
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 
 if sys.version_info >= (3, 14):
@@ -23,7 +24,7 @@ DAMAGED = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 class Compression(NamedTuple):
     signature: bytes  # a pattern for the file's start
-    read: Callable[[Path], Any]
+    read: Callable[[IO[bytes]], Any]
     write: Callable[[IO[bytes]], Any]
 
 
@@ -34,7 +35,7 @@ BY_ENDING = {
     ".gz": Compression(rb"\x1f\x8b", gzip.open, lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0)),
     ".zst": Compression(
         rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a frame to be skipped
-        lambda path: zstd.open(path, options=_LONG_WINDOWS),
+        lambda file: zstd.open(file, options=_LONG_WINDOWS),
         lambda file: zstd.open(file, "wb"),
     ),
     ".bz2": Compression(rb"BZh[1-9]1AY&SY", bz2.open, lambda file: bz2.open(file, "wb")),
@@ -50,9 +51,7 @@ def endings(name: str) -> tuple[str, str]:
     return (PurePath(path.stem).suffix, last) if last in BY_ENDING else (last, "")
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    """Opens a file, through the compression that its first bytes show."""
-    with path.open("rb") as file:
-        start = file.read(10)
-    found = next((each for each in BY_ENDING.values() if re.match(each.signature, start)), None)
-    return found.read(path) if found else path.open("rb")
+def decompressed(file: io.BufferedReader) -> IO[bytes]:
+    """Reads a file through the compression that its first bytes show."""
+    found = next((each for each in BY_ENDING.values() if re.match(each.signature, file.peek(10))), None)
+    return found.read(file) if found else file

@@ -41,13 +41,19 @@ class LocalBackend:
         with as_failures():
             if path == "/embed":
                 asked = body_of(EmbedBody, body)
-                arrays = runtime.run(answer_embed, asked, runtime.embed_flow(asked), Caller()).texts
-                return read([array.tolist() for array in arrays])
+                _, arrays, model = runtime.run(answer_embed, asked, runtime.embed_flow(asked), Caller())
+                return read({"vectors": [array.tolist() for array in arrays], "system_fingerprint": model})
             if path == "/score":
                 scoring = body_of(ScoreBody, body)
                 return read(runtime.run(answer_score, scoring, runtime.flows(), Caller())[1])
             completion = _generation_body(path, body)
             return read(runtime.run(start_completion, completion, runtime.flows(), Caller()).whole())
+
+    def fingerprint(self, model: str | None, embeds: bool, patience_s: float = 0) -> str:
+        with as_failures():
+            if embeds:
+                return self._runtime.run(self._runtime.services.embed.load).fingerprint
+            return self._runtime.run(self._runtime.flows().load).fingerprint
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
         with as_failures():

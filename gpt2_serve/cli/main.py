@@ -25,16 +25,33 @@ app = typer.Typer(
 )
 
 
-class WithOptionalAddress(TyperCommand):
-    """Lets `--ray` go without a value, for which Typer has no option."""
+# People repeat these to ask for both. Any other keeps its last value, as a wrapper script needs.
+ONE_AT_A_TIME = ("model", "column", "context_column", "sheet", "layer", "output")
+
+
+class Command(TyperCommand):
+    """Lets `--ray` go without a value, and refuses a second value where Typer would keep only the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        valued = {name for each in self.params if not getattr(each, "is_flag", True) for name in each.opts}
+        valued = {
+            name: each for each in self.params if not getattr(each, "is_flag", True) for name in each.opts
+        }
+        given: dict[str | None, str] = {}
         args, index = list(args), 0
         while index < len(args) and args[index] != "--":
             if args[index] == "--ray" and "".join(args[index + 1 : index + 2] or "-").startswith("-"):
                 args[index] = "--ray=local"
-            index += 2 if args[index] in valued else 1
+            name, equals, value = args[index].partition("=")
+            index += 1
+            if option := valued.get(name):
+                if not equals:
+                    value, index = "".join(args[index : index + 1]), index + 1
+                if (
+                    option.name in ONE_AT_A_TIME
+                    and not option.multiple
+                    and given.setdefault(option.name, value) != value
+                ):
+                    ctx.fail(f"{name} is given twice, and takes one value. Run the command once for each.")
         return super().parse_args(ctx, args)
 
 
@@ -53,7 +70,7 @@ def main(
     """A fast server for GPT-2 models."""
 
 
-@app.command()
+@app.command(cls=Command)
 def start(
     model: Annotated[
         list[str] | None,
@@ -118,4 +135,4 @@ def start(
 
 
 for command in (commands.generate, commands.score, commands.embed, commands.status):
-    app.command(cls=WithOptionalAddress)(command)
+    app.command(cls=Command)(command)

@@ -15,7 +15,7 @@ from more_itertools import constrained_batches, consume
 
 from gpt2_serve.cli.asking import Asker, characters
 from gpt2_serve.cli.backend import Target
-from gpt2_serve.cli.bulk import report_failures, saying_what_is_kept
+from gpt2_serve.cli.bulk import check_count, report, saying_what_is_kept
 from gpt2_serve.cli.compression import BY_ENDING
 from gpt2_serve.cli.errors import Failure, Misuse, as_failures
 from gpt2_serve.cli.options import Files
@@ -25,8 +25,8 @@ from gpt2_serve.cli.tasks import Task
 from gpt2_serve.cli.terminal import progress_bar
 from gpt2_serve.cli.writing.folder import OutputFolder, Written
 from gpt2_serve.cli.writing.formats import choose_format, writer_for
-from gpt2_serve.cli.writing.journal import Tally, describe_run
-from gpt2_serve.cli.writing.layout import Writer, encoded
+from gpt2_serve.cli.writing.journal import describe_run
+from gpt2_serve.cli.writing.layout import LONGEST_REPEATED, Tally, Writer, encoded
 from gpt2_serve.cluster.placement import MOST_THREADS
 from gpt2_serve.cluster.shards import connected, map_shards
 from gpt2_serve.settings import SECRETS, load_settings
@@ -66,7 +66,7 @@ def run_on_ray(target: Target, task: Task, files: Files) -> None:
         writer = writer_for(form, corpus, task)
         folder = OutputFolder(path, str(form), describe_run(target, task, corpus, files, str(form)))
         with contextlib.closing(folder), saying_what_is_kept(lambda: folder.kept(corpus.num_rows)):
-            folder.begin(files.resume)
+            folder.begin(files.resume, files.overwrite)
             consume(corpus.rows(), NOTED_ROWS)
             weigh = partial(_weight, task, form.ending == ".parquet")
             readers = list(_readers(corpus, task, weigh, folder.finished)) or [_no_rows]
@@ -82,8 +82,9 @@ def run_on_ray(target: Target, task: Task, files: Files) -> None:
                 for shard in shards:
                     folder.add(shard)
                     show(folder.num_rows)
+            check_count(folder.num_rows, corpus)
             tally = folder.finish()
-    report_failures(tally)
+    report(tally, writer)
 
 
 def _settings(flags: dict[str, Any]) -> dict[str, Any]:
@@ -117,7 +118,7 @@ def _weight(task: Task, to_parquet: bool, passage: Passage) -> int:
     """Returns a passage's characters, or more if its results are large. A shard's are held in memory."""
     weight = 64 if task.options.get("pooling") == "none" else 1 + int(task.options.get("top", 0)) // 2
     if task.options.get("detail") and not to_parquet:  # the row of each word or token repeats its text
-        weight += len(passage[0].text) // 256
+        weight += min(len(passage[0].text), LONGEST_REPEATED) // 256
     return weight * characters(passage)
 
 
@@ -151,7 +152,7 @@ class Worker:
         def chunks() -> Iterator[bytes]:
             for results in self._asker.results(shard.passages):
                 tally.add(Tally.of(results))
-                yield from encoded(self._writer, results)
+                yield from encoded(self._writer, results, tally)
 
         with BY_ENDING[".zst"].write(content) as compressing:
             self._writer.assemble(chunks(), compressing)

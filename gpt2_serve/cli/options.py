@@ -20,6 +20,7 @@ class InputFormat(StrEnum):
     csv = "csv"
     jsonl = "jsonl"
     parquet = "parquet"
+    arrow = "arrow"
     xlsx = "xlsx"
 
 
@@ -28,6 +29,7 @@ FORMAT_BY_ENDING = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), InputFormat.csv),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), InputFormat.jsonl),
     **dict.fromkeys((".parquet", ".pq"), InputFormat.parquet),
+    **dict.fromkeys((".arrow", ".arrows", ".feather"), InputFormat.arrow),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), InputFormat.xlsx),
 }
 
@@ -77,11 +79,12 @@ OutputForm = Annotated[
     str | None,
     typer.Option(
         "--format",
-        help="jsonl, csv, tsv, parquet, xlsx, or such as jsonl.gz or csv.zst.",
+        help="jsonl, json, csv, tsv, parquet, xlsx, or such as jsonl.gz or csv.zst.",
         show_default="by name, or as the input",
     ),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with an --output that is half finished.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Discard an --output that is half finished.")]
 Concurrency = Annotated[
     int | None,
     typer.Option(min=1, max=MOST_CONCURRENCY, help="Requests in flight.", show_default="follows the batch"),
@@ -133,10 +136,12 @@ class Files:
     output: Path | None = None
     output_format: str | None = None
     resume: bool = False
+    overwrite: bool = False
     concurrency: int | None = None
     group_by: Sequence[str] = ()
     order_by: Sequence[str] = ()
     context_column: str | None = None
+    allow_gaps: bool = False
 
     @property
     def as_rows(self) -> bool:
@@ -177,5 +182,13 @@ class Files:
                 raise Misuse(f"--{name.replace('_', '-')} needs --file.")
         if self.order_by and not self.group_by:
             raise Misuse("--order-by orders the words of each text, and so needs --group-by.")
+        if self.allow_gaps and not self.group_by:
+            raise Misuse("--allow-gaps is about the words of each text, and so needs --group-by.")
+        if self.overwrite and self.resume:
+            raise Misuse(
+                "--resume goes on with a half-finished run, and --overwrite discards it. Choose one."
+            )
+        if self.overwrite and not self.destination:
+            raise Misuse("--overwrite needs an --output.")
         if self.encoding and text is not None:
             raise Misuse("--encoding is for a file or standard input.")

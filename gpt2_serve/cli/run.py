@@ -73,7 +73,9 @@ def _piped_text(encoding: str | None, output: Path | None) -> str:
         return ""
     with open_source(Path("-"), encoding, output) as source:
         if source.binary:
-            raise Failure("Standard input is not text. `--file -` reads Parquet or a workbook as rows.")
+            raise Failure(
+                "Standard input is not text. `--file -` reads Parquet, Arrow or a workbook as rows."
+            )
         text = "".join(source.lines()).removesuffix("\n")
     if "\n" in text:
         tell("note: Standard input is taken as one text. `--file -` reads it as rows.")
@@ -82,7 +84,7 @@ def _piped_text(encoding: str | None, output: Path | None) -> str:
 
 def _write_rows(asker: Asker, target: Target, task: Task, corpus: Corpus, files: Files, form: Format) -> None:
     path, writer = files.destination, writer_for(form, corpus, task)
-    if files.paths and path and can_resume(path):
+    if path and can_resume(path):
         output: Output = ResumableOutput(
             writer, path, describe_run(target, task, corpus, files, str(form)), asker.model
         )
@@ -90,7 +92,6 @@ def _write_rows(asker: Asker, target: Target, task: Task, corpus: Corpus, files:
         output = Output(writer, path)
     with contextlib.closing(output):
         if isinstance(output, ResumableOutput):
-            output.begin(files.resume)
-        run_corpus(
-            asker, corpus, output, bar=bool(path) or not sys.stdout.isatty()
-        )  # rows on one screen tear it
+            output.begin(files.resume, files.overwrite)
+        # Rows on the same screen would tear the progress bar.
+        run_corpus(asker, corpus, output, bar=bool(path) or not sys.stdout.isatty())

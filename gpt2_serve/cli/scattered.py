@@ -6,8 +6,9 @@ The texts are gathered and scored first, and each row then looks up its word. Bo
 import contextlib
 import json
 import sqlite3
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from itertools import groupby
+from typing import Any
 
 from more_itertools import chunked
 
@@ -20,6 +21,12 @@ from gpt2_serve.cli.writing.layout import Results
 
 ROWS_PER_WRITE = 1000
 
+# A word that failed is null, unless another row has it.
+_ADD_WORD = (
+    "INSERT INTO words VALUES (?, ?, ?, ?, ?) "
+    "ON CONFLICT (name, position) DO UPDATE SET word = excluded.word WHERE word IS NULL"
+)
+
 
 def scattered_results(
     asker: Asker, corpus: Corpus, skip: int, store: str, show: Callable[[int], None]
@@ -28,13 +35,18 @@ def scattered_results(
     with contextlib.closing(sqlite3.connect(store)) as database:
         database.executescript(
             "CREATE TABLE IF NOT EXISTS scores (name, position, fields, PRIMARY KEY (name, position));"
-            "CREATE TEMP TABLE words (name, position, word, PRIMARY KEY (name, position)) WITHOUT ROWID"
+            "CREATE TEMP TABLE words (name, position, word, line, file, PRIMARY KEY (name, position))"
+            " WITHOUT ROWID"
         )
         with database:
-            words = ((*_key(row), json.dumps(row.text)) for row in corpus.rows() if not row.error)
-            total = database.executemany("INSERT OR IGNORE INTO words VALUES (?, ?, ?)", words).rowcount
+            database.executemany(_ADD_WORD, (_stored(row) for row in corpus.rows() if row.group))
+            (total,) = database.execute("SELECT count(*) FROM words").fetchone()
             done = database.execute("DELETE FROM words WHERE name IN (SELECT name FROM scores)").rowcount
-        with contextlib.closing(asker.results(grouped(_words(database)))) as found:
+        # A cursor that is left open keeps the file locked, even after its connection is closed.
+        with (
+            contextlib.closing(database.execute("SELECT * FROM words ORDER BY name")) as words,
+            contextlib.closing(asker.results(grouped(map(_word, words), ordered=True))) as found,
+        ):
             for results in found:
                 by_word = groupby(results, lambda each: _key(each[0]))
                 scores = [(*key, json.dumps([fields for _, fields in each])) for key, each in by_word]
@@ -49,10 +61,17 @@ def _key(row: Row) -> tuple[str, str]:
     return json.dumps(row.group), json.dumps(row.position)
 
 
-def _words(database: sqlite3.Connection) -> Iterator[Row]:
-    for stored in database.execute("SELECT name, position, word FROM words ORDER BY name"):
-        group, position, word = map(json.loads, stored)
-        yield Row(0, {}, text=word, group=tuple(group), position=tuple(position))
+def _stored(row: Row) -> tuple[Any, ...]:
+    return *_key(row), None if row.error else json.dumps(row.text), row.line, json.dumps(row.file)
+
+
+def _word(stored: tuple[Any, ...]) -> Row:
+    group, position, word, line, file = stored
+    row = Row(
+        line, {}, "It failed." if word is None else None, text=json.loads(word or '""'), file=json.loads(file)
+    )
+    row.group, row.position = tuple(json.loads(group)), tuple(json.loads(position))
+    return row
 
 
 def _scores(database: sqlite3.Connection, row: Row) -> list[Fields]:

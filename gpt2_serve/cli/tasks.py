@@ -56,18 +56,14 @@ class Task:
             return self.options | {self.key: items}
         if self.key == "words":
             pairs = ((context.rstrip(" "), target.lstrip(" ")) for context, target in items)
-            return self.options | {"words": [list(filter(None, pair)) for pair in pairs]}
+            return self.options | {
+                "words": [[context, target] if context else [target] for context, target in pairs]
+            }
         joined = [_with_separator(item, self.cloze) for item in items]
         return self.options | {
             "context": [pair.context for pair in joined],
             "input": [pair.target for pair in joined],
         }
-
-    def probe(self) -> dict[str, Any]:
-        """Returns a request that costs next to nothing, and whose reply tells which model answers."""
-        if self.key == "prompt":
-            return given({"model": self.options.get("model"), "prompt": ["A"], "max_tokens": 1})
-        return self.body([Cloze("", "A") if self.cloze else ["A"] if self.takes_words else "A short text."])
 
     def blames_an_option(self, refusal: Refusal) -> bool:
         """Whether the refusal of one text would be that of every text."""
@@ -115,7 +111,7 @@ def chat(options: dict[str, Any]) -> Task:
 
 def embedding(options: dict[str, Any]) -> Task:
     def read(reply: Any) -> list[list[Fields]]:
-        return [[{"embedding": _floats(vector)}] for vector in reply]
+        return [[{"embedding": _floats(vector)}] for vector in reply["vectors"]]
 
     texts = 1 if options["pooling"] == "none" else 32  # a vector for each token is megabytes a text
     return Task("/embed", "inputs", given(options), ("embedding",), texts, read)

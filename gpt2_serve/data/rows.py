@@ -3,31 +3,14 @@
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 from more_itertools import chunked, flatten
 
-from gpt2_serve.errors import GenerationFailed, InvalidRequest, quote
+from gpt2_serve.cell_text import Failed
+from gpt2_serve.errors import GenerationFailed, InvalidRequest
 
 Call = Callable[[list[Any]], Sequence[Any]]  # returns a result for each row
-
-
-class Failed(NamedTuple):
-    """Stands in for a row, or for its result."""
-
-    reason: str
-
-
-def checked_text(value: Any, what: str = "text", required: bool = True) -> str | Failed:
-    if value is None or (isinstance(value, str) and not value):
-        return Failed(f"The {what} is {'null' if value is None else 'empty'}.") if required else ""
-    if not isinstance(value, str):
-        return Failed(f"The {what} should be a string, but is {quote(value)}.")
-    try:
-        value.encode()
-    except UnicodeError:
-        return Failed(f"The {what} is not valid Unicode: it has half of a surrogate pair.")
-    return value
 
 
 def checked_seed(value: Any) -> Any:

@@ -9,10 +9,11 @@ import pyarrow as pa
 from more_itertools import chunked
 
 from gpt2_serve.api.score import ScoreBody
+from gpt2_serve.cell_text import Failed, checked_text
 from gpt2_serve.data.actor_llm import ActorLLM, split_keywords
 from gpt2_serve.data.batches import Batch, read_column, with_columns
 from gpt2_serve.data.columns import field_column, vector_column
-from gpt2_serve.data.rows import Failed, checked_seed, checked_text, paired, run_rows
+from gpt2_serve.data.rows import checked_seed, paired, run_rows
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.in_process.inputs import body_of
 from gpt2_serve.results import Choice, TextScore
@@ -111,7 +112,7 @@ class Score:
             results = run_rows(self._score, rows, 1024, 2)
         else:
             cells = read_column(batch, [self._context_column], "context_column")
-            contexts = [checked_text(cell, "context", required=False) for cell in cells]
+            contexts = [checked_text(cell, "The context", required=False) for cell in cells]
             results = run_rows(self._score_in_context, paired(rows, contexts), 1024, 2)
         scores, errors = _split(results)
         columns = {name: field_column(scores, TextScore, name) for name in self._fields}
@@ -144,7 +145,12 @@ class Embed:
         self._llm = ActorLLM(settings)
         if "model" in settings:
             self._options["model"] = self._llm.model_name
-        self._ndim = self._embed(["a"])[0].ndim
+        self._ndim = 2 if self._options.get("pooling") == "none" else 1
+        try:
+            self._embed(["a"])
+        except InvalidRequest as error:
+            if error.param != "inputs":  # a vocabulary of characters may lack this one
+                raise
 
     def __call__(self, batch: Batch) -> Batch:
         # Texts that are too long are common, and a small call wastes little when it is halved.

@@ -48,7 +48,7 @@ def test_with_the_same_model_a_run_goes_on_and_redoes_no_row(released, output):
     assert "1 of 70 rows failed" in run(output, "--resume").stderr
     assert rows_of(output) == expected(range(70))
     left = [text for number, text in enumerate(TEXTS) if text and number not in FINISHED_ROWS[output]]
-    assert [text for text in model.texts if text != "A"] == left
+    assert model.texts == left
 
 
 @pytest.mark.parametrize("output", FINISHED_ROWS)

@@ -27,13 +27,15 @@ class Model:
         self.fingerprint, self.replies, self.texts = "fp_1", None, []
 
     def __call__(self, path, body):
+        if path.startswith("/v1/models"):
+            return Reply(answer(path, body).body | {"system_fingerprint": self.fingerprint})
         if self.replies is not None:
             self.replies -= 1
             if self.replies < 0:
                 return refusal("No.", 401)
         self.texts += body.get("prompt") or body.get("words") or body.get("input") or body["inputs"]
         if path == "/embed":
-            return Reply([[len(text), len(self.fingerprint)] for text in body["inputs"]])
+            return Reply(answer(path, body).body, headers={"X-System-Fingerprint": self.fingerprint})
         return Reply(answer(path, body).body | {"system_fingerprint": self.fingerprint})
 
 
@@ -64,15 +66,15 @@ def content(path):
 def test_it_gives_the_rows_of_an_undisturbed_run_and_redoes_none(run, model, tmp_path, ending):
     whole, name = run(f"whole.{ending}", "-n", 2), f"out.{ending}"
     assert "--resume goes on from there" in failure(run(name, "-n", 2, "--resume", replies=3))
-    assert "56 of 160 rows" in failure(run(name, "-n", 2, "--resume", replies=5))
+    assert "56 of 160 rows" in failure(run(name, "-n", 2, "--resume", replies=4))
     result = run(name, "-n", 2, "--resume")
-    assert model.texts == ["A", *TEXTS[56:]]
+    assert model.texts == TEXTS[56:]
     assert content(tmp_path / name) == content(tmp_path / f"whole.{ending}")
     assert (result.exit_code, result.stderr.splitlines()[-1]) == (3, whole.stderr.strip())
     assert not (tmp_path / f"{name}.partial").exists()
 
     again = run(name, "-n", 2, "--resume")
-    assert (again.exit_code, model.texts) == (3, ["A"])
+    assert (again.exit_code, model.texts) == (3, [])
     assert "already finished" in again.stderr
     assert content(tmp_path / name) == content(tmp_path / f"whole.{ending}")
 
@@ -197,9 +199,9 @@ def test_no_finished_text_of_words_is_scored_again(run, model, save, tmp_path, s
     save("in.csv", "item,zone,word\n" + "".join("{},{},{}\n".format(*row) for row in rows))
     options = "--group-by", "item", "--order-by", "zone"
     run("whole.csv", *options, command="score")
-    failure(run("out.csv", *options, command="score", replies=2 + scattered))
+    failure(run("out.csv", *options, command="score", replies=2))
     run("out.csv", *options, "--resume", command="score")
-    assert len(model.texts) == 1 + 100 - 64
+    assert len(model.texts) == 100 - 64
     assert content(tmp_path / "out.csv") == content(tmp_path / "whole.csv")
 
 

@@ -11,11 +11,12 @@ from typing import Any
 from gpt2_serve.cli.errors import Failure, Misuse
 from gpt2_serve.cli.options import Files, InputFormat
 from gpt2_serve.cli.reading.groups import check_groups, grouped
-from gpt2_serve.cli.reading.paths import Found, find_files
+from gpt2_serve.cli.reading.paths import Found, find_files, may_be_copies
 from gpt2_serve.cli.reading.rows import Passage, Row, fold
 from gpt2_serve.cli.reading.source import Source, open_source
 from gpt2_serve.cli.reading.table import Table, read_table, relabelled
 from gpt2_serve.cli.reading.texts import Texts, text_names
+from gpt2_serve.cli.run_records import runs_behind
 from gpt2_serve.cli.terminal import Notes, tell
 from gpt2_serve.errors import quote
 
@@ -43,13 +44,17 @@ class Corpus:
     def passages(self, skip: int = 0) -> Iterator[Passage]:
         """Yields the texts after the first `skip` rows, which should end a passage."""
         rows = self.rows(skip)
-        return grouped(rows) if self.parts and self.parts[0].keys else ([row] for row in rows)
+        if self.parts and self.parts[0].keys:
+            return grouped(rows, ordered=bool(self.parts[0].order))
+        return ([row] for row in rows)
 
     def digests(self) -> list[Any]:
         """Returns each file's name and a digest of its bytes."""
+        if self.text is not None:
+            return [["the text", hashlib.sha256(ascii(self.text).encode()).hexdigest()[:32]]]
         found = []
         for table in self.tables:
-            with table.source.path.open("rb") as file:
+            with table.source.file.open() as file:
                 digest = hashlib.file_digest(file, "sha256")
             digest.update(ascii(table.constants).encode())
             found.append([table.source.name, digest.hexdigest()[:32]])
@@ -68,7 +73,7 @@ def open_corpus(files: Files, output: Path | None) -> Iterator[Corpus]:
     with contextlib.ExitStack() as stack:
         sources = (
             stack.enter_context(open_source(path, files.encoding, output, notes.about(str(path) * several)))
-            for path, _ in found
+            for path, *_ in found
         )
         parts = list(_parts(zip(sources, found, strict=True), files, several))
         if not parts:
@@ -83,7 +88,8 @@ def open_corpus(files: Files, output: Path | None) -> Iterator[Corpus]:
 def _parts(sources: Iterable[tuple[Source, Found]], files: Files, several: bool) -> Iterator[Texts]:
     spellings: dict[str, str] = {}  # each column is spelt as in the first file that has it
     empty = []
-    for source, (_, constants) in sources:
+    neighbours = _Neighbours(files)
+    for source, (_, constants, pattern) in sources:
         table = read_table(source, files, text_names(files))
         if not table.num_rows:
             if not several:
@@ -109,7 +115,39 @@ def _parts(sources: Iterable[tuple[Source, Found]], files: Files, several: bool)
         constants = {name: value for name, value in constants.items() if fold(name) not in folded}
         if names or constants:
             table = relabelled(table, names, constants)
-        yield Texts(table, files, table.columns[: len(folded)], source.name * several)
+        part = Texts(table, files, table.columns[: len(folded)], source.name * several)
+        if pattern:
+            neighbours.check(part, pattern)
+        yield part
     if empty:
         more = f", and nor have {len(empty) - 1:,} more" * (len(empty) > 1)
         tell(f"note: {empty[0]} has no rows{more}.")
+
+
+class _Neighbours:
+    """Refuses a file that a folder or a glob took, and that does not seem to belong with the others."""
+
+    def __init__(self, files: Files) -> None:
+        self._text_names = set(map(fold, text_names(files)))
+        self._first: dict[str, Texts] = {}  # by folder or glob
+        self._names: dict[tuple[Any, ...], str] = {}  # by that, and content
+
+    def check(self, part: Texts, pattern: str) -> None:
+        first, name = self._first.setdefault(pattern, part), part.table.source.name
+        content = pattern, part.table.source.file.digest, part.table.constants
+        if (other := self._names.setdefault(content, name)) != name:
+            raise may_be_copies(other, name)
+        advice = "Move it away, or give --file a glob of the files to read."
+        earlier, later = sorted((first, part), key=lambda each: runs_behind(each.table.columns))
+        if runs_behind(earlier.table.columns) != runs_behind(later.table.columns):
+            raise Failure(
+                f"{later.table.source.name} looks like the output of a run, beside its input "
+                f"{earlier.table.source.name}. {advice}"
+            )
+        # A lone column holds the texts whatever its name, which any small file of settings has too.
+        for each in (part, first):
+            if part.text != first.text and fold(str(each.text)) not in self._text_names:
+                raise Failure(
+                    f"{each.table.source.name} has only the column {quote(str(each.text))}, unlike the files "
+                    f"beside it, and may not be data. {advice}"
+                )

@@ -7,14 +7,17 @@ Here the header is looked for under each separator, with the help of the column 
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
 from gpt2_serve.cli.errors import Failure
+from gpt2_serve.cli.formula_guard import unguarded
 from gpt2_serve.cli.reading.header import NO_SEPARATOR, HeadedRows, Layout, best_layout, layouts
-from gpt2_serve.cli.reading.quoting import find_quoting, records, records_below
+from gpt2_serve.cli.reading.quoting import Record, find_quoting, records, records_below
 from gpt2_serve.cli.reading.source import Source
+from gpt2_serve.cli.run_records import runs_behind
 from gpt2_serve.errors import quote
 
 SEPARATORS = "\t,;|"
@@ -81,6 +84,17 @@ def _is_prose(layout: Layout, source: Source) -> bool:
 
 def delimited_rows(source: Source, layout: Layout, names: Collection[str]) -> HeadedRows:
     quoting = find_quoting(source, layout.header, layout.separator)
-    return HeadedRows(
-        source, layout, names, partial(records_below, source, layout.header, layout.separator, quoting)
+    below: Callable[[], Iterator[Record]] = partial(
+        records_below, source, layout.header, layout.separator, quoting
     )
+    if runs_behind(layout.header.cells):  # in any other file, an apostrophe is the text's own
+        layout, below = replace(layout, header=_unguarded(layout.header)), partial(_each_unguarded, below)
+    return HeadedRows(source, layout, names, below)
+
+
+def _each_unguarded(below: Callable[[], Iterator[Record]]) -> Iterator[Record]:
+    return map(_unguarded, below())
+
+
+def _unguarded(record: Record) -> Record:
+    return replace(record, cells=list(map(unguarded, record.cells)))

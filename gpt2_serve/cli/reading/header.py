@@ -106,7 +106,8 @@ class HeadedRows:
             kept = [name for name in self._names if name not in self._unnamed or named[name].strip()]
             if record.values is not None:
                 named = dict(zip(names, record.values, strict=True))
-            yield Row(record.line, {name: named[name] for name in kept}, error)
+            faults = {names[place]: fault for place, fault in record.faults.items()}
+            yield Row(record.line, {name: named[name] for name in kept}, error, faults)
 
     @property
     def order(self) -> list[str]:

@@ -11,7 +11,8 @@ from urllib.parse import unquote
 
 from gpt2_serve.cli.compression import endings
 from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.options import FORMAT_BY_ENDING
+from gpt2_serve.cli.options import FORMAT_BY_ENDING, InputFormat
+from gpt2_serve.cli.reading.datasets import declared_files, is_metadata
 from gpt2_serve.cli.run_records import PARTIAL, SHARD_JOURNAL, SUCCESS, unfinished_output, was_written_as
 from gpt2_serve.cli.terminal import Notes
 
@@ -24,6 +25,7 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 class Found(NamedTuple):
     path: Path
     constants: dict[str, str | None]  # columns that the path gives to every row
+    pattern: str | None = None  # the folder or glob, if it was not named itself
 
 
 def find_files(
@@ -32,13 +34,13 @@ def find_files(
     """Returns the files in the order of the patterns, and each pattern's by name. None comes twice."""
     found: dict[str, Found] = {}
     for pattern in patterns:
-        for path, constants in _expand(pattern, output, notes):
+        for path, constants, among in _expand(pattern, output, notes):
             if file_column:
                 constants = {file_column: str(path), **constants}
             real = os.path.realpath(path)
             if real in found:
                 notes.once("twice", f"{path} is named twice, and is read once.")
-            found.setdefault(real, Found(path, constants))
+            found.setdefault(real, Found(path, constants, among))
     return list(found.values())
 
 
@@ -61,15 +63,15 @@ def _expand(pattern: Path, output: Path | None, notes: Notes) -> list[Found]:
         raise Failure(
             f"{unfinished} is the half-finished output of another run. Finish it with --resume, or remove it."
         )
-    _note_a_compressed_copy(paths, notes)
-    return [Found(path, _partitions(path.relative_to(root))) for path in paths]
+    _refuse_two_forms(paths)
+    return [Found(path, _partitions(path.relative_to(root)), name) for path in paths]
 
 
 def _matches(pattern: str, notes: Notes) -> Iterator[Path]:
     for path in map(Path, sorted(glob.glob(pattern, recursive=True), key=_natural)):
         if any(part.endswith(PARTIAL) for part in path.parts) or path.name.startswith("~$"):
             continue
-        if path.name in (SHARD_JOURNAL, SUCCESS):
+        if path.name in (SHARD_JOURNAL, SUCCESS) or is_metadata(path):
             continue
         if not path.is_dir():
             yield path
@@ -85,19 +87,36 @@ def _in_folder(folder: Path, notes: Notes) -> list[Path]:
             f"{folder} has no file whose name ends in {', '.join(FORMAT_BY_ENDING)}. "
             f"A glob, such as '{folder}/*', takes files of any name."
         )
+    # Any notes or checksums would pass as lines of text.
+    by_format = {FORMAT_BY_ENDING.get(endings(path.name)[0]): path for path in reversed(known)}
+    text = by_format.pop(InputFormat.text, None)
+    if text and (table := next((path for form, path in by_format.items() if form), None)):
+        raise Failure(
+            f"{folder} has both {table.name} and {text.name}, which may not be data. Give --file a glob of "
+            f"the files to read, such as '{folder}/**/*{''.join(endings(table.name))}'."
+        )
     if others := [path for path in paths if not _is_data(path.name)]:
         more = f" and {len(others) - 1:,} more" if len(others) > 1 else ""
         notes.once(f"skipped {folder}", f"Skipping {others[0]}{more}, not named as data. A glob takes any.")
     return known
 
 
-def _note_a_compressed_copy(paths: list[Path], notes: Notes) -> None:
-    listed = set(paths)
+def _refuse_two_forms(paths: list[Path]) -> None:
+    """a.jsonl beside a.jsonl.gz or a.parquet is most likely the same rows."""
+    stems: dict[Path, Path] = {}
     for path in paths:
-        if endings(path.name)[1] and (plain := path.with_suffix("")) in listed:
-            notes.once(
-                "copy", f"Both {plain} and {path.name} are read. If one is a copy, its rows come twice."
-            )
+        form, compression = endings(path.name)
+        stem = path.with_suffix("") if compression else path
+        stem = stem.with_suffix("") if form in FORMAT_BY_ENDING else stem
+        if (other := stems.setdefault(stem, path)) != path:
+            raise may_be_copies(other, path)
+
+
+def may_be_copies(first: Path | str, second: Path | str) -> Failure:
+    return Failure(
+        f"{first} and {second} may hold the same rows. Give --file a glob that takes one of them, "
+        "or to read both, give each a --file of its own."
+    )
 
 
 def _partitions(path: Path) -> dict[str, str | None]:
@@ -113,8 +132,8 @@ def _partitions(path: Path) -> dict[str, str | None]:
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Follows links, as a download cache has them, but to no folder twice."""
     seen.add(folder.resolve())
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(_NOT_DATA) or path.name.endswith(PARTIAL):
+    for path in declared_files(folder) or sorted(folder.iterdir()):
+        if path.name.startswith(_NOT_DATA) or path.name.endswith(PARTIAL) or is_metadata(path):
             continue
         if not path.is_dir():
             yield path

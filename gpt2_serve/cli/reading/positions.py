@@ -1,17 +1,66 @@
-"""Notices a column that looks like each word's position in its text, and is out of order."""
+"""Notices positions that skip a word, and a column that looks like the positions and is out of order."""
 
+import math
 import re
 import shlex
+from collections.abc import Sequence
 from itertools import pairwise
 
+from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.reading.rows import Passage, fold
 from gpt2_serve.cli.reading.texts import Texts, number
 from gpt2_serve.errors import quote
+
+AS_IT_STANDS = "or give --allow-gaps to score each text as it stands."
 
 _TELLING_NAME = re.compile(
     r"(w|word|token|ia|region)?(zone|pos|position|index|idx|order)|(w|word|token|ia)(n|no|nr|num|number|id)"
 )
 _WORDS_FOR_A_GUESS = 3  # with no telling name, two neighbouring numbers could be anything
+
+
+def named(columns: Sequence[str], values: Sequence[str | float]) -> str:
+    shown = (quote(value) if isinstance(value, str) else f"{value:.15g}" for value in values)
+    return ", ".join(f"{column} {value}" for column, value in zip(columns, shown, strict=True))
+
+
+class Gaps:
+    """Watches one column's positions in each text.
+
+    Positions count words if they go up by 1 or, as 10, 20 and 30 do, by some other unit. Those that do not,
+    such as offsets or times, cannot show a gap.
+    """
+
+    def __init__(self, column: str, has_start: bool = True) -> None:
+        """With `has_start`, a text that starts later than it should has a gap too."""
+        self._column, self._has_start = column, has_start
+        self._steps: dict[float, tuple[str, float]] = {}  # with the first text and position that each follows
+        self._starts: dict[float, str] = {}
+        self._ends: set[float] = set()
+
+    def watch(self, text: str, positions: Sequence[float]) -> None:
+        for before, after in pairwise(positions):
+            if (step := after - before) > 0:
+                self._steps.setdefault(step if float(step).is_integer() else 0.5, (text, before))
+        if self._has_start and not math.isnan(positions[0] + positions[-1]):
+            self._starts.setdefault(positions[0], text)
+            self._ends.add(positions[-1])
+
+    @property
+    def unit(self) -> float | None:
+        least = 1 if 1 in self._steps else min(self._steps, default=0)
+        return least if least == 1 or (least > 1 and not any(step % least for step in self._steps)) else None
+
+    def first(self) -> str | None:
+        """Says which text lacks which position."""
+        if (unit := self.unit) is None:
+            return None
+        missing = [(text, before + unit) for step, (text, before) in self._steps.items() if step > unit]
+        # Texts start at 0 or 1, or go on from the last one's end. Starts that are all high are some ids.
+        if unit == 1 and (lowest := min((at for at in self._starts if at >= 0), default=3)) <= 2:
+            late = (at for at in self._starts if at > min(lowest, 1) and at - 1 not in self._ends)
+            missing += [(self._starts[at], at - 1) for at in late]
+        return f"{missing[0][0]} has no {named([self._column], missing[0][1:])}" if missing else None
 
 
 class PositionColumns:
@@ -21,16 +70,19 @@ class PositionColumns:
     each must also stand for one word, and they must leave few gaps.
     """
 
-    def __init__(self, part: Texts) -> None:
-        self._source = part.table.source.name
+    def __init__(self, part: Texts, group_by: Sequence[str]) -> None:
+        self._source, self._group_by = part.table.source.name, group_by
         used = [str(field) for field in (part.text, *part.keys)]
         self._candidates = [column for column in part.table.columns if column not in used]
         self.named = [c for c in self._candidates if _TELLING_NAME.fullmatch(re.sub(r"[\W_]", "", fold(c)))]
         self._out_of_order: dict[str, int] = {}  # with the first line that is
+        self._gaps = {column: Gaps(column) for column in self.named}
         self._longest = 0
 
-    def watch(self, passage: Passage) -> None:
-        rows = [row for row in passage if not row.error]
+    def watch(self, rows: Passage) -> None:
+        text = named(self._group_by, rows[0].group)
+        for column, gaps in self._gaps.items():
+            gaps.watch(text, [number(row.cells.get(column)) for row in rows])
         if len(rows) < 2:
             return
         for column in list(self._candidates):
@@ -51,13 +103,17 @@ class PositionColumns:
                 if (lowest < at < before) if shared else at <= before:
                     self._out_of_order.setdefault(column, row.line)
 
-    def warning(self) -> str | None:
+    def check(self) -> None:
+        """Stops if the texts, read in the file's order, would not follow such a column."""
         sure = self._longest >= _WORDS_FOR_A_GUESS
         for column in (*self.named, *(self._candidates if sure else ())):
-            if column in self._candidates and column in self._out_of_order:
-                return (
-                    f"{quote(column)} looks like each word's position, and is out of order on line "
-                    f"{self._out_of_order[column]} of {self._source}. The words are scored in the file's "
-                    f"order. To follow the column, give --order-by {shlex.quote(column)}."
+            if column not in self._candidates:
+                continue
+            likeness = f"{quote(column)} looks like each word's position in {self._source}"
+            if line := self._out_of_order.get(column):
+                raise Failure(
+                    f"{likeness}, and is out of order on line {line}. "
+                    f"Give --order-by {shlex.quote(column)} to follow it, {AS_IT_STANDS}"
                 )
-        return None
+            if column in self._gaps and (gap := self._gaps[column].first()):
+                raise Failure(f"{likeness}, and {gap}. Add the missing words, {AS_IT_STANDS}")

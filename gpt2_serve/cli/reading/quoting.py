@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain
 from typing import Any
@@ -33,6 +33,7 @@ class Record:
     written: list[str]  # its lines in the file
     stray_quote: bool
     values: list[Any] | None = None  # the cells with their types, in a workbook
+    faults: dict[int, str] = field(default_factory=dict)  # by cell, as in `Row`
 
     @property
     def filled(self) -> int:

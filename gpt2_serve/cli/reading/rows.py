@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpt2_serve.cli.errors import Failure
@@ -17,12 +17,15 @@ class Row:
     line: int
     cells: Mapping[str, Any]
     error: str | None = None  # why it is not sent
+    faults: Mapping[str, str] = field(default_factory=dict)  # why a workbook's cell cannot be taken as text
     text: str = ""
     context: str = ""
     file: str = ""  # its file's name, where a run has several
-    group: tuple[str, ...] = ()  # with --group-by, which text it is a word of
+    group: tuple[str, ...] = ()  # with --group-by, which text it is a word of, if that is known
     position: tuple[float, ...] = ()  # with --order-by
     word_index: int = 0
+    lost: bool = False  # it may hold a word, and its group is not known
+    omitted: frozenset[str] = frozenset()  # the columns that the output leaves empty
 
     @property
     def place(self) -> str:

@@ -16,13 +16,14 @@ from typing import IO
 
 import charset_normalizer
 
-from gpt2_serve.cli.compression import DAMAGED, open_bytes
+from gpt2_serve.cli.compression import DAMAGED, decompressed
 from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.options import InputFormat
+from gpt2_serve.cli.reading.unchanged import UnchangedFile
 from gpt2_serve.cli.terminal import Notes
 from gpt2_serve.errors import quote
 
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # these UTF-16 and UTF-32 need a byte-order mark
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "mac_roman"]  # UTF-16 and UTF-32 with a byte-order mark
 UNMARKED = ["utf_16_le", "utf_16_be"]
 MAX_CHAOS = 0.45  # charset_normalizer's measure of how garbled a reading is
 SAMPLE_BYTES = 4096
@@ -30,12 +31,12 @@ SAMPLE_BYTES = 4096
 _ADVICE = "Give its --encoding, such as cp1252, cp1250, cp1251, mac-roman, shift-jis or utf-16-le."
 _BINARY = {
     rb"PAR1[\x15\x19]": InputFormat.parquet,
+    rb"ARROW1\0|\xff\xff\xff\xff": InputFormat.arrow,
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": InputFormat.xlsx,  # or any other zip archive or Office file
 }
 _NOT_READ = {
     rb"%PDF-": "a PDF",
     rb"{\\rtf": "rich text",
-    rb"ARROW1|\xff\xff\xff\xff": "an Arrow file",
     rb"SQLite format 3\0": "a SQLite database",
     rb"(?s).{257}ustar[\0 ]": "a tar archive",
 }
@@ -46,8 +47,11 @@ class Source:
 
     def __init__(self, name: str, path: Path, encoding: str | None, notes: Notes) -> None:
         self.name, self.path, self.notes = name, path, notes
+        self.file = UnchangedFile(name, path)
         with self.open() as file:
             start = file.read(512)
+        if re.match(rb"version https://git-lfs\S+\s+oid ", start):
+            raise Failure(f"{name} is a Git LFS pointer, and not the data. Run `git lfs pull` beside it.")
         for signature, kind in _NOT_READ.items():
             if re.match(signature, start):
                 raise Failure(f"{name} is {kind}. Save its rows as CSV, JSON Lines or Parquet.")
@@ -57,7 +61,7 @@ class Source:
             return
         with self.open() as file:
             self._encoding = _detect_encoding(name, file)
-        if self._encoding == "windows-1252":
+        if self._encoding in ("windows-1252", "mac-roman"):
             self._refuse_utf8_lines()
         if self._encoding != "utf-8":
             self._note_encoding()
@@ -65,7 +69,7 @@ class Source:
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Opens the file's content, decompressed."""
-        with open_bytes(self.path) as file:
+        with self.file.open() as stored, decompressed(stored) as file:
             try:
                 yield file
             except DAMAGED as error:
@@ -100,10 +104,10 @@ class Source:
         )
 
     def _refuse_utf8_lines(self) -> None:
-        """Stops at a line of UTF-8, as in joined files, which Windows-1252 would garble with no error."""
+        """Stops at a line of UTF-8, as in joined files, which another encoding would garble with no error."""
         for number, line in enumerate(self.lines(), 1):
             with contextlib.suppress(UnicodeError):
-                if not line.encode("cp1252").decode().isascii():
+                if not line.encode(str(self._encoding)).decode().isascii():
                     raise Failure(
                         f"Line {number} of {self.name} is UTF-8, but other lines are not. "
                         "Save the whole file in one encoding, or give its --encoding."
@@ -118,13 +122,22 @@ def _detect_encoding(name: str, file: IO[bytes]) -> str:
     # With no threshold, every encoding that decodes the sample is listed. The library's own threshold and
     # ranking both turn down some valid UTF-8, such as a short table with a euro sign.
     matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=ENCODINGS + unmarked, threshold=math.inf, preemptive_behaviour=False
+        sample,
+        steps=1,
+        chunk_size=len(sample),  # all of it is judged, since few of its characters tell encodings apart
+        cp_isolation=ENCODINGS + unmarked,
+        threshold=math.inf,
+        preemptive_behaviour=False,
     )
     if any(match.encoding == "utf_8" and (not unmarked or match.chaos < MAX_CHAOS) for match in matches):
         return "utf-8"
     best = matches.best()
     if best is None or not (best.bom or best.chaos < MAX_CHAOS):
-        raise Failure(f"{name} does not read as UTF-8, UTF-16, UTF-32 or Windows-1252. {_ADVICE}")
+        raise Failure(f"{name} does not read as UTF-8, UTF-16, UTF-32, Windows-1252 or Mac Roman. {_ADVICE}")
+    if best.encoding == "mac_roman" and any(
+        m.encoding == "cp1252" and m.chaos <= best.chaos for m in matches
+    ):
+        raise Failure(f"{name} may be in Windows-1252 or in Mac Roman. {_ADVICE}")
     return best.encoding.replace("_", "-").replace("cp", "windows-")
 
 

@@ -15,7 +15,11 @@ from gpt2_serve.cli.reading.rows import Row, tidy
 from gpt2_serve.cli.reading.source import Source
 from gpt2_serve.errors import quote
 
-_BINARY_NAMES = {InputFormat.parquet: "a Parquet file", InputFormat.xlsx: "a workbook"}
+_BINARY_NAMES = {
+    InputFormat.parquet: "a Parquet file",
+    InputFormat.arrow: "an Arrow file",
+    InputFormat.xlsx: "a workbook",
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Table:
     columns: list[str]
     num_rows: int
     rows: Callable[[], Iterator[Row]]
-    schema: Any = None  # Arrow's, of a Parquet file's own columns
+    schema: Any = None  # Arrow's, of a Parquet or Arrow file's own columns
     constants: tuple[str | None, ...] = ()  # the values of the last columns, which its path gives
 
 
@@ -34,12 +38,12 @@ def read_table(source: Source, files: Files, text_names: Sequence[str]) -> Table
     form, names = files.input_format, [*text_names, *files.other_columns]
     if form in _BINARY_NAMES and form != source.binary:
         raise Failure(f"{source.name} is not {_BINARY_NAMES[form]}, as --input-format says.")
-    if source.binary == InputFormat.parquet:
-        from gpt2_serve.cli.reading.parquet import describe, parquet_rows
+    if source.binary in (InputFormat.parquet, InputFormat.arrow):
+        from gpt2_serve.cli.reading.columnar import columnar_rows, describe
 
         schema, num_rows = describe(source)
-        rows = partial(parquet_rows, source, schema.names, {})
-        return Table(source, InputFormat.parquet, schema.names, num_rows, rows, schema)
+        rows = partial(columnar_rows, source, schema.names, {})
+        return Table(source, source.binary, schema.names, num_rows, rows, schema)
     if source.binary:
         return _sheet(source, files, names)
 
@@ -65,10 +69,10 @@ _TELLING = (InputFormat.csv, InputFormat.jsonl)  # a name such as .txt says noth
 def relabelled(table: Table, names: Mapping[str, str], constants: Mapping[str, str | None]) -> Table:
     """Returns the table with some columns renamed, and more added that have one value in every row."""
     columns = [names.get(column, column) for column in table.columns]
-    if table.format == InputFormat.parquet:
-        from gpt2_serve.cli.reading.parquet import parquet_rows
+    if table.schema is not None:
+        from gpt2_serve.cli.reading.columnar import columnar_rows
 
-        rows: Callable[[], Iterator[Row]] = partial(parquet_rows, table.source, columns, constants)
+        rows: Callable[[], Iterator[Row]] = partial(columnar_rows, table.source, columns, constants)
     else:
         rows = partial(_relabelled_rows, table.rows, names, constants)
     return replace(table, columns=[*columns, *constants], rows=rows, constants=tuple(constants.values()))
@@ -79,15 +83,16 @@ def _relabelled_rows(
 ) -> Iterator[Row]:
     for row in rows():
         row.cells = {**{names.get(name, name): value for name, value in row.cells.items()}, **constants}
+        row.faults = {names.get(name, name): fault for name, fault in row.faults.items()}
         yield row
 
 
 def _sheet(source: Source, files: Files, names: Sequence[str]) -> Table:
     from gpt2_serve.cli.reading.workbook import find_sheet, sheet_rows, sheet_texts
 
-    sheet, layout = find_sheet(source, files.sheet, names)
-    if layout is None:
+    if not (found := find_sheet(source, files.sheet, names)):
         return _counted(source, InputFormat.xlsx, partial(iter, ()))
+    sheet, layout = found
     if files.input_format == InputFormat.text:
         return _counted(source, InputFormat.xlsx, partial(sheet_texts, source, sheet))
     _require_a_header(source, layout, files)

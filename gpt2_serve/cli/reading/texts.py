@@ -4,15 +4,17 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
+from gpt2_serve.cell_text import Failed, checked_text
 from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.options import Files, InputFormat
 from gpt2_serve.cli.reading.rows import Field, Row, find_field, fold, listing, tidy
 from gpt2_serve.cli.reading.table import Table
 from gpt2_serve.errors import quote
 
-_CHANGED = " A spreadsheet changes words such as true and 1/2: format the cell as text, and type it again."
+_EXACT = (InputFormat.jsonl, InputFormat.parquet, InputFormat.arrow)  # the others hold unseen changes
 
 
 def text_names(files: Files) -> list[str]:
@@ -29,7 +31,7 @@ class Texts:
     def __init__(self, table: Table, files: Files, own_columns: Sequence[str], label: str) -> None:
         """`own_columns` are those that the file itself has. `label` names it in messages about a row."""
         self.table, self._label = table, label
-        self._exact = table.format in (InputFormat.jsonl, InputFormat.parquet)  # others hold unseen changes
+        self._exact = table.format in _EXACT
         self.keys = [self._field([name], "--group-by") for name in files.group_by]
         self.order = [self._field([name], "--order-by") for name in files.order_by]
         self._context = (
@@ -41,20 +43,21 @@ class Texts:
             raise Failure(f"{quote(str(self.text))} cannot hold both the words and the groups.")
         if self.text in (*self.order, self._context):
             raise Failure(f"{quote(str(self.text))} cannot hold both the texts and something else.")
+        self._quoted = {
+            field: quote(str(field)) for field in (self.text, self._context, *self.keys, *self.order)
+        }
 
     def __iter__(self) -> Iterator[Row]:
         for row in self.table.rows():
-            row.file = self._label
+            row.file, misread = self._label, bool(row.error)
             row.text = self._text_in(row, self.text)
-            if not row.text.strip():
-                row.error = row.error or f"The row has nothing in {quote(str(self.text))}."
             if self._context:
                 row.context = self._text_in(row, self._context)
                 if not (row.context or row.error):
                     empty = f"Line {row.line} has nothing in {quote(str(self._context))}"
                     self.table.source.notes.once("context", f"{empty}, and is scored as the start of a text.")
             if self.keys:
-                self._place(row)
+                self._place(row, misread)
             yield row
 
     def _field(self, names: Sequence[str], option: str) -> Field:
@@ -70,26 +73,24 @@ class Texts:
 
     def _text_in(self, row: Row, field: Field) -> str:
         """Returns a cell as text, or sets the row's error. An exact text keeps its spaces and accents."""
-        value = field.of(row)
-        if isinstance(value, bytes):  # as some programs store text in Parquet
-            value = value.decode(errors="surrogateescape")
-        if isinstance(value, str):
-            if self._exact:
-                self._note_unseen(row, value, is_context=field is self._context)
-                return value
-            assert isinstance(row.cells, dict)
-            row.cells[field.column] = text = tidy(value)
-            return text
-        if type(value) in (int, float):
-            return str(value) if value == value else ""  # NaN is how pandas writes a gap
-        if value is not None:
-            problem = (
-                f"{quote(str(field))} should be a text, not {quote(value if self._exact else str(value))}."
-            )
-            if self.table.format == InputFormat.xlsx:
-                problem += _CHANGED
-            row.error = row.error or problem
-        return ""
+        value, is_context = field.of(row), field is self._context
+        if fault := row.faults.get(field.column):
+            text: str | Failed = Failed(f"{quote(field.column)} {fault}")
+        elif self._exact:
+            text = checked_text(value, self._quoted[field], required=not is_context)
+        else:
+            text = "" if value is None else tidy(str(value))
+            if isinstance(value, str):
+                assert isinstance(row.cells, dict)
+                row.cells[field.column] = text
+            if not (text or is_context):
+                text = Failed(f"The row has nothing in {self._quoted[field]}.")
+        if isinstance(text, Failed):
+            row.error = row.error or text.reason
+            return ""
+        if self._exact:
+            self._note_unseen(row, text, is_context)
+        return text
 
     def _note_unseen(self, row: Row, text: str, is_context: bool) -> None:
         if (
@@ -98,22 +99,37 @@ class Texts:
             or (text.endswith(" ") and not is_context)
         ):
             unseen = "a space at its end, a no-break space or a separate accent, which changes its tokens"
-            form = "JSON" if self.table.format == InputFormat.jsonl else "Parquet"
+            form = "JSON" if self.table.format == InputFormat.jsonl else self.table.format.title()
             self.table.source.notes.once(
                 "unseen", f"The text on line {row.line} has {unseen}. {form} is sent as it is."
             )
 
-    def _place(self, row: Row) -> None:
-        row.group = tuple(_name(key.of(row)) for key in self.keys)
-        row.position = tuple(number(field.of(row)) for field in self.order)
-        if row.error:
+    def _place(self, row: Row, misread: bool) -> None:
+        """Sets the row's group and position. In a row that was misread, no cell can be trusted."""
+        group = tuple(_name(key.of(row)) for key in self.keys)
+        problem = next(filter(None, map(partial(self._group_problem, row), self.keys, group)), None)
+        if misread or problem:
+            # A row with no word and no group, such as one of totals, is no part of any text.
+            row.lost = (
+                misread or any(group) or bool(_name(self.text.of(row)) or self.text.column in row.faults)
+            )
+            row.error = row.error or problem
             return
-        if "" in row.group:
-            row.error = f"The row has nothing in {quote(str(self.keys[row.group.index('')]))}."
+        row.group, row.position = group, tuple(number(field.of(row)) for field in self.order)
+        if wrong := [field for field, at in zip(self.order, row.position, strict=True) if math.isnan(at)]:
+            problem = f"{self._quoted[wrong[0]]} should be a number, not {quote(_name(wrong[0].of(row)))}."
+            row.position = ()
         elif "\n" in row.text.strip():
-            row.error = "The word spans lines. A stray quote may have joined rows."
-        elif wrong := [field for field, at in zip(self.order, row.position, strict=True) if math.isnan(at)]:
-            row.error = f"{quote(str(wrong[0]))} should be a number, not {quote(_name(wrong[0].of(row)))}."
+            problem = "The word spans lines. A stray quote may have joined rows."
+        elif not row.text.strip():
+            problem = f"The row has nothing in {self._quoted[self.text]}."
+        row.error = row.error or problem
+
+    def _group_problem(self, row: Row, key: Field, name: str) -> str | None:
+        """A number or a date names a group, however it is shown. An error such as #N/A does not."""
+        if key.column in row.faults and isinstance(key.of(row), str | None):
+            return f"{self._quoted[key]} {row.faults[key.column]}"
+        return None if name else f"The row has nothing in {self._quoted[key]}."
 
 
 def number(value: Any) -> float:

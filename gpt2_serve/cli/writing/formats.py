@@ -10,19 +10,18 @@ from gpt2_serve.cli.reading.corpus import Corpus
 from gpt2_serve.cli.tasks import Task
 from gpt2_serve.cli.terminal import tell
 from gpt2_serve.cli.writing.layout import Writer, output_columns
-from gpt2_serve.cli.writing.text import TextWriter
+from gpt2_serve.cli.writing.text import SEPARATORS, TextWriter
 from gpt2_serve.errors import quote
 
-_SEPARATORS = {".jsonl": None, ".csv": ",", ".tsv": "\t"}
 _BINARY = (".parquet", ".xlsx")
-_SPELLINGS = {".ndjson": ".jsonl", ".json": ".jsonl", ".tab": ".tsv", ".pq": ".parquet"}
+_SPELLINGS = {".ndjson": ".jsonl", ".tab": ".tsv", ".pq": ".parquet"}
 # A file of such a name would not hold what it says.
 _NOT_WRITTEN = (
-    ".7z .arrow .avro .br .db .docx .dta .duckdb .feather .h5 .hdf5 .html .lz4 .mat .npy .npz .ods .orc "
-    ".pdf .pickle .pkl .pt .rar .rdata .rds .safetensors .sav .snappy .sqlite .sqlite3 .tar .tgz .xls "
-    ".xlsb .xlsm .xml .yaml .yml .zip"
+    ".7z .arrow .arrows .avro .br .db .docx .dta .duckdb .feather .h5 .hdf5 .html .lz4 .mat .npy .npz "
+    ".ods .orc .pdf .pickle .pkl .pt .rar .rdata .rds .safetensors .sav .snappy .sqlite .sqlite3 .tar "
+    ".tgz .xls .xlsb .xlsm .xml .yaml .yml .zip"
 )
-_CHOICES = "jsonl, csv, tsv, parquet or xlsx. The first three may end in .gz, .zst, .bz2 or .xz"
+_CHOICES = "jsonl, json, csv, tsv, parquet or xlsx. The first four may end in .gz, .zst, .bz2 or .xz"
 
 
 class Format(NamedTuple):
@@ -37,12 +36,12 @@ def choose_format(path: Path | None, given: str | None) -> Format:
     named = _format_of(path.name) if path else Format("", "")
     if named.ending in _NOT_WRITTEN.split():
         raise Misuse(f"--output cannot be written as {named.ending}. Its name may end in {_CHOICES}.")
-    if named.ending not in (*_SEPARATORS, *_BINARY):
+    if named.ending not in (*SEPARATORS, *_BINARY):
         named = Format("", named.compression)
     chosen = named
     if given is not None:
         chosen = _format_of(f"rows.{given.lstrip('.')}")
-        if chosen.ending not in (*_SEPARATORS, *_BINARY):
+        if chosen.ending not in (*SEPARATORS, *_BINARY):
             raise Misuse(f"--format {quote(given)} is not known. Give {_CHOICES}.")
         if (chosen.ending, named.ending) == (".csv", ".tsv"):  # csv covers TSV too
             chosen = chosen._replace(ending=".tsv")
@@ -77,6 +76,4 @@ def writer_for(form: Format, corpus: Corpus, task: Task) -> Writer:
     is_table = corpus.tables and all(
         table.format in (InputFormat.csv, InputFormat.xlsx) for table in corpus.tables
     )
-    return TextWriter(
-        columns, _SEPARATORS[form.ending or (".csv" if is_table else ".jsonl")], form.compression
-    )
+    return TextWriter(columns, form.ending or (".csv" if is_table else ".jsonl"), form.compression)

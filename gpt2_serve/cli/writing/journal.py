@@ -17,31 +17,12 @@ from gpt2_serve.cli.backend import Target
 from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.options import Files
 from gpt2_serve.cli.reading.corpus import Corpus
-from gpt2_serve.cli.run_records import are_counts
+from gpt2_serve.cli.run_records import are_counts, is_tally
 from gpt2_serve.cli.tasks import Task, given
-from gpt2_serve.cli.writing.layout import Results
+from gpt2_serve.cli.writing.layout import Tally
 
 VERSION = 1
-AFRESH = "To start again, leave out --resume."
-
-
-@dataclass
-class Tally:
-    """Counts rows of input."""
-
-    rows: int = 0
-    failed: int = 0
-    first_error: str = ""
-
-    @classmethod
-    def of(cls, results: Results) -> "Tally":
-        errors = [f"{row.place}: {fields['error']}" for row, fields in results if "error" in fields]
-        return cls(len({id(row) for row, _ in results}), len(errors), errors[0] if errors else "")
-
-    def add(self, other: "Tally") -> None:
-        self.rows += other.rows
-        self.failed += other.failed
-        self.first_error = self.first_error or other.first_error
+AFRESH = "To start again, give --overwrite in place of --resume."
 
 
 @dataclass(frozen=True)
@@ -103,12 +84,18 @@ def check_model(recorded: str, model: str, output: Path, finished: Callable[[], 
         raise cannot_resume(
             output,
             f"the model differs: its fingerprint was {recorded}, and is now {model}. That covers the "
-            f"weights, the tokenizer, the precision, the kind of device and the release{kept}",
+            f"weights, the tokenizer, the model's defaults, the precision, the device and the release{kept}",
         )
 
 
 def cannot_resume(output: Path, reason: str) -> Failure:
     return Failure(f"--resume cannot go on with {output}, since {reason}. {AFRESH}")
+
+
+def half_finished(output: Path) -> Failure:
+    return Failure(
+        f"{output} is half finished. Give --resume to go on with it, or --overwrite to discard it."
+    )
 
 
 class Journal:
@@ -141,8 +128,8 @@ class Journal:
         try:
             for value, end in lines:
                 match value:
-                    case [first, second, rows, failed, str(error)] if are_counts(first, second, rows, failed):
-                        yield first, second, Tally(rows, failed, error)
+                    case [first, second, *tally] if are_counts(first, second) and is_tally(tally):
+                        yield first, second, Tally(*tally)
                     case _:
                         break
                 kept = end

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable
 from itertools import groupby
+from pathlib import Path
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from more_itertools import constrained_batches
 
+from gpt2_serve.cli.reading.columnar import ArrowCells, Block, python_values
 from gpt2_serve.cli.reading.corpus import Corpus
-from gpt2_serve.cli.reading.parquet import ArrowCells, Block, python_values
 from gpt2_serve.cli.reading.rows import Row
 from gpt2_serve.cli.tasks import Task
-from gpt2_serve.cli.writing.layout import Columns, Results
+from gpt2_serve.cli.writing.layout import Columns, Results, Tally, Writer
 from gpt2_serve.cli.writing.schema import array_of, input_types
 from gpt2_serve.cli.writing.values import utf8
 
@@ -33,11 +34,11 @@ _RESULT_TYPES = {
 }
 
 
-class ParquetWriter:
-    header: bytes | None = None
+class ParquetWriter(Writer):
+    longest_repeated = 20_000  # since a row group stores a repeated text once
 
     def __init__(self, columns: Columns, corpus: Corpus, task: Task) -> None:
-        self._columns = columns
+        self.columns = columns
         results = [_RESULT_TYPES[field] for field in columns.results]
         if task.options.get("pooling") == "none":
             results[0] = pa.list_(results[0])  # a vector for each token
@@ -49,25 +50,28 @@ class ParquetWriter:
         kept = {key: value for key, value in metadata.items() if key in KEPT_METADATA}
         self._schema = pa.schema(list(zip(names, types, strict=True)), kept)
 
-    def encode(self, results: Results) -> bytes:
+    def encode(self, results: Results, tally: Tally) -> bytes:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, self._schema) as stream:
             for block, run in groupby(results, lambda each: getattr(each[0].cells, "block", None)):
                 stream.write_batch(self._batch(block, list(run)))
         return bytes(sink.getvalue())
 
-    def assemble(self, chunks: Iterable[bytes], file: IO[bytes]) -> None:
+    def assemble(self, chunks: Iterable[bytes], file: IO[bytes], scratch: Path | None = None) -> None:
         with pq.ParquetWriter(file, self._schema, compression="zstd") as writer:
             for group in constrained_batches(chunks, ROW_GROUP_BYTES, strict=False):
                 tables = (pa.ipc.open_stream(chunk).read_all() for chunk in group)
                 writer.write_table(pa.concat_tables(tables).combine_chunks())
 
     def _batch(self, block: Block | None, results: Results) -> pa.RecordBatch:
-        columns, rows, types = self._columns, [row for row, _ in results], iter(self._schema.types)
+        columns, rows, types = self.columns, [row for row, _ in results], iter(self._schema.types)
         if block:
             inputs = [_copied(block, rows, name, next(types)) for name in columns.inputs]
         else:
-            inputs = [array_of([row.cells.get(name) for row in rows], next(types)) for name in columns.inputs]
+            inputs = [
+                array_of([None if name in row.omitted else row.cells.get(name) for row in rows], next(types))
+                for name in columns.inputs
+            ]
         found = [
             array_of([fields.get(field) for _, fields in results], next(types)) for field in columns.results
         ]
@@ -78,11 +82,15 @@ def _copied(block: Block, rows: list[Row], name: str, kind: pa.DataType) -> pa.A
     if name not in block.names:
         return pa.nulls(len(rows), kind)
     column = block.batch.column(name)
-    indices = [row.cells.index for row in rows if isinstance(row.cells, ArrowCells)]
+    indices = [
+        None if name in row.omitted else row.cells.index for row in rows if isinstance(row.cells, ArrowCells)
+    ]
     try:
-        array = column.take(indices)
+        array = column.take(pa.array(indices, pa.int64()))
     except pa.ArrowNotImplementedError:  # as for Polars' string views
-        array = pa.concat_arrays([column.slice(index, 1) for index in indices])
+        array = pa.concat_arrays(
+            [pa.nulls(1, column.type) if at is None else column.slice(at, 1) for at in indices]
+        )
     if (
         pa.types.is_dictionary(array.type)
         and not array.type.ordered

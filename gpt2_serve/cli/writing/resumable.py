@@ -16,11 +16,11 @@ from typing import IO, Any
 
 from gpt2_serve.cli.run_records import PARTIAL, partial_folder, read_receipt, receipt_path, stamp
 from gpt2_serve.cli.terminal import tell
-from gpt2_serve.cli.writing.journal import Journal, Run, Tally, cannot_resume, check_model
-from gpt2_serve.cli.writing.layout import Writer
+from gpt2_serve.cli.writing.journal import Journal, Run, cannot_resume, check_model, half_finished
+from gpt2_serve.cli.writing.layout import Tally, Writer
 from gpt2_serve.cli.writing.output import Output
 
-_JOURNAL, _SPOOL, _WHOLE, _STORE = "journal", "rows", "whole", "scores"
+_JOURNAL, _SPOOL, _WHOLE, _STORE, _SCRATCH = "journal", "rows", "whole", "scores", "scratch"
 _READ_BYTES = 1 << 20
 
 
@@ -37,34 +37,42 @@ class ResumableOutput(Output):
         super().__init__(writer, path)
         self._name, self._real, self._run, self._model = path, path.resolve(), run, model
         self._folder = partial_folder(path)
-        self._rows = self._folder / _SPOOL if writer.header is None else self._real
         self._kept = self._folder / f"kept-{self._real.name}"  # the finished rows, if the run cannot go on
         self._journal = Journal(self._folder / _JOURNAL, path)
         self._receipt = receipt_path(path)
         self._record: dict[str, Any] | None = None  # once this run has a journal
 
-    def begin(self, resume: bool) -> None:
+    @property
+    def _rows(self) -> Path:
+        return self._folder / _SPOOL if self._spooled else self._real
+
+    def begin(self, resume: bool, overwrite: bool) -> None:
         """Finds what an earlier run has left, and changes nothing unless it is to be resumed."""
         begun = self._journal.path.exists()
         recorded = self._journal.open() if begun else None
         if recorded and not resume:
-            tell(f"note: {self._name} is half finished, and will be replaced. --resume would go on with it.")
+            if not overwrite:
+                raise half_finished(self._name)
         elif recorded:
-            self._check(recorded, self._finished_rows)
+            self._run.check(recorded, self._name)
+            self._spooled = self.writer.header is None or bool(recorded.get("spooled"))
+            check_model(recorded["model"], self._model(), self._name, self._finished_rows)
             self._go_on()
             self._record = recorded
             tell(f"note: Going on after the first {self.tally.rows:,} rows.")
         elif resume and not begun and self._real.exists() and self._real.stat().st_size:
             receipt = self._read_receipt()
-            self._check(receipt["run"], lambda: self._name)
+            self._run.check(receipt["run"], self._name)
+            check_model(receipt["run"]["model"], self._model(), self._name, lambda: self._name)
             self.tally = Tally(*receipt["tally"])
             tell(f"note: {self._name} is already finished.")
 
     def finish(self) -> None:
         if self._record:
-            if self._writer.header is None:
+            if self._spooled:
+                (self._folder / _SCRATCH).mkdir(exist_ok=True)  # here, what a kill leaves is found again
                 with (self._folder / _WHOLE).open("wb") as whole:
-                    self._writer.assemble(self._chunks(), whole)
+                    self._assemble(whole, self._folder / _SCRATCH)
                     whole.flush()
                     os.fsync(whole.fileno())  # before the spool goes
                 with contextlib.suppress(OSError):
@@ -74,6 +82,7 @@ class ResumableOutput(Output):
             self._write_receipt()
         for name in (_JOURNAL, _SPOOL, _WHOLE, _STORE, f"{_STORE}-journal", self._kept.name):
             (self._folder / name).unlink(missing_ok=True)
+        shutil.rmtree(self._folder / _SCRATCH, ignore_errors=True)
         self._journal.close()
         with contextlib.suppress(OSError):
             self._folder.rmdir()
@@ -85,16 +94,13 @@ class ResumableOutput(Output):
     def kept(self, total: int) -> str:
         if not self._record:
             return ""
-        spooled = f"{self.tally.rows:,} of {total:,} rows are kept in {self._name}{PARTIAL}."
+        where = f"{self._name}{PARTIAL}" + (f"/{_SPOOL}" if self.writer.header is not None else "")
+        spooled = f"{self.tally.rows:,} of {total:,} rows are kept in {where}."
         return f"{super().kept(total) or spooled} --resume goes on from there."
 
     def close(self) -> None:
         super().close()
         self._journal.close()
-
-    def _check(self, recorded: dict[str, Any], finished: Callable[[], Path | None]) -> None:
-        self._run.check(recorded, self._name)
-        check_model(recorded["model"], self._model(), self._name, finished)
 
     def _finished_rows(self) -> Path | None:
         """Returns a file with the rows so far, if it can: a copy, unless the output is just those rows."""
@@ -102,13 +108,13 @@ class ResumableOutput(Output):
             size = self._count_intact_rows()
             if not self.tally.rows:
                 return None
-            if self._writer.header is None:  # no other program reads a spool
+            if self.writer.header is None:  # no other program reads a spool
                 self._file = self._rows.open("a+b")
                 self._file.truncate(size)
                 with self._kept.open("wb") as file:
-                    self._writer.assemble(self._chunks(), file)
+                    self._assemble(file, None)
             elif size == self._rows.stat().st_size:
-                return self._name
+                return self._rows if self._spooled else self._name
             else:
                 os.truncate(shutil.copyfile(self._rows, self._kept), size)
         except OSError:
@@ -132,7 +138,7 @@ class ResumableOutput(Output):
         return kept
 
     def _open(self) -> IO[bytes]:
-        record = self._run.record(self._model())
+        record = self._run.record(self._model()) | {"spooled": self._spooled}
         self._folder.mkdir(exist_ok=True)
         self._journal.open()
         for name in (_STORE, f"{_STORE}-journal", self._kept.name):

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 
 from gpt2_serve.cli.options import InputFormat
+from gpt2_serve.cli.reading.columnar import column_parts
 from gpt2_serve.cli.reading.corpus import Corpus
-from gpt2_serve.cli.reading.parquet import column_parts
 from gpt2_serve.cli.reading.table import Table
 from gpt2_serve.cli.terminal import tell
 from gpt2_serve.cli.writing.values import as_text, utf8

@@ -6,6 +6,7 @@ import math
 import tempfile
 from collections.abc import Iterable
 from decimal import Decimal
+from pathlib import Path
 from typing import IO, Any
 
 import xlsxwriter
@@ -15,7 +16,7 @@ from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.reading.corpus import Corpus
 from gpt2_serve.cli.reading.rows import Row
 from gpt2_serve.cli.terminal import tell
-from gpt2_serve.cli.writing.layout import Columns, Results
+from gpt2_serve.cli.writing.layout import Columns, Results, Tally, Writer
 from gpt2_serve.cli.writing.values import as_text, utf8
 from gpt2_serve.errors import quote
 
@@ -30,12 +31,10 @@ _NUMBER_FORMATS = {
 _INSTEAD = "Write Parquet, CSV or JSON Lines."
 
 
-class WorkbookWriter:
-    header: bytes | None = None
-
+class WorkbookWriter(Writer):
     def __init__(self, columns: Columns, corpus: Corpus) -> None:
         """Refuses an input that does not fit, before any work is done."""
-        self._columns = columns
+        self.columns = columns
         if len(columns.names) > MAX_COLUMNS:
             raise Failure(
                 f"A workbook holds {MAX_COLUMNS:,} columns, and there are {len(columns.names):,}. {_INSTEAD}"
@@ -43,12 +42,12 @@ class WorkbookWriter:
         for row in corpus.rows():
             self._cells(row, {})
 
-    def encode(self, results: Results) -> bytes:
+    def encode(self, results: Results, tally: Tally) -> bytes:
         return json.dumps([self._cells(*each) for each in results]).encode()
 
-    def assemble(self, chunks: Iterable[bytes], file: IO[bytes]) -> None:
+    def assemble(self, chunks: Iterable[bytes], file: IO[bytes], scratch: Path | None = None) -> None:
         rows = (cells for chunk in chunks for cells in json.loads(chunk))
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
             book = xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": folder, "use_zip64": True})
             styles = {kind: book.add_format({"num_format": code}) for kind, code in _NUMBER_FORMATS.items()}
             styles["text"] = book.add_format(
@@ -59,7 +58,7 @@ class WorkbookWriter:
                     tell(f"note: A sheet holds {MAX_ROWS:,} rows. The rest are on further sheets.")
                 sheet = book.add_worksheet()
                 sheet.freeze_panes(1, 0)
-                _write_row(sheet, 0, map(_cell, self._columns.names), styles)
+                _write_row(sheet, 0, map(_cell, self.columns.names), styles)
                 for line, cells in enumerate(part, 1):
                     _write_row(sheet, line, cells, styles)
             try:
@@ -68,13 +67,13 @@ class WorkbookWriter:
                 raise error.args[0] from None  # the OSError, such as a full disk
 
     def _cells(self, row: Row, fields: dict[str, Any]) -> list[Any]:
-        cells = list(map(_cell, self._columns.values(row, fields)))
+        cells = list(map(_cell, self.columns.values(row, fields)))
         for index, cell in enumerate(cells):
             # A spreadsheet counts in UTF-16.
             if isinstance(cell, str) and (length := len(cell.encode("utf-16-le")) // 2) > MAX_CHARACTERS:
                 raise Failure(
                     f"A workbook's cell holds {MAX_CHARACTERS:,} characters, and "
-                    f"{quote(self._columns.names[index])} has {length:,} on {row.place}. {_INSTEAD}"
+                    f"{quote(self.columns.names[index])} has {length:,} on {row.place}. {_INSTEAD}"
                 )
         return cells
 

@@ -1,13 +1,14 @@
-"""Reads Parquet. A cell stays in Arrow's memory until it is asked for, and so keeps its exact type."""
+"""Reads Parquet and Arrow files. A cell stays in Arrow's memory until it is asked for, and keeps its type."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpt2_serve.cli.errors import Failure
+from gpt2_serve.cli.options import InputFormat
 from gpt2_serve.cli.reading.rows import Row
 from gpt2_serve.cli.reading.source import Source
 from gpt2_serve.errors import quote
@@ -62,20 +63,20 @@ def python_values(array: pa.Array) -> list[Any]:
 
 
 def describe(source: Source) -> tuple[pa.Schema, int]:
-    """Returns the file's schema and its number of rows, which its footer holds."""
-    with _opened(source) as file:
-        schema, num_rows = file.schema_arrow, file.metadata.num_rows
+    """Returns the file's schema and its number of rows."""
+    with _opened(source) as (schema, num_rows, batches):
+        num_rows = sum(map(len, batches)) if num_rows is None else num_rows
     for name in schema.names:
         if len(schema.get_all_field_indices(name)) > 1:
             raise Failure(f"{source.name} has two columns named {quote(name)}. Rename one.")
     return schema, num_rows
 
 
-def parquet_rows(source: Source, columns: list[str], constants: Mapping[str, str | None]) -> Iterator[Row]:
+def columnar_rows(source: Source, columns: list[str], constants: Mapping[str, str | None]) -> Iterator[Row]:
     """Yields the rows, with their columns named as in `columns`. A row's `line` is its number."""
     line = 0
-    with _opened(source) as file:
-        for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
+    with _opened(source) as (_, _, batches):
+        for batch in batches:
             added = [pa.repeat(pa.scalar(value, pa.string()), len(batch)) for value in constants.values()]
             block = Block(pa.record_batch([*batch.columns, *added], [*columns, *constants]))
             for index in range(len(batch)):
@@ -84,16 +85,39 @@ def parquet_rows(source: Source, columns: list[str], constants: Mapping[str, str
 
 
 def column_parts(source: Source, index: int) -> Iterator[pa.Array]:
-    with _opened(source) as file:
-        name = file.schema_arrow.names[index]
-        yield from (batch[name] for batch in file.iter_batches(columns=[name], use_threads=False))
+    with _opened(source) as (_, _, batches):
+        yield from (batch.column(index) for batch in batches)
 
 
 @contextlib.contextmanager
-def _opened(source: Source) -> Iterator[pq.ParquetFile]:
+def _opened(source: Source) -> Iterator[tuple[pa.Schema, int | None, Iterator[pa.RecordBatch]]]:
+    """Yields the schema, the number of rows if the file states it, and small batches."""
     try:
         with source.seekable() as file:
-            # With a buffer, a large row group is read as it is needed, and not all at once.
-            yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            if source.binary == InputFormat.parquet:
+                # With a buffer, a large row group is read as it is needed, and not all at once. Spark's
+                # timestamps would overflow in nanoseconds, before 1678 and after 2261.
+                table = pq.ParquetFile(
+                    file, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us"
+                )
+                yield (
+                    table.schema_arrow,
+                    table.metadata.num_rows,
+                    table.iter_batches(BATCH_ROWS, use_threads=False),
+                )
+                return
+            is_stream = file.read(1) != b"A"
+            file.seek(0)
+            reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+            stored = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+            yield reader.schema, None, _small(stored)
     except pa.ArrowException as error:
-        raise Failure(f"{source.name} cannot be read as Parquet: {error}") from None
+        raise Failure(f"{source.name} cannot be read as {str(source.binary).title()}: {error}") from None
+
+
+def _small(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Yields copies, since a slice would hold on to its whole batch, and be pickled with it."""
+    for batch in batches:
+        batch.validate(full=True)  # Arrow's reader trusts the file's offsets
+        for start in range(0, len(batch), BATCH_ROWS):
+            yield pa.concat_batches([batch.slice(start, BATCH_ROWS)])
