@@ -149,7 +149,7 @@ class Embed:
         try:
             self._embed(["a"])
         except InvalidRequest as error:
-            if error.param != "inputs":  # a vocabulary of characters may lack this one
+            if error.param not in (None, "inputs"):  # a vocabulary of characters may lack this one
                 raise
 
     def __call__(self, batch: Batch) -> Batch:

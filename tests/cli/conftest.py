@@ -28,3 +28,30 @@ def save(tmp_path):
         return path
 
     return save
+
+
+@pytest.fixture
+def tiny(tiny_folder):
+    """Runs a command with a real model, in this process."""
+    flags = "--local", "--model", tiny_folder, "--precision", "float32", "--device", "cpu"
+    return lambda command, *arguments: invoke("", command, *flags, *arguments)
+
+
+@pytest.fixture(scope="session")
+def tiny_score(tiny_folder):
+    """Gives transformers' log-probability of a text after a context."""
+    import torch
+    from transformers import AutoTokenizer, GPT2LMHeadModel
+
+    model, tokenizer = (
+        GPT2LMHeadModel.from_pretrained(tiny_folder),
+        AutoTokenizer.from_pretrained(tiny_folder),
+    )
+
+    def score(context, text):
+        before, ids = [tokenizer.bos_token_id, *tokenizer.encode(context)], tokenizer.encode(text)
+        with torch.no_grad():
+            logprobs = model(torch.tensor([before + ids])).logits[0, len(before) - 1 :].log_softmax(-1)
+        return logprobs[range(len(ids)), ids].sum().item()
+
+    return score

@@ -60,7 +60,7 @@ def test_every_file_is_read_in_order(sent, save, tmp_path):
     for name in ("part-10.txt", "part-2.txt", "deeper/a.txt", "README.md", ".hidden.txt", "_SUCCESS"):
         save(f"in/{name}", name)
     first, second = tmp_path / "in/part-10.txt", tmp_path / "in/part-2.txt"
-    save("in/empty.csv", "")
+    save("in/empty.txt", "")
     assert sent("-f", first, "-f", second, "-f", first) == ["part-10.txt", "part-2.txt"]
     assert sent("-f", tmp_path / "in") == ["deeper/a.txt", "part-2.txt", "part-10.txt"]
     assert sent("-f", tmp_path / "**/*.txt") == ["deeper/a.txt", "part-2.txt", "part-10.txt"]
@@ -107,17 +107,10 @@ def test_a_partitioned_dataset_keeps_the_columns_in_its_paths(cli, tmp_path):
         assert {row["text"]: row["lang"] for row in rows} == {"a": "e n", "b": None}
 
 
-def test_a_copy_and_every_empty_file_are_noted(cli, save, tmp_path):
-    for name, content in {
-        "a.csv": CLEAN,
-        "a.csv.gz": gzip.compress(CLEAN.encode()),
-        "b.gz": "",
-        "c.gz": "",
-    }.items():
+def test_every_empty_file_is_noted(cli, save, tmp_path):
+    for name, content in {"a.csv": CLEAN, "b.gz": "", "c.gz": ""}.items():
         save(name, content)
-    notes = cli("score", "-f", tmp_path).stderr
-    assert "a.csv and a.csv.gz are read" in notes
-    assert "b.gz has no rows, and nor have 1 more" in notes
+    assert "b.gz has no rows, and nor have 1 more" in cli("score", "-f", tmp_path).stderr
 
 
 def test_an_output_among_the_input_is_never_read(cli, save, tmp_path):
@@ -211,7 +204,8 @@ FAULTS = {
         for end, each in PACKERS.items()
     },
     "cut.parquet": (FILES["a.parquet"][:-9], "cannot be read as Parquet"),
-    "pointer.parquet": ("version https://git-lfs.example/spec/v1\n", "is not a Parquet file"),
+    "lines.parquet": ("One line.\n", "is not a Parquet file"),
+    "pointer.txt": ("version https://git-lfs.example/spec/v1\noid sha256:00\n", "is a Git LFS pointer"),
     "cut.xlsx": (FILES["a.xlsx"][:-99], "cannot be read as a workbook"),
     "two.xlsx": (xlsx(a=ROWS, b=ROWS), "Give --sheet one of them: 'a', 'b'"),
     "bare.xlsx": (xlsx(a=[["One"], ["Two"]]), "has one column, which starts with 'One'"),

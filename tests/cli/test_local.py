@@ -28,6 +28,7 @@ def local(tiny_folder, encoder_folder):
     def run(command, *arguments, **options):
         gpt2 = "--model", tiny_folder, "--precision", "float32"
         flags = ("--model", encoder_folder) if command == "embed" else gpt2
+        flags = () if "--model" in arguments else flags
         nowhere = f"http://127.0.0.1:{free_port()}"
         return invoke(nowhere, command, "--local", "--device", "cpu", *flags, *arguments, **options)
 
@@ -41,8 +42,9 @@ def served(cli, server, tiny_pool, encoder_folder):
     with TestClient(app_of(settings, tiny_pool)) as client:
 
         def forward(path, body):
-            reply = client.post(path, json=body)
-            return Reply(reply.json(), reply.status_code)
+            reply = client.post(path, json=body) if body else client.get(path)
+            kept = {"X-System-Fingerprint": reply.headers.get("X-System-Fingerprint", "")}
+            return Reply(reply.json(), reply.status_code, kept)
 
         server.answer = forward
         yield cli
@@ -62,6 +64,13 @@ def test_a_file_gets_the_rows_that_a_server_gives(local, served, save, arguments
     ours, theirs = (run(*arguments, "--file", file) for run in (local, served))
     assert (ours.exit_code, ours.stdout, ours.stderr) == (status, theirs.stdout, theirs.stderr)
     assert len(ours.stdout.splitlines()) >= 5
+
+
+@pytest.mark.parametrize("arguments", [("score",), ("embed", "--pooling", "mean"), ("embed", "--layer", 1)])
+def test_a_server_describes_its_model_with_the_fingerprint_of_its_replies(served, save, tmp_path, arguments):
+    command = *arguments, "-f", save("a.txt", "The cat"), "-o", tmp_path / "out.csv", "--resume"
+    assert served(*command).exit_code == 0
+    assert "already finished" in served(*command).stderr
 
 
 def test_one_prompt_is_streamed(local, served):
@@ -111,6 +120,11 @@ def test_a_failure_is_one_line(local, save):
         (("embed", "a", "--local", "--api-key", "k"), "--api-key is for a server"),
         (("generate", "a", "--precision", "int8"), "--precision needs --local"),
         (("embed", "a", "--device", "cpu"), "--device needs --local"),
+        (("score", "a", "--local", "--model", "one", "--model=two"), "--model is given twice"),
+        (("generate", "-f", "a.csv", "-o", "b.csv", "--output", "c.csv"), "--output is given twice"),
+        (("score", "-f", "a.csv", "-o", "b.csv", "--resume", "--overwrite"), "Choose one"),
+        (("score", "-f", "a.csv", "--overwrite"), "--overwrite needs an --output"),
+        (("score", "-f", "a.csv", "--allow-gaps"), "needs --group-by"),
     ],
 )
 def test_a_flag_that_cannot_be_honoured_is_refused(cli, arguments, words):

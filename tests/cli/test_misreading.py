@@ -79,7 +79,6 @@ def test_a_guessed_encoding_is_shown(read):
     ("encoding", "note"),
     [
         ("cp1252", "read as windows-1252, as in 'The café'"),
-        ("mac-roman", "read as windows-1252, as in 'The cafŽ'. If that is wrong, give its --encoding."),
         ("utf-16", "read as utf-16,"),
         ("utf-16-le", "read as utf-16-le,"),
         ("utf-32", "read as utf-32,"),
@@ -89,6 +88,17 @@ def test_any_encoding_but_utf8_is_named_unless_it_was_given(read, encoding, note
     content = "The café".encode(encoding)
     assert note in read("a.txt", content)[1]
     assert read("a.txt", content, "--encoding", encoding) == (["The café"], "")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac-roman"])
+@pytest.mark.parametrize("text", ["She didn’t go.", "“It’s the dog’s bone,” he said — twice.", "A résumé."])
+def test_windows_and_mac_text_are_told_apart(read, encoding, text):
+    assert read("a.csv", f'id,text\n1,The cat sat.\n2,"{text}"\n'.encode(encoding))[0][1] == text
+
+
+def test_text_that_could_be_either_is_refused(cli, save):
+    path = save("a.txt", "the dog’s bone. It wasn’t there. We’re done.".encode("cp1252"))
+    assert "may be in Windows-1252 or in Mac Roman" in failure(cli("score", "-f", path))
 
 
 def decoded(path, content):

@@ -158,12 +158,12 @@ def test_json_is_sent_and_kept_exactly(cli, save):
         "{}",
         "3",
     ]
-    result = cli("generate", "-f", save("a.jsonl", "\n".join([*lines, '{"text": "\\ud800\\u2028"}'])))
+    result = cli("generate", "-f", save("a.jsonl", "\n".join([*lines, '{"text": "\\u2028"}'])))
     rows = json_rows(result.stdout)
-    assert [row["completion"] for row in rows] == ["\na ", "21", None, None, None, None, "\u2028\ud800"]
+    assert [row["completion"] for row in rows] == ["\na ", None, None, None, None, None, "\u2028"]
     assert rows[0]["k"] == [1, {"x": None}]
     assert "{oops" in rows[2]["error"]
-    assert all(row["error"] for row in rows[2:6])
+    assert all(row["error"] for row in rows[1:6])
 
 
 def test_columns_without_a_name_of_their_own_are_kept(cli, save):
@@ -172,16 +172,16 @@ def test_columns_without_a_name_of_their_own_are_kept(cli, save):
 
 
 def test_words_are_grouped_into_texts(cli, save):
-    table = 'Text\tWord\na\t"Go\na\t\na\t"now"\na\thome"\nb\tword\n\tlost\nb\ttext\n'
+    table = 'Text\tWord\na\t"Go\na\t"now"\na\thome"\na\t\nb\tword\n\tlost\nb\ttext\n'
     result = cli("score", "-f", save("a.tsv", table), "--group-by", "text")
     assert [(row["Word"], row["logprob"], bool(row["error"])) for row in csv_rows(result.stdout)] == [
         ('"Go', "-1.0", False),
-        ("", "", True),
         ('"now"', "-2.0", False),
         ('home"', "-3.0", False),
+        ("", "", True),
         ("word", "-1.0", False),
         ("lost", "", True),
-        ("text", "-2.0", False),
+        ("text", "", True),
     ]
 
 

@@ -1,5 +1,6 @@
 """`--resume`, after a run that was stopped or killed."""
 
+import gc
 import itertools
 import os
 import shutil
@@ -62,7 +63,7 @@ def content(path):
     return pd.read_excel(path, engine="openpyxl").to_csv() if path.suffix == ".xlsx" else path.read_bytes()
 
 
-@pytest.mark.parametrize("ending", ["csv", "jsonl.gz", "tsv.zst", "parquet", "xlsx"])
+@pytest.mark.parametrize("ending", ["csv", "json", "jsonl.gz", "tsv.zst", "parquet", "xlsx"])
 def test_it_gives_the_rows_of_an_undisturbed_run_and_redoes_none(run, model, tmp_path, ending):
     whole, name = run(f"whole.{ending}", "-n", 2), f"out.{ending}"
     assert "--resume goes on from there" in failure(run(name, "-n", 2, "--resume", replies=3))
@@ -185,23 +186,39 @@ def test_it_leaves_alone_a_file_that_it_does_not_know(run, cli, save, tmp_path):
     assert "--resume needs an --output" in cli("score", "-f", tmp_path / "in.csv", "--resume").stderr
 
 
-def test_replacing_a_half_finished_output_says_that_it_can_be_resumed(run, model):
-    run("out.parquet", replies=3)
-    assert "--resume would go on" in run("out.parquet").stderr
+def test_a_half_finished_output_is_discarded_only_when_asked(run, model):
+    run("out.csv", replies=3)
+    assert ("is half finished" in failure(run("out.csv")), model.texts) == (True, [])
+    run("out.csv", "--overwrite")
     assert len(model.texts) == 159
-    assert "--resume" not in run("out.parquet").stderr
+    assert "half finished" not in run("out.csv").stderr
+
+
+def test_a_workbooks_temporary_files_go_with_its_run(run, tmp_path, monkeypatch):
+    def cut_short(self):
+        assert list((tmp_path / "out.xlsx.partial/scratch").glob("*/*"))
+        (tmp_path / "out.xlsx.partial/scratch/left by a kill").touch()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("xlsxwriter.Workbook.close", cut_short)
+        assert run("out.xlsx").exit_code == 130
+    assert run("out.xlsx", "--resume").exit_code == 3
+    assert not (tmp_path / "out.xlsx.partial").exists()
 
 
 @pytest.mark.parametrize("scattered", [False, True])
-def test_no_finished_text_of_words_is_scored_again(run, model, save, tmp_path, scattered):
-    rows = [(item, zone, f"w{item}.{zone}") for item in range(100) for zone in (2, 1)]
+def test_no_finished_text_of_words_is_scored_again(run, model, save, tmp_path, scattered, request):
+    gc.disable()  # so that a cursor which the first run left open would still hold its lock
+    request.addfinalizer(gc.enable)
+    rows = [(item, zone, f"w{item}.{zone}") for item in range(200) for zone in (2, 1)]
     rows.sort(key=lambda row: row[scattered])
     save("in.csv", "item,zone,word\n" + "".join("{},{},{}\n".format(*row) for row in rows))
     options = "--group-by", "item", "--order-by", "zone"
     run("whole.csv", *options, command="score")
     failure(run("out.csv", *options, command="score", replies=2))
     run("out.csv", *options, "--resume", command="score")
-    assert len(model.texts) == 100 - 64
+    assert len(model.texts) == 200 - 64
     assert content(tmp_path / "out.csv") == content(tmp_path / "whole.csv")
 
 

@@ -106,19 +106,31 @@ def test_it_backs_off_for_longer_each_time_and_as_long_as_it_is_asked(cli, serve
     assert result.stderr.count("busy") == 1
 
 
-def test_it_rides_out_a_restart_and_says_if_the_model_changed(cli, server, texts):
+@pytest.mark.parametrize("command", ["generate", "embed"])
+@pytest.mark.parametrize("after", ["old", "new"])
+def test_it_rides_out_a_restart_unless_the_model_changed(cli, server, texts, command, after):
     arrivals = itertools.count()
     faults = {2: None, 3: Reply(b"Path not found", 404), 4: refusal("Lost.", 503, "unavailable")}
 
     def restarting(path, body):
-        number = next(arrivals)
-        reply = Reply(answer(path, body).body | {"system_fingerprint": "old" if number < 2 else "new"})
+        if not body:
+            return answer(path, body)
+        number, reply = next(arrivals), answer(path, body)
+        fingerprint = "old" if number < 2 else after
+        if command == "embed":
+            reply.headers["X-System-Fingerprint"] = fingerprint
+        else:
+            reply.body["system_fingerprint"] = fingerprint
         return faults.get(number, reply)
 
     server.answer = restarting
-    result = cli("generate", "-f", texts, "--concurrency", 1)
-    assert (result.exit_code, answered(result.stdout)) == (0, TEXTS)
-    assert "from old to new" in result.stderr
+    result = cli(command, "-f", texts, "--concurrency", 1)
+    rows = [row["text"] for row in json_rows(result.stdout)]
+    if after == "old":
+        assert (result.exit_code, rows) == (0, TEXTS)
+    else:
+        assert "its fingerprint was old, and is now new" in failure(result)
+        assert rows == TEXTS[: 64 if command == "embed" else 32]
 
 
 def test_a_server_that_stays_away_leaves_whole_rows_and_their_count(cli, server, texts, monkeypatch):

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -82,11 +84,35 @@ def test_a_half_finished_output_is_not_taken_for_input(score, tmp_path):
     assert len(pd.read_parquet("in/out")) == 210
 
 
-def test_a_new_run_replaces_the_shards_of_the_last(score, tmp_path):
+def test_a_half_finished_run_is_discarded_only_when_asked(score, tmp_path):
     score("-o", "out", "--ray", most=1)
-    assert "--resume would go on" in score("-o", "out", "--format", "csv.gz", "--ray").stderr
+    assert "out is half finished" in failure(score("-o", "out", "--format", "csv.gz", "--ray"))
+    score("-o", "out", "--format", "csv.gz", "--ray", "--overwrite")
     parts = sorted((tmp_path / "out").glob("part-*"))
     assert pd.concat(map(pd.read_csv, parts))["id"].tolist() == list(range(210))
+
+
+@pytest.mark.parametrize("moves", [None, 0, 1, 2])
+def test_a_finished_run_stays_until_the_next_is_whole(score, cluster, tmp_path, monkeypatch, moves):
+    """The new run is stopped part-way, and then again after some of the moves that put it in place."""
+    score("-o", "out", "--ray")
+    earlier, again = pd.read_parquet("out"), ("-o", "out", "--ray", "--words")
+    failure(score(*again, most=2))
+    assert "out is half finished" in failure(score(*again))
+    assert (pd.read_parquet("out").equals(earlier), (tmp_path / "out/_SUCCESS").exists()) == (True, True)
+    replace, moved = os.replace, itertools.count()
+
+    def replace_until_stopped(source, target):
+        if Path(target).parent.name == "out" and next(moved) == moves:
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", replace_until_stopped)
+    assert (score(*again, "--resume").exit_code, cluster.starts) == (3 if moves is None else 130, [0])
+    assert (score(*again, "--resume").exit_code, cluster.starts) == (3, [])
+    rows = pd.read_parquet("out")
+    assert (rows["id"].tolist(), "word" in rows) == (earlier["id"].tolist(), True)
+    assert sorted(path.name for path in (tmp_path / "out").glob("_*")) == ["_SUCCESS", "_journal"]
 
 
 @pytest.mark.parametrize(

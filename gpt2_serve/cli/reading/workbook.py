@@ -67,8 +67,6 @@ def _read(source: Source, given: str | None) -> dict[str, Grid]:
             with open_sheets(file) as sheets:
                 wanted = [s for s in sheets if (s.visible if given is None else fold(s.title) == fold(given))]
                 grids = {sheet.title: _grid(sheet.read()) for sheet in wanted}
-            if not sheets:
-                raise ValueError("no sheet was found, as happens with Strict Open XML")
         except (Failure, MemoryError):
             raise
         except Exception as error:  # a damaged file can make the libraries raise anything
@@ -153,5 +151,5 @@ def _records(sheet: Grid) -> Iterator[Record]:
         record = Record(
             row + 1, ["" if value is None else str(value) for value in values], [], False, values, faults
         )
-        if record.filled:
+        if record.filled or faults:
             yield record
