@@ -82,6 +82,9 @@ def test_positions_in_doubt_are_named(score):
         ("word,zone,item a,2,1 b,3,1 c,2,2 d,3,2", "", "item '1' has no zone 1"),
         ("word,s,zone,item a,1,1,1 b,1,2,1 c,1,5,1", "s zone", "item '1', s 1 has no zone 3"),
         ("word,s,zone,item a,1,1,1 b,2,1,1 c,4,1,1", "s zone", "item '1' has no s 3"),
+        ("word,zone,item a,1,1 b,2,1 c,1,NA d,2,2 e,3,2", "zone", "item '2' has no zone 1"),
+        ("word,s,zone,item a,1,1,1 b,2,2,1 c,1,1,2 d,1,1,3", "s zone", None),  # they run on within a text
+        ("word,zone,item a,1,１ b,2,1", "zone", None),
         ("word,zone,item a,0,1 b,1,1 c,2,2 d,3,2", "zone", None),  # they run on
         ("word,zone,item The,0,1 old,4,1 lady,8,1 is,13,1", "zone", None),  # offsets
         ("word,zone,item a,0.25,1 b,0.6,1 c,2.6,1", "zone", None),  # times

@@ -140,9 +140,11 @@ def _refuse_a_gap(seen: sqlite3.Connection, files: Files, lost: Row | None) -> N
         if not positions[0]:  # a word has no position, so the whole text fails anyway
             continue
         for level, gaps in enumerate(levels):
+            places: list[float] = []
             for outer, run in groupby(positions, itemgetter(slice(level))):
                 where = named([*files.group_by, *files.order_by[:level]], json.loads(name) + outer)
-                gaps.watch(where, [position[level] for position in run])
+                last, places = places[-1:], [position[level] for position in run]
+                gaps.watch(where, places, goes_on=last == [places[0] - 1])
     problem = next(filter(None, (gaps.first() for gaps in levels)), None)
     if lost and (problem or not levels[-1].unit):  # otherwise the positions show that no word is missing
         cause = f"The row on {lost.place} may be a word of any text, and failed: {lost.error}"

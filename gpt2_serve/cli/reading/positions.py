@@ -37,14 +37,17 @@ class Gaps:
         self._steps: dict[float, tuple[str, float]] = {}  # with the first text and position that each follows
         self._starts: dict[float, str] = {}
         self._ends: set[float] = set()
+        self._afresh = 0  # the texts that start at 0 or 1, less the others
 
-    def watch(self, text: str, positions: Sequence[float]) -> None:
+    def watch(self, text: str, positions: Sequence[float], goes_on: bool = False) -> None:
+        """A sentence that `goes_on` from the last one's positions has no start of its own."""
         for before, after in pairwise(positions):
             if (step := after - before) > 0:
                 self._steps.setdefault(step if float(step).is_integer() else 0.5, (text, before))
-        if self._has_start and not math.isnan(positions[0] + positions[-1]):
+        if self._has_start and not goes_on and not math.isnan(positions[0] + positions[-1]):
             self._starts.setdefault(positions[0], text)
             self._ends.add(positions[-1])
+            self._afresh += 1 if positions[0] <= 1 else -1
 
     @property
     def unit(self) -> float | None:
@@ -56,9 +59,10 @@ class Gaps:
         if (unit := self.unit) is None:
             return None
         missing = [(text, before + unit) for step, (text, before) in self._steps.items() if step > unit]
-        # Texts start at 0 or 1, or go on from the last one's end. Starts that are all high are some ids.
+        # Texts start at 0 or 1, or most go on from another's end. Starts that are all high are some ids.
         if unit == 1 and (lowest := min((at for at in self._starts if at >= 0), default=3)) <= 2:
-            late = (at for at in self._starts if at > min(lowest, 1) and at - 1 not in self._ends)
+            ends = self._ends if self._afresh <= 0 else ()
+            late = (at for at in self._starts if at > min(lowest, 1) and at - 1 not in ends)
             missing += [(self._starts[at], at - 1) for at in late]
         return f"{missing[0][0]} has no {named([self._column], missing[0][1:])}" if missing else None
 

@@ -145,4 +145,5 @@ def _name(value: Any) -> str:
     """pandas makes floats of a column with gaps, and NaN of the gaps. So 1.0 names the same group as 1."""
     if isinstance(value, float):
         value = int(value) if value.is_integer() else value if value == value else None
-    return "" if value is None else re.sub(r"^(-?[0-9]+)\.0$", r"\1", tidy(str(value)))
+    name = "" if value is None else re.sub(r"^(-?[0-9]+)\.0$", r"\1", tidy(str(value)))
+    return unicodedata.normalize("NFKC", name) if name.isdecimal() else name  # full-width digits
