@@ -5,14 +5,16 @@ import pickle
 from collections.abc import AsyncGenerator, Hashable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
+from gpt2_serve.errors import ModelChanged
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.defaults import with_defaults
 from gpt2_serve.flows.each_cached import CacheStatus, cache_keys
 from gpt2_serve.flows.services import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.flows.single_flight import SingleFlight
 from gpt2_serve.flows.validation import CompletionRequest, validate
-from gpt2_serve.messages import Chunk, Generation, Prompt, Update, join_chunks
+from gpt2_serve.messages import Chunk, Generation, ModelInfo, Prompt, Update, join_chunks
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.settings import Settings
 
@@ -62,7 +64,7 @@ class CompletionFlow:
                     hits[i] = pickle.loads(found)
                     await asyncio.sleep(0)  # with log-probabilities, all of them take a second
         store = cache if caller.write_cache else None
-        updates = self._updates(generation, caller, info.fingerprint, hits, request.stream, store)
+        updates = self._updates(generation, caller, info, hits, request.stream, store)
         if len(hits) == len(keys):
             return Completion(request, "HIT", generation.prompts, updates)
         if request.repeatable and caller.read_cache and not request.stream:
@@ -73,7 +75,7 @@ class CompletionFlow:
         self,
         generation: Generation,
         caller: Caller,
-        fingerprint: str,
+        info: ModelInfo,
         hits: Hits,
         incremental: bool,
         store: CacheService | None,
@@ -84,7 +86,7 @@ class CompletionFlow:
         missing = [i for i in range(len(generation.prompts)) if i not in hits]
         cached_tokens = sum(len(generation.prompts[i].ids) for i in hits)
         if not missing:
-            yield Update(fingerprint, tuple(ready), cached_tokens)
+            yield Update(info.fingerprint, tuple(ready), cached_tokens)
             return
 
         prompts = tuple(generation.prompts[i] for i in missing)
@@ -93,6 +95,8 @@ class CompletionFlow:
         seen: list[Chunk] = []
         async with aclosing(self._generator.generate(rest, incremental)) as updates:
             async for update in updates:
+                if update.fingerprint != info.fingerprint:
+                    info = await self._replacement(info, update.fingerprint, bool(hits))
                 chunks = _best(update.chunks, params)
                 unfinished -= sum(chunk.finish_reason is not None for chunk in chunks)
                 if store:
@@ -106,6 +110,14 @@ class CompletionFlow:
                 ready.sort(key=lambda chunk: chunk.index)
                 yield Update(update.fingerprint, tuple(ready), cached_tokens + update.cached_tokens)
                 ready = []
+
+    async def _replacement(self, old: ModelInfo, fingerprint: str, has_hits: bool) -> ModelInfo:
+        """Describes the model that has answered, or raises if the reply would be partly the old one's."""
+        new = await self._generator.info()
+        settled = attrgetter("defaults", "chat_template", "start_id")
+        if has_hits or settled(new) != settled(old):
+            raise ModelChanged("The model was replaced during the request. Send it again.")
+        return replace(new, fingerprint=fingerprint)
 
     async def _shared(
         self, key: Hashable, updates: AsyncGenerator[Update, None]
