@@ -110,6 +110,7 @@ class Settings(BaseSettings):
 
     # The embedder and the pipeline
     embedding_model: Source = "sentence-transformers/all-MiniLM-L6-v2"  # any BERT-family encoder
+    embedding_revision: Name | None = None
     gpus_per_embedder: Annotated[float, Field(ge=0, le=1)] = 0
     task: Name = "text-generation"  # what /forward runs
     pipeline_model: Source | None = None  # transformers' own choice for the task by default

@@ -44,6 +44,7 @@ class EmbedderInfo:
     dimensions: int  # of the vectors that it gives
     max_tokens: int
     has_pooler: bool
+    model_digest: str = ""  # of its files alone, so the same on every device and release
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,9 @@ class EmbedFlow:
 
     async def load(self) -> EmbedderInfo:
         return await self._embedder.load()
+
+    async def info(self) -> EmbedderInfo:
+        return await self._embedder.info()
 
     async def width(self) -> int:
         """Returns the number of values in a vector, with the checkpoint's own pooling."""

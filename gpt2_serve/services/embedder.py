@@ -16,10 +16,10 @@ def embedder_name(settings: Settings) -> str:
     return f"The embedding model {settings.embedding_name}"
 
 
-def _load(source: str, on_gpu: bool | str, threads: int | None) -> "SentenceEncoder":
+def _load(settings: Settings, on_gpu: bool | str, threads: int | None) -> "SentenceEncoder":
     from gpt2_serve.services.hosted.encoder import SentenceEncoder  # only a process that embeds imports torch
 
-    return SentenceEncoder(source, on_gpu, threads)
+    return SentenceEncoder(settings.embedding_model, on_gpu, threads, settings.embedding_revision)
 
 
 class Embedder:
@@ -32,9 +32,7 @@ class Embedder:
     ) -> None:
         """Loads nothing yet. `on_gpu` may also name a device, such as "cuda:1"."""
         self._name = embedder_name(settings)
-        self.runner = ModelRunner(
-            self._name, partial(_load, settings.embedding_model, on_gpu, threads), settings
-        )
+        self.runner = ModelRunner(self._name, partial(_load, settings, on_gpu, threads), settings)
         self._batcher = batcher
 
     async def info(self) -> EmbedderInfo:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import shutil
+from unittest.mock import AsyncMock
 
 import openai
 import pytest
@@ -13,6 +15,7 @@ from gpt2_serve.jobs import housekeeper, runner
 from gpt2_serve.services.generator import model_pool, residency
 from tests.jobs.scripted import finish_batch, start_batch
 from tests.loopback import wait_for
+from tests.services.hosted.encoders import save_tiny_encoder
 from tests.several_models.conftest import ONE_MODEL, server
 
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "skip_special_tokens": False}
@@ -133,3 +136,28 @@ def test_a_last_attempt_which_runs_alone_does_not_wait_for_another_models_backlo
         assert result(http, add(http, "b"))["status"] == "done"
         assert ran.count(True) == 2
         assert ran.count(False) < 600
+
+
+def test_a_batch_of_embeddings_runs_only_on_the_files_that_it_was_accepted_for(
+    folders, tmp_path, monkeypatch, caplog
+):
+    @contextlib.contextmanager
+    def client_of(encoder):
+        with (
+            server(folders, tmp_path, embedding_model=encoder) as (http, _),
+            openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", max_retries=0) as client,
+        ):
+            yield client
+
+    encoder = save_tiny_encoder(tmp_path / "encoder")
+    moved = str(shutil.copytree(encoder, tmp_path / "moved"))
+    with monkeypatch.context() as paused:
+        paused.setattr(runner.Runner, "run", AsyncMock())
+        with client_of(encoder) as client:
+            batch = start_batch(client, [{"input": "A cat"}], "/v1/embeddings")
+            expected = client.embeddings.create(model="encoder", input="A cat").data[0].embedding
+    with client_of(save_tiny_encoder(encoder, seed=1)) as client:
+        wait_for(lambda: "another model" in caplog.text or client.batches.retrieve(batch.id).completed_at)
+    with client_of(moved) as client:
+        _, (line,), _ = finish_batch(client, batch)
+    assert line["response"]["body"]["data"][0]["embedding"] == expected

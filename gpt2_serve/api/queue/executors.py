@@ -1,5 +1,6 @@
 """Runs queued requests as their routes would. The Jobs deployment has a runner for each class here."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.api.openai.routes import start_completion
 from gpt2_serve.api.queue.model_keys import KIND, ModelFinder, digests_in
 from gpt2_serve.api.score import ScoreBody, answer_score
-from gpt2_serve.errors import InvalidRequest, ServeError, Unavailable
+from gpt2_serve.errors import InvalidRequest, ModelUnavailable, ServeError, Unavailable
 from gpt2_serve.flows.caller import Caller
 from gpt2_serve.flows.registry import Registry
 from gpt2_serve.flows.validation import EVERY_OPTION, CompletionRequest
@@ -88,18 +89,39 @@ class EmbedderModel:
 
     def __init__(self, models: Registry) -> None:
         self._models = models
-        self.key = self.kind + models.settings.embedding_model
+        self._by_source = self.kind + models.settings.embedding_model  # as work was stored up to 0.3.0
+        self._loaded_for: set[str] = set()
+
+    async def key(self) -> str:
+        """Returns the key for new work: the digest of the model's files."""
+        return self.kind + (await self._models.embed.load()).model_digest
 
     async def batch_size(self, key: str) -> int:
-        return self._models.settings.job_batch_size or EMBEDDING_REQUESTS if key == self.key else 0
+        # Work for a model that cannot be loaded is run, and so fails with the cause.
+        with suppress(ModelUnavailable):
+            # The last description may be of older files. But work that waits must not keep an embedder awake.
+            if key not in self._loaded_for:
+                await self._models.embed.load()
+                self._loaded_for.add(key)
+            if not await self._serves(key):
+                return 0
+        return self._models.settings.job_batch_size or EMBEDDING_REQUESTS
 
     async def answer(self, request: Work) -> Finished:
         body, caller = await _read(request, self._models.settings)
         assert isinstance(body, EmbeddingsBody)
-        return _finished(request, 200, (await answer_embeddings(body, self._models, caller))[1])
+        _, reply, fingerprint = await answer_embeddings(body, self._models, caller)
+        if fingerprint != (await self._models.embed.info()).fingerprint or not await self._serves(
+            request.model
+        ):
+            raise Unavailable("The embedding model has changed.")
+        return _finished(request, 200, reply)
 
     def failure(self, request: Work, error: ServeError) -> Finished:
         return _finished(request, error.status, encode_error(error))
+
+    async def _serves(self, key: str) -> bool:
+        return key == self._by_source or key == self.kind + (await self._models.embed.info()).model_digest
 
 
 async def _read(request: Work, settings: Settings) -> tuple[QueuedBody, Caller]:

@@ -4,6 +4,7 @@ The library's `encode` pads a batch and pools it whole, so a vector's last digit
 neighbours. Here the other modules run on one text at a time, and on the CPU no text is padded.
 """
 
+import hashlib
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,9 +38,11 @@ class EncoderInput(NamedTuple):
 
 
 class SentenceEncoder:
-    def __init__(self, source: str, on_gpu: bool | str = False, threads: int | None = None) -> None:
-        folder, files = fetch_checkpoint(source)
-        contents = _contents(folder, files)
+    def __init__(
+        self, source: str, on_gpu: bool | str = False, threads: int | None = None, revision: str | None = None
+    ) -> None:
+        folder, files = fetch_checkpoint(source, revision)
+        contents = _digest(folder, files)
         with quiet_loading():
             loaded: Any = sentence_transformers.SentenceTransformer(
                 str(folder),
@@ -50,7 +53,7 @@ class SentenceEncoder:
             )
         for tensor in (*loaded.parameters(), *loaded.buffers()):
             tensor.data = tensor.data.clone()  # they are mapped from their file, and would change with it
-        if _contents(*fetch_checkpoint(str(folder))) != contents:
+        if _digest(*fetch_checkpoint(str(folder))) != contents:
             raise StartupError("its files changed while they were read: try again")
         self._model = loaded.transformers_model
         if self._model.config.is_encoder_decoder:
@@ -73,8 +76,9 @@ class SentenceEncoder:
         probe = EmbedBatch({0: pretrained.PROBE}, "", default if has_pooler else own, truncate=True)
         (sample,) = self.run([self.tokenize(probe, 0)])
         identity = contents, self._placement.kernels_name, torch_platform(str(self._placement.device))
+        width = len(sample.vector) // 4
         self.info = EmbedderInfo(
-            fingerprint(identity, LIBRARIES), default, len(sample.vector) // 4, self._max_tokens, has_pooler
+            fingerprint(identity, LIBRARIES), default, width, self._max_tokens, has_pooler, contents
         )
 
     def _set_up_tokenizer(self, source: str, loaded: Any) -> None:
@@ -168,6 +172,7 @@ class SentenceEncoder:
         self._placement.close()
 
 
-def _contents(folder: Path, files: list[Path]) -> dict[str, str]:
-    """Returns each file's digest, by its place in the checkpoint, which decides what it is read as."""
-    return {os.path.relpath(file, folder): digest([file]) for file in set(files)}
+def _digest(folder: Path, files: list[Path]) -> str:
+    """Hashes each file with its place. Queued work is stored under the result, so it must never change."""
+    each = sorted((os.path.relpath(file, folder), digest([file])) for file in set(files))
+    return hashlib.blake2b(ascii(each).encode(), digest_size=16).hexdigest()

@@ -19,9 +19,9 @@ DEFAULT_OPTIONS = {
 }
 
 
-def fetch_checkpoint(source: str) -> tuple[Path, list[Path]]:
+def fetch_checkpoint(source: str, revision: str | None = None) -> tuple[Path, list[Path]]:
     """Returns the folder to load, and every file that can change a vector."""
-    folder = fetch(source, None, SMALL_FILES)
+    folder = fetch(source, revision, SMALL_FILES)
     commit = commit_of(source, folder)
     modules = _read_modules(folder) if (folder / "modules.json").is_file() else [("Transformer", "")]
     subfolders = [path for _, path in modules if path]

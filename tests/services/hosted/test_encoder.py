@@ -1,9 +1,11 @@
 """The encoder against sentence-transformers and transformers."""
 
+import asyncio
 import json
 import pickle
 import random
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 import sentence_transformers
 import torch
+from huggingface_hub import constants
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import (
     Dense,
@@ -23,10 +26,12 @@ from sentence_transformers.sentence_transformer.modules import (
 )
 from transformers import AutoModel, AutoTokenizer
 
-from gpt2_serve.errors import ContextLengthExceeded, StartupError
+from gpt2_serve.errors import ContextLengthExceeded, ModelUnavailable, StartupError
 from gpt2_serve.flows.embed import PoolingConfig
+from gpt2_serve.services.embedder import Embedder
 from gpt2_serve.services.hosted import pretrained
 from gpt2_serve.services.hosted.encoder import SentenceEncoder
+from gpt2_serve.settings import Settings
 from tests.services.hosted.encoders import BERT, MINILM, TEXTS, embed, save_tiny_encoder
 
 LONG = "Every word of this long text is another token or two. " * 30
@@ -305,6 +310,15 @@ def test_weights_that_are_overwritten_never_give_vectors_under_the_old_fingerpri
     )
     with pytest.raises(StartupError, match="changed while they were read"):
         SentenceEncoder(str(tmp_path))
+
+
+def test_the_revision_is_asked_for(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with (
+        closing(Embedder(Settings(embedding_revision="v0"))) as embedder,
+        pytest.raises(ModelUnavailable, match="at revision 'v0'"),
+    ):
+        asyncio.run(embedder.info())
 
 
 def test_robertas_offset_positions_are_not_counted_as_room(tmp_path):
