@@ -262,6 +262,7 @@ def test_inputs_are_read_only_as_there_is_room_and_fill_the_batch(llm):
         (lambda llm: llm.generate("a", temperature=-1), "temperature should be greater"),
         (lambda llm: llm.generate("a", temperature=float("nan")), "temperature should be a finite"),
         (lambda llm: llm.generate("a", stop=object()), "stop cannot be"),
+        (lambda llm: llm.generate("a", streamer=object()), "'streamer' is not supported. Use stream"),
         (lambda llm: llm.generate("a", temprature=0), "'temprature' is not supported"),
         (lambda llm: llm.generate("a", n=10**9), "the limit is 100000"),
         (lambda llm: llm.generate("a", model="other"), "'other' is not served"),

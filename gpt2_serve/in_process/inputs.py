@@ -83,7 +83,9 @@ def body_of(shape: type[B], keywords: Mapping[str, Any]) -> B:
                 pydantic_core.to_json(value, fallback=lambda v: v.tolist())
             )
         except ValueError:
-            raise InvalidRequest(f"{name} cannot be {quote(value)}.", name) from None
+            if name in shape.model_fields:
+                raise InvalidRequest(f"{name} cannot be {quote(value)}.", name) from None
+            fields[name] = value  # it is refused by its name, with any advice
     return validate_fields(fields, shape)
 
 
