@@ -27,6 +27,12 @@ KEEP_NOTHING = """
 from gpt2_serve.engine.kernels.cpu import host, rowwise
 print(host._cached(host.compiled(rowwise.dot.function)).stats.cache_path)
 """
+NO_ROOM = """
+import resource
+from gpt2_serve.engine.kernels.cpu import rowwise
+resource.setrlimit(resource.RLIMIT_FSIZE, (2048, resource.RLIM_INFINITY))
+print(bool(rowwise.dot.address))
+"""
 
 
 def run(code, cache):
@@ -44,6 +50,11 @@ def test_a_first_start_leaves_nothing_for_a_request_or_the_next_start_to_compile
 def test_where_the_cache_cannot_be_made_no_other_folder_keeps_stale_kernels(tmp_path):
     (tmp_path / "file").touch()
     assert run(KEEP_NOTHING, tmp_path / "file/cache") == ["None"]
+
+
+def test_a_kernel_that_does_not_fit_on_the_disk_still_runs(tmp_path):
+    assert run(NO_ROOM, tmp_path) == ["True"]
+    assert not any(tmp_path.rglob("*.nbc"))
 
 
 @pytest.mark.parametrize("python", [None, "/no/such/python", "/bin/false"])

@@ -50,12 +50,13 @@ def _find_target() -> tuple[Target, bool]:
 TARGET, AMX_REFUSED = _find_target()
 
 # Numba checks only a function's own file for changes, but the kernels are built from one another, and
-# have the sampling columns' indices compiled in.
+# have the sampling columns' indices compiled in. Each Numba has a folder of its own: after a save that failed
+# halfway, its index could name another's code.
 _CACHE = Path(
     cache_folder(os.environ.get("NUMBA_CACHE_DIR")),
     "kernels",
     digest(sorted(Path(__file__).parent.glob("*.py"))),
-    hashlib.sha256(repr(SAMPLING_COLUMNS).encode()).hexdigest()[:8],
+    hashlib.sha256(repr((SAMPLING_COLUMNS, numba.__version__)).encode()).hexdigest()[:8],
 )
 
 WORDS, FLOATS, COUNTER = (numba.types.CPointer(kind) for kind in (numba.int64, numba.float32, numba.int32))
@@ -75,6 +76,10 @@ class _QuickCache(caching.FunctionCache):  # type: ignore[misc]
             return self._load_overload(signature, context)
         except Exception:  # these are Numba's internals, which a later version may change
             return super().load_overload(signature, context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):  # as on a full disk, which only costs the next start time
+            super().save_overload(signature, compiled)
 
     def _index_key(self, signature: Any, generator: Any) -> Any:
         """Leaves out a closure's contents, which pickle differently in each process. Its name has them."""
