@@ -35,8 +35,8 @@ class Jobs:
 
         # The runner counts its own attempts, and they must not be multiplied.
         models = connect(settings.model_copy(update={"max_retries": 0}), **backends, vocabulary=None)
-        database = Database(database_url(settings), settings)
-        self._queue = Queue(database, [GeneratorModel(models), EmbedderModel(models)])
+        self._database = Database(database_url(settings), settings)
+        self._queue = Queue(self._database, [GeneratorModel(models), EmbedderModel(models)])
         self._refusal = refusal
         self._backlog = Gauge("gpt2_serve_backlog", "Unfinished requests in the whole queue.", ("state",))
         self._up = Gauge("gpt2_serve_database_up", "1 while the queue's database answers.")
@@ -65,6 +65,7 @@ class Jobs:
         """Stops the queue. Serve awaits this when it stops a replica."""
         self._reporting.cancel()
         await self._queue.stop()
+        await asyncio.to_thread(self._database.close)
 
 
 def bind_jobs(settings: Settings, backends: dict[str, Any], several_nodes: bool) -> serve.Application:

@@ -2,7 +2,9 @@
 
 import shutil
 import signal
+import sqlite3
 import stat
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -133,6 +135,16 @@ def test_sigterm_refuses_new_work_lets_a_stream_finish_cuts_off_the_rest_and_lea
             assert list(long)[-1]["error"]["code"] == "shutting_down"
     assert server.ending() == (0, [])
     assert server.left_behind() == []
+
+
+def test_that_clean_stop_left_the_queue_whole_in_its_one_file(restarted, tmp_path):
+    restarted.server.process.terminate()  # if this test runs alone
+    assert restarted.server.process.wait(120) == 0
+    (database,) = restarted.state.glob("*.db")
+    with closing(sqlite3.connect(shutil.copy(database, tmp_path))) as copy:
+        finished = copy.execute("SELECT count(*) FROM queue_requests WHERE result IS NOT NULL").fetchone()
+    assert finished == (PROMPTS,)
+    assert list(restarted.state.glob("*.db-*")) == []
 
 
 def test_it_starts_ray_again_does_not_wait_for_its_agent_and_exits_in_one_line_if_ray_dies(tiny_folder):

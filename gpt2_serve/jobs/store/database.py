@@ -21,7 +21,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, select, up
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_random
 
-from gpt2_serve.errors import Overloaded, Unavailable
+from gpt2_serve.errors import Overloaded, ShuttingDown, Unavailable
 from gpt2_serve.jobs.errors import StorageFull
 from gpt2_serve.jobs.store.tables import totals
 from gpt2_serve.settings import Settings
@@ -88,7 +88,7 @@ class Database:
         self._formats = [script.revision for script in scripts]  # newest first
         self._opening = threading.Lock()
         self._writing = threading.Lock()  # quicker than SQLite's own, which polls
-        self._open = False
+        self._open = self._closed = False
         self._refusal = (0.0, "")  # until when, and why
         self._logged = (0.0, "")
 
@@ -100,6 +100,16 @@ class Database:
         """Returns once the change is on disk."""
         with self._available(), self._transaction(writes=True) as tx:
             return step(tx, *args, **kwargs)
+
+    def close(self) -> None:
+        """Refuses further writes, and moves what is in SQLite's write-ahead log into the database's file."""
+        with contextlib.suppress(Unavailable), self._translating(), self._turn():
+            self._closed = True
+            # SQLite does it unasked only when its last connection closes.
+            if self._sqlite and Path(f"{self._url.database}-wal").exists():
+                with self.engine.connect() as sql:
+                    sql.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.engine.dispose()
 
     @contextlib.contextmanager
     def _available(self) -> Iterator[None]:
@@ -147,6 +157,8 @@ class Database:
         if not self._writing.acquire(timeout=LOCK_WAIT_S):
             raise TimeoutError("another write has not ended")
         try:
+            if self._closed:  # the thread of a call that was cancelled may come late
+                raise ShuttingDown("The queue is stopping. Try again later.")
             yield
         finally:
             self._writing.release()
