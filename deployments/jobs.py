@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from pathlib import Path
 from typing import Any
 
 from pydantic import SecretStr
@@ -13,6 +14,7 @@ from gpt2_serve.cluster.calls import Handle, returning_errors
 from gpt2_serve.cluster.clients import connect
 from gpt2_serve.cluster.options import COMMON, reserving
 from gpt2_serve.errors import ServeError, Unavailable
+from gpt2_serve.home import can_write
 from gpt2_serve.jobs.loops import repeat
 from gpt2_serve.settings import Settings
 
@@ -23,6 +25,10 @@ MAX_CALLS = 4096  # most are only waiting for a prompt to finish
 NEEDS_POSTGRESQL = (
     "The queue is off: a cluster of several nodes needs PostgreSQL, since its nodes share no SQLite file. "
     "Set database_url."
+)
+# A temporary folder would not keep the promise that accepted work is never lost.
+NEEDS_A_FOLDER = (
+    "The queue is off: the server's user has no data folder that it can write. Set HOME or database_url."
 )
 
 
@@ -72,7 +78,11 @@ def bind_jobs(settings: Settings, backends: dict[str, Any], several_nodes: bool)
     from gpt2_serve.jobs.store.location import database_url
 
     url = database_url(settings)  # a bad one stops the start; a database that is down does not
-    refusal = NEEDS_POSTGRESQL if several_nodes and url.drivername == "sqlite" else None
+    refusal = None
+    if several_nodes and url.drivername == "sqlite":
+        refusal = NEEDS_POSTGRESQL
+    elif not settings.database_url and not can_write(Path(str(url.database))):
+        refusal = NEEDS_A_FOLDER
     if settings.database_url and url.drivername == "sqlite":  # a replica may have another working folder
         settings = settings.model_copy(update={"database_url": SecretStr(url.render_as_string())})
     jobs = serve.deployment(

@@ -4,7 +4,6 @@ import difflib
 import ipaddress
 import json
 import os
-import pwd
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +25,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from gpt2_serve.capacity import MOST_ROWS
 from gpt2_serve.errors import StartupError, quote
+from gpt2_serve.home import expand_home
 
 ENV_PREFIX = "GPT2_SERVE_"
 SECRETS = ("api_keys", "database_url")  # never shown
@@ -43,9 +43,8 @@ MAX_NAME_BYTES = 100  # the queue keeps names in an index, whose entries are lim
 
 
 def _absolute(source: str) -> str:
-    """Replicas may run elsewhere, and under Ray's private HOME, so paths are made absolute here."""
-    if source == "~" or source.startswith("~/"):
-        source = pwd.getpwuid(os.getuid()).pw_dir + source[1:]
+    """Replicas may run in another folder, so paths are made absolute here."""
+    source = expand_home(source)
     return os.path.abspath(source) if os.path.exists(source) or source.startswith(("./", "../")) else source
 
 

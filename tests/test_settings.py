@@ -1,6 +1,4 @@
 import dataclasses
-import os
-import pwd
 import re
 
 import pytest
@@ -28,9 +26,10 @@ def test_devices_are_also_taken_as_numbers(given, device):
 def test_a_folder_is_made_absolute_and_lends_its_name(tmp_path, monkeypatch):
     (tmp_path / "poems").mkdir()
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/another")
     settings = load_settings({"model": "poems/", "tokenizer": "~/none"})
     assert (settings.model, settings.names) == (str(tmp_path / "poems"), ("poems",))
-    assert settings.tokenizer == pwd.getpwuid(os.getuid()).pw_dir + "/none"  # though HOME is Ray's
+    assert settings.tokenizer == "/home/another/none"
 
 
 @pytest.mark.parametrize(

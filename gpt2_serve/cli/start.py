@@ -15,6 +15,7 @@ from gpt2_serve.cli.terminal import hide_download_bars
 from gpt2_serve.cluster.private_home import isolate
 from gpt2_serve.cluster.supervisor import Driver, Failed, Ready, running_driver
 from gpt2_serve.errors import StartupError
+from gpt2_serve.home import provide_cache
 from gpt2_serve.services.generator.opening import prefetch
 from gpt2_serve.settings import (
     ENV_PREFIX,
@@ -100,6 +101,7 @@ def _say(line: str) -> None:
 
 def _fetch_model(settings: Settings) -> None:
     """Downloads where the user can see the progress, and finds most faults without waiting for Ray."""
+    provide_cache()
     hide_download_bars()
     prefetch(settings)
 

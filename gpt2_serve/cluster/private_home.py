@@ -9,20 +9,48 @@ import os
 import site
 from pathlib import Path
 
+from gpt2_serve import home
 from gpt2_serve.cluster.ray_compat import keep_to_loopback
+from gpt2_serve.errors import StartupError
+
+# The files that libraries look for in HOME, by the variable that names each instead.
+USERS_FILES = {
+    "PGPASSFILE": ".pgpass",
+    "PGSERVICEFILE": ".pg_service.conf",
+    "PGSSLCERT": ".postgresql/postgresql.crt",
+    "PGSSLKEY": ".postgresql/postgresql.key",
+    "PGSSLROOTCERT": ".postgresql/root.crt",
+    "PGSSLCRL": ".postgresql/root.crl",
+    "NETRC": ".netrc",
+}
+HUB_PATHS = ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "HF_XET_CACHE")  # in which its client expands ~
 
 
 def isolate() -> Path:
     """Changes this process's environment, which Ray's processes inherit. Returns the private home."""
-    real_home = Path.home()
-    for name, folder in (("CACHE", ".cache"), ("DATA", ".local/share"), ("STATE", ".local/state")):
-        os.environ[f"XDG_{name}_HOME"] = os.environ.get(f"XDG_{name}_HOME") or str(real_home / folder)
-    os.environ.setdefault("HF_HOME", os.path.join(os.environ["XDG_CACHE_HOME"], "huggingface"))
-    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    home.provide_cache()
+    _keep_users_files_in_sight()
+    private = home.xdg_folder("XDG_STATE_HOME") / home.PRIVATE_HOME
+    if not home.can_write(private):
+        private = home.stand_in_home() / home.PRIVATE_HOME
+    try:
+        private.mkdir(parents=True, exist_ok=True)
+        private.chmod(0o700)
+        keep_to_loopback(private)
+    except OSError as error:
+        raise StartupError(
+            f"{private} cannot be written: {error.strerror}. XDG_STATE_HOME moves it"
+        ) from None
+    os.environ["HOME"] = str(private)
+    return private
 
-    home = Path(os.environ["XDG_STATE_HOME"], "gpt2-serve", "ray-home")
-    home.mkdir(parents=True, exist_ok=True)
-    home.chmod(0o700)
-    os.environ["HOME"] = str(home)
-    keep_to_loopback(home)
-    return home
+
+def _keep_users_files_in_sight() -> None:
+    os.environ[home.USERS_HOME] = str(users := home.users_home())
+    os.environ.update({name: str(home.xdg_folder(name)) for name in home.XDG_FOLDERS})
+    os.environ.setdefault("HF_HOME", os.path.join(os.environ["XDG_CACHE_HOME"], "huggingface"))
+    os.environ.update({name: home.expand_home(os.environ[name]) for name in HUB_PATHS if name in os.environ})
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    for name, file in USERS_FILES.items():
+        if os.path.exists(users / file):
+            os.environ.setdefault(name, str(users / file))

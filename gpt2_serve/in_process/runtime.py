@@ -19,6 +19,7 @@ from gpt2_serve.flows.embed import EmbedFlow
 from gpt2_serve.flows.flows import Flows
 from gpt2_serve.flows.hidden_states import HiddenStatesFlow
 from gpt2_serve.flows.registry import Registry
+from gpt2_serve.home import provide_cache
 from gpt2_serve.pinning import pinned
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.local import LocalServices
@@ -54,6 +55,7 @@ class BatchLimits(NamedTuple):
 class Runtime:
     def __init__(self, settings: Settings) -> None:
         """Loads no model."""
+        provide_cache()
         # The default model's files are all found at once, so it needs no pinning by itself.
         self.settings = settings = pinned(settings) if settings.models else settings
         self._services: LocalServices | None = LocalServices(settings)

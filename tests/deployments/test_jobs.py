@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 from unittest.mock import MagicMock
 
 import pytest
@@ -61,3 +62,8 @@ def test_a_database_that_is_down_does_not_stop_the_start_but_a_bad_url_does(star
     assert "not available" in answer.message
     with pytest.raises(StartupError, match="database_url"):
         start(False, database_url="mysql://host/queue")
+
+
+def test_with_no_data_folder_the_queue_is_off_and_says_why(start, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", os.devnull)
+    assert start(False)[0].message.endswith("no data folder that it can write. Set HOME or database_url.")

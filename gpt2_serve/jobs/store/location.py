@@ -2,13 +2,12 @@
 
 import importlib.util
 import os
-import pwd
-from pathlib import Path
 
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from gpt2_serve.errors import StartupError
+from gpt2_serve.home import expand_home, xdg_folder
 from gpt2_serve.settings import Settings
 
 POSTGRESQL_SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
@@ -16,9 +15,7 @@ POSTGRESQL_SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
 
 def database_url(settings: Settings) -> URL:
     if settings.database_url is None:
-        # Whatever gives Ray a private HOME sets XDG_DATA_HOME first.
-        data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share").absolute()
-        return URL.create("sqlite", database=str(data / "gpt2-serve/queue.db"))
+        return URL.create("sqlite", database=str(xdg_folder("XDG_DATA_HOME") / "gpt2-serve/queue.db"))
     given = settings.database_url.get_secret_value().strip()
     try:
         url = make_url(given)
@@ -41,9 +38,7 @@ def _sqlite(url: URL) -> URL:
     path = url.database
     if not path or path == ":memory:" or url.host or url.query:
         raise _invalid("should name a file and no more, as sqlite:////var/lib/gpt2-serve/queue.db does")
-    if path.startswith("~/"):
-        path = pwd.getpwuid(os.getuid()).pw_dir + path[1:]
-    return url.set(database=os.path.abspath(path))
+    return url.set(database=os.path.abspath(expand_home(path)))
 
 
 def _invalid(problem: str) -> StartupError:
