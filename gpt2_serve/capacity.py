@@ -1,6 +1,7 @@
 """Counts the cores and the memory that this process may use, and says what batch suits them."""
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,12 @@ def usable_memory() -> int:
     """Returns the machine's bytes, or the container's."""
     limits = _cgroup_limits("memory", v2=["memory.max"], v1=["memory.limit_in_bytes"])
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(limit for (limit,) in limits)])
+
+
+def address_space() -> int | None:
+    """Returns the bytes that `ulimit -v` allows, which counts what is only reserved too."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
 
 
 def _cgroup_limits(controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:

@@ -1,6 +1,7 @@
 """`gpt2-serve start`: checks what can fail early, starts the graph, says when it is ready, and stops it."""
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -9,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+from gpt2_serve.capacity import address_space
 from gpt2_serve.cli.serve_config import our_application, read_serve_config
 from gpt2_serve.cli.stop_signals import StopSignals, stop_signals
 from gpt2_serve.cli.terminal import hide_download_bars
@@ -25,13 +27,18 @@ from gpt2_serve.settings import (
     load_settings,
     missing_model_warnings,
 )
+from gpt2_serve.shortage import naming_shortages, with_limit
 
 TRIES = 3  # at starting Ray, some of whose time-outs cannot be raised
 SHUTDOWN_S = 30  # after the drain, for the replicas to stop before they are killed
+LEAST_ADDRESS_SPACE = 1536 << 20  # with less, Ray's processes abort or wait for ever
 
 
+@naming_shortages()
 def run(config_path: Path | None, flags: dict[str, str], host: str | None, port: int | None) -> int:
     """Returns the exit status."""
+    if (address_space() or math.inf) < LEAST_ADDRESS_SPACE:
+        raise StartupError(with_limit("there is too little memory for Ray, which needs about 2.5 GiB"))
     # The builder reads the environment last, so this is how a flag wins over everything.
     os.environ.update({ENV_PREFIX + name.upper(): value for name, value in flags.items()})
     config = read_serve_config(config_path, host, port)

@@ -2,13 +2,16 @@
 
 import contextlib
 import io
+import logging
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from gpt2_serve.capacity import address_space
 from gpt2_serve.cli.errors import Failure, Misuse
+from gpt2_serve.shortage import shortage
 
 FAILED, MISUSED, ROWS_FAILED, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 130, 141
 
@@ -86,6 +89,10 @@ def exit_status(abandon_threads: bool = False) -> Iterator[None]:
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    if address_space():  # OpenBLAS, which is hardly used, hangs or raises SIGINT if its threads do not fit
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if logging.lastResort:
+        logging.lastResort.addFilter(_is_no_shortage)
     try:
         yield
     except BrokenPipeError:
@@ -98,13 +105,27 @@ def exit_status(abandon_threads: bool = False) -> Iterator[None]:
                 sys.stdout.flush()
             os._exit(INTERRUPTED)
         raise SystemExit(INTERRUPTED) from None
-    except (Failure, OSError) as error:
-        cause = str(error)
+    except BaseException as error:
+        if isinstance(error, SystemExit) or not (cause := _cause(error)):
+            raise
         if isinstance(error, OSError):
-            cause = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
             _discard_output()
         tell(" ".join(["error:", cause, *getattr(error, "__notes__", ())]))
         raise SystemExit(MISUSED if isinstance(error, Misuse) else FAILED) from None
+
+
+def _cause(error: BaseException) -> str | None:
+    """Returns None for a fault of this program's, which keeps its traceback."""
+    if found := shortage(error):
+        return f"{found}."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error) if isinstance(error, Failure | OSError) else None
+
+
+def _is_no_shortage(record: logging.LogRecord) -> bool:
+    """The engine logs a failed step with its traceback, and the request's own error names a shortage."""
+    return not (record.exc_info and shortage(record.exc_info[1]))
 
 
 def _discard_output() -> None:

@@ -17,6 +17,7 @@ from typing import Any
 from gpt2_serve.cluster import ray_compat
 from gpt2_serve.cluster.supervisor import Failed, Ready, Stopped, kill_descendants
 from gpt2_serve.errors import StartupError
+from gpt2_serve.shortage import shortage
 
 WATCH_PERIOD_S = 0.5
 
@@ -46,7 +47,7 @@ def serve(config: dict[str, Any], application: str, parent: Connection, stops: "
 def _failure(error: Exception) -> Failed:
     if isinstance(error, StartupError):
         return Failed(error.message, in_ray=error.__cause__ is not None)  # which Serve raised
-    return Failed(f"Ray did not start: {str(error) or type(error).__name__}", in_ray=True)
+    return Failed(f"Ray did not start: {shortage(error) or str(error) or type(error).__name__}", in_ray=True)
 
 
 def _write_output_to(path: Path) -> None:

@@ -19,6 +19,8 @@ from typing import Any
 
 import psutil
 
+from gpt2_serve.shortage import with_limit
+
 PR_SET_CHILD_SUBREAPER = 36
 KILL_ROUNDS, KILL_WAIT_S = 3, 5
 
@@ -54,7 +56,7 @@ class Driver:
         try:
             report: Ready | Stopped | Failed = self._connection.recv()
         except (EOFError, OSError):
-            return Failed(f"Ray's driver has died (logs: {self._logs})", in_ray=True)
+            return Failed(with_limit(f"Ray's driver has died (logs: {self._logs})"), in_ray=True)
         if isinstance(report, Ready):
             self._logs = report.logs.parent
         return report

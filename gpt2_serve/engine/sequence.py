@@ -11,6 +11,7 @@ from gpt2_serve.engine.scores import ScoreTable
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.messages import FinishReason
 from gpt2_serve.sampling_params import SamplingParams
+from gpt2_serve.shortage import shortage
 
 if TYPE_CHECKING:
     from gpt2_serve.engine.beam_search import BeamSearch
@@ -103,7 +104,7 @@ class Sequence:
         return self.search.num_blocks if self.search else blocks_for(self.max_length)
 
     def fail(self, error: Exception) -> None:
-        self.error = f"{type(error).__name__}: {error}"
+        self.error = shortage(error) or f"{type(error).__name__}: {error}"
         self.refusal = error if isinstance(error, InvalidRequest) else None
 
     def stop_at(self, length: int) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gpt2_serve.capacity import LEAST_ROWS, MOST_ROWS, cpu_rows, usable_cores, usable_memory
+from gpt2_serve.capacity import LEAST_ROWS, MOST_ROWS, address_space, cpu_rows, usable_cores, usable_memory
 from gpt2_serve.engine.batch import blocks_for
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.engine import Engine
@@ -129,6 +129,8 @@ def cpu_cache_bytes(threads: int) -> int:
     """Returns the default KV cache. It grows with the batch, up to a quarter of these threads' memory."""
     memory = int(usable_memory() * min(threads / usable_cores(), 1))
     least, most = (CPU_CACHE_BYTES_PER_ROW * rows for rows in (LEAST_ROWS, cpu_rows(threads)))
+    if limit := address_space():  # all of the cache is reserved at once
+        most = min(most, limit // 8)
     return min(max(memory // 4, least), most)
 
 

@@ -24,6 +24,7 @@ from gpt2_serve.pinning import pinned
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.local import LocalServices
 from gpt2_serve.settings import Settings, load_settings
+from gpt2_serve.shortage import naming_shortages
 
 Result = TypeVar("Result")
 
@@ -53,6 +54,7 @@ class BatchLimits(NamedTuple):
 
 
 class Runtime:
+    @naming_shortages()
     def __init__(self, settings: Settings) -> None:
         """Loads no model."""
         provide_cache()
@@ -69,7 +71,11 @@ class Runtime:
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._thread = threading.Thread(target=self._run_loop, name="flows", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._loop.close()
+            raise
         atexit.register(self.close)
 
     @property

@@ -37,3 +37,8 @@ def test_an_engine_is_sized_for_the_threads_that_it_runs(monkeypatch, options, l
     monkeypatch.setattr(load, "usable_cores", lambda: 3)
     with closing(load.load_engine(checkpoint_of(tiny_model()), EngineOptions("cpu", **options))) as engine:
         assert (engine.scheduler.max_rows, engine.scheduler.max_step_tokens) == limits
+
+
+def test_the_cache_leaves_room_under_a_limit_on_address_space(monkeypatch):
+    monkeypatch.setattr(sizing, "address_space", lambda: 2 * GIB)
+    assert sizing.cpu_cache_bytes(8) == GIB // 4

@@ -143,7 +143,7 @@ async def test_a_model_that_fails_evicts_none_is_not_tried_again_at_once_and_can
             await rig.acquire("bad")
     assert (set(rig.memory), rig.models["bad"].opens, rig.tenants["bad"].status) == ({"a"}, 1, "failed")
     rig.models["bad"].faults, rig.tenants["bad"].failed_at = {"load": MemoryError("none left")}, -99
-    with pytest.raises(ModelUnavailable, match="MemoryError: none left"):
+    with pytest.raises(ModelUnavailable, match="too little memory"):
         await rig.acquire("bad")
     rig.models["bad"].faults, rig.tenants["bad"].failed_at = {}, -99
     await rig.use("a", "bad")

@@ -18,6 +18,7 @@ from gpt2_serve.services.generator.loaded_model import LoadedModel
 from gpt2_serve.services.generator.model_slot import Host, ModelSlot
 from gpt2_serve.services.generator.opening import open_model
 from gpt2_serve.services.generator.residency import Residency, State, Tenant
+from gpt2_serve.shortage import naming_shortages
 
 if TYPE_CHECKING:
     from gpt2_serve.settings import Settings
@@ -26,6 +27,7 @@ FIRST_REQUEST_S = 0.25  # a model that was loaded to be described stays this lon
 
 
 class ModelPool:
+    @naming_shortages()
     def __init__(self, settings: "Settings", serving: bool = True) -> None:
         """Returns when the default model is loaded and warm. The others load at their first request.
 

@@ -19,6 +19,7 @@ from typing import NamedTuple, Protocol
 
 from gpt2_serve.errors import ModelUnavailable, Overloaded, StartupError, TimedOut
 from gpt2_serve.messages import ModelState
+from gpt2_serve.shortage import cause_of
 
 logger = logging.getLogger("ray.serve")
 
@@ -193,8 +194,7 @@ class Residency:
                 work(tenant)
             except Exception as error:
                 expected = isinstance(error, StartupError)
-                cause = str(error) if expected else f"{type(error).__name__}: {error}".partition("\n")[0]
-                failure = f"The model {tenant.name} could not be loaded: {cause}"
+                failure = f"The model {tenant.name} could not be loaded: {cause_of(error)}"
                 if logger.hasHandlers():  # with no log, the caller would be told twice
                     logger.error(failure, exc_info=not expected)
             with suppress(RuntimeError):  # the loop has closed

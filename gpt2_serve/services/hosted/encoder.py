@@ -25,6 +25,7 @@ from gpt2_serve.services.hosted.long_inputs import LongInputs
 from gpt2_serve.services.hosted.runner import TokenizedInput
 from gpt2_serve.services.hosted.sentence_checkpoint import fetch_checkpoint
 from gpt2_serve.services.hosted.torch_state import one_thread, quiet_loading
+from gpt2_serve.shortage import shortage
 
 POOLER = PoolingConfig(("pooler",), dense=False, normalize=False)
 VECTOR = "sentence_embedding"  # its key among the features that the modules pass along
@@ -166,7 +167,8 @@ class SentenceEncoder:
         return nn.functional.normalize(vector, dim=0) if config.normalize else vector
 
     def failure(self, item: TokenizedInput, error: Exception) -> ServeError:
-        return InternalError(f"The embedding model failed on text {item.index}: {type(error).__name__}.")
+        cause = shortage(error) or type(error).__name__
+        return InternalError(f"The embedding model failed on text {item.index}: {cause}.")
 
     def close(self) -> None:
         self._placement.close()

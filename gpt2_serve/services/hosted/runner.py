@@ -28,6 +28,7 @@ from gpt2_serve.errors import (
 )
 from gpt2_serve.flows.checks import check_limit
 from gpt2_serve.settings import Settings
+from gpt2_serve.shortage import cause_of
 
 logger = logging.getLogger("ray.serve")
 
@@ -107,7 +108,7 @@ class ModelRunner(Generic[Hosted]):
             if logger.hasHandlers():  # with no log, the caller would be told twice
                 logger.error(f"{self._name} could not be loaded: {error}", exc_info=not expected)
             self._note_device_failure(error)
-            cause = _first_line(error) if expected else f"{type(error).__name__}: {_first_line(error)}"
+            cause = cause_of(error)
         _release_memory()  # outside the handler, whose traceback keeps a half-loaded model alive
         return cause
 

@@ -2,14 +2,15 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import hashlib
+import mmap
 import os
 import platform
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from gpt2_serve.engine.kernels.cpu.target import Target
 from gpt2_serve.model_files import cache_folder, digest
 
 LANES = 16  # float32 values in a vector: one AVX-512 register, two of AVX2, four of NEON
+COMPILER_BYTES = 320 << 20  # of address space, for Numba's compiler and all that it imports
 
 FEATURES = set((numba.config.CPU_FEATURES or codegen.get_host_cpu_features()).split(","))
 ARM = platform.machine() in ("aarch64", "arm64")
@@ -73,9 +75,12 @@ class _QuickCache(caching.FunctionCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
             rtsys.initialize(context)
-            return self._load_overload(signature, context)
+            found = self._load_overload(signature, context)
         except Exception:  # these are Numba's internals, which a later version may change
-            return super().load_overload(signature, context)
+            found = super().load_overload(signature, context)
+        if found is None:
+            _check_room_for_compiler()
+        return found
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with contextlib.suppress(OSError):  # as on a full disk, which only costs the next start time
@@ -84,6 +89,12 @@ class _QuickCache(caching.FunctionCache):  # type: ignore[misc]
     def _index_key(self, signature: Any, generator: Any) -> Any:
         """Leaves out a closure's contents, which pickle differently in each process. Its name has them."""
         return signature, generator.magic_tuple()
+
+
+@functools.cache
+def _check_room_for_compiler() -> None:
+    """Raises under a tight `ulimit -v`, where LLVM would abort, and SciPy's import might never end."""
+    mmap.mmap(-1, COMPILER_BYTES, flags=mmap.MAP_PRIVATE).close()
 
 
 def _cached(dispatcher: Any) -> Any:
@@ -116,7 +127,7 @@ class Kernel:
         name = f"*.{self.function.__qualname__}-*.nbi"
         return "address" in vars(self) or any(_CACHE.glob(f"*/{name}"))
 
-    @cached_property
+    @functools.cached_property
     def address(self) -> int:
         dispatcher = _cached(compiled(self.function))
         collecting = gc.isenabled()
