@@ -10,7 +10,9 @@ from typing import Any
 from gpt2_serve.cli.backend import Backend
 from gpt2_serve.cli.errors import Failure, Refusal
 from gpt2_serve.cli.tasks import Fields, Task
-from gpt2_serve.cli.terminal import printable, tell, write
+from gpt2_serve.cli.terminal import Notes, printable, tell, write
+
+Watch = Callable[[Any], None]  # it is shown a reply before its text is
 
 
 def show_completion(backend: Backend, task: Task, prompt: str) -> None:
@@ -31,20 +33,29 @@ def prompt_by_prompt(backend: Backend, task: Task, first: str | None) -> None:
 def chat(backend: Backend, task: Task, first: str | None, system: str | None) -> None:
     """Each line is the user's next message. One that fails, or whose reply is stopped, is forgotten."""
     messages = [{"role": "system", "content": system}] if system else []
+    notes = Notes()
+
+    def watch(reply: Any) -> None:
+        if reply.get("dropped_messages"):
+            notes.once(
+                "dropped", "The chat has outgrown the model's context, so its oldest turns are left out."
+            )
 
     def answer(line: str) -> None:
         asked = {"role": "user", "content": line}
-        reply = _show_text(backend, task, task.body([*messages, asked]), "")
+        reply = _show_text(backend, task, task.body([*messages, asked]), "", watch)
         messages.extend((asked, {"role": "assistant", "content": reply}))
 
     _each_line(task, first, "a message", answer)
 
 
-def _show_text(backend: Backend, task: Task, body: dict[str, Any], prompt: str) -> str:
+def _show_text(
+    backend: Backend, task: Task, body: dict[str, Any], prompt: str, watch: Watch = lambda _: None
+) -> str:
     """Shows one choice as it is made, and returns its text."""
     shown: list[str] = []
     try:
-        for piece in _pieces(backend, task, body):
+        for piece in _pieces(backend, task, body, watch):
             if not shown:
                 _show_prompt(prompt)
             shown.append(piece)
@@ -55,7 +66,7 @@ def _show_text(backend: Backend, task: Task, body: dict[str, Any], prompt: str) 
     return "".join(shown)
 
 
-def _pieces(backend: Backend, task: Task, body: dict[str, Any]) -> Iterator[str]:
+def _pieces(backend: Backend, task: Task, body: dict[str, Any], watch: Watch) -> Iterator[str]:
     """Streams the text if it can be. The best of several, or of beams, is known only at the end."""
     if body.get("best_of", 1) == 1 and body.get("num_beams", 1) == 1:
         try:
@@ -64,7 +75,12 @@ def _pieces(backend: Backend, task: Task, body: dict[str, Any]) -> Iterator[str]
         except Refusal as refusal:
             if refusal.param != "num_beams":  # which a checkpoint's defaults may have set
                 raise
-    yield backend.post(task.path, body, lambda reply: task.read(reply)[0][0]["completion"])
+
+    def read(reply: Any) -> Any:
+        watch(reply)
+        return task.read(reply)[0][0]["completion"]
+
+    yield backend.post(task.path, body, read)
 
 
 def _each_line(task: Task, first: str | None, what: str, answer: Callable[[str], None]) -> None:

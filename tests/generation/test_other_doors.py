@@ -130,3 +130,13 @@ def test_a_conversation_in_the_terminal_remembers_its_turns(serve, folder, llm, 
         assert (
             invoke(url, "generate", "Hi", *flags, *place, stdin="\nAnd?\n").stdout_bytes.decode() == expected
         )
+
+
+@pytest.mark.parametrize("extra", [["--num-beams=2"]])
+def test_a_chat_says_once_that_turns_were_dropped(serve, folder, extra):
+    url = str(serve(folder).base_url)
+    for place in ([], ["--local", "--model", folder]):
+        for turns, notes in ((1, 0), (30, 1)):
+            flags = ["--chat", "--max-tokens=4", *extra, *place]
+            result = invoke(url, "generate", *flags, stdin="And what then?\n" * turns)
+            assert (result.exit_code, result.stderr.count("oldest turns are left out")) == (0, notes)
