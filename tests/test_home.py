@@ -11,8 +11,10 @@ from unittest.mock import patch
 import pytest
 
 from gpt2_serve import StartupError, home
+from gpt2_serve.cli.terminal import exit_status
 from gpt2_serve.cluster.private_home import USERS_FILES, isolate
 from gpt2_serve.jobs.store.location import database_url
+from gpt2_serve.model_files import cache_folder
 from gpt2_serve.settings import load_settings
 
 NO_ACCOUNT = """
@@ -60,6 +62,12 @@ def test_a_home_that_cannot_be_written_has_a_stand_in_for_all_but_the_queue(tmp_
     assert isolate().is_relative_to(stand_in)
     assert Path(os.environ["HF_HOME"]).is_relative_to(stand_in)
     assert database_url(load_settings({})).database.startswith(os.devnull)
+
+
+def test_a_command_has_the_stand_in_before_it_asks_the_hub(tmp_path):
+    os.environ["HOME"] = os.devnull
+    with exit_status():
+        assert cache_folder().is_relative_to(tmp_path)
 
 
 def test_a_stand_in_that_others_can_write_is_refused(tmp_path):

@@ -11,6 +11,8 @@ from typing import TextIO
 
 from gpt2_serve.capacity import address_space
 from gpt2_serve.cli.errors import Failure, Misuse
+from gpt2_serve.errors import StartupError
+from gpt2_serve.home import provide_cache
 from gpt2_serve.shortage import shortage
 
 FAILED, MISUSED, ROWS_FAILED, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 130, 141
@@ -87,13 +89,8 @@ def exit_status(abandon_threads: bool = False) -> Iterator[None]:
 
     With `abandon_threads`, Ctrl-C ends the process at once. Python would wait for a model to finish loading.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    if address_space():  # OpenBLAS, which is hardly used, hangs or raises SIGINT if its threads do not fit
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if logging.lastResort:
-        logging.lastResort.addFilter(_is_no_shortage)
     try:
+        _prepare_process()
         yield
     except BrokenPipeError:
         _discard_output()
@@ -114,13 +111,24 @@ def exit_status(abandon_threads: bool = False) -> Iterator[None]:
         raise SystemExit(MISUSED if isinstance(error, Misuse) else FAILED) from None
 
 
+def _prepare_process() -> None:
+    """Comes before any large library is imported, since those read the environment as they load."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    if address_space():  # OpenBLAS, which is hardly used, hangs or raises SIGINT if its threads do not fit
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if logging.lastResort:
+        logging.lastResort.addFilter(_is_no_shortage)
+    provide_cache()
+
+
 def _cause(error: BaseException) -> str | None:
     """Returns None for a fault of this program's, which keeps its traceback."""
     if found := shortage(error):
         return f"{found}."
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return str(error) if isinstance(error, Failure | OSError) else None
+    return str(error) if isinstance(error, Failure | StartupError | OSError) else None
 
 
 def _is_no_shortage(record: logging.LogRecord) -> bool:
