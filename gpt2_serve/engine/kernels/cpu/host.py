@@ -24,7 +24,7 @@ from gpt2_serve.engine.kernels.cpu.target import Target
 from gpt2_serve.model_files import cache_folder, digest
 
 LANES = 16  # float32 values in a vector: one AVX-512 register, two of AVX2, four of NEON
-COMPILER_BYTES = 320 << 20  # of address space, for Numba's compiler and all that it imports
+COMPILER_BYTES = 224 << 20  # of address space, for Numba's compiler and all that it imports
 
 FEATURES = set((numba.config.CPU_FEATURES or codegen.get_host_cpu_features()).split(","))
 ARM = platform.machine() in ("aarch64", "arm64")
