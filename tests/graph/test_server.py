@@ -32,8 +32,9 @@ def test_a_metric_names_the_path_too(graph):
         lines = httpx.get(url, headers={"Authorization": f"Bearer {token}"}).text.splitlines()
         return [line for line in lines if line.startswith("ray_gpt2_serve_kernel_path")]
 
-    (line,) = wait_for(scrape)
-    assert all(label in line for label in ('kernels="numba"', 'cuda_graphs="false"', 'device="cpu"', "} 1.0"))
+    labels = 'kernels="numba"', 'cuda_graphs="false"', 'device="cpu"', "} 1.0"
+    for line in wait_for(scrape):  # a replica that an earlier test killed keeps its line for a while
+        assert all(label in line for label in labels)
 
 
 @pytest.mark.parametrize("path", ["/health/", "/v1/models/", "/v1/models/gpt2/", "/docs", "/docs/"])
