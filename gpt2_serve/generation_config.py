@@ -1,4 +1,4 @@
-"""Reads a checkpoint's generation_config.json as defaults for the sampling options."""
+"""Reads a checkpoint's generation config as defaults for the sampling options."""
 
 import sys
 from typing import Any
@@ -17,7 +17,20 @@ _NOT_OPTIONS = (
     *("cache_implementation", "output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     "return_dict_in_generate",
 )
+# transformers' other options that change the tokens.
+_NOT_APPLIED = (
+    *("max_time", "stop_strings", "top_h", "epsilon_cutoff", "eta_cutoff", "encoder_repetition_penalty"),
+    *("renormalize_logits", "forced_bos_token_id", "forced_eos_token_id", "remove_invalid_values"),
+    *("exponential_decay_length_penalty", "begin_suppress_tokens", "sequence_bias", "token_healing"),
+    *("guidance_scale", "watermarking_config", "num_return_sequences", "encoder_no_repeat_ngram_size"),
+    *("penalty_alpha", "dola_layers", "diversity_penalty", "num_beam_groups", "force_words_ids"),
+)
 TRANSFORMERS_TOP_K = 50
+
+
+def options_in(model_config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options in a config.json, which stand in for a missing generation_config.json."""
+    return {name: value for name, value in model_config.items() if name in APPLIED or name in _NOT_APPLIED}
 
 
 def read_defaults(
@@ -30,10 +43,8 @@ def read_defaults(
         applied.pop("num_beams", None)  # beam search does not sample
     warnings = []
     if left := ", ".join(quote(name) for name in options if name not in applied):
-        remedy = (
-            "They are not supported" if wanted else "The setting generation_config: model applies the file"
-        )
-        warnings.append(f"generation_config.json has options that are not applied: {left}. {remedy}")
+        remedy = "They are not supported" if wanted else "The setting generation_config: model applies them"
+        warnings.append(f"The checkpoint has generation options that are not applied: {left}. {remedy}")
     if not wanted:
         return {}, warnings
 
@@ -77,4 +88,6 @@ def _checked(name: str, value: Any, vocab_size: int) -> Any:
         isinstance(value, bool) or (value, option.type) == ("never", EarlyStopping)
     ):
         return value
-    raise StartupError(f"generation_config.json sets {name} to {quote(value)}, which is not valid")
+    raise StartupError(
+        f"the checkpoint's generation config sets {name} to {quote(value)}, which is not valid"
+    )

@@ -8,11 +8,13 @@ from gpt2_serve.engine.checkpoints.lora_config import LoraConfig
 from gpt2_serve.engine.checkpoints.state_dict import read_state_dict, unwrapped
 from gpt2_serve.engine.config import read_config
 from gpt2_serve.errors import StartupError
+from gpt2_serve.generation_config import options_in
 from gpt2_serve.model_files import read_json
 from gpt2_serve.saved_model import ADAPTER_CONFIG, SavedModel, find_model
 
 __all__ = ["Checkpoint", "Reader", "check_configs", "open_checkpoint", "read_checkpoint"]
 
+GENERATION_CONFIG = "generation_config.json"
 MAX_ALIBI_CONTEXT = 16_384  # to which `max_model_len` may extend a model with no position embedding
 
 
@@ -40,9 +42,8 @@ def read_checkpoint(model: SavedModel, max_model_len: int | None = None) -> Chec
     if max_model_len:
         weights = _with_context(model.source, weights, max_model_len)
     described = {name: value for name, value in weights.config_json.items() if name != "_name_or_path"}
-    defaults = read_json(
-        (model if model.has("generation_config.json") else whole).folder / "generation_config.json"
-    )
+    saved = [each.folder / GENERATION_CONFIG for each in (model, whole) if each.has(GENERATION_CONFIG)]
+    defaults = read_json(saved[0]) if saved else options_in(described)
     return Checkpoint(model.source, weights.config, dict(weights.tensors), files, described, defaults)
 
 

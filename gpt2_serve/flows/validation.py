@@ -270,4 +270,4 @@ def _check_lengths(count: int, request: CompletionRequest, context: int) -> None
 
 
 def _origin(request: CompletionRequest, option: str) -> str:
-    return "" if option in request.given else ", from the checkpoint's generation_config.json"
+    return "" if option in request.given else ", from the checkpoint's generation config"

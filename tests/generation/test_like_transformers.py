@@ -117,6 +117,20 @@ def test_the_checkpoints_defaults_apply_when_asked_for_and_are_named_otherwise(v
     assert all(name in str(caught[0].message) for name in file if name != "eos_token_id")
 
 
+def test_config_json_gives_the_defaults_only_where_there_is_no_generation_config(variant, llm):
+    options = {"max_length": 20, "no_repeat_ngram_size": 1, "repetition_penalty": 1.3}
+    unused = {"task_specific_params": {"text-generation": {"do_sample": True}}, "top_p": 1.0}
+    folder, prompt = variant({"config.json": options | unused}), [1, 2, 3]
+    with LLM(folder, generation_config="model", **TINY) as tuned:
+        assert tokens_of(tuned, prompt, max_tokens=17) == tokens_of(llm, prompt, max_tokens=17, temperature=0)
+    (folder / "generation_config.json").unlink()
+    with LLM(folder, generation_config="model", **TINY) as tuned:
+        assert tokens_of(tuned, prompt) == oracle_generate(GPT2LMHeadModel.from_pretrained(folder), prompt)
+    named = "not applied: 'max_length', 'no_repeat_ngram_size', 'repetition_penalty'. The setting"
+    with pytest.warns(RuntimeWarning, match=named):
+        LLM(folder, **TINY).close()
+
+
 def test_a_checkpoint_that_samples_has_transformers_top_k_and_yields_to_a_request(variant, llm):
     folder = variant({"generation_config.json": {"do_sample": True, "temperature": 3, "eta_cutoff": 0.1}})
     with pytest.warns(RuntimeWarning, match="'eta_cutoff'. They are not supported"):

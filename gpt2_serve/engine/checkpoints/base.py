@@ -39,7 +39,7 @@ class Checkpoint:
     readers: dict[str, Reader]  # lazy, so that one tensor is in memory at a time
     files: tuple[Path, ...] = ()
     config_json: dict[str, Any] = field(default_factory=dict)  # as transformers would save it
-    generation_json: dict[str, Any] = field(default_factory=dict)  # its generation_config.json
+    generation_json: dict[str, Any] = field(default_factory=dict)  # its options for generating
 
     def tensor(self, name: str, *shape: int) -> Floats:
         """Returns a float32 copy of a weight, which must have the given shape."""
