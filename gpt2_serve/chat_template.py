@@ -56,6 +56,13 @@ def compile_template(source: str) -> jinja2.Template:
     return environment.from_string(source, functions)
 
 
+def literals(source: str) -> list[str]:
+    """Returns the texts that are written out in a template."""
+    tree = compile_template(source).environment.parse(source)
+    constants = (node.value for node in tree.find_all(jinja2.nodes.Const) if isinstance(node.value, str))
+    return [*constants, *(node.data for node in tree.find_all(jinja2.nodes.TemplateData))]
+
+
 def render(source: str, tokens: Mapping[str, str], messages: Sequence[Mapping[str, str]]) -> str:
     """Returns the prompt for the assistant's next turn. `tokens` are the special ones, by role."""
     try:

@@ -188,10 +188,19 @@ class Encoded:
         return self.ids[:1] * (self.count > len(self.ids)) + self.ids
 
 
+class ControlTokens(NamedTuple):
+    """The tokens that only a template may write, where a tokenizer sets `sanitize_control_tokens`."""
+
+    as_text: Mapping[str, tuple[int, ...]]  # the ids of each as plain text, or none if it has no other ids
+    newline: tuple[int, ...]  # the ids of one, which leads a part of a prompt so that no space is put there
+    encloses: bool  # whether `add_special_tokens` adds any
+
+
 class ChatTemplate(NamedTuple):
     source: str | None = None  # with none, a conversation is a plain transcript
     tokens: Mapping[str, str] = {}  # the special ones, by role, such as eos_token
     failure: str | None = None  # why it could not be fetched
+    control_tokens: ControlTokens | None = None
 
 
 @dataclass(frozen=True)

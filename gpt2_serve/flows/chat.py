@@ -1,6 +1,5 @@
 """The chat flow: renders as many of the latest turns as fit, and completes that prompt."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -8,11 +7,11 @@ from dataclasses import dataclass, replace
 from gpt2_serve import chat_template
 from gpt2_serve.errors import ContextLengthExceeded, ModelUnavailable
 from gpt2_serve.flows.caller import Caller
+from gpt2_serve.flows.chat_prompt import encode_chat
 from gpt2_serve.flows.checks import check_limit
 from gpt2_serve.flows.complete import Completion, CompletionFlow
 from gpt2_serve.flows.defaults import with_defaults
 from gpt2_serve.flows.services import GeneratorService, TokenizerService
-from gpt2_serve.flows.token_counts import encode_prompts
 from gpt2_serve.flows.validation import CompletionRequest
 from gpt2_serve.messages import Chunk, Encoded, ModelInfo, Update
 from gpt2_serve.settings import Settings
@@ -63,8 +62,8 @@ class ChatFlow:
         self, messages: tuple[Message, ...], request: CompletionRequest, info: ModelInfo
     ) -> tuple[tuple[int, ...], int]:
         """Returns the prompt's ids, and the number of messages that were dropped."""
-        params, (source, tokens, failure) = request.params, info.chat_template
-        if failure:
+        params = request.params
+        if failure := info.chat_template.failure:
             raise ModelUnavailable(f"The chat template is missing, since {failure}")
         # A conversation is cut only before a user's turn, since templates may insist on starting with one.
         turns = [i for i, message in enumerate(messages) if message["role"] != "system"]
@@ -78,15 +77,7 @@ class ChatFlow:
 
         async def count(cut: int) -> int:
             if cut not in encoded:
-                template = chat_template.TRANSCRIPT if source is None else source
-                text = await asyncio.to_thread(chat_template.render, template, tokens, kept(cut))
-                (encoded[cut],) = await encode_prompts(
-                    self._tokenizer,
-                    [text],
-                    info.context,
-                    params.add_special_tokens,
-                    bool(params.truncate_prompt_tokens),
-                )
+                encoded[cut] = await encode_chat(self._tokenizer, kept(cut), params, info)
             return encoded[cut].count
 
         room, flexible = _room(request, info.context), request.shrinks_to_fit or params.max_length

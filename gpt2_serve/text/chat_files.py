@@ -1,10 +1,12 @@
 """Finds the chat template that a server uses: the setting's, or else the tokenizer's own."""
 
 from pathlib import Path
+from typing import Any
 
 from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError
 from gpt2_serve.messages import ChatTemplate
+from gpt2_serve.text.control_tokens import find_control_tokens
 from gpt2_serve.text.files import FILES
 from gpt2_serve.text.vocabulary import Vocabulary
 
@@ -29,21 +31,27 @@ def load_chat_template(setting: str | None, tokenizer: str, vocabulary: Vocabula
         role: token.get("content") if isinstance(token, dict) else token for role, token in named.items()
     }
     tokens = {role: text for role, text in texts.items() if isinstance(text, str)}
-    if setting:
-        return ChatTemplate(read_setting(setting), tokens)
-    if not Path(tokenizer).is_file():
+    if not setting and not Path(tokenizer).is_file():
         commit = model_files.commit_of(tokenizer, folder)
         try:
             folder = model_files.fetch(tokenizer, commit, [*FILES, TEMPLATE_FILE], "tokenizer")
         except StartupError as error:  # such as offline, with a copy that was fetched without it
             return ChatTemplate(failure=str(error))
+    source = read_setting(setting) if setting else _own_template(folder, config)
+    if not config.get("sanitize_control_tokens"):
+        return ChatTemplate(source, tokens)
+    listed = config.get("chat_control_tokens")
+    return ChatTemplate(source, tokens, control_tokens=find_control_tokens(vocabulary, source, listed))
+
+
+def _own_template(folder: Path, config: dict[str, Any]) -> str | None:
     if (folder / TEMPLATE_FILE).is_file():
-        return ChatTemplate((folder / TEMPLATE_FILE).read_text("utf-8-sig", errors="replace"), tokens)
+        return (folder / TEMPLATE_FILE).read_text("utf-8-sig", errors="replace")
     source = config.get("chat_template")
     if isinstance(source, list):  # several, by name
         defaults = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
         source = next(defaults, {}).get("template")
-    return ChatTemplate(source if isinstance(source, str) else None, tokens)
+    return source if isinstance(source, str) else None
 
 
 def read_setting(setting: str) -> str:
