@@ -4,18 +4,19 @@ import json
 import operator
 import pickle
 import pickletools
+import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from gpt2_serve.errors import StartupError
-from gpt2_serve.weight_files import check_weight_file
+from gpt2_serve.weight_files import check_weight_file, ignoring_damage
 
 _NESTS = ("model", "state_dict", "model_state_dict", "model_state", "module")  # where trainers put weights
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # begins PyTorch's format from before it used zip
+_LOCAL_HEADER = struct.Struct("<26x2H")  # of a zip's member. It ends with the lengths of two more fields
 STORAGE_DTYPES = {  # as NumPy names them; the digit is the bytes of an item
     f"torch.{kind}Storage": dtype
     for kind, dtype in {
@@ -58,13 +59,13 @@ class View(NamedTuple):
 
 class Outline(NamedTuple):
     saved: Any  # what `torch.save` was given, with stand-ins for all but plain values
-    places: dict[str, tuple[str | None, int, int]]  # each storage's member of the zip, its start and its end
+    places: dict[str, tuple[str | None, int, int]]  # each storage's compressed member, its start and its end
 
 
 def outline(path: Path) -> dict[Any, Any]:
     """Returns the dictionary that `torch.save` wrote, with only its plain values. Other files give none."""
     if check_weight_file(path) != "safetensors":
-        with suppress(Exception):  # reading the weights says what is wrong
+        with ignoring_damage(path):
             if isinstance(saved := read_outline(path).saved, dict):
                 return saved
     return {}
@@ -72,7 +73,7 @@ def outline(path: Path) -> dict[Any, Any]:
 
 def weight_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     """Returns each weight's shape by its saved name, or none if the file is damaged."""
-    with suppress(Exception):  # reading the weights says what is wrong
+    with ignoring_damage(path):
         if check_weight_file(path) != "safetensors":
             state = weights_in(path, outline(path), view_of)
             return {str(name): view.shape for name, value in state.items() if (view := view_of(value))}
@@ -125,12 +126,12 @@ def read_outline(path: Path) -> Outline:
     """Unpickles one of PyTorch's files. Nothing that it names is imported or called."""
     places: dict[str, tuple[str | None, int, int]] = {}
     if check_weight_file(path) == "zip":
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
             if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
                 raise ValueError("it is not little-endian")
             for name, member in members.items():
-                places[name.removeprefix("data/")] = member.filename, 0, member.file_size
+                places[name.removeprefix("data/")] = _place_of(member, file)
             with archive.open(members["data.pkl"]) as pickled:
                 return Outline(_OutlineUnpickler(pickled, {}).load(), places)
     with path.open("rb") as file:
@@ -144,7 +145,20 @@ def read_outline(path: Path) -> Outline:
         start = end + 8  # after its count
         end = start + count * int(STORAGE_DTYPES[kind.name][-1])
         places[key] = None, start, end
+    if end > path.stat().st_size:
+        raise ValueError("it is cut short")
     return Outline(saved, places)
+
+
+def _place_of(member: zipfile.ZipInfo, file: IO[bytes]) -> tuple[str | None, int, int]:
+    """Finds a member's bytes in the file itself, unless they are compressed."""
+    if member.compress_type != zipfile.ZIP_STORED:
+        return member.filename, 0, member.file_size
+    file.seek(member.header_offset)
+    start = (
+        member.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+    )
+    return None, start, start + member.file_size
 
 
 def check_memo(file: IO[bytes]) -> None:

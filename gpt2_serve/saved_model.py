@@ -3,13 +3,15 @@
 import fnmatch
 import glob
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError, quote
+from gpt2_serve.file_versions import FileVersions
 from gpt2_serve.weight_files import WHAT_LOADS, check_weight_file
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -37,6 +39,15 @@ class SavedModel:
     commit: str | None = None  # of a hub model
     file: Path | None = None  # the weights, if the source names them
     base: "SavedModel | None" = None  # of an adapter
+    versions: FileVersions = field(default_factory=FileVersions, compare=False)  # its base's files too
+
+    def __post_init__(self) -> None:
+        indexes = (name for name in _PRETRAINED if name.endswith(".json"))
+        self._note(self.folder / name for name in (*model_files.CONFIG_FILES, *indexes))
+
+    def _note(self, paths: Iterable[Path]) -> None:
+        if not self.commit:  # whose files arrive one by one, and never change
+            self.versions.note(paths)
 
     @property
     def home(self) -> str:
@@ -78,6 +89,7 @@ class SavedModel:
     def weights(self) -> tuple[Path, ...]:
         """The files of weights, downloaded if need be. An adapter's leave out its base's."""
         files = self._find_weights()
+        self._note(files)
         for path in files:
             check_weight_file(path)
         return files
@@ -148,7 +160,7 @@ def find_model(
     config = model_files.read_json(model.folder / ADAPTER_CONFIG)
     name, base_revision = base_of(source, config, base, base_revision)
     try:
-        found = locate(name, base_revision, "base model")
+        found = locate(name, base_revision, "base model", model.versions)
     except StartupError as error:
         raise StartupError(f"{error}. Name the base of adapter {source!r} with --base-model") from error
     if found.is_adapter:
@@ -158,17 +170,19 @@ def find_model(
     return replace(model, base=found)
 
 
-def locate(source: str, revision: str | None, role: str = "model") -> SavedModel:
+def locate(
+    source: str, revision: str | None, role: str = "model", versions: FileVersions | None = None
+) -> SavedModel:
     """Finds one source's folder, and downloads only its configs."""
+    versions = versions or FileVersions()
     if os.path.isfile(source):
         path = Path(source).absolute()
         if path.is_symlink() and not _describes(path.parent) and _describes(path.resolve().parent):
             path = path.resolve()
-        return SavedModel(
-            source, path.parent, file=None if path.name == "config.json" else _weights_for(path)
-        )
+        file = None if path.name == "config.json" else _weights_for(path)
+        return SavedModel(source, path.parent, file=file, versions=versions)
     folder = model_files.fetch(source, revision, model_files.CONFIG_FILES, role)
-    return SavedModel(source, folder, model_files.commit_of(source, folder))
+    return SavedModel(source, folder, model_files.commit_of(source, folder), versions=versions)
 
 
 def base_of(

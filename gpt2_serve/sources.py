@@ -9,6 +9,7 @@ from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.outlines import outline, read_pickle, weight_shapes
 from gpt2_serve.saved_model import CHARACTERS, VOCABULARY_FILES, SavedModel, find_model
+from gpt2_serve.weight_files import ignoring_damage
 
 if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
     from gpt2_serve.settings import Settings
@@ -103,7 +104,7 @@ def _nanogpt_tokenizer(model: SavedModel, size: int) -> tuple[str, str | None] |
 
 
 def _characters_in(path: Path) -> int | None:
-    with suppress(Exception):  # loading it says what is wrong
+    with ignoring_damage(path):
         return int(max(read_pickle(path)["stoi"].values())) + 1
     return None
 

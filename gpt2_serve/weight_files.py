@@ -1,7 +1,10 @@
 """Tells the format of a file of weights from its first bytes, and names what is no such file."""
 
 import pickle
+import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from gpt2_serve.errors import StartupError, quote
@@ -62,11 +65,32 @@ def damaged(path: Path, cause: str) -> StartupError:
     return StartupError(f"{path} is damaged ({cause}): download or save it again")
 
 
+def cause(error: Exception) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:120]}"
+
+
+def raise_if_out_of_memory(reading: Path | str, error: BaseException) -> None:
+    """Says so if an error is a lack of memory, which PyTorch and safetensors tell only in words."""
+    if isinstance(error, MemoryError) or re.search("allocate memory|not enough memory", str(error)):
+        raise StartupError(f"memory ran out while reading {reading}") from error
+
+
+@contextmanager
+def ignoring_damage(path: Path) -> Iterator[None]:
+    """Guards a first look at a file, since loading it will say what is wrong."""
+    try:
+        yield
+    except Exception as error:  # each format has errors of its own
+        raise_if_out_of_memory(path, error.__cause__ or error)
+
+
 def _check_archive(path: Path) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             names = [name.partition("/")[2] for name in archive.namelist()]
-    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, MemoryError) as error:
+        raise_if_out_of_memory(path, error)
         raise damaged(path, "it is a zip archive that is cut short or corrupt") from error
     if "constants.pkl" in names:
         raise StartupError(f"{path} is a TorchScript program, which is never run: save the state_dict()")

@@ -30,13 +30,18 @@ def open_checkpoint(
 
 
 def read_checkpoint(model: SavedModel, max_model_len: int | None = None) -> Checkpoint:
+    with model.versions.unchanged():
+        return _read(model, max_model_len)
+
+
+def _read(model: SavedModel, max_model_len: int | None) -> Checkpoint:
     check_configs(model)
     whole = model.base or model
     weights, files = _read_whole(whole, adapted=model.base is not None), whole.weights
     weights.check(whole.source)
     if model.base:
         config = LoraConfig(model.folder / ADAPTER_CONFIG)
-        weights = lora.merge(model.source, weights, config, read_state_dict(model.weights).tensors)
+        weights = lora.merge(model.source, weights, config, read_state_dict(model).tensors)
         weights.check(model.source)
         files = (*files, *model.weights, model.folder / ADAPTER_CONFIG)
     if max_model_len:
@@ -44,7 +49,9 @@ def read_checkpoint(model: SavedModel, max_model_len: int | None = None) -> Chec
     described = {name: value for name, value in weights.config_json.items() if name != "_name_or_path"}
     saved = [each.folder / GENERATION_CONFIG for each in (model, whole) if each.has(GENERATION_CONFIG)]
     defaults = read_json(saved[0]) if saved else options_in(described)
-    return Checkpoint(model.source, weights.config, dict(weights.tensors), files, described, defaults)
+    return Checkpoint(
+        model.source, weights.config, dict(weights.tensors), files, described, defaults, model.versions
+    )
 
 
 def check_configs(model: SavedModel) -> None:
@@ -61,7 +68,7 @@ def check_configs(model: SavedModel) -> None:
 
 
 def _read_whole(model: SavedModel, adapted: bool) -> Weights:
-    saved, model_args = read_state_dict(model.weights)
+    saved, model_args = read_state_dict(model)
     tensors = {unwrapped(name): tensor for name, tensor in saved.items()}
     has_alibi = zero_transformer.SLOPES in tensors
     if not has_alibi and not nanogpt.has_layout(tensors):

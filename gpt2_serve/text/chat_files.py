@@ -7,10 +7,8 @@ from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError
 from gpt2_serve.messages import ChatTemplate
 from gpt2_serve.text.control_tokens import find_control_tokens
-from gpt2_serve.text.files import FILES
+from gpt2_serve.text.files import FILES, TEMPLATE_FILE
 from gpt2_serve.text.vocabulary import Vocabulary
-
-TEMPLATE_FILE = "chat_template.jinja"
 
 
 def load_chat_template(setting: str | None, tokenizer: str, vocabulary: Vocabulary) -> ChatTemplate:

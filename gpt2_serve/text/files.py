@@ -1,6 +1,7 @@
 """Finds the files that make up a tokenizer, in a folder, on the hub, or beside the one that is named."""
 
 import json
+import os
 from pathlib import Path
 
 from gpt2_serve import model_files
@@ -13,6 +14,7 @@ FILES = ["tokenizer.json", "vocab.json", "merges.txt", *SETTINGS_FILES]
 # These count only where there is no tokenizer among the former.
 OTHER_VOCABULARIES = [*SENTENCEPIECE_FILES, "vocab.txt"]
 CHARACTERS_FILE = "meta.pkl"
+TEMPLATE_FILE = "chat_template.jinja"
 BY_SUFFIX = {
     ".json": "tokenizer.json",
     ".txt": "vocab.txt",
@@ -46,6 +48,15 @@ def find_files(source: str, revision: str | None) -> Files:
         f"{source!r} has no tokenizer ({WHAT_LOADS}){f' for its {named}' if named else ''}: save one beside "
         "the model with tokenizer.save_pretrained(), or name one, as in --tokenizer openai-community/gpt2"
     )
+
+
+def local_files(source: str) -> list[Path]:
+    """Returns each place that a tokenizer in a folder or a file may be read from. A hub id has none."""
+    if not os.path.exists(source):
+        return []
+    names = *FILES, *OTHER_VOCABULARIES, CHARACTERS_FILE, TEMPLATE_FILE, "config.json"
+    path = Path(source)
+    return [path, *map(path.with_name, names)] if path.is_file() else [path / name for name in names]
 
 
 def read_files(files: Files) -> dict[str, bytes]:

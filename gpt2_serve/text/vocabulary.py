@@ -13,6 +13,7 @@ from gpt2_serve.text.encoding import Piece, TextEncoder
 from gpt2_serve.text.files import FILES as FILES
 from gpt2_serve.text.files import find_files, read_files
 from gpt2_serve.text.loading import SharedTokenizer, shared_tokenizer
+from gpt2_serve.weight_files import raise_if_out_of_memory
 
 GPT2_END_OF_TEXT_ID = 50256
 
@@ -100,4 +101,5 @@ def load_vocabulary(source: str, revision: str | None = None) -> Vocabulary:
         return Vocabulary(shared_tokenizer(read_files(files)), tuple(files.values()))
     except Exception as error:  # the library raises nothing more specific
         place = source if Path(source).is_file() else next(iter(files.values())).parent
+        raise_if_out_of_memory(f"the tokenizer in {place}", error)
         raise StartupError(f"the tokenizer in {place} cannot be read: {error}") from error

@@ -64,6 +64,10 @@ SAVES = {
     "bin of parameters": lambda oracle, folder: torch.save(
         dict(oracle.named_parameters()), folder / "pytorch_model.bin"
     ),
+    "bin of tensors with attributes": lambda oracle, folder: torch.save(
+        {name: setattr(each, "note", 1) or each for name, each in weights(oracle).items()},
+        folder / "pytorch_model.bin",
+    ),
     "UTF-16 config": lambda oracle, folder: (oracle.save_pretrained(folder), edit_config(folder, "utf-16")),
 }
 
@@ -164,7 +168,7 @@ def test_a_file_that_is_damaged_after_it_was_opened_is_named(oracle, tmp_path):
     oracle.save_pretrained(tmp_path)
     checkpoint = open_checkpoint(str(tmp_path))
     checkpoint.files[0].write_bytes(b"")
-    with pytest.raises(StartupError, match=r"ln_f\.bias cannot be read"):
+    with pytest.raises(StartupError, match=r"model\.safetensors has changed since it was opened"):
         checkpoint.tensor("ln_f.bias", 57)
 
 

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.errors import StartupError
+from gpt2_serve.file_versions import FileVersions
+from gpt2_serve.weight_files import cause, raise_if_out_of_memory
 
 Reader = Callable[[], ArrayLike]  # returns a new copy of one weight at each call
 Shape = tuple[int, ...]
@@ -40,15 +42,21 @@ class Checkpoint:
     files: tuple[Path, ...] = ()
     config_json: dict[str, Any] = field(default_factory=dict)  # as transformers would save it
     generation_json: dict[str, Any] = field(default_factory=dict)  # its options for generating
+    versions: FileVersions = field(default_factory=FileVersions)  # of the files, as they were opened
 
     def tensor(self, name: str, *shape: int) -> Floats:
         """Returns a float32 copy of a weight, which must have the given shape."""
         if name not in self.readers:
             raise _missing(self.source, name)
         try:
-            tensor = np.asarray(self.readers[name]())
-        except Exception as error:  # as when its file is being replaced
+            return self._as_float32(name, np.asarray(self.readers[name]()), shape)
+        except StartupError:
+            raise
+        except Exception as error:  # as from merging an adapter that is not floating point
+            raise_if_out_of_memory(f"model {self.source!r}", error)
             raise StartupError(f"model {self.source!r}: {name} cannot be read ({cause(error)})") from error
+
+    def _as_float32(self, name: str, tensor: np.ndarray, shape: Shape) -> Floats:
         _check_shape(self.source, name, tensor.shape, shape)
         if tensor.dtype.kind != "f":
             raise StartupError(f"model {self.source!r}: {name} is {tensor.dtype}, not floating point")
@@ -102,11 +110,6 @@ def refuse_unknown(source: str, names: Collection[str], kind: str) -> None:
     if names:
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         raise StartupError(f"model {source!r} holds {min(names)!r}{more}, which no {kind} has")
-
-
-def cause(error: Exception) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:120]}"
 
 
 def _missing(source: str, name: str) -> StartupError:

@@ -1,13 +1,14 @@
 """Reads the names and shapes in safetensors and in PyTorch's files. Runs no code from them.
 
-PyTorch takes seconds to import, so it reads only what NumPy cannot: its pickles, and types such as bfloat16.
+No file is mapped: a trainer writes over its checkpoint, and reading a mapped file past its end kills the
+process. PyTorch takes seconds to import, so it reads only the unusual tensors that NumPy cannot.
 """
 
 import pickle
 import re
 import zipfile
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,10 +16,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from safetensors import safe_open
 
-from gpt2_serve.engine.checkpoints.base import Stored, cause
+from gpt2_serve.engine.checkpoints.base import Stored
 from gpt2_serve.errors import StartupError
+from gpt2_serve.file_versions import FileVersions
 from gpt2_serve.outlines import STORAGE_DTYPES, Inert, Outline, View, read_outline, view_of, weights_in
-from gpt2_serve.weight_files import WHAT_LOADS, check_weight_file, damaged
+from gpt2_serve.saved_model import SavedModel
+from gpt2_serve.weight_files import (
+    WHAT_LOADS,
+    cause,
+    check_weight_file,
+    damaged,
+    ignoring_damage,
+    raise_if_out_of_memory,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,20 +43,15 @@ class StateDict(NamedTuple):
     model_args: dict[str, Any] | None = None  # nanoGPT's
 
 
-def read_state_dict(files: Iterable[Path]) -> StateDict:
+def read_state_dict(model: SavedModel) -> StateDict:
     """Gathers the tensors of a file, or of its shards, under the names that they were saved with."""
     tensors: dict[str, Stored] = {}
-    model_args = None
-    for path in files:
-        kind = check_weight_file(path)
-        try:
-            found, model_args = _safetensors(path) if kind == "safetensors" else _pickled(path, kind == "zip")
-        except StartupError:
-            raise
-        except Exception as error:  # each format has errors of its own
-            raise _unreadable(path, error) from error
-        tensors |= found
-    return StateDict(tensors, model_args)
+    for path in model.weights:
+        with _reading(path, model.versions):
+            found = _safetensors(path) if check_weight_file(path) == "safetensors" else _pickled(path)
+        guarded = _reading(path, model.versions)  # as a decorator, it guards each call
+        tensors |= {name: Stored(each.shape, guarded(each.read)) for name, each in found.tensors.items()}
+    return found._replace(tensors=tensors)
 
 
 def unwrapped(name: str) -> str:
@@ -54,66 +59,81 @@ def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def _unreadable(path: Path, error: Exception) -> StartupError:
-    # PyTorch's own words advise turning its restricted unpickler off.
-    if "weights_only" in str(error):
-        return StartupError(
-            f"{path} is damaged, or is not a pickle that torch.save() writes by default: {WHAT_LOADS}"
-        )
-    return damaged(path, cause(error))
+@contextmanager
+def _reading(path: Path, versions: FileVersions) -> Iterator[None]:
+    """Raises if the file has changed by the end of a read, and else names the cause of any failure."""
+    try:
+        with versions.unchanged([path]):
+            yield
+    except StartupError:
+        raise
+    except Exception as error:  # each format has errors of its own
+        raise_if_out_of_memory(path, error)
+        if isinstance(error, ImportError | OSError):
+            raise StartupError(f"{path} cannot be read ({cause(error)})") from error
+        if "weights_only" in str(error):  # PyTorch's own words advise turning its restricted unpickler off
+            raise StartupError(
+                f"{path} is damaged, or is not a pickle that torch.save() writes by default: {WHAT_LOADS}"
+            ) from error
+        raise damaged(path, cause(error)) from error
 
 
 def _safetensors(path: Path) -> StateDict:
-    with safe_open(path, framework="np") as file:
+    with safe_open(path, framework="np", backend="pread") as file:
         names = file.keys()
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
     return StateDict({name: Stored(shapes[name], partial(_read_safetensor, path, name)) for name in names})
 
 
 def _read_safetensor(path: Path, name: str) -> np.ndarray:
-    """Reads one tensor. Mapping the file is slower, and holds the tensor in memory twice."""
     with safe_open(path, framework="np", backend="pread") as file:
         if file.get_slice(name).get_dtype() in _NUMPY_DTYPES:
             return np.asarray(file.get_tensor(name))
-    with safe_open(path, framework="pt") as file:
+    with safe_open(path, framework="pt", backend="pread") as file:
         return _to_numpy(file.get_tensor(name))
 
 
-def _pickled(path: Path, zipped: bool) -> StateDict:
-    """Maps the file where its format allows, so that an optimizer's state is never read."""
+def _pickled(path: Path) -> StateDict:
+    """Reads each tensor from its place in the file, so that an optimizer's state is never read."""
+    outline = None
+    with ignoring_damage(path):
+        outline = read_outline(path)
+    if outline and not _has_unusual_tensors(path, outline.saved):
+        return _state_in(path, outline.saved, partial(_stored_view, path, outline))
+
     import torch
 
-    mapped = zipped and _is_uncompressed(path)
-    version = _version(path)
-    outline = None
+    def stored(value: Any) -> Stored | None:
+        is_tensor = isinstance(value, torch.Tensor)
+        return Stored(tuple(value.shape), partial(_to_numpy, value)) if is_tensor else None
+
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-    except pickle.UnpicklingError as refusal:  # of any other object, and of pickle's later protocols
-        # PyTorch's own list of what is allowed is not extended, since the whole process shares it.
-        try:
-            outline = read_outline(path)
-        except Exception:
-            raise refusal from None
-        saved = outline.saved
+        return _state_in(path, torch.load(path, map_location="cpu", weights_only=True), stored)
+    except pickle.UnpicklingError:  # of any other object, and of pickle's later protocols
+        if not outline:
+            raise
+    return _state_in(path, outline.saved, partial(_stored_view, path, outline))
 
-    def read(tensor: Any) -> np.ndarray:
-        # A trainer writes over its checkpoint, and reading a mapped file past its end kills the process.
-        if (mapped or outline) and _version(path) != version:
-            raise OSError(f"{path.name} has changed since it was opened")
-        return _read_view(path, outline, tensor) if outline else _to_numpy(tensor)
 
-    def tensor_in(value: Any) -> "Tensor | View | None":
-        return value if isinstance(value, torch.Tensor) else view_of(value)
+def _has_unusual_tensors(path: Path, saved: Any) -> bool:
+    """Says whether a weight is more than a view of a storage, as a tensor with attributes is."""
 
+    def is_tensor(value: Any) -> bool:
+        return isinstance(value, Inert) and str(value.name).startswith("torch._")
+
+    state = weights_in(path, saved, is_tensor) if isinstance(saved, dict) else {}
+    views = (view_of(value) for value in state.values() if is_tensor(value))
+    return not all(view and view.kind in STORAGE_DTYPES for view in views)
+
+
+def _state_in(path: Path, saved: Any, stored: Callable[[Any], Stored | None]) -> StateDict:
+    """Finds the weights in what was saved. `stored` gives a reader for a value that is a tensor."""
     _refuse_objects(path, [saved])
     if not isinstance(saved, dict):
-        raise StartupError(f"{path} holds a {type(saved).__name__}, and no state dict: {WHAT_LOADS}")
-    state = weights_in(path, saved, lambda value: tensor_in(value) is not None)
-    tensors = {
-        str(name): Stored(tuple(tensor.shape), partial(read, tensor))
-        for name, value in state.items()
-        if (tensor := tensor_in(value)) is not None
-    }
+        kind = "Tensor" if stored(saved) else type(saved).__name__
+        raise StartupError(f"{path} holds a {kind}, and no state dict: {WHAT_LOADS}")
+    state = weights_in(path, saved, stored)
+    tensors = {str(name): tensor for name, value in state.items() if (tensor := stored(value))}
     # An object in the place of the model, or of a weight, is not metadata.
     is_metadata = {name: not str(name).endswith((".weight", ".bias")) and name != "model" for name in state}
     _refuse_objects(path, [value for name, value in state.items() if not (tensors and is_metadata[name])])
@@ -134,6 +154,11 @@ def _refuse_objects(path: Path, values: list[Any]) -> None:
             )
 
 
+def _stored_view(path: Path, outline: Outline, value: Any) -> Stored | None:
+    view = view_of(value)
+    return Stored(view.shape, partial(_read_view, path, outline, view)) if view else None
+
+
 def _read_view(path: Path, outline: Outline, view: View) -> np.ndarray:
     """Reads one tensor's part of its storage. NumPy checks that the view lies within what was read."""
     dtype = np.dtype(STORAGE_DTYPES[view.kind])
@@ -147,18 +172,14 @@ def _read_view(path: Path, outline: Outline, view: View) -> np.ndarray:
         source = stack.enter_context(zipfile.ZipFile(path)).open(member) if member else path.open("rb")
         file = stack.enter_context(source)
         file.seek(first)
-        array = np.ndarray(view.shape, dtype, file.read(size), strides=strides).copy()
-    return (array.astype(np.uint32) << 16).view(np.float32) if view.kind == "torch.BFloat16Storage" else array
-
-
-def _is_uncompressed(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
-
-
-def _version(path: Path) -> tuple[int, int]:
-    stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns
+        content = np.empty(size, np.uint8)
+        if file.readinto(content) != size:  # type: ignore[attr-defined]
+            raise ValueError("it is cut short")
+    array = np.ndarray(view.shape, dtype, content, strides=strides)
+    if view.kind == "torch.BFloat16Storage":
+        return np.asarray(np.left_shift(array, 16, dtype=np.uint32)).view(np.float32)
+    with np.errstate(over="ignore"):  # the caller names a weight that is not finite
+        return array.astype(np.float32, copy=False) if dtype.kind == "f" else array
 
 
 def _to_numpy(tensor: "Tensor") -> np.ndarray:

@@ -9,6 +9,7 @@ from gpt2_serve.messages import ChatTemplate
 from gpt2_serve.saved_model import SavedModel
 from gpt2_serve.sources import saved_model, tokenizer_source
 from gpt2_serve.text.chat_files import load_chat_template
+from gpt2_serve.text.files import local_files
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
 from gpt2_serve.weight_files import check_weight_file
 
@@ -23,13 +24,16 @@ class OpenedModel(NamedTuple):
 
     def digest(self) -> str:
         """Hashes the weights and the tokenizer. Queued work is stored under it, so it must never change."""
-        return model_files.digest((*self.checkpoint.files, *self.vocabulary.files))
+        files = (*self.checkpoint.files, *self.vocabulary.files)
+        with self.checkpoint.versions.unchanged(files):
+            return model_files.digest(files)
 
 
 def open_model(settings: "Settings") -> OpenedModel:
     model = saved_model(settings)
-    checkpoint = read_checkpoint(model, settings.max_model_len)
-    vocabulary, template = _open_tokenizer(settings, model)
+    with model.versions.unchanged():
+        checkpoint = read_checkpoint(model, settings.max_model_len)
+        vocabulary, template = _open_tokenizer(settings, model)
     size = checkpoint.config.vocab_size
     # Any run's meta.pkl may lie near a checkpoint, so only one that is named may leave ids as padding.
     fits = vocabulary.size <= size if settings.tokenizer else vocabulary.size == size
@@ -56,5 +60,6 @@ def prefetch(settings: "Settings") -> None:
 
 def _open_tokenizer(settings: "Settings", model: SavedModel) -> tuple[Vocabulary, ChatTemplate]:
     source, revision = tokenizer_source(settings, model)
+    model.versions.note(local_files(source))
     vocabulary = load_vocabulary(source, revision)
     return vocabulary, load_chat_template(settings.chat_template, source, vocabulary)
