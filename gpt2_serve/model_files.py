@@ -127,11 +127,14 @@ def read_json(path: Path) -> dict[str, Any]:
 def find_config(source: str, revision: str | None) -> Path:
     """Returns the folder of the model's config.json, or says what to serve instead."""
     folder = fetch(source, revision, CONFIG_FILES)
-    if (folder / "config.json").is_file():
-        return folder
-    if (folder / "adapter_config.json").is_file():
-        raise _adapter_only(source)
-    raise no_config(source, folder)
+    if (folder / "adapter_config.json").is_file():  # transformers would apply it only where PEFT is installed
+        raise StartupError(
+            f"model {source!r} has an adapter_config.json: merge the adapter into its base with "
+            "merge_and_unload(), and save the result in a new folder with save_pretrained()"
+        )
+    if not (folder / "config.json").is_file():
+        raise no_config(source, folder)
+    return folder
 
 
 def no_config(source: str, folder: Path) -> StartupError:
@@ -160,8 +163,6 @@ def find_weights(source: str, revision: str | None) -> tuple[Path, ...]:
     """Returns the weight files that `save_pretrained` writes, or says what to serve instead."""
     if files := pretrained_weights(source, revision):
         return files
-    if (fetch(source, revision, CONFIG_FILES) / "adapter_config.json").is_file():
-        raise _adapter_only(source)
     raise StartupError(f"model {source!r} has no model.safetensors or pytorch_model.bin, whole or in shards")
 
 
@@ -183,13 +184,6 @@ def shards(index: Path) -> tuple[Path, ...]:
     if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
         raise StartupError(f"{index} must map each weight to a file, in its weight_map")
     return tuple(index.parent / name for name in sorted(set(names.values())))
-
-
-def _adapter_only(source: str) -> StartupError:
-    return StartupError(
-        f"model {source!r} holds only a PEFT adapter: merge it into its base model with "
-        "merge_and_unload(), then save the result with save_pretrained()"
-    )
 
 
 def cache_folder(root: str | None = None) -> Path:

@@ -6,7 +6,7 @@ from threading import Lock
 
 from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError
-from gpt2_serve.saved_model import ADAPTER_CONFIG, SavedModel, base_of, locate
+from gpt2_serve.saved_model import SavedModel, locate
 from gpt2_serve.settings import Settings
 from gpt2_serve.sources import GPT2_TOKENIZER, may_use_gpt2_tokenizer
 
@@ -83,8 +83,7 @@ def _revisions(settings: Settings, commits: _Commits) -> dict[str, str]:
     with suppress(Exception):
         model = _with_configs(settings, found["revision"])
         if settings.base_model or model.is_adapter:
-            config = model_files.read_json(model.folder / ADAPTER_CONFIG)
-            base = base_of(settings.model, config, settings.base_model, settings.base_revision)
+            base = model.base_source(settings.base_model, settings.base_revision)
             found["base_revision"] = commits.of(*base)
         elif not settings.tokenizer and may_use_gpt2_tokenizer(model):
             commits.guessed.add((GPT2_TOKENIZER, settings.tokenizer_revision))

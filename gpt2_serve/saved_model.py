@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError, quote
@@ -39,6 +38,7 @@ class SavedModel:
     commit: str | None = None  # of a hub model
     file: Path | None = None  # the weights, if the source names them
     base: "SavedModel | None" = None  # of an adapter
+    ignores_adapter: bool = False  # it means the whole model that lies beside one
     versions: FileVersions = field(default_factory=FileVersions, compare=False)  # its base's files too
 
     def __post_init__(self) -> None:
@@ -62,14 +62,41 @@ class SavedModel:
 
     @cached_property
     def is_adapter(self) -> bool:
-        """Whether the source means an adapter. A folder that also holds a whole model means that."""
-        if not self.has(ADAPTER_CONFIG):
+        """Whether the source means an adapter. As in transformers, so does one with a whole model too."""
+        if self.ignores_adapter or not self.has(ADAPTER_CONFIG):
             return False
-        if not self.has("config.json"):
-            return True
-        if self.file:
-            return self.file.name.startswith("adapter")
-        return not set(self._names) & set(_PRETRAINED)
+        return not (self.file and self.has("config.json")) or self.file.name.startswith("adapter")
+
+    @property
+    def whole_name(self) -> str | None:
+        """The weights of a whole model that `save_pretrained` has written here, if there is one."""
+        names = self._names if self.has("config.json") else ()
+        return next((name for name in _PRETRAINED if name in names), None)
+
+    def base_source(self, base: str | None, revision: str | None) -> tuple[str, str | None]:
+        """Returns an adapter's base and its revision, unless given: as transformers chooses them."""
+        if not (base or self.commit or self.file) and self.whole_name:
+            return self.home, None
+        config = model_files.read_json(self.folder / ADAPTER_CONFIG)
+        named = config.get("base_model_name_or_path")
+        if not revision and base in (None, named) and config.get("revision"):
+            revision = str(config["revision"])
+        if base:
+            return base, revision
+        if not named or not isinstance(named, str):
+            raise StartupError(f"adapter {self.source!r} names no base model: give one with --base-model")
+        if not os.path.isabs(named) and not model_files.is_on_hub(named):
+            raise StartupError(
+                f"adapter {self.source!r} names its base by a relative path, {quote(named)}: "
+                "give the base's folder or hub id with --base-model"
+            )
+        return named, revision
+
+    def how_to_name(self, name: str) -> str:
+        """Tells a user how to choose one of the files."""
+        if self.commit:
+            return f"run hf download {self.source} --local-dir DIR, and name its file, such as DIR/{name}"
+        return f"name its file, such as {self.folder / name}"
 
     @cached_property
     def loose_names(self) -> list[str]:
@@ -117,12 +144,17 @@ class SavedModel:
                 self.fetch([name])
                 if self.has(name):
                     return (self.folder / name,)
+            if other := self.whole_name:
+                raise StartupError(f"{self._no_adapter()}. For the whole model, {self.how_to_name(other)}")
         elif files := model_files.pretrained_weights(self.home, self.commit):
             return files
         if len(names := self.loose_names) != 1:
             raise self._no_single_file(names)
         self.fetch([glob.escape(names[0])])
         return (self.folder / names[0],)
+
+    def _no_adapter(self) -> str:
+        return f"model {self.source!r} has an {ADAPTER_CONFIG}, but no {' or '.join(ADAPTER_WEIGHTS)}"
 
     def _no_single_file(self, names: list[str]) -> StartupError:
         model = f"model {self.source!r}"
@@ -137,7 +169,7 @@ class SavedModel:
         if below := model_files.in_subfolder(self.source, self.folder):
             return below
         if self.is_adapter:
-            return StartupError(f"{model} has an {ADAPTER_CONFIG}, but no {' or '.join(ADAPTER_WEIGHTS)}")
+            return StartupError(self._no_adapter())
         if others := [name for name in self._names if name.lower().endswith(_OTHER_FORMATS)]:
             return StartupError(f"{model} holds only {others[0]}, whose format is not read: {WHAT_LOADS}")
         if not self.has("config.json"):
@@ -157,16 +189,19 @@ def find_model(
                 f"name an adapter's file, beside its {ADAPTER_CONFIG}, or leave out --base-model"
             )
         return model
-    config = model_files.read_json(model.folder / ADAPTER_CONFIG)
-    name, base_revision = base_of(source, config, base, base_revision)
+    name, base_revision = model.base_source(base, base_revision)
     try:
         found = locate(name, base_revision, "base model", model.versions)
     except StartupError as error:
         raise StartupError(f"{error}. Name the base of adapter {source!r} with --base-model") from error
     if found.is_adapter:
-        raise StartupError(
-            f"the base of adapter {source!r} is an adapter, {name!r}: name a whole model with --base-model"
-        )
+        whole = None if found.file else found.whole_name
+        if not whole or os.path.realpath(found.home) != os.path.realpath(model.home):
+            raise StartupError(
+                f"the base of adapter {source!r} is an adapter, {name!r}: name a whole model with "
+                "--base-model" + (f". For the one beside it, {found.how_to_name(whole)}" if whole else "")
+            )
+        found = replace(found, ignores_adapter=True)
     return replace(model, base=found)
 
 
@@ -179,29 +214,12 @@ def locate(
         path = Path(source).absolute()
         if path.is_symlink() and not _describes(path.parent) and _describes(path.resolve().parent):
             path = path.resolve()
-        file = None if path.name == "config.json" else _weights_for(path)
-        return SavedModel(source, path.parent, file=file, versions=versions)
+        if path.name == "config.json":
+            model = SavedModel(source, path.parent, versions=versions)
+            return replace(model, ignores_adapter=bool(model.whole_name))
+        return SavedModel(source, path.parent, file=_weights_for(path), versions=versions)
     folder = model_files.fetch(source, revision, model_files.CONFIG_FILES, role)
     return SavedModel(source, folder, model_files.commit_of(source, folder), versions=versions)
-
-
-def base_of(
-    adapter: str, config: dict[str, Any], base: str | None, revision: str | None
-) -> tuple[str, str | None]:
-    """Returns an adapter's base and its revision: those given, or else those in the adapter's config."""
-    named = config.get("base_model_name_or_path")
-    if not revision and base in (None, named) and config.get("revision"):
-        revision = str(config["revision"])
-    if base:
-        return base, revision
-    if not named or not isinstance(named, str):
-        raise StartupError(f"adapter {adapter!r} names no base model: give one with --base-model")
-    if not os.path.isabs(named) and not model_files.is_on_hub(named):
-        raise StartupError(
-            f"adapter {adapter!r} names its base by a relative path, {quote(named)}: "
-            "give the base's folder or hub id with --base-model"
-        )
-    return named, revision
 
 
 def _describes(folder: Path) -> bool:

@@ -316,4 +316,4 @@ def test_a_trainers_folder_is_told_what_to_name(base, tmp_path):
     assert f"such as {tmp_path / 'checkpoint-10'}" in refusal(tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")
     torch.save({"base_model.model.h.0.lora_A.weight": torch.ones(1)}, tmp_path / "pytorch_model.bin")
-    assert "writes adapter_model.safetensors" in refusal(tmp_path)
+    assert "writes adapter_model.safetensors" in refusal(tmp_path / "pytorch_model.bin")

@@ -11,8 +11,9 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_api, hf_hub_download
+from huggingface_hub import constants, hf_api, hf_hub_download, snapshot_download
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from gpt2_serve import hub as client
 from gpt2_serve import model_files
@@ -26,6 +27,8 @@ from gpt2_serve.settings import Settings
 from gpt2_serve.sources import GPT2_TOKENIZER, tokenizer_source
 from tests.checkpoints import saved
 from tests.checkpoints.mock_hub import DROP, SILENCE, MockHub
+from tests.checkpoints.test_lora import save_adapter, save_other_model
+from tests.models import oracle_logits
 
 BASE = "someone/base"
 
@@ -106,6 +109,22 @@ def test_a_hub_adapters_tokenizer_is_found_without_any_weights(hub, adapter):
     hub.push("someone/lora", adapter)
     assert tokenizer_source(Settings(model="someone/lora")) == (BASE, hub.heads[BASE])
     assert not asked(hub, ".safetensors")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft.*")
+def test_an_adapter_beside_a_whole_model_takes_the_base_that_it_names(hub, base, tmp_path):
+    folder, both = tmp_path / "both", "someone/both"
+    save_adapter((base[0], BASE), folder)
+    alone = save_other_model(folder)
+    hub.push(both, folder)
+    saved.assert_computes(oracle_logits(AutoModelForCausalLM.from_pretrained(both), saved.IDS), both)
+    assert pinned(Settings(model=both)).base_revision == hub.heads[BASE]
+    assert pinned(Settings(model=str(folder))).base_revision is None
+
+    together = oracle_logits(AutoModelForCausalLM.from_pretrained(folder), saved.IDS)
+    saved.assert_computes(together, both, base_model=both)
+    snapshot_download(both, local_dir=tmp_path / "copy")
+    saved.assert_computes(alone, tmp_path / "copy" / "model.safetensors")
 
 
 def test_a_repository_with_no_config_loads_its_one_file(hub, tmp_path):

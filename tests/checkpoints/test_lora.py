@@ -9,14 +9,16 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from gpt2_serve.engine.checkpoint import open_checkpoint
 from gpt2_serve.engine.checkpoints.low_rank import add_product
 from gpt2_serve.errors import StartupError
+from gpt2_serve.services.hosted.pretrained import fetch_model
 from gpt2_serve.settings import Settings
 from gpt2_serve.sources import tokenizer_source
 from tests.checkpoints.saved import IDS, assert_computes
-from tests.models import oracle_logits
+from tests.models import oracle_logits, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft.*")
 
@@ -100,10 +102,37 @@ def test_the_files_are_all_that_decides_the_weights(base, adapter):
     assert open_checkpoint(str(adapter)).files == (base[1] / "model.safetensors", *own)
 
 
-def test_a_folder_that_also_holds_a_whole_model_means_that_model(base, plain, adapter):
-    shutil.copytree(base[1], adapter, dirs_exist_ok=True)
-    assert open_checkpoint(str(adapter)).files == (adapter / "model.safetensors",)
+def save_other_model(folder):
+    """Saves a whole model that is not the base which the adapter names."""
+    model = tiny_model(seed=1, vocab_size=20, n_embd=12, n_positions=16)
+    model.save_pretrained(folder)
+    return oracle_logits(model, IDS)
+
+
+def test_an_adapter_beside_a_whole_model_changes_that_model_as_in_transformers(base, plain, adapter):
+    alone = save_other_model(adapter)
+    together = oracle_logits(AutoModelForCausalLM.from_pretrained(adapter), IDS)
+    assert not torch.allclose(together, alone, atol=0.01)
+    assert_computes(together, adapter)
+    for name in ("model.safetensors", "config.json"):
+        assert_computes(alone, adapter / name)
     assert_computes(plain[0], adapter / "adapter_model.safetensors")
+    assert_computes(plain[0], adapter, base_model=str(base[1]))
+    edit(adapter, base_model_name_or_path=str(adapter))
+    assert_computes(together, adapter / "adapter_model.safetensors")
+
+
+def test_an_adapter_beside_a_whole_model_is_never_dropped(plain, adapter):
+    alone, whole = save_other_model(adapter), adapter / "model.safetensors"
+    with pytest.raises(StartupError, match=r"is an adapter.*such as .*/model\.safetensors"):
+        open_checkpoint(str(plain[1]), base_model=str(adapter))
+    assert open_checkpoint(str(plain[1]), base_model=str(whole)).files[0] == whole
+    with pytest.raises(StartupError, match="merge the adapter"):
+        fetch_model(str(adapter), None)
+    (adapter / "adapter_model.safetensors").unlink()
+    with pytest.raises(StartupError, match=f"but no adapter_model.*such as {whole}"):
+        open_checkpoint(str(adapter))
+    assert_computes(alone, whole)
 
 
 @pytest.mark.parametrize("named", [None, "./gpt2", "../gpt2", "/gone/gpt2"])

@@ -30,8 +30,6 @@ def fetch_checkpoint(source: str, revision: str | None = None) -> tuple[Path, li
     encoder_path = modules[0][1]
     encoder_folder, files = fetch_model(str(folder / encoder_path) if encoder_path else source, commit)
 
-    if (encoder_folder / "adapter_config.json").is_file():
-        raise StartupError("adapter_config.json names another model: merge the adapter into it")
     for file in encoder_folder.glob("sentence_*_config.json"):
         for name, value in read_json(file).items():
             if value and name not in FREE_OPTIONS and value != DEFAULT_OPTIONS.get(name):
