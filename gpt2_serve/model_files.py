@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import logging
@@ -174,6 +175,8 @@ def pretrained_weights(source: str, revision: str | None) -> tuple[Path, ...]:
         if (folder / whole).is_file():
             return (folder / whole,)
         if files := shards(folder / index):
+            if missing := [glob.escape(path.name) for path in files if not os.path.isfile(path)]:
+                fetch(source, revision, missing)  # they may have any names
             return files
     return ()
 

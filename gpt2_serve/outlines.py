@@ -4,17 +4,21 @@ import json
 import operator
 import pickle
 import pickletools
+import re
 import struct
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from gpt2_serve.errors import StartupError
-from gpt2_serve.weight_files import check_weight_file, ignoring_damage
+from gpt2_serve.errors import StartupError, quote
+from gpt2_serve.weight_files import check_weight_file, ignoring_damage, is_other_data
 
 _NESTS = ("model", "state_dict", "model_state_dict", "model_state", "module")  # where trainers put weights
+_DEEPEST_NEST, _MOST_NESTS = 4, 10_000  # a pickle's dictionaries can hold one another without end
+_OF_A_MODEL = re.compile(r"c_attn|wte\.|lm_head|lora_")
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # begins PyTorch's format from before it used zip
 _LOCAL_HEADER = struct.Struct("<26x2H")  # of a zip's member. It ends with the lengths of two more fields
 STORAGE_DTYPES = {  # as NumPy names them; the digit is the bytes of an item
@@ -31,6 +35,7 @@ class Inert:
 
     name = ""
     arguments: tuple[Any, ...] = ()
+    fields: Mapping[Any, Any] = {}  # an object's attributes
 
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
@@ -38,10 +43,13 @@ class Inert:
     def __call__(self, *arguments: Any) -> "Inert":
         return self
 
+    def __setstate__(self, state: Any) -> None:
+        self.fields = state if isinstance(state, dict) else {}
+
     def _ignore(self, *arguments: Any) -> None:
         pass
 
-    __setstate__ = __setitem__ = append = extend = add = _ignore
+    __setitem__ = append = extend = add = _ignore
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -74,29 +82,62 @@ def outline(path: Path) -> dict[Any, Any]:
 def weight_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     """Returns each weight's shape by its saved name, or none if the file is damaged."""
     with ignoring_damage(path):
-        if check_weight_file(path) != "safetensors":
-            state = weights_in(path, outline(path), view_of)
-            return {str(name): view.shape for name, value in state.items() if (view := view_of(value))}
-        with path.open("rb") as file:
-            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
-        return {name: _sizes(each["shape"]) for name, each in header.items() if name != "__metadata__"}
+        if check_weight_file(path) == "safetensors":
+            return _safetensors_shapes(path)
+        state = weights_in(path, outline(path), view_of)
+        return {str(name): view.shape for name, value in state.items() if (view := view_of(value))}
     return {}
 
 
+def _safetensors_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    with path.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
+    return {name: _sizes(each["shape"]) for name, each in header.items() if name != "__metadata__"}
+
+
+def may_hold_model(path: Path) -> bool:
+    """Says whether a file holds a model's weights, or cannot be told from one that does."""
+    with ignoring_damage(path):
+        if is_other_data(path):
+            return False
+        if check_weight_file(path) == "safetensors":
+            return any(map(_OF_A_MODEL.search, _safetensors_shapes(path)))
+        saved = read_outline(path).saved
+        saved = saved if isinstance(saved, dict) else {"": saved}
+        if any(isinstance(each, Inert) and "_modules" in each.fields for each in saved.values()):
+            return True  # a whole nn.Module
+        return any(_OF_A_MODEL.search(str(name)) for name in weights_in(path, saved, is_tensor))
+    return True
+
+
 def weights_in(path: Path, saved: dict[Any, Any], is_tensor: Callable[[Any], object]) -> dict[Any, Any]:
-    """Returns the weights among what a trainer saved: under a usual key, at the top, or in the only nest."""
-    for key in _NESTS:
-        if isinstance(saved.get(key), dict):
-            return dict(saved[key])
+    """Returns the weights among what a trainer saved: under a usual key, or else the nearest to the top."""
 
     def has_weights(state: Any) -> bool:
         return isinstance(state, dict) and any("." in str(k) and is_tensor(v) for k, v in state.items())
 
-    nests = list(filter(has_weights, saved.values()))
-    if len(nests) > 1 and not has_weights(saved):
-        keys = ", ".join(repr(key)[:40] for key, value in saved.items() if has_weights(value))
-        raise StartupError(f"{path} holds several state dicts ({keys[:80]}): save the one to serve alone")
-    return nests[0] if nests and not has_weights(saved) else saved
+    level = {"": saved}  # by the keys that lead to each
+    for _ in range(_DEEPEST_NEST):
+        usual = (next(filter(has_weights, map(each.get, _NESTS)), None) or each for each in level.values())
+        found = {keys: each for keys, each in zip(level, usual, strict=True) if has_weights(each)}
+        if len(found) > 1:
+            listed = ", ".join(found)[:80]
+            raise StartupError(f"{path} holds several state dicts ({listed}): save the one to serve alone")
+        if found:
+            return found.popitem()[1]
+        inner = (
+            (f"{keys}[{quote(key)}]", value)
+            for keys, each in level.items()
+            for key, value in each.items()
+            if isinstance(value, dict)
+        )
+        level = dict(islice(inner, _MOST_NESTS))
+    return saved
+
+
+def is_tensor(value: Any) -> bool:
+    """Says whether a stand-in is for a tensor of any kind."""
+    return isinstance(value, Inert) and str(value.name).startswith("torch._")
 
 
 def view_of(value: Any) -> View | None:

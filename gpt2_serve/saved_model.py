@@ -1,8 +1,8 @@
 """Works out what a model's source names: which files hold its weights, and which model an adapter is for."""
 
-import fnmatch
 import glob
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,11 +11,12 @@ from pathlib import Path
 from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.file_versions import FileVersions
+from gpt2_serve.outlines import may_hold_model, weight_shapes
 from gpt2_serve.weight_files import WHAT_LOADS, check_weight_file
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 VOCABULARY_FILES = (
     *("tokenizer.json", "vocab.json", "vocab.txt"),
     *("spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
@@ -25,7 +26,10 @@ CHARACTERS = "meta.pkl"  # nanoGPT's character-level vocabulary
 _PRETRAINED = [
     stem + suffix + end for stem, suffix in model_files.WEIGHT_FORMATS for end in ("", ".index.json")
 ]
-_TRAINER_STATE = ("training_args.bin", "optimizer*", "scheduler*", "scaler*", "rng_state*", ".*")
+_INDEXES = "*.index*.json"
+_SHARD = re.compile(r"(.*\D|)\d+-of-(\d{1,9})(\..+)")
+_TRAINER_STATE = re.compile(r"(training_args|train|val)\.bin|optimizer|optim[._-]|scheduler|scaler|rng_state")
+_AVERAGE = re.compile(r"(?i)(?<![a-z])ema(?![a-z])")  # a moving average of the weights
 _OTHER_FORMATS = (".gguf", ".ggml", ".h5", ".msgpack", ".onnx", ".tflite", ".ot", ".index", ".npz")
 
 
@@ -105,12 +109,16 @@ class SavedModel:
             return [] if self.file.name in _PRETRAINED else [self.file.name]
         if set(self._names) & set(_PRETRAINED) and not self.is_adapter:
             return []
-        return [
-            name
-            for name in self._names
-            if name.lower().endswith(WEIGHT_SUFFIXES)
-            and not any(fnmatch.fnmatch(name, pattern) for pattern in _TRAINER_STATE)
-        ]
+        names = [name for name in self._names if name.lower().endswith(WEIGHT_SUFFIXES) and name[0] != "."]
+        state = list(filter(_TRAINER_STATE.match, names))
+        others = [name for name in names if name not in state]
+        averages = list(filter(_AVERAGE.search, others))
+        trained = [name for name in others if name not in averages]
+        if self.commit or len(names) == len(others) == 1:  # a hub model's files are not here to look into
+            return trained or averages
+        groups = (trained, averages, state)
+        held = ([name for name in group if may_hold_model(self.folder / name)] for group in groups)
+        return next(filter(None, held), others)
 
     @cached_property
     def weights(self) -> tuple[Path, ...]:
@@ -123,22 +131,48 @@ class SavedModel:
 
     @property
     def is_pretrained(self) -> bool:
-        """Whether the weights are shards, or are named as `save_pretrained` names them."""
+        """Whether the weights are named as `save_pretrained` names them, or an index lists them."""
         first = self.weights[0]
-        if len(self.weights) > 1 or first.name in _PRETRAINED:
-            return True
-        indexes = (self.folder / name for name in _PRETRAINED if name.endswith(".json"))
-        return any(first in model_files.shards(index) for index in indexes)
+        return first.name in _PRETRAINED or any(first in files for files in self._indexes().values())
 
     @cached_property
     def _names(self) -> list[str]:
         return model_files.file_names(self.home, self.commit)
 
+    def _indexes(self) -> dict[Path, tuple[Path, ...]]:
+        self._note(paths := sorted(self.folder.glob(_INDEXES)))
+        return {path: model_files.shards(path) for path in paths}
+
+    def _with_shards(self, path: Path) -> tuple[Path, ...]:
+        """Returns all the files of the model that a file is part of, by an index or by their numbers."""
+        for index, files in self._indexes().items():
+            if files and path in (index, *files):
+                return files
+        if not (own := _SHARD.fullmatch(path.name)):
+            return (path,)
+        numbered = filter(None, map(_SHARD.fullmatch, self._names))
+        files = tuple(self.folder / each[0] for each in numbered if each.groups() == own.groups())
+        if len(files) == 1 or weight_shapes(files[0]).keys() & weight_shapes(files[1]).keys():
+            return (path,)  # as of epoch 2 of 9
+        if len(files) < int(own[2]):
+            raise StartupError(
+                f"{self.home} has only {len(files)} of the {int(own[2])} shards of {path.name}"
+            )
+        return files
+
+    def _loose_weights(self) -> tuple[Path, ...]:
+        """Returns the files of the only model that is saved under names of its own."""
+        models: list[tuple[Path, ...]] = []
+        for path in (self.folder / name for name in self.loose_names):
+            if not any(path in files for files in models):
+                models.append(self._with_shards(path))
+        if len(models) != 1:
+            raise self._no_single_file([files[0].name for files in models])
+        return models[0]
+
     def _find_weights(self) -> tuple[Path, ...]:
         if self.file:
-            indexes = {path: model_files.shards(path) for path in self.folder.glob("*.index.json")}
-            whole = (files for path, files in indexes.items() if self.file in (path, *files))
-            return next(filter(None, whole), (self.file,))
+            return self._with_shards(self.file)
         if self.is_adapter:
             for name in ADAPTER_WEIGHTS:
                 self.fetch([name])
@@ -148,10 +182,10 @@ class SavedModel:
                 raise StartupError(f"{self._no_adapter()}. For the whole model, {self.how_to_name(other)}")
         elif files := model_files.pretrained_weights(self.home, self.commit):
             return files
-        if len(names := self.loose_names) != 1:
-            raise self._no_single_file(names)
-        self.fetch([glob.escape(names[0])])
-        return (self.folder / names[0],)
+        if len(self.loose_names) > 1:
+            self.fetch([_INDEXES])
+        self.fetch([glob.escape(path.name) for path in self._loose_weights()])
+        return self._loose_weights()  # only now can a hub model's shards be told from its epochs
 
     def _no_adapter(self) -> str:
         return f"model {self.source!r} has an {ADAPTER_CONFIG}, but no {' or '.join(ADAPTER_WEIGHTS)}"
@@ -160,11 +194,7 @@ class SavedModel:
         model = f"model {self.source!r}"
         if names:
             listed = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
-            remedy = (
-                "download one and name that file"
-                if self.commit
-                else f"name one, as in {self.folder / names[0]}"
-            )
+            remedy = f"to choose one, {self.how_to_name(names[0])}"
             return StartupError(f"{model} holds {len(names)} files of weights ({listed}): {remedy}")
         if below := model_files.in_subfolder(self.source, self.folder):
             return below

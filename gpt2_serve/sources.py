@@ -51,7 +51,7 @@ def _own_tokenizer(model: SavedModel) -> tuple[str, str | None] | None:
         return own if files else _characters_or_own(model, config.get("vocab_size"))
     if model.commit and model.has(CHARACTERS):  # its weights take long to download
         return _characters_or_own(model, config.get("vocab_size"))
-    shapes = weight_shapes(model.weights[0])
+    shapes = {name: shape for path in model.weights for name, shape in weight_shapes(path).items()}
 
     def shape_of(ending: str) -> tuple[int, ...]:
         return next((shape for name, shape in shapes.items() if name.endswith(ending)), ())

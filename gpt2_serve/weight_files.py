@@ -37,28 +37,46 @@ _OTHER_SUFFIXES = {
 
 def check_weight_file(path: Path) -> str:
     """Returns "safetensors", or for PyTorch's two formats "zip" or "pickle". Raises for any other file."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(256)
-    except OSError as error:
-        raise StartupError(f"{path} cannot be read: {error.strerror}") from error
-    except ValueError as error:  # an index can name anything
-        raise StartupError(f"{quote(str(path))} is not a name that a file can have") from error
-    if head[4:9] == b"\0\0\0\0{":  # after the length of its header
-        return "safetensors"
-    if head.startswith(b"PK\3\4"):
+    head = _head(path)
+    kind = _kind(head)
+    if kind == "zip":
         _check_archive(path)
-        return "zip"
+    if kind and kind != "pickle":
+        return kind
     for signature, (found, remedy) in _SIGNATURES.items():
         if head.lstrip().lower().startswith(signature):
             raise StartupError(f"{path} is {found}: {remedy}")
     if path.suffix in _OTHER_SUFFIXES:
         raise StartupError(f"{path} is {_OTHER_SUFFIXES[path.suffix]}: {WHAT_LOADS}")
-    if head.startswith(pickle.PROTO) and len(head) > 16:
-        return "pickle"
+    if kind:  # told by only one byte
+        return kind
     if not head:
         raise damaged(path, "it is empty")
     raise StartupError(f"{path} is damaged, or is no file of weights (it begins {head[:16]!r}): {WHAT_LOADS}")
+
+
+def is_other_data(path: Path) -> bool:
+    """Says whether a file is neither weights that load, nor what a failed download leaves in their place."""
+    head = _head(path)
+    return bool(head) and not _kind(head) and not head.lstrip().startswith((b"version https", b"<"))
+
+
+def _head(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(256)
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}") from error
+    except ValueError as error:  # an index can name anything
+        raise StartupError(f"{quote(str(path))} is not a name that a file can have") from error
+
+
+def _kind(head: bytes) -> str | None:
+    if head[4:9] == b"\0\0\0\0{":  # after the length of its header
+        return "safetensors"
+    if head.startswith(b"PK\3\4"):
+        return "zip"
+    return "pickle" if head.startswith(pickle.PROTO) and len(head) > 16 else None
 
 
 def damaged(path: Path, cause: str) -> StartupError:

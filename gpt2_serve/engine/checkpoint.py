@@ -5,7 +5,8 @@ from dataclasses import replace
 from gpt2_serve.engine.checkpoints import lora, nanogpt, pretrained, zero_transformer
 from gpt2_serve.engine.checkpoints.base import POSITIONS, Checkpoint, Reader, Stored, Weights
 from gpt2_serve.engine.checkpoints.lora_config import LoraConfig
-from gpt2_serve.engine.checkpoints.state_dict import read_state_dict, unwrapped
+from gpt2_serve.engine.checkpoints.prefixes import without_prefix
+from gpt2_serve.engine.checkpoints.state_dict import read_state_dict
 from gpt2_serve.engine.config import read_config
 from gpt2_serve.errors import StartupError
 from gpt2_serve.generation_config import options_in
@@ -69,10 +70,11 @@ def check_configs(model: SavedModel) -> None:
 
 def _read_whole(model: SavedModel, adapted: bool) -> Weights:
     saved, model_args = read_state_dict(model)
-    tensors = {unwrapped(name): tensor for name, tensor in saved.items()}
+    tensors, is_usual = without_prefix(model, saved)
     has_alibi = zero_transformer.SLOPES in tensors
     if not has_alibi and not nanogpt.has_layout(tensors):
-        return pretrained.read(model, tensors)
+        # What save_pretrained() wrote is read as transformers reads it. Other weights may be another model's.
+        return pretrained.read(model, tensors, strict=not (is_usual and model.is_pretrained))
     if adapted:
         raise StartupError(f"base model {model.source!r} must be in transformers' format")
     if has_alibi:

@@ -165,10 +165,6 @@ def test_a_classifier_is_known_by_its_head_too(base, tmp_path):
     assert "--task text-classification" in refusal(tmp_path)
 
 
-def prefixed(model, path):
-    torch.save({f"net.gpt.{name}": tensor for name, tensor in model.state_dict().items()}, path)
-
-
 def content(data):
     return lambda _, path: path.write_bytes(data)
 
@@ -179,7 +175,6 @@ def archive(model, path):
 
 
 NOT_MODELS = {
-    "unknown prefix 'net.gpt.'": prefixed,
     "it is empty": content(b""),
     "Git LFS pointer": content(b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
     "HTML page": content(b"\n<!DOCTYPE html><title>Sign in</title>"),
@@ -192,7 +187,7 @@ NOT_MODELS = {
     "it pickles transformers.models.gpt2": lambda model, path: torch.save(
         {"model": model, "loss": torch.ones(1)}, path
     ),
-    "several state dicts ('net', 'ema')": lambda model, path: torch.save(
+    "several state dicts (['net'], ['ema'])": lambda model, path: torch.save(
         dict.fromkeys(("net", "ema"), model.state_dict()), path
     ),
     "holds a Tensor": lambda _, path: torch.save(torch.ones(2), path),

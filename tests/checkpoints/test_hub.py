@@ -28,6 +28,7 @@ from gpt2_serve.sources import GPT2_TOKENIZER, tokenizer_source
 from tests.checkpoints import saved
 from tests.checkpoints.mock_hub import DROP, SILENCE, MockHub
 from tests.checkpoints.test_lora import save_adapter, save_other_model
+from tests.checkpoints.test_trainers import save_shards
 from tests.models import oracle_logits
 
 BASE = "someone/base"
@@ -138,6 +139,27 @@ def test_a_repository_with_no_config_loads_its_one_file(hub, tmp_path):
     assert [path.name for path in open_checkpoint("someone/nano").files] == ["ckpt.pt"]
     assert len(hub.faults["/"]) == 18  # it asked for the commit, and for its files
     assert model_files.fetch("someone/nano", None, ["meta.pkl"]).name == commit
+
+
+@pytest.mark.parametrize("index", [None, "poems.safetensors.index.json", "model.safetensors.index.json"])
+def test_shards_of_any_name_are_downloaded_without_a_trainers_state(hub, base, tmp_path, index):
+    save_shards(base, tmp_path, index)
+    for name in ("optimizer.pt", "train.bin", "model_ema.pt"):
+        (tmp_path / name).write_bytes(b"state")
+    hub.push("someone/shards", tmp_path)
+    saved.assert_computes(oracle_logits(base[0], saved.IDS), "someone/shards")
+    assert not asked(hub, ".pt") + asked(hub, ".bin")
+
+
+def test_one_of_several_files_is_chosen_from_a_download(hub, base, tmp_path):
+    shutil.copy(base[1] / "config.json", tmp_path)
+    for name in ("best.pt", "last.pt"):
+        torch.save(base[0].state_dict(), tmp_path / name)
+    hub.push("someone/two", tmp_path)
+    with pytest.raises(StartupError, match=r"hf download someone/two --local-dir DIR.* DIR/best\.pt"):
+        open_checkpoint("someone/two")
+    snapshot_download("someone/two", local_dir=tmp_path / "DIR")
+    saved.assert_computes(oracle_logits(base[0], saved.IDS), tmp_path / "DIR" / "best.pt")
 
 
 def test_pinned_settings_name_commits_and_outlast_a_push(hub, base, adapter, tmp_path_factory):

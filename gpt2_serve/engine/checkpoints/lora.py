@@ -22,7 +22,7 @@ from gpt2_serve.engine.checkpoints.base import (
     shapes,
 )
 from gpt2_serve.engine.checkpoints.lora_config import LoraConfig
-from gpt2_serve.engine.checkpoints.state_dict import unwrapped
+from gpt2_serve.engine.checkpoints.prefixes import unwrapped
 from gpt2_serve.errors import StartupError
 
 # What follows a module's name in an adapter's file, and the parameter and part of a change that it is.

@@ -14,7 +14,8 @@ FIRST_NORM = "h.0.ln_1.weight"
 _UNUSED = re.compile(r"h\.\d+\.attn\.(masked_)?bias|(multiple_choice_head|v_head)\..*")
 
 
-def read(model: SavedModel, tensors: dict[str, Stored]) -> Weights:
+def read(model: SavedModel, tensors: dict[str, Stored], strict: bool) -> Weights:
+    """With `strict`, a tensor that GPT-2 does not have is refused."""
     _check_names(model, tensors)
     path = model.folder / "config.json"
     raw = read_json(path)
@@ -26,8 +27,7 @@ def read(model: SavedModel, tensors: dict[str, Stored]) -> Weights:
     if config.tie_word_embeddings and HEAD in tensors:  # safetensors' save_model keeps one of a tied pair
         tensors = {EMBEDDING: tensors[HEAD]} | tensors
     weights = Weights(config, tensors, raw)
-    # What save_pretrained() wrote is read as transformers reads it. Another file may be another model's.
-    if not model.is_pretrained:
+    if strict:
         weights.check(model.source)
         unknown = tensors.keys() - dict(shapes(config)).keys()
         refuse_unknown(model.source, [name for name in unknown if not _UNUSED.fullmatch(name)], "GPT-2")
@@ -49,20 +49,13 @@ def _for_lora(model: SavedModel) -> str:
 def _check_names(model: SavedModel, tensors: dict[str, Stored]) -> None:
     """Says what the tensors are, if they are not a GPT-2's or have no config."""
     found = f"model {model.source!r}"
-    if FIRST_NORM in tensors and model.has("config.json"):
-        return
     if any(".lora_" in name for name in tensors):
         raise StartupError(f"{found} holds LoRA weights that are not a saved adapter's: {_for_lora(model)}")
-    if FIRST_NORM in tensors:
+    if FIRST_NORM not in tensors:
+        some = ", ".join(repr(name[:60]) for name in list(tensors)[:3]) or "none"
+        raise StartupError(f"{found} is not a GPT-2 (its weights begin {some}): {WHAT_LOADS}")
+    if not model.has("config.json"):
         raise StartupError(
             f"{found} has no config.json, and its weights do not say how many heads it has: "
             "save one beside it with model.config.save_pretrained()"
         )
-    for name in tensors:
-        if name.endswith(FIRST_NORM):
-            prefix = name.removesuffix(FIRST_NORM).removesuffix("transformer.")
-            raise StartupError(
-                f"{found} has the unknown prefix {prefix!r} on its weights: save them without it"
-            )
-    some = ", ".join(repr(name[:60]) for name in list(tensors)[:3]) or "none"
-    raise StartupError(f"{found} is not a GPT-2 (its weights begin {some}): {WHAT_LOADS}")

@@ -5,7 +5,6 @@ process. PyTorch takes seconds to import, so it reads only the unusual tensors t
 """
 
 import pickle
-import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +18,16 @@ from safetensors import safe_open
 from gpt2_serve.engine.checkpoints.base import Stored
 from gpt2_serve.errors import StartupError
 from gpt2_serve.file_versions import FileVersions
-from gpt2_serve.outlines import STORAGE_DTYPES, Inert, Outline, View, read_outline, view_of, weights_in
+from gpt2_serve.outlines import (
+    STORAGE_DTYPES,
+    Inert,
+    Outline,
+    View,
+    is_tensor,
+    read_outline,
+    view_of,
+    weights_in,
+)
 from gpt2_serve.saved_model import SavedModel
 from gpt2_serve.weight_files import (
     WHAT_LOADS,
@@ -34,8 +42,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _NUMPY_DTYPES = ("F16", "F32", "F64")  # as safetensors names them
-# Of DataParallel, Opacus, torch.compile, Lightning and the LM head, in any order.
-_WRAPPERS = re.compile(r"^((module|_module|_orig_mod|_forward_module|model|transformer)\.)+")
 
 
 class StateDict(NamedTuple):
@@ -52,11 +58,6 @@ def read_state_dict(model: SavedModel) -> StateDict:
         guarded = _reading(path, model.versions)  # as a decorator, it guards each call
         tensors |= {name: Stored(each.shape, guarded(each.read)) for name, each in found.tensors.items()}
     return found._replace(tensors=tensors)
-
-
-def unwrapped(name: str) -> str:
-    """Removes the prefixes that wrappers of a model put before its weights' names."""
-    return _WRAPPERS.sub("", name)
 
 
 @contextmanager
@@ -117,10 +118,6 @@ def _pickled(path: Path) -> StateDict:
 
 def _has_unusual_tensors(path: Path, saved: Any) -> bool:
     """Says whether a weight is more than a view of a storage, as a tensor with attributes is."""
-
-    def is_tensor(value: Any) -> bool:
-        return isinstance(value, Inert) and str(value.name).startswith("torch._")
-
     state = weights_in(path, saved, is_tensor) if isinstance(saved, dict) else {}
     views = (view_of(value) for value in state.values() if is_tensor(value))
     return not all(view and view.kind in STORAGE_DTYPES for view in views)
