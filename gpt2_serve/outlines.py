@@ -1,6 +1,7 @@
 """Says what a file of weights holds, without PyTorch and without reading its tensors."""
 
 import json
+import math
 import operator
 import pickle
 import pickletools
@@ -14,13 +15,15 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from gpt2_serve.errors import StartupError, quote
-from gpt2_serve.weight_files import check_weight_file, ignoring_damage, is_other_data
+from gpt2_serve.weight_files import check_weight_file, damaged, ignoring_damage, is_other_data
 
 _NESTS = ("model", "state_dict", "model_state_dict", "model_state", "module")  # where trainers put weights
 _DEEPEST_NEST, _MOST_NESTS = 4, 10_000  # a pickle's dictionaries can hold one another without end
 _OF_A_MODEL = re.compile(r"c_attn|wte\.|lm_head|lora_")
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # begins PyTorch's format from before it used zip
 _LOCAL_HEADER = struct.Struct("<26x2H")  # of a zip's member. It ends with the lengths of two more fields
+_LLM_C_HEADER = struct.Struct("<4x7I992x")
+_LLM_C_STORAGES = {3: "torch.FloatStorage", 5: "torch.BFloat16Storage"}  # by the format's version
 STORAGE_DTYPES = {  # as NumPy names them; the digit is the bytes of an item
     f"torch.{kind}Storage": dtype
     for kind, dtype in {
@@ -137,13 +140,13 @@ def weights_in(path: Path, saved: dict[Any, Any], is_tensor: Callable[[Any], obj
 
 def is_tensor(value: Any) -> bool:
     """Says whether a stand-in is for a tensor of any kind."""
-    return isinstance(value, Inert) and str(value.name).startswith("torch._")
+    return isinstance(value, View) or (isinstance(value, Inert) and str(value.name).startswith("torch._"))
 
 
 def view_of(value: Any) -> View | None:
     """Returns the plain tensor or parameter that a stand-in is for, if it is for one."""
     if not isinstance(value, Inert):
-        return None
+        return value if isinstance(value, View) else None
     if value.name in ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"):
         return view_of(value.arguments[0])
     # A seventh argument holds flags that change the values.
@@ -164,9 +167,11 @@ def read_pickle(path: Path) -> Any:
 
 
 def read_outline(path: Path) -> Outline:
-    """Unpickles one of PyTorch's files. Nothing that it names is imported or called."""
+    """Reads PyTorch's or llm.c's file, but for its tensors. Nothing that it names is imported or called."""
     places: dict[str, tuple[str | None, int, int]] = {}
-    if check_weight_file(path) == "zip":
+    if (form := check_weight_file(path)) == "llm.c":
+        return _llm_c_outline(path)
+    if form == "zip":
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
             if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
@@ -189,6 +194,40 @@ def read_outline(path: Path) -> Outline:
     if end > path.stat().st_size:
         raise ValueError("it is cut short")
     return Outline(saved, places)
+
+
+def _llm_c_outline(path: Path) -> Outline:
+    """Describes llm.c's file as nanoGPT would save it. After its header come the weights, kind by kind."""
+    with path.open("rb") as file:
+        version, context, tokens, layers, heads, width, rows = _LLM_C_HEADER.unpack(
+            file.read(_LLM_C_HEADER.size)
+        )
+    if version not in _LLM_C_STORAGES:
+        raise StartupError(f"{path} is an llm.c file of version {version}, and only versions 3 and 5 load")
+    storage, size = _LLM_C_STORAGES[version], path.stat().st_size
+    items = (rows + context + 2 + layers * (12 * width + 13)) * width
+    if not width or tokens > rows or size != _LLM_C_HEADER.size + items * int(STORAGE_DTYPES[storage][-1]):
+        raise damaged(path, "its size is not what its llm.c header implies")
+    block: dict[str, tuple[int, ...]] = {
+        "ln_1": (width,),
+        "attn.c_attn": (3 * width, width),
+        "attn.c_proj": (width, width),
+    }
+    block |= {"ln_2": (width,), "mlp.c_fc": (4 * width, width), "mlp.c_proj": (width, 4 * width)}
+    shapes: dict[str, tuple[int, ...]] = {"wte.weight": (rows, width), "wpe.weight": (context, width)}
+    for module, shape in block.items():
+        for part, own in (("weight", shape), ("bias", shape[:1])):
+            shapes |= {f"h.{layer}.{module}.{part}": own for layer in range(layers)}
+    shapes |= {"ln_f.weight": (width,), "ln_f.bias": (width,)}
+    views, offset = {}, 0
+    for name, shape in shapes.items():
+        views[name] = View(storage, "", offset, shape, (*shape[1:], 1))
+        offset += math.prod(shape)
+    views["wte.weight"] = views["wte.weight"]._replace(
+        shape=(tokens, width)
+    )  # llm.c never scores the padding
+    model_args = {"n_layer": layers, "n_head": heads, "activation_function": "gelu_new"}
+    return Outline({"model": views, "model_args": model_args}, {"": (None, _LLM_C_HEADER.size, size)})
 
 
 def _place_of(member: zipfile.ZipInfo, file: IO[bytes]) -> tuple[str | None, int, int]:

@@ -11,8 +11,9 @@ from gpt2_serve.errors import StartupError, quote
 
 WHAT_LOADS = (
     "what loads is a GPT-2 saved by save_pretrained(), a state dict beside its config.json, "
-    "a PEFT LoRA adapter, nanoGPT's ckpt.pt or ZeRO-transformer's .pth"
+    "a PEFT LoRA adapter, or a checkpoint of nanoGPT, llm.c or ZeRO-transformer"
 )
+_LLM_C = (20240326).to_bytes(4, "little")
 _DOWNLOAD = "download the file itself"
 _UNPACK = "unpack it, and name the model inside"
 _SIGNATURES = {
@@ -36,7 +37,7 @@ _OTHER_SUFFIXES = {
 
 
 def check_weight_file(path: Path) -> str:
-    """Returns "safetensors", or for PyTorch's two formats "zip" or "pickle". Raises for any other file."""
+    """Returns "safetensors", "llm.c", or for PyTorch's formats "zip" or "pickle". Raises for any other."""
     head = _head(path)
     kind = _kind(head)
     if kind == "zip":
@@ -74,6 +75,8 @@ def _head(path: Path) -> bytes:
 def _kind(head: bytes) -> str | None:
     if head[4:9] == b"\0\0\0\0{":  # after the length of its header
         return "safetensors"
+    if head.startswith(_LLM_C):
+        return "llm.c"
     if head.startswith(b"PK\3\4"):
         return "zip"
     return "pickle" if head.startswith(pickle.PROTO) and len(head) > 16 else None

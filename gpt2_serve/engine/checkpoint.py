@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpt2_serve.engine.checkpoints import lora, nanogpt, pretrained, zero_transformer
 from gpt2_serve.engine.checkpoints.base import POSITIONS, Checkpoint, Reader, Stored, Weights
 from gpt2_serve.engine.checkpoints.lora_config import LoraConfig
+from gpt2_serve.engine.checkpoints.nanogpt_options import read_options
 from gpt2_serve.engine.checkpoints.prefixes import without_prefix
 from gpt2_serve.engine.checkpoints.state_dict import read_state_dict
 from gpt2_serve.engine.config import read_config
@@ -69,8 +70,8 @@ def check_configs(model: SavedModel) -> None:
 
 
 def _read_whole(model: SavedModel, adapted: bool) -> Weights:
-    saved, model_args = read_state_dict(model)
-    tensors, is_usual = without_prefix(model, saved)
+    saved = read_state_dict(model)
+    tensors, is_usual = without_prefix(model, saved.tensors)
     has_alibi = zero_transformer.SLOPES in tensors
     if not has_alibi and not nanogpt.has_layout(tensors):
         # What save_pretrained() wrote is read as transformers reads it. Other weights may be another model's.
@@ -79,8 +80,7 @@ def _read_whole(model: SavedModel, adapted: bool) -> Weights:
         raise StartupError(f"base model {model.source!r} must be in transformers' format")
     if has_alibi:
         return zero_transformer.read(model.source, tensors, model.weights[0])
-    path = model.weights[0] if model_args else model.folder / "config.json"
-    return nanogpt.read(model.source, tensors, model_args or read_json(path), path)
+    return nanogpt.read(model.source, tensors, *read_options(model, saved))
 
 
 def _with_context(source: str, weights: Weights, context: int) -> Weights:

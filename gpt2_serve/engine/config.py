@@ -21,7 +21,7 @@ ACTIVATIONS = (
     *("linear", "gelu_new", "gelu", "gelu_10", "quick_gelu", "silu", "mish", "hardswish"),
     *("relu", "relu2", "relu6", "leaky_relu", "sigmoid", "tanh", "laplace", "sqrtsoftplus"),
 )
-_SAME_FIELD = {
+SAME_FIELD = {
     "hidden_size": "n_embd",
     "max_position_embeddings": "n_positions",
     "num_attention_heads": "n_head",
@@ -83,7 +83,7 @@ def parse_config(raw: dict[str, Any], path: Path) -> ModelConfig:
         if architecture in str(raw.get("architectures")):
             raise not_a_language_model(f"{path} describes a {architecture}", task)
 
-    raw = raw | {name: raw[alias] for alias, name in _SAME_FIELD.items() if alias in raw}
+    raw = raw | {name: raw[alias] for alias, name in SAME_FIELD.items() if alias in raw}
     names = [field.name for field in fields(ModelConfig) if field.name != "alibi_slopes"]
     values = {name: raw[name] for name in names if raw.get(name) is not None}
     for name, value in values.items():

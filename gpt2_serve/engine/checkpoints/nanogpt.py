@@ -1,4 +1,4 @@
-"""Reads nanoGPT's checkpoints: GPT-2's names, with [out, in] weights, exact GELU and optional biases."""
+"""Reads nanoGPT's checkpoints: GPT-2's names, with [out, in] weights and optional biases."""
 
 import re
 from dataclasses import asdict
@@ -31,12 +31,7 @@ def has_layout(tensors: dict[str, Stored]) -> bool:
 
 
 def read(source: str, tensors: dict[str, Stored], options: dict[str, Any], path: Path) -> Weights:
-    """Reads the weights. `options` are the checkpoint's `model_args`, or a config, and came from `path`."""
-    if not options.get("n_head", options.get("num_attention_heads")):
-        raise StartupError(
-            f"model {source!r} has nanoGPT's weights, but nothing gives its n_head: "
-            "save its model_args beside it, as config.json"
-        )
+    """Reads the weights. `options` are as `read_options` gives them, from `path`."""
     tensors = {name: tensor for name, tensor in tensors.items() if not _MASK.fullmatch(name)}
     if HEAD in tensors:
         tensors.setdefault(EMBEDDING, tensors[HEAD])
@@ -46,7 +41,7 @@ def read(source: str, tensors: dict[str, Stored], options: dict[str, Any], path:
     (vocab_size, width), (context, _) = tensors[EMBEDDING].shape, tensors[POSITIONS].shape
     # Early checkpoints leave vocab_size out of their model_args.
     sizes = {"vocab_size": vocab_size, "n_embd": width, "n_positions": context}
-    raw = {"activation_function": "gelu", **options, **sizes, "model_type": "gpt2"}
+    raw = {**options, **sizes, "model_type": "gpt2"}
     config = parse_config(raw, path)
     special = {key: raw[key] for key in ("bos_token_id", "eos_token_id") if isinstance(raw.get(key), int)}
     return from_linear_layers(source, config, tensors, "nanoGPT model", special)

@@ -1,4 +1,4 @@
-"""Reads the names and shapes in safetensors and in PyTorch's files. Runs no code from them.
+"""Reads the names and shapes in safetensors, PyTorch's and llm.c's files. Runs no code from them.
 
 No file is mapped: a trainer writes over its checkpoint, and reading a mapped file past its end kills the
 process. PyTorch takes seconds to import, so it reads only the unusual tensors that NumPy cannot.
@@ -6,7 +6,7 @@ process. PyTorch takes seconds to import, so it reads only the unusual tensors t
 
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -47,6 +47,9 @@ _NUMPY_DTYPES = ("F16", "F32", "F64")  # as safetensors names them
 class StateDict(NamedTuple):
     tensors: dict[str, Stored]
     model_args: dict[str, Any] | None = None  # nanoGPT's
+    config: Mapping[str, Any] = {}  # the fields of what was saved under that name
+    config_class: str = ""  # its class, unless it was a dictionary
+    modules: tuple[str, ...] = ()  # all that the model had, where the state dict lists them
 
 
 def read_state_dict(model: SavedModel) -> StateDict:
@@ -54,7 +57,8 @@ def read_state_dict(model: SavedModel) -> StateDict:
     tensors: dict[str, Stored] = {}
     for path in model.weights:
         with _reading(path, model.versions):
-            found = _safetensors(path) if check_weight_file(path) == "safetensors" else _pickled(path)
+            read = {"safetensors": _safetensors, "llm.c": _llm_c}.get(check_weight_file(path), _pickled)
+            found = read(path)
         guarded = _reading(path, model.versions)  # as a decorator, it guards each call
         tensors |= {name: Stored(each.shape, guarded(each.read)) for name, each in found.tensors.items()}
     return found._replace(tensors=tensors)
@@ -92,6 +96,11 @@ def _read_safetensor(path: Path, name: str) -> np.ndarray:
             return np.asarray(file.get_tensor(name))
     with safe_open(path, framework="pt", backend="pread") as file:
         return _to_numpy(file.get_tensor(name))
+
+
+def _llm_c(path: Path) -> StateDict:
+    outline = read_outline(path)
+    return _state_in(path, outline.saved, partial(_stored_view, path, outline))
 
 
 def _pickled(path: Path) -> StateDict:
@@ -137,8 +146,18 @@ def _state_in(path: Path, saved: Any, stored: Callable[[Any], Stored | None]) ->
     if not tensors:
         keys = ", ".join(repr(key)[:40] for key in list(saved)[:6]) or "nothing"
         raise StartupError(f"{path} holds {keys}, and no weights: {WHAT_LOADS}")
-    model_args = saved.get("model_args")
-    return StateDict(tensors, model_args if isinstance(model_args, dict) else None)
+    config = saved.get("config")
+    return StateDict(
+        tensors,
+        dict(_fields(saved.get("model_args"))),
+        _fields(config),
+        str(config.name) if isinstance(config, Inert) else "",
+        tuple(map(str, getattr(state, "_metadata", None) or ())),
+    )
+
+
+def _fields(value: Any) -> Mapping[str, Any]:
+    return value.fields if isinstance(value, Inert) else value if isinstance(value, dict) else {}
 
 
 def _refuse_objects(path: Path, values: list[Any]) -> None:
