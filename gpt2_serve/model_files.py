@@ -15,6 +15,10 @@ from gpt2_serve.errors import StartupError
 
 CONFIG_FILES = ["config.json", "generation_config.json", "adapter_config.json"]
 WEIGHT_FORMATS = (("model", ".safetensors"), ("pytorch_model", ".bin"))  # transformers' names, the best first
+# In the adapter's own folder, the adapter would be applied again.
+MERGE_FIRST = (
+    "merge the adapter with merge_and_unload(), and save that in a new folder with save_pretrained()"
+)
 LARGE_FILE_BYTES = 16 << 20  # from this size, a file's digest is kept on disk
 SETTLED_S = 2  # a file that changed this recently could change again and keep its timestamps
 OUTAGE_S = 300  # how long a server that is starting waits for the hub
@@ -129,10 +133,7 @@ def find_config(source: str, revision: str | None) -> Path:
     """Returns the folder of the model's config.json, or says what to serve instead."""
     folder = fetch(source, revision, CONFIG_FILES)
     if (folder / "adapter_config.json").is_file():  # transformers would apply it only where PEFT is installed
-        raise StartupError(
-            f"model {source!r} has an adapter_config.json: merge the adapter into its base with "
-            "merge_and_unload(), and save the result in a new folder with save_pretrained()"
-        )
+        raise StartupError(f"model {source!r} has an adapter_config.json: {MERGE_FIRST}")
     if not (folder / "config.json").is_file():
         raise no_config(source, folder)
     return folder

@@ -12,7 +12,7 @@ from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.file_versions import FileVersions
 from gpt2_serve.outlines import may_hold_model, weight_shapes
-from gpt2_serve.weight_files import WHAT_LOADS, check_weight_file
+from gpt2_serve.weight_files import check_weight_file, other_format
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -30,7 +30,6 @@ _INDEXES = "*.index*.json"
 _SHARD = re.compile(r"(.*\D|)\d+-of-(\d{1,9})(\..+)")
 _TRAINER_STATE = re.compile(r"(training_args|train|val)\.bin|optimizer|optim[._-]|scheduler|scaler|rng_state")
 _AVERAGE = re.compile(r"(?i)(?<![a-z])ema(?![a-z])")  # a moving average of the weights
-_OTHER_FORMATS = (".gguf", ".ggml", ".h5", ".msgpack", ".onnx", ".tflite", ".ot", ".index", ".npz")
 
 
 @dataclass(frozen=True)
@@ -200,8 +199,8 @@ class SavedModel:
             return below
         if self.is_adapter:
             return StartupError(self._no_adapter())
-        if others := [name for name in self._names if name.lower().endswith(_OTHER_FORMATS)]:
-            return StartupError(f"{model} holds only {others[0]}, whose format is not read: {WHAT_LOADS}")
+        if other := next(filter(other_format, self._names), None):
+            return StartupError(f"{model} has no weights that load. {other} is {other_format(other)}")
         if not self.has("config.json"):
             return model_files.no_config(self.source, self.folder)
         return StartupError(f"{model} has no model.safetensors, pytorch_model.bin or other file of weights")

@@ -16,23 +16,35 @@ WHAT_LOADS = (
 _LLM_C = (20240326).to_bytes(4, "little")
 _DOWNLOAD = "download the file itself"
 _UNPACK = "unpack it, and name the model inside"
+_OTHER_SUFFIXES = {
+    ".distcp": (
+        "part of a distributed checkpoint",
+        "join its folder into one .pt file with PyTorch's dcp_to_torch_save()",
+    ),
+    ".gguf": ("a GGUF file", WHAT_LOADS),
+    ".ggml": ("a GGML file", WHAT_LOADS),
+    ".h5": ("a TensorFlow file (HDF5)", WHAT_LOADS),
+    ".onnx": ("an ONNX file", WHAT_LOADS),
+    ".msgpack": ("a Flax file", WHAT_LOADS),
+    ".tflite": ("a TensorFlow Lite file", WHAT_LOADS),
+    ".ot": ("a file of rust-bert's", WHAT_LOADS),
+    ".npz": ("an archive of NumPy's", WHAT_LOADS),
+    **dict.fromkeys(
+        (".index", ".meta", ".data-00000-of-00001"), ("part of a TensorFlow checkpoint", WHAT_LOADS)
+    ),
+}
 _SIGNATURES = {
-    b"version https://git-lfs": ("a Git LFS pointer", "fetch the weights with git lfs pull"),
+    b"version https://git-lfs": (
+        "a Git LFS pointer",
+        "in its folder, run git lfs install --local && git lfs pull",
+    ),
     b"<!doctype": ("an HTML page", _DOWNLOAD),
     b"<html": ("an HTML page", _DOWNLOAD),
     b"<?xml": ("an XML page", _DOWNLOAD),
-    b"gguf": ("a GGUF file", WHAT_LOADS),
-    b"lmgg": ("a GGML file", WHAT_LOADS),
-    b"\x89hdf": ("a TensorFlow file (HDF5)", WHAT_LOADS),
+    b"gguf": _OTHER_SUFFIXES[".gguf"],
+    b"lmgg": _OTHER_SUFFIXES[".ggml"],
+    b"\x89hdf": _OTHER_SUFFIXES[".h5"],
     b"\x1f\x8b": ("a gzip archive", _UNPACK),
-}
-_OTHER_SUFFIXES = {
-    ".onnx": "an ONNX file",
-    ".msgpack": "a Flax file",
-    ".tflite": "a TensorFlow Lite file",
-    ".index": "part of a TensorFlow checkpoint",
-    ".meta": "part of a TensorFlow checkpoint",
-    ".data-00000-of-00001": "part of a TensorFlow checkpoint",
 }
 
 
@@ -47,13 +59,21 @@ def check_weight_file(path: Path) -> str:
     for signature, (found, remedy) in _SIGNATURES.items():
         if head.lstrip().lower().startswith(signature):
             raise StartupError(f"{path} is {found}: {remedy}")
-    if path.suffix in _OTHER_SUFFIXES:
-        raise StartupError(f"{path} is {_OTHER_SUFFIXES[path.suffix]}: {WHAT_LOADS}")
+    if other := other_format(path.name):
+        raise StartupError(f"{path} is {other}")
+    if head[257:262] == b"ustar":
+        raise StartupError(f"{path} is a tar archive: {_UNPACK}")
     if kind:  # told by only one byte
         return kind
     if not head:
         raise damaged(path, "it is empty")
     raise StartupError(f"{path} is damaged, or is no file of weights (it begins {head[:16]!r}): {WHAT_LOADS}")
+
+
+def other_format(name: str) -> str | None:
+    """Says what a file is and what to do with it, if its name is that of a format that does not load."""
+    found = _OTHER_SUFFIXES.get(Path(name).suffix.lower())
+    return ": ".join(found) if found else None
 
 
 def is_other_data(path: Path) -> bool:
@@ -65,7 +85,7 @@ def is_other_data(path: Path) -> bool:
 def _head(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(256)
+            return file.read(512)
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}") from error
     except ValueError as error:  # an index can name anything
@@ -114,6 +134,6 @@ def _check_archive(path: Path) -> None:
         raise_if_out_of_memory(path, error)
         raise damaged(path, "it is a zip archive that is cut short or corrupt") from error
     if "constants.pkl" in names:
-        raise StartupError(f"{path} is a TorchScript program, which is never run: save the state_dict()")
+        raise StartupError(f"{path} is a TorchScript program, which is never run: {WHAT_LOADS}")
     if "data.pkl" not in names:
         raise StartupError(f"{path} is a zip archive, and not one of PyTorch's: {_UNPACK}")

@@ -74,7 +74,9 @@ def parse_config(raw: dict[str, Any], path: Path) -> ModelConfig:
     # The oldest checkpoints have no model_type.
     if raw.get("model_type", "gpt2" if "n_embd" in raw else None) != "gpt2":
         raise StartupError(f"{path} has model_type {quote(raw.get('model_type'))}: only gpt2 can be served")
-    for name in ("add_cross_attention", "pruned_heads", "quantization_config"):
+    if raw.get("quantization_config"):
+        raise quantized(f"{path} sets quantization_config")
+    for name in ("add_cross_attention", "pruned_heads"):
         if raw.get(name):
             raise StartupError(f"{path} sets {name}, which is not supported")
     if "AutoModelForCausalLM" in str(raw.get("auto_map")):
@@ -95,6 +97,10 @@ def parse_config(raw: dict[str, Any], path: Path) -> ModelConfig:
     if config.n_embd % config.n_head:
         raise StartupError(f"{path}: n_embd ({config.n_embd}) is no multiple of n_head ({config.n_head})")
     return config
+
+
+def quantized(found: str) -> StartupError:
+    return StartupError(f"{found}, so the model is quantized: serve the model that it was made from")
 
 
 def not_a_language_model(found: str, task: str | None) -> StartupError:

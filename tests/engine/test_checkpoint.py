@@ -118,7 +118,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(oracle, tmp_path, changes, c
             ["a.pt", "b.pth", "optimizer.pt"],
             r"2 files of weights \(a.pt, b.pth\): to choose one, name its file",
         ),
-        (["tf_model.h5"], "only tf_model.h5, whose format is not read"),
+        (["tf_model.h5"], "tf_model.h5 is a TensorFlow file"),
         (["checkpoint-500/config.json", "checkpoint-1000/config.json"], "such as .*checkpoint-1000"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpt2_serve.engine.config import not_a_language_model
 from gpt2_serve.errors import StartupError, quote
-from gpt2_serve.model_files import read_json
+from gpt2_serve.model_files import MERGE_FIRST, read_json
 
 _TYPES: dict[str, Any] = {
     "r": int,
@@ -34,15 +34,25 @@ _OTHER_TASKS = {
     "SEQ_CLS": "text-classification",
     "TOKEN_CLS": "token-classification",
 }
-MERGE_FIRST = "merge it with merge_and_unload() and save_pretrained()"
+# PEFT's other methods that work on GPT-2's layers, and whose merged model computes what they did.
+MERGEABLE = (
+    *("ADALORA", "DEFT", "FOURIERFT", "FROD", "GRALORA", "HIRA", "IA3", "LN_TUNING", "PVERA", "RANDLORA"),
+    *("TINYLORA", "TRAINABLE_TOKENS", "UNILORA", "VBLORA", "VERA", "WAVEFT"),
+)
+_NEVER_MERGED = ("alora_invocation_tokens", "arrow_config", "layer_replication")
+_ONLY_PEFT = "run it with PEFT itself"
 
 
 class LoraConfig:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._raw = raw = {name: value for name, value in read_json(path).items() if value is not None}
-        if raw.get("peft_type") != "LORA":
-            raise self._unsupported("peft_type", f"only LORA is merged at load, so {MERGE_FIRST}")
+        if raw.get("num_virtual_tokens"):
+            learned = "it learned virtual tokens to put before each prompt, which no weights can stand for"
+            raise self._unsupported("peft_type", f"{learned}, so {_ONLY_PEFT}")
+        if (kind := raw.get("peft_type")) != "LORA":
+            remedy = MERGE_FIRST if kind in MERGEABLE else _ONLY_PEFT
+            raise self._unsupported("peft_type", f"only LORA is merged at load, so {remedy}")
         if raw.get("task_type") == "QUESTION_ANS":
             raise not_a_language_model(f"{path} has task_type QUESTION_ANS", None)
         if task := _OTHER_TASKS.get(str(raw.get("task_type"))):
@@ -59,6 +69,8 @@ class LoraConfig:
         for name, value in raw.items():
             if name in _TYPES and not isinstance(value, _TYPES[name]):
                 raise self._unsupported(name, "it has the wrong type")
+            if value and name in _NEVER_MERGED:
+                raise self._unsupported(name, f"PEFT cannot merge such an adapter, so {_ONLY_PEFT}")
             if value and name not in _TYPES and name not in _HARMLESS:
                 raise self._unsupported(name, f"remove it if it changes nothing, or else {MERGE_FIRST}")
         self.use_dora: bool = raw.get("use_dora", False)

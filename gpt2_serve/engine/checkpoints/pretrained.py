@@ -3,8 +3,8 @@
 import re
 
 from gpt2_serve.engine.checkpoints.base import EMBEDDING, HEAD, Stored, Weights, refuse_unknown, shapes
-from gpt2_serve.engine.config import OTHER_HEADS, not_a_language_model, parse_config
-from gpt2_serve.errors import StartupError
+from gpt2_serve.engine.config import OTHER_HEADS, not_a_language_model, parse_config, quantized
+from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.model_files import read_json
 from gpt2_serve.saved_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SavedModel
 from gpt2_serve.weight_files import WHAT_LOADS
@@ -12,6 +12,7 @@ from gpt2_serve.weight_files import WHAT_LOADS
 FIRST_NORM = "h.0.ln_1.weight"
 # Causal masks, and heads that sit beside the language model's: GPT2DoubleHeadsModel's, and TRL's value head.
 _UNUSED = re.compile(r"h\.\d+\.attn\.(masked_)?bias|(multiple_choice_head|v_head)\..*")
+_SCALE = re.compile(r"\.(weight_scale(_inv)?|scale_weight|qweight|SCB|absmax)$")  # of quantized weights
 
 
 def read(model: SavedModel, tensors: dict[str, Stored], strict: bool) -> Weights:
@@ -51,6 +52,8 @@ def _check_names(model: SavedModel, tensors: dict[str, Stored]) -> None:
     found = f"model {model.source!r}"
     if any(".lora_" in name for name in tensors):
         raise StartupError(f"{found} holds LoRA weights that are not a saved adapter's: {_for_lora(model)}")
+    if scale := next(filter(_SCALE.search, tensors), None):
+        raise quantized(f"{found} holds {quote(scale)}")
     if FIRST_NORM not in tensors:
         some = ", ".join(repr(name[:60]) for name in list(tensors)[:3]) or "none"
         raise StartupError(f"{found} is not a GPT-2 (its weights begin {some}): {WHAT_LOADS}")
