@@ -115,7 +115,7 @@ def _pickled(path: Path) -> StateDict:
 
     def stored(value: Any) -> Stored | None:
         is_tensor = isinstance(value, torch.Tensor)
-        return Stored(tuple(value.shape), partial(_to_numpy, value)) if is_tensor else None
+        return Stored(tuple(value.shape), lambda: _to_numpy(value).copy()) if is_tensor else None
 
     try:
         return _state_in(path, torch.load(path, map_location="cpu", weights_only=True), stored)
@@ -199,4 +199,4 @@ def _read_view(path: Path, outline: Outline, view: View) -> np.ndarray:
 
 
 def _to_numpy(tensor: "Tensor") -> np.ndarray:
-    return np.array((tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True), order="C")
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
