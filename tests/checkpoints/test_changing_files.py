@@ -7,19 +7,23 @@ import pickle
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from gpt2_serve import model_files
 from gpt2_serve.engine import checkpoint
 from gpt2_serve.engine.checkpoints.base import shapes
 from gpt2_serve.errors import StartupError
 from gpt2_serve.services.generator import opening
+from gpt2_serve.services.hosted.runner import TokenizedInput
+from gpt2_serve.services.hosted.tasks import PIPELINES
 from gpt2_serve.settings import Settings
 from gpt2_serve.sources import tokenizer_source
 from tests.checkpoints import saved
@@ -116,6 +120,23 @@ def test_a_trainers_logs_may_change(tmp_path):
     save_all("whole", tmp_path, 0)
     log = tmp_path / "model" / "trainer_state.json"
     assert loaded(tmp_path, lambda: log.write_text("{}")) == loaded(tmp_path, Mock())
+
+
+def test_a_pipelines_model_does_not_change_with_its_file(tmp_path, monkeypatch):
+    for seed in (0, 1):
+        save_all("whole", tmp_path / str(seed), seed)
+    old, new = (tmp_path / seed / "model" / "model.safetensors" for seed in "01")
+    task = "feature-extraction"
+    with closing(PIPELINES[task](task, str(old.parent), None)) as pipeline:
+        call = pipeline.prepare({})
+        rows = [TokenizedInput(0, row.num_tokens, row) for row in pipeline.rows("abc", 0, call)]
+        before = pipeline.result(pipeline.run(rows), 0, call)
+        in_place(new, old)
+        assert np.array_equal(pipeline.result(pipeline.run(rows), 0, call), before)
+    load = AutoTokenizer.from_pretrained
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *a, **k: replaced(new, old) or load(*a, **k))
+    with pytest.raises(StartupError, match="has changed since it was opened"):
+        PIPELINES[task](task, str(old.parent), None)
 
 
 SHORT_OF_MEMORY = """

@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.pipelines import check_task
 
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, ServeError, quote
+from gpt2_serve.file_versions import FileVersions
 from gpt2_serve.flows.forward import Input
 from gpt2_serve.services.hosted import pretrained
 from gpt2_serve.services.hosted.long_inputs import LongInputs
@@ -62,11 +63,13 @@ class TaskPipeline:
     how_to_fit = ""  # the advice for an input that is too long
 
     def __init__(self, task: str, source: str, revision: str | None, on_gpu: bool | str = False) -> None:
-        folder, _ = pretrained.fetch_model(source, revision)
-        with quiet_loading():
+        folder, files = pretrained.fetch_model(source, revision)
+        with quiet_loading(), FileVersions(files).unchanged():
             model, report = check_task(task)[1]["pt"][0].from_pretrained(
                 folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
+            for tensor in (*model.parameters(), *model.buffers()):
+                tensor.data = tensor.data.clone()  # they are mapped from their file, and would change with it
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         pretrained.check_weights(source, model, report["missing_keys"], self.needs_pooler)
         self._task, self._model = task, model
