@@ -10,7 +10,7 @@ import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -31,6 +31,10 @@ STORAGE_DTYPES = {  # as NumPy names them; the digit is the bytes of an item
         **{"Byte": "u1", "Char": "i1", "Short": "<i2", "Int": "<i4", "Long": "<i8"},
     }.items()
 }
+_SAFETENSORS_STORAGES = dict(
+    zip(("F32", "F16", "F64", "BF16", "BOOL", "U8", "I8", "I16", "I32", "I64"), STORAGE_DTYPES, strict=True)
+)
+_LONGEST_HEADER = 1 << 27
 
 
 class Inert:
@@ -59,7 +63,7 @@ class Inert:
 
 
 class View(NamedTuple):
-    """Where a pickled tensor lies in its storage. All counts are of items."""
+    """Where a tensor lies in its storage. All counts are of items."""
 
     kind: str  # the storage's class
     key: str
@@ -74,28 +78,19 @@ class Outline(NamedTuple):
 
 
 def outline(path: Path) -> dict[Any, Any]:
-    """Returns the dictionary that `torch.save` wrote, with only its plain values. Other files give none."""
-    if check_weight_file(path) != "safetensors":
-        with ignoring_damage(path):
-            if isinstance(saved := read_outline(path).saved, dict):
-                return saved
+    """Returns the dictionary that was saved, with stand-ins for all but its plain values."""
+    with ignoring_damage(path):
+        if isinstance(saved := read_outline(path).saved, dict):
+            return saved
     return {}
 
 
 def weight_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     """Returns each weight's shape by its saved name, or none if the file is damaged."""
     with ignoring_damage(path):
-        if check_weight_file(path) == "safetensors":
-            return _safetensors_shapes(path)
         state = weights_in(path, outline(path), view_of)
         return {str(name): view.shape for name, value in state.items() if (view := view_of(value))}
     return {}
-
-
-def _safetensors_shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    with path.open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
-    return {name: _sizes(each["shape"]) for name, each in header.items() if name != "__metadata__"}
 
 
 def may_hold_model(path: Path) -> bool:
@@ -103,8 +98,6 @@ def may_hold_model(path: Path) -> bool:
     with ignoring_damage(path):
         if is_other_data(path):
             return False
-        if check_weight_file(path) == "safetensors":
-            return any(map(_OF_A_MODEL.search, _safetensors_shapes(path)))
         saved = read_outline(path).saved
         saved = saved if isinstance(saved, dict) else {"": saved}
         if any(isinstance(each, Inert) and "_modules" in each.fields for each in saved.values()):
@@ -167,10 +160,12 @@ def read_pickle(path: Path) -> Any:
 
 
 def read_outline(path: Path) -> Outline:
-    """Reads PyTorch's or llm.c's file, but for its tensors. Nothing that it names is imported or called."""
+    """Reads a file of weights, but for its tensors. Nothing that it names is imported or called."""
     places: dict[str, tuple[str | None, int, int]] = {}
     if (form := check_weight_file(path)) == "llm.c":
         return _llm_c_outline(path)
+    if form == "safetensors":
+        return _safetensors_outline(path)
     if form == "zip":
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
@@ -194,6 +189,30 @@ def read_outline(path: Path) -> Outline:
     if end > path.stat().st_size:
         raise ValueError("it is cut short")
     return Outline(saved, places)
+
+
+def _safetensors_outline(path: Path) -> Outline:
+    """Reads the header. The library would map the file to do so, even where it is told not to."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)))
+        first = file.tell()
+    header.pop("__metadata__", None)
+    found, last = Outline({}, {}), first
+    for name, each in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        kind, shape = _SAFETENSORS_STORAGES.get(each["dtype"], "other"), _sizes(each["shape"])
+        start, end = (first + offset for offset in _sizes(each["data_offsets"]))
+        fits = kind == "other" or end - start == math.prod(shape) * int(STORAGE_DTYPES[kind][-1])
+        if start != last or not fits:
+            raise ValueError(f"its header misplaces {quote(name)}")
+        found.saved[name] = View(kind, name, 0, shape, _strides(shape))
+        found.places[name], last = (None, start, end), end
+    if last != path.stat().st_size:
+        raise ValueError("its size is not what its header implies")
+    return found
+
+
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(accumulate(shape[:0:-1], operator.mul, initial=1))[::-1][: len(shape)]
 
 
 def _llm_c_outline(path: Path) -> Outline:
@@ -221,7 +240,7 @@ def _llm_c_outline(path: Path) -> Outline:
     shapes |= {"ln_f.weight": (width,), "ln_f.bias": (width,)}
     views, offset = {}, 0
     for name, shape in shapes.items():
-        views[name] = View(storage, "", offset, shape, (*shape[1:], 1))
+        views[name] = View(storage, "", offset, shape, _strides(shape))
         offset += math.prod(shape)
     views["wte.weight"] = views["wte.weight"]._replace(
         shape=(tokens, width)

@@ -116,6 +116,16 @@ def test_files_that_change_at_any_step_give_no_blend(kind, write, tmp_path, monk
     assert refused == moment  # all but the first, which came before anything was read
 
 
+@pytest.mark.parametrize("kind", ["whole", "pickle"])
+def test_no_file_is_mapped_since_cutting_it_short_would_kill_the_process(kind, tmp_path):
+    """A file that is larger than the address space can be read, but not mapped."""
+    model = tiny_model(vocab_size=4, n_embd=12, n_positions=16).transformer
+    model.config.save_pretrained(tmp_path)
+    state, path = model.state_dict() | {"v_head.weight": torch.zeros(1 << 23)}, tmp_path / "model.bin"
+    (save_file if kind == "whole" else torch.save)(state, path)
+    assert with_little_memory(path) == []
+
+
 def test_a_trainers_logs_may_change(tmp_path):
     save_all("whole", tmp_path, 0)
     log = tmp_path / "model" / "trainer_state.json"
@@ -147,13 +157,22 @@ from gpt2_serve.errors import StartupError
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (16 << 20), -1))
 for path in sys.argv[1:]:
     try:
-        open_checkpoint(path).tensor("wte.weight", 1 << 20, 12)
+        opened = open_checkpoint(path)
+        opened.tensor("wte.weight", opened.config.vocab_size, 12)
     except StartupError as error:
         print(error)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+def with_little_memory(*files):
+    """Returns the errors from reading each file's embedding, with 16 MiB of address space to spare."""
+    if sys.platform != "linux":
+        pytest.skip("it limits the address space")
+    ran = subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY, *files], capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    return ran.stdout.splitlines()
+
+
 def test_too_little_memory_is_not_called_damage(tmp_path):
     model = tiny_model(vocab_size=4, n_embd=12, n_positions=16).transformer
     state = model.state_dict() | {"wte.weight": torch.zeros(1 << 20, 12)}
@@ -162,9 +181,7 @@ def test_too_little_memory_is_not_called_damage(tmp_path):
     files = tmp_path / "a.safetensors", tmp_path / "b.pt"
     save_file(state, files[0])
     torch.save(state, files[1])
-    ran = subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY, *files], capture_output=True, text=True)
-    assert ran.stdout.splitlines() == [f"memory ran out while reading {path}" for path in files], ran.stderr
-    assert not ran.stderr
+    assert with_little_memory(*files) == [f"memory ran out while reading {path}" for path in files]
 
 
 @pytest.mark.parametrize("error", [MemoryError(), OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))], ids=repr)

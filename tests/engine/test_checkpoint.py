@@ -57,6 +57,9 @@ SAVES = {
     "only the head of a tied pair": lambda oracle, folder: save_model(oracle, folder / "model.safetensors"),
     "bfloat16": lambda oracle, folder: oracle.bfloat16().save_pretrained(folder),
     "float16": lambda oracle, folder: oracle.half().save_pretrained(folder),
+    "float8": lambda oracle, folder: save_file(
+        weights(oracle.to(torch.float8_e4m3fn)), folder / "model.safetensors"
+    ),
     "float64": lambda oracle, folder: oracle.double().save_pretrained(folder),
     "bfloat16 bin": lambda oracle, folder: torch.save(
         oracle.bfloat16().state_dict(), folder / "pytorch_model.bin"

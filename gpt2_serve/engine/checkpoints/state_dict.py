@@ -8,12 +8,11 @@ import pickle
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from safetensors import safe_open
 
 from gpt2_serve.engine.checkpoints.base import Stored
 from gpt2_serve.errors import StartupError
@@ -40,8 +39,6 @@ from gpt2_serve.weight_files import (
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_NUMPY_DTYPES = ("F16", "F32", "F64")  # as safetensors names them
 
 
 class StateDict(NamedTuple):
@@ -84,18 +81,20 @@ def _reading(path: Path, versions: FileVersions) -> Iterator[None]:
 
 
 def _safetensors(path: Path) -> StateDict:
-    with safe_open(path, framework="np", backend="pread") as file:
-        names = file.keys()
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-    return StateDict({name: Stored(shapes[name], partial(_read_safetensor, path, name)) for name in names})
+    outline = read_outline(path)
 
+    @cache
+    def by_torch() -> dict[str, "Tensor"]:
+        from safetensors.torch import load
 
-def _read_safetensor(path: Path, name: str) -> np.ndarray:
-    with safe_open(path, framework="np", backend="pread") as file:
-        if file.get_slice(name).get_dtype() in _NUMPY_DTYPES:
-            return np.asarray(file.get_tensor(name))
-    with safe_open(path, framework="pt", backend="pread") as file:
-        return _to_numpy(file.get_tensor(name))
+        return load(path.read_bytes())
+
+    def stored(view: View) -> Stored | None:
+        if view.kind in STORAGE_DTYPES:
+            return _stored_view(path, outline, view)
+        return Stored(view.shape, lambda: _to_numpy(by_torch()[view.key]))  # such as float8
+
+    return _state_in(path, outline.saved, stored)
 
 
 def _llm_c(path: Path) -> StateDict:
@@ -115,7 +114,7 @@ def _pickled(path: Path) -> StateDict:
 
     def stored(value: Any) -> Stored | None:
         is_tensor = isinstance(value, torch.Tensor)
-        return Stored(tuple(value.shape), lambda: _to_numpy(value).copy()) if is_tensor else None
+        return Stored(tuple(value.shape), partial(_to_numpy, value)) if is_tensor else None
 
     try:
         return _state_in(path, torch.load(path, map_location="cpu", weights_only=True), stored)
@@ -199,4 +198,4 @@ def _read_view(path: Path, outline: Outline, view: View) -> np.ndarray:
 
 
 def _to_numpy(tensor: "Tensor") -> np.ndarray:
-    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
+    return np.array((tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True), order="C")
