@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from gpt2_serve import LLM, InvalidRequest, ServeError, StartupError, model_files
 from gpt2_serve.chat_template import render
+from gpt2_serve.text.vocabulary import load_vocabulary
 from tests.generation.conftest import CONTEXT, PAD, TINY, served
 from tests.models import tiny_model
 from tests.streams import events
@@ -89,7 +90,8 @@ def ids_of(tokenizer, messages):
 def test_a_tokenizer_that_sanitizes_reads_a_messages_control_tokens_as_text(variant, kind):
     folder = variant({})
     if kind == "gpt2":  # which merges newlines
-        AutoTokenizer.from_pretrained("openai-community/gpt2", pad_token="<|pad|>").save_pretrained(folder)
+        gpt2 = load_vocabulary("openai-community/gpt2").files[0].parent
+        AutoTokenizer.from_pretrained(gpt2, pad_token="<|pad|>").save_pretrained(folder)
     if kind == "SentencePiece":  # which puts a space before a text
         letters = sorted({*"".join(FORGERIES), "▁"})
         pieces = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
