@@ -10,6 +10,7 @@ import typer
 from gpt2_serve.cli.errors import Misuse
 
 T = TypeVar("T")
+Watch = Callable[[Any], None]  # it is shown a reply, or an event of a stream, before its text is
 
 
 class Backend(Protocol):
@@ -22,7 +23,7 @@ class Backend(Protocol):
     def fingerprint(self, model: str | None, embeds: bool, patience_s: float = 0) -> str:
         """Loads a model if need be. With no name, it is the embedding model or the default GPT-2."""
 
-    def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
+    def stream(self, path: str, body: dict[str, Any], watch: Watch) -> Iterator[str]:
         """Yields the pieces of one completion, or of one chat reply."""
 
     def batch_rows(self) -> int:

@@ -104,7 +104,7 @@ class Server:
             reraise=True,
         )(attempt)
 
-    def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
+    def stream(self, path: str, body: dict[str, Any], watch: Callable[[Any], None]) -> Iterator[str]:
         """Yields the pieces of one completion. Closing it hangs up, which stops the server's work."""
         with self._exchange(), self._accepted(path, body | {"stream": True}) as reply:
             for line in reply.iter_lines():
@@ -114,6 +114,7 @@ class Server:
                     event = json.loads(line.removeprefix("data: "))
                     if "error" in event:
                         raise Refusal(str(event["error"]["message"]), event["error"].get("code"))
+                    watch(event)
                     for choice in event["choices"]:
                         piece = choice["delta"]["content"] if "delta" in choice else choice["text"]
                         if not isinstance(piece, str):

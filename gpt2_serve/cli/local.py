@@ -55,10 +55,12 @@ class LocalBackend:
                 return self._runtime.run(self._runtime.services.embed.load).fingerprint
             return self._runtime.run(self._runtime.flows().load).fingerprint
 
-    def stream(self, path: str, body: dict[str, Any]) -> Iterator[str]:
+    def stream(self, path: str, body: dict[str, Any], watch: Callable[[Any], None]) -> Iterator[str]:
         with as_failures():
             runtime, streamed = self._runtime, _generation_body(path, body | {"stream": True})
-            yield from runtime.pieces(runtime.run(start_flow, streamed, runtime.flows(), Caller()))
+            completion = runtime.run(start_flow, streamed, runtime.flows(), Caller())
+            watch({"dropped_messages": completion.dropped_messages})
+            yield from runtime.pieces(completion)
 
     def batch_rows(self) -> int:
         return self._runtime.batch_limits.sequences

@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from gpt2_serve.cli.backend import Backend
+from gpt2_serve.cli.backend import Backend, Watch
 from gpt2_serve.cli.errors import Failure, Refusal
 from gpt2_serve.cli.tasks import Fields, Task
 from gpt2_serve.cli.terminal import Notes, printable, tell, write
-
-Watch = Callable[[Any], None]  # it is shown a reply before its text is
 
 
 def show_completion(backend: Backend, task: Task, prompt: str) -> None:
@@ -70,7 +68,7 @@ def _pieces(backend: Backend, task: Task, body: dict[str, Any], watch: Watch) ->
     """Streams the text if it can be. The best of several, or of beams, is known only at the end."""
     if body.get("best_of", 1) == 1 and body.get("num_beams", 1) == 1:
         try:
-            yield from backend.stream(task.path, body)
+            yield from backend.stream(task.path, body, watch)
             return
         except Refusal as refusal:
             if refusal.param != "num_beams":  # which a checkpoint's defaults may have set

@@ -124,7 +124,7 @@ def replies(folder):
     def stream(status, content):
         nonlocal reply
         reply = httpx.Response(status, content=(content[i : i + 7] for i in range(0, len(content), 7)))
-        return list(server.stream("/v1/completions", {}))
+        return list(server.stream("/v1/completions", {}, lambda _: None))
 
     def check(data):
         status, _, content = data.partition(b"\n")

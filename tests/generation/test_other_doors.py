@@ -132,7 +132,7 @@ def test_a_conversation_in_the_terminal_remembers_its_turns(serve, folder, llm, 
         )
 
 
-@pytest.mark.parametrize("extra", [["--num-beams=2"]])
+@pytest.mark.parametrize("extra", [[], ["--num-beams=2"]], ids=["streamed", "whole"])
 def test_a_chat_says_once_that_turns_were_dropped(serve, folder, extra):
     url = str(serve(folder).base_url)
     for place in ([], ["--local", "--model", folder]):
