@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import contextlib
+import errno
 import glob
 import hashlib
 import json
@@ -22,6 +23,7 @@ MERGE_FIRST = (
 LARGE_FILE_BYTES = 16 << 20  # from this size, a file's digest is kept on disk
 SETTLED_S = 2  # a file that changed this recently could change again and keep its timestamps
 OUTAGE_S = 300  # how long a server that is starting waits for the hub
+CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
 
 logger = logging.getLogger("ray.serve")
@@ -95,11 +97,18 @@ def is_on_hub(source: str) -> bool:
 
 @contextlib.contextmanager
 def hub_errors(source: str, revision: str | None, role: str) -> Iterator[None]:
+    from huggingface_hub import constants
+
     from gpt2_serve.hub import may_pass
 
     try:
         yield
     except Exception as error:  # the hub client lets many libraries' errors through
+        if isinstance(error, OSError) and error.errno in CANNOT_WRITE:
+            raise StartupError(
+                f"{role} {source!r} cannot be saved in {constants.HF_HUB_CACHE}: {error.strerror}. "
+                "HF_HUB_CACHE moves that folder"
+            ) from error
         at = f" at revision {revision!r}" if revision else ""
         cause = str(error).strip().partition("\n")[0]
         raise (HubStartupError if may_pass(error) else StartupError)(

@@ -15,7 +15,8 @@ NO_MAPPING = "a library cannot be loaded: there is too little memory, or its dis
 SIGNS = {
     "can't start new thread|ThreadPoolBuildError": NO_THREAD,
     "failed to map segment|cannot map zero-fill": NO_MAPPING,
-    r"\bMemoryError|[Cc]an(no|')t allocate memory|[Mm]emory allocation (of|still)|std::bad_alloc": NO_MEMORY,
+    r"\bMemoryError|[Cc]an(no|')t allocate memory|[Mm]emory allocation (of|still)": NO_MEMORY,
+    "std::bad_alloc|not enough memory": NO_MEMORY,
 }
 
 
@@ -36,9 +37,8 @@ def with_limit(message: str) -> str:
 def _sign_in(error: BaseException) -> str | None:
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
         return NO_MEMORY
-    if (
-        isinstance(error, SystemError) and address_space()
-    ):  # C code that could not allocate, and did not say so
+    # C code could not allocate, and did not say so.
+    if isinstance(error, SystemError) and address_space():
         return NO_MEMORY
     # Other errors may quote the user's text. A panic in Rust is no Exception.
     if isinstance(error, RuntimeError | ImportError | OSError | StartupError) or not isinstance(

@@ -1,13 +1,13 @@
 """Tells the format of a file of weights from its first bytes, and names what is no such file."""
 
 import pickle
-import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from gpt2_serve.errors import StartupError, quote
+from gpt2_serve.shortage import shortage
 
 WHAT_LOADS = (
     "what loads is a GPT-2 saved by save_pretrained(), a state dict beside its config.json, "
@@ -112,9 +112,9 @@ def cause(error: Exception) -> str:
 
 
 def raise_if_out_of_memory(reading: Path | str, error: BaseException) -> None:
-    """Says so if an error is a lack of memory, which PyTorch and safetensors tell only in words."""
-    if isinstance(error, MemoryError) or re.search("allocate memory|not enough memory", str(error)):
-        raise StartupError(f"memory ran out while reading {reading}") from error
+    """Keeps a lack of memory from being taken for damage."""
+    if found := shortage(error):
+        raise StartupError(f"{reading} cannot be read: {found}") from error
 
 
 @contextmanager
@@ -123,7 +123,7 @@ def ignoring_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each format has errors of its own
-        raise_if_out_of_memory(path, error.__cause__ or error)
+        raise_if_out_of_memory(path, error)
 
 
 def _check_archive(path: Path) -> None:

@@ -181,7 +181,8 @@ def test_too_little_memory_is_not_called_damage(tmp_path):
     files = tmp_path / "a.safetensors", tmp_path / "b.pt"
     save_file(state, files[0])
     torch.save(state, files[1])
-    assert with_little_memory(*files) == [f"memory ran out while reading {path}" for path in files]
+    said = [line.partition(" (ulimit -v allows")[0] for line in with_little_memory(*files)]
+    assert said == [f"{path} cannot be read: there is too little memory" for path in files]
 
 
 @pytest.mark.parametrize("error", [MemoryError(), OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))], ids=repr)
@@ -189,5 +190,5 @@ def test_too_little_memory_does_not_choose_another_tokenizer(error, tmp_path, mo
     path = saved.save_nanogpt(saved.nanogpt_state(2), tmp_path)
     path.with_name("meta.pkl").write_bytes(pickle.dumps({"stoi": {"a": 0, "b": 1}}))
     monkeypatch.setattr("gpt2_serve.outlines.check_memo", Mock(side_effect=error))
-    with pytest.raises(StartupError, match="memory ran out while reading"):
+    with pytest.raises(StartupError, match="cannot be read: there is too little memory"):
         tokenizer_source(Settings(model=str(path)))

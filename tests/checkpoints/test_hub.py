@@ -1,5 +1,6 @@
 """Models on the hub: each revision is resolved once, and errors that pass are retried."""
 
+import errno
 import json
 import logging
 import shutil
@@ -95,6 +96,13 @@ def test_what_does_not_exist_is_asked_for_once(hub, source, revision):
     with pytest.raises(StartupError, match="NotFound"):
         open_checkpoint(source, revision)
     assert len(hub.requests) == 1
+
+
+def test_a_full_disk_is_not_blamed_on_the_hub(hub, monkeypatch):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", Mock(side_effect=full))
+    with pytest.raises(StartupError, match=f"cannot be saved in {constants.HF_HUB_CACHE}: No space left"):
+        open_checkpoint(BASE)
 
 
 @pytest.mark.parametrize("fault", [503, DROP])
