@@ -22,7 +22,7 @@ from gpt2_serve.cli.tasks import generation
 from gpt2_serve.cli.writing.folder import OutputFolder
 from gpt2_serve.cli.writing.formats import choose_format, writer_for
 from gpt2_serve.cli.writing.journal import Run
-from gpt2_serve.cli.writing.layout import Columns
+from gpt2_serve.cli.writing.layout import Columns, Tally
 from gpt2_serve.cli.writing.resumable import ResumableOutput
 from gpt2_serve.cli.writing.text import TextWriter
 from tests.fuzz.targets import Target, lines
@@ -64,7 +64,7 @@ def rows(folder):
             form = choose_format(None, next((form for form in FORMATS if f"to-{form}" in words), None))
             writer = writer_for(form, corpus, generation({}))
             results = [(row, {"error": row.error} if row.error else {"completion": "a"}) for row in found]
-            writer.assemble([writer.encode(results)], io.BytesIO())
+            writer.assemble([writer.encode(results, Tally())], io.BytesIO())
 
     table = 'item,zone,text\n1,2,"A, ""b""\nc"\n1,1,é\n2,1,d\n'
     objects = [{"item": 1, "zone": 2.0, "text": "A", "doc": {"text": ["b"]}}, {"item": 1, "text": "é"}]
@@ -154,7 +154,7 @@ def journals(folder):
     journal = partial_folder(path) / "journal"
 
     def output():
-        writer = TextWriter(Columns(["text"], {"error": "error"}), None, "")
+        writer = TextWriter(Columns(["text"], {"error": "error"}), ".jsonl", "")
         return contextlib.closing(ResumableOutput(writer, path, run, lambda: "model"))
 
     def check(data):
@@ -165,14 +165,14 @@ def journals(folder):
         if kind == b"shards":
             (shards / SHARD_JOURNAL).write_bytes(content)
             with _quietly(), contextlib.closing(OutputFolder(shards, ".jsonl", run)) as resumed:
-                resumed.begin(resume=True)
+                resumed.begin(resume=True, overwrite=False)
                 assert type(resumed.finish().rows) is int
             return
         record = receipt_path(path) if kind == b"receipt" else journal
         record.parent.mkdir(exist_ok=True)
         record.write_bytes(content)
         with _quietly(), output() as resumed:
-            resumed.begin(resume=True)
+            resumed.begin(resume=True, overwrite=False)
             assert type(resumed.tally.rows) is int
             assert resumed.tally.rows >= 0
             assert written.startswith(path.read_bytes())

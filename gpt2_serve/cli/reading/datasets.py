@@ -1,5 +1,6 @@
 """Finds the files of rows in a folder that the `datasets` library saved, or that was published for it."""
 
+import glob
 import json
 import re
 from pathlib import Path
@@ -17,6 +18,8 @@ _METADATA = (
     "dataset-metadata.json",
     "datapackage.json",
 )
+_RECORDS = ("state.json", "dataset_dict.json")  # of a dataset's shards, and of its splits
+_DIGITS = "[0-9]" * 5
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 
 
@@ -27,21 +30,32 @@ def is_metadata(path: Path) -> bool:
     return path.name in _METADATA
 
 
+def is_left_over(path: Path) -> bool:
+    """A second save leaves those of the first one's shards and splits that it has no name for."""
+    return any(
+        (folder / record).is_file() and part not in (declared_files(folder) or [part])
+        for part, folder, record in zip((path, path.parent), path.parents, _RECORDS, strict=False)
+    )
+
+
 def declared_files(folder: Path) -> list[Path] | None:
-    """Returns the files that the folder says are its rows, if it says so."""
+    """Returns the files or the splits that the folder says are its rows, if it says so."""
     record = folder / "state.json"
     try:
         if record.exists() and is_metadata(record):
             return [folder / each["filename"] for each in json.loads(record.read_bytes())["_data_files"]]
+        if (record := folder / "dataset_dict.json").exists():
+            return sorted(folder / name for name in json.loads(record.read_bytes())["splits"])
         record = folder / "README.md"
         found = record.is_file() and _FRONT_MATTER.match(record.read_text("utf-8-sig", "replace"))
-        if found and re.search(r"^configs:", found[1], re.MULTILINE) and "data_files" in found[1]:
+        if found and re.search(r"(?ms)^configs:.*data_(files|dir)", found[1]):
             return _of_the_default_config(folder, yaml.safe_load(found[1])["configs"])
-    except (LookupError, TypeError, ValueError, AttributeError, NotImplementedError, yaml.YAMLError):
+    except (LookupError, TypeError, ValueError, AttributeError, yaml.YAMLError):
         raise Failure(
             f"{record} does not say which files hold the rows. Give --file a glob of them."
         ) from None
-    return None
+    # With no configuration, the library takes files of this form and no others.
+    return sorted(folder.glob(f"data/*-{_DIGITS}-of-{_DIGITS}*.*")) if found else None
 
 
 def _of_the_default_config(folder: Path, configs: list[dict[str, Any]]) -> list[Path]:
@@ -55,7 +69,8 @@ def _of_the_default_config(folder: Path, configs: list[dict[str, Any]]) -> list[
         )
     base = folder / default[0].get("data_dir", "")
     patterns = _patterns(default[0].get("data_files", "**"))
-    matched = [list(base.glob(re.sub(r"\*\*$", "**/*", pattern))) for pattern in patterns]
+    # As in the library, a wildcard matches nothing hidden.
+    matched = [[base / name for name in glob.glob(each, root_dir=base, recursive=True)] for each in patterns]
     if missing := [pattern for pattern, paths in zip(patterns, matched, strict=True) if not paths]:
         raise Failure(
             f"{folder / 'README.md'} lists {listing(missing)}, which no file matches. "

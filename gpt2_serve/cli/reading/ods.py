@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 from xml.etree.ElementTree import Element, iterparse
 
-from gpt2_serve.cli.reading.sheets import RETYPE, Cell, Merged, Sheet, error_fault
+from gpt2_serve.cli.reading.sheets import RETYPE, UNSAVED, Cell, Merged, Sheet, error_fault
 from gpt2_serve.errors import quote
 
 _TABLE, _OFFICE, _TEXT, _STYLE = (
@@ -50,10 +50,10 @@ def ods_sheets(archive: zipfile.ZipFile) -> list[Sheet]:
 def _cells(rows: list[tuple[int, list[_Run]]]) -> Iterator[Cell | Merged]:
     top = 0
     for repeats, runs in rows:
-        for row in range(top, top + repeats) if any(run[1] is not None for run in runs) else ():
+        for row in range(top, top + repeats) if any(run[1] is not None or run[2] for run in runs) else ():
             left = 0
             for count, value, fault, height, width in runs:
-                for column in range(left, left + count) if value is not None else ():
+                for column in range(left, left + count) if value is not None or fault else ():
                     yield Cell(row, column, value, fault)
                     if height * width > 1:
                         yield Merged(range(row, row + height), range(column, column + width))
@@ -79,8 +79,10 @@ def _run(cell: Element) -> _Run:
 def _value(cell: Element) -> tuple[Any, str | None]:
     shown = "\n".join(_text(child) for child in cell if child.tag == f"{_TEXT}p")  # and not a comment's
     match cell.get(f"{_OFFICE}value-type"):
-        case _ if cell.get(_CALC_TYPE) == "error":
+        case kind if "error" in (kind, cell.get(_CALC_TYPE)):  # as Excel and LibreOffice write it
             return shown, error_fault(shown)
+        case None if cell.get(f"{_TABLE}formula") and cell.find(f"{_TEXT}p") is None:
+            return None, UNSAVED
         case "float" | "percentage" | "currency":
             number = float(cell.attrib[f"{_OFFICE}value"])
             if shown in ("", f"{number:.15g}"):

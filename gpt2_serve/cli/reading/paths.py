@@ -12,12 +12,14 @@ from urllib.parse import unquote
 from gpt2_serve.cli.compression import endings
 from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.options import FORMAT_BY_ENDING, InputFormat
-from gpt2_serve.cli.reading.datasets import declared_files, is_metadata
+from gpt2_serve.cli.reading.datasets import declared_files, is_left_over, is_metadata
 from gpt2_serve.cli.run_records import PARTIAL, SHARD_JOURNAL, SUCCESS, unfinished_output, was_written_as
 from gpt2_serve.cli.terminal import Notes
 
 _NOT_DATA = (".", "_", "~$")  # hidden files, markers such as _SUCCESS, and Excel's lock files
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog)(\.txt)?", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(?i)(readme|licen[cs]e|copying|notice|citation|changelog)(\.(txt|md|rst|cff))?"
+)
 _WILDCARD = re.compile(r"[*?[]")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -71,9 +73,13 @@ def _matches(pattern: str, notes: Notes) -> Iterator[Path]:
     for path in map(Path, sorted(glob.glob(pattern, recursive=True), key=_natural)):
         if any(part.endswith(PARTIAL) for part in path.parts) or path.name.startswith("~$"):
             continue
-        if path.name in (SHARD_JOURNAL, SUCCESS) or is_metadata(path):
+        if path.name in (SHARD_JOURNAL, SUCCESS) or is_metadata(path) or is_left_over(path):
             continue
-        if not path.is_dir():
+        if pattern.endswith("*") and _ABOUT_THE_DATA.fullmatch(path.name):
+            notes.once(
+                f"skipped {path}", f"Skipping {path}, not named as data. A --file of its own reads it."
+            )
+        elif not path.is_dir():
             yield path
         elif not pattern.endswith("**"):  # which matches a folder's files too
             yield from _in_folder(path, notes)

@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -14,9 +15,11 @@ from gpt2_serve.errors import quote
 AS_IT_STANDS = "or give --allow-gaps to score each text as it stands."
 
 _TELLING_NAME = re.compile(
-    r"(w|word|token|ia|region)?(zone|pos|position|index|idx|order)|(w|word|token|ia)(n|no|nr|num|number|id)"
+    r"((w|word|token|ia|region)?(zone|pos|position|index|idx|order)|(w|word|token|ia)(n|no|nr|num|number|id))"
+    r"((with)?in(sent|sentence|text|item|trial))?"
 )
-_WORDS_FOR_A_GUESS = 3  # with no telling name, two neighbouring numbers could be anything
+# With no telling name, a few neighbouring numbers could be anything, such as the words' lengths.
+_WORDS_FROM_ONE, _WORDS_FROM_ANY = 3, 8
 
 
 def named(columns: Sequence[str], values: Sequence[str | float]) -> str:
@@ -37,7 +40,7 @@ class Gaps:
         self._steps: dict[float, tuple[str, float]] = {}  # with the first text and position that each follows
         self._starts: dict[float, str] = {}
         self._ends: set[float] = set()
-        self._afresh = 0  # the texts that start at 0 or 1, less the others
+        self._counts = Counter[float]()  # of the texts at each start
 
     def watch(self, text: str, positions: Sequence[float], goes_on: bool = False) -> None:
         """A sentence that `goes_on` from the last one's positions has no start of its own."""
@@ -47,7 +50,7 @@ class Gaps:
         if self._has_start and not goes_on and not math.isnan(positions[0] + positions[-1]):
             self._starts.setdefault(positions[0], text)
             self._ends.add(positions[-1])
-            self._afresh += 1 if positions[0] <= 1 else -1
+            self._counts[positions[0]] += 1
 
     @property
     def unit(self) -> float | None:
@@ -59,11 +62,13 @@ class Gaps:
         if (unit := self.unit) is None:
             return None
         missing = [(text, before + unit) for step, (text, before) in self._steps.items() if step > unit]
-        # Texts start at 0 or 1, or most go on from another's end. Starts that are all high are some ids.
-        if unit == 1 and (lowest := min((at for at in self._starts if at >= 0), default=3)) <= 2:
-            ends = self._ends if self._afresh <= 0 else ()
-            late = (at for at in self._starts if at > min(lowest, 1) and at - 1 not in ends)
-            missing += [(self._starts[at], at - 1) for at in late]
+        # Texts start at 0 or one unit, or most go on from another's end. High starts that differ are some ids.
+        lowest = min((at for at in self._starts if at >= 0), default=math.inf)
+        if (lowest <= 2 * unit or self._counts[lowest] == self._counts.total() > 1) and not lowest % unit:
+            afresh = sum(count for at, count in self._counts.items() if at <= unit)
+            ends = self._ends if 2 * afresh <= self._counts.total() else ()
+            late = (at for at in self._starts if at > min(lowest, unit) and at - unit not in ends)
+            missing += [(self._starts[at], at - unit) for at in late]
         return f"{missing[0][0]} has no {named([self._column], missing[0][1:])}" if missing else None
 
 
@@ -80,8 +85,9 @@ class PositionColumns:
         self._candidates = [column for column in part.table.columns if column not in used]
         self.named = [c for c in self._candidates if _TELLING_NAME.fullmatch(re.sub(r"[\W_]", "", fold(c)))]
         self._out_of_order: dict[str, int] = {}  # with the first line that is
-        self._gaps = {column: Gaps(column) for column in self.named}
-        self._longest = 0
+        # pandas numbers a whole table's rows as `index`, so a text that was left out is no gap.
+        self._gaps = {column: Gaps(column, has_start=column != "index") for column in self.named}
+        self._sure = set(self.named)
 
     def watch(self, rows: Passage) -> None:
         text = named(self._group_by, rows[0].group)
@@ -96,22 +102,26 @@ class PositionColumns:
             if (
                 2 * len(placed) <= len(rows)
                 or (column not in self.named and shared)
-                or (column not in self.named and max(words) - min(words) > 1.25 * len(words))
+                or max(words) - min(words) > self._spread(column) * len(words)
             ):
                 self._candidates.remove(column)
                 continue
-            self._longest = max(self._longest, len(words))
-            # Where words share a number, it may be that of a region, or start again in each sentence.
             lowest = min(words)
+            if len(words) >= (_WORDS_FROM_ONE if lowest <= 1 else _WORDS_FROM_ANY):
+                self._sure.add(column)
+            # Where words share a number, it may be that of a region, or start again in each sentence.
             for (before, _), (at, row) in pairwise(placed):
                 if (lowest < at < before) if shared else at <= before:
                     self._out_of_order.setdefault(column, row.line)
 
+    def _spread(self, column: str) -> float:
+        """Returns how far apart a column's numbers may lie, on average. An id may be a vocabulary's."""
+        return 1.25 if column not in self.named else 10 if fold(column).endswith("id") else math.inf
+
     def check(self) -> None:
         """Stops if the texts, read in the file's order, would not follow such a column."""
-        sure = self._longest >= _WORDS_FOR_A_GUESS
-        for column in (*self.named, *(self._candidates if sure else ())):
-            if column not in self._candidates:
+        for column in (*self.named, *self._candidates):
+            if column not in self._candidates or column not in self._sure:
                 continue
             likeness = f"{quote(column)} looks like each word's position in {self._source}"
             if line := self._out_of_order.get(column):

@@ -1,4 +1,4 @@
-"""Reads a workbook's cells, with what decides how they are shown: .xlsx by openpyxl, and .xls by xlrd."""
+"""Reads a workbook's cells, with what decides how they are shown. xlrd reads those of .xls."""
 
 import contextlib
 import io
@@ -8,12 +8,10 @@ import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any, NamedTuple
-from xml.etree.ElementTree import iterparse
 
 RETYPE = "Format the cell as text and type it again, or save the sheet as CSV."
-
-_STRICT = re.compile(rb'"http://purl\.oclc\.org/ooxml/(\w+)/')
-_UNSAVED = "holds a formula with no saved result. Open the file in a spreadsheet, and save it."
+UNSAVED = "holds a formula with no saved result. Open the file in a spreadsheet, and save it."
+OF_A_LOCALE = "of a locale"  # stands for a built-in format that each country has its own way
 _PLAIN_FORMATS = ("general", "@", "")
 _WHOLE_FORMATS = ("0", "#", "0_ ")
 
@@ -40,7 +38,7 @@ def error_fault(shown: str) -> str:
     return f"shows the error {shown}."
 
 
-def _format_fault(number: float, number_format: str) -> str | None:
+def format_fault(number: float, number_format: str) -> str | None:
     """A number is a text only if the sheet shows just its digits. Any other form depends on the locale."""
     whole = number == int(number)
     if number_format.lower() in _PLAIN_FORMATS or (whole and number_format in _WHOLE_FORMATS):
@@ -57,66 +55,17 @@ def open_sheets(file: IO[bytes]) -> Iterator[list[Sheet]]:
     if not is_zip:
         yield _xls_sheets(file)
         return
-    with (
-        zipfile.ZipFile(file) as archive,
-        warnings.catch_warnings(action="ignore"),
-    ):  # of styles, and the like
+    with zipfile.ZipFile(file) as archive, warnings.catch_warnings(action="ignore"):  # of impossible dates
         if "content.xml" in archive.namelist():
             from gpt2_serve.cli.reading.ods import ods_sheets
 
             yield ods_sheets(archive)
+        elif "_rels/.rels" in archive.namelist():
+            from gpt2_serve.cli.reading.xlsx import xlsx_sheets
+
+            yield xlsx_sheets(archive)
         else:
-            yield _xlsx_sheets(
-                _transitional(archive) if _STRICT.search(archive.read("_rels/.rels")) else file
-            )
-
-
-def _xlsx_sheets(file: IO[bytes]) -> list[Sheet]:
-    import openpyxl
-
-    sheets = openpyxl.load_workbook(file, read_only=True, keep_links=False).worksheets
-    return [Sheet(each.title, each.sheet_state == "visible", partial(_xlsx_cells, each)) for each in sheets]
-
-
-def _transitional(strict: zipfile.ZipFile) -> IO[bytes]:
-    """Excel's Strict Open XML has the same cells under other namespaces, which openpyxl does not know."""
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as copy:
-        for name in strict.namelist():
-            copy.writestr(
-                name, _STRICT.sub(rb'"http://schemas.openxmlformats.org/\1/2006/', strict.read(name))
-            )
-    return file
-
-
-def _xlsx_cells(sheet: Any) -> Iterator[Cell | Merged]:
-    """Calls openpyxl's parser of rows. Its streaming sheet drops the merges, and fails on some filters."""
-    from openpyxl.cell.read_only import ReadOnlyCell
-    from openpyxl.utils import range_boundaries
-    from openpyxl.utils.escape import unescape
-    from openpyxl.worksheet._reader import FORMULA_TAG, ROW_TAG, WorkSheetParser
-
-    book = sheet.parent
-    times = book.epoch, book._date_formats, book._timedelta_formats
-    with sheet._get_source() as source:
-        parser = WorkSheetParser(source, sheet._shared_strings, True, *times)
-        for _, element in iterparse(source):
-            if element.tag == ROW_TAG:
-                for stored, cell in zip(element, parser.parse_row(element)[1], strict=True):
-                    value, kind, fault = cell["value"], cell["data_type"], None
-                    if value is None:
-                        fault = _UNSAVED if kind == "n" and stored.find(FORMULA_TAG) is not None else None
-                    elif kind == "n":
-                        fault = _format_fault(value, ReadOnlyCell(sheet, **cell).number_format)
-                    elif kind == "e":
-                        fault = error_fault(value)
-                    elif kind == "s":
-                        value = unescape(value)
-                    if value is not None or fault:
-                        yield Cell(cell["row"] - 1, cell["column"] - 1, value, fault)
-                element.clear()
-            elif element.tag.endswith("}mergeCell"):
-                left, top, right, bottom = range_boundaries(element.get("ref"))
-                yield Merged(range(top - 1, bottom), range(left - 1, right))
+            raise ValueError("it is a plain zip archive, which must be unpacked")
 
 
 def _xls_sheets(file: IO[bytes]) -> list[Sheet]:
@@ -144,9 +93,9 @@ def _xls_cells(sheet: Any) -> Iterator[Cell | Merged]:
                 shown = xlrd.error_text_from_code[cell.value]
                 yield Cell(row, column, shown, error_fault(shown))
             elif cell.ctype in (xlrd.XL_CELL_NUMBER, xlrd.XL_CELL_DATE):
-                code = book.format_map[book.xf_list[cell.xf_index].format_key].format_str or "of a locale"
+                code = book.format_map[book.xf_list[cell.xf_index].format_key].format_str or OF_A_LOCALE
                 if cell.ctype == xlrd.XL_CELL_NUMBER:
-                    yield Cell(row, column, cell.value, _format_fault(cell.value, code))
+                    yield Cell(row, column, cell.value, format_fault(cell.value, code))
                 else:
                     epoch = MAC_EPOCH if book.datemode else WINDOWS_EPOCH
                     yield Cell(row, column, from_excel(cell.value, epoch, is_timedelta_format(code)))

@@ -9,7 +9,7 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import IO
@@ -95,9 +95,7 @@ class Source:
 
     def _note_encoding(self) -> None:
         """Names the encoding and quotes the first text that depends on it, so that a wrong guess shows."""
-        line = next((line for line in self.lines() if not line.isascii()), "")
-        start = next((index for index, character in enumerate(line) if not character.isascii()), 0)
-        example = f", as in {quote(line[max(0, start - 15) : start + 35].strip())}" if line else ""
+        example = f", as in {found}" if (found := _example(self.lines())) else ""
         self.notes.once(
             "encoding",
             f"{self.name} is read as {self._encoding}{example}. If that is wrong, give its --encoding.",
@@ -134,11 +132,21 @@ def _detect_encoding(name: str, file: IO[bytes]) -> str:
     best = matches.best()
     if best is None or not (best.bom or best.chaos < MAX_CHAOS):
         raise Failure(f"{name} does not read as UTF-8, UTF-16, UTF-32, Windows-1252 or Mac Roman. {_ADVICE}")
-    if best.encoding == "mac_roman" and any(
-        m.encoding == "cp1252" and m.chaos <= best.chaos for m in matches
-    ):
-        raise Failure(f"{name} may be in Windows-1252 or in Mac Roman. {_ADVICE}")
+    # The library prefers Mac Roman for many files in Windows-1252, and by the same margins as for true ones.
+    windows = next((each for each in matches if each.encoding == "cp1252" and each.chaos < MAX_CHAOS), None)
+    if best.encoding == "mac_roman" and windows:
+        raise Failure(
+            f"{name} may be in Windows-1252 or in Mac Roman. Give --encoding cp1252 if it has "
+            f"{_example(str(windows).splitlines())}, or --encoding mac-roman for {_example(str(best).splitlines())}."
+        )
     return best.encoding.replace("_", "-").replace("cp", "windows-")
+
+
+def _example(lines: Iterable[str]) -> str:
+    """Quotes the first text that is not ASCII."""
+    line = next((line for line in lines if not line.isascii()), "")
+    start = next((index for index, character in enumerate(line) if not character.isascii()), 0)
+    return line and quote(line[max(0, start - 15) : start + 35].strip())
 
 
 def _sample(file: IO[bytes]) -> bytes:

@@ -18,7 +18,7 @@ class UnchangedFile:
         self.open().close()
 
     def open(self) -> io.BufferedReader:
-        """A file that was only touched, or replaced by a copy, is still the same."""
+        """A file that was only touched since the last reading, or replaced by a copy, is still the same."""
         file: io.BufferedReader = io.BufferedReader(_Watched(self._path, self._changed), 1 << 16)
         found = os.fstat(file.fileno())
         status = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -77,7 +77,7 @@ class ResumableOutput(Output):
                     os.fsync(whole.fileno())  # before the spool goes
                 with contextlib.suppress(OSError):
                     shutil.copymode(self._real, whole.name)
-                os.replace(whole.name, self._real)
+                shutil.move(whole.name, self._real)  # which copies onto a file that is itself a mount
             super().close()  # after which the time of the last change is settled
             self._write_receipt()
         for name in (_JOURNAL, _SPOOL, _WHOLE, _STORE, f"{_STORE}-journal", self._kept.name):
