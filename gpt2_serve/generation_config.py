@@ -26,6 +26,7 @@ _NOT_APPLIED = (
     *("penalty_alpha", "dola_layers", "diversity_penalty", "num_beam_groups", "force_words_ids"),
 )
 TRANSFORMERS_TOP_K = 50
+_UNASKED = {"max_length": 20, "do_sample": False, "top_k": TRANSFORMERS_TOP_K}  # in every old config.json
 
 
 def options_in(model_config: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +43,8 @@ def read_defaults(
     if applied.get("do_sample"):
         applied.pop("num_beams", None)  # beam search does not sample
     warnings = []
-    if left := ", ".join(quote(name) for name in options if name not in applied):
+    chosen = (name for name, value in options.items() if value != _UNASKED.get(name))
+    if left := ", ".join(quote(name) for name in chosen if name not in applied):
         remedy = "They are not supported" if wanted else "The setting generation_config: model applies them"
         warnings.append(f"The checkpoint has generation options that are not applied: {left}. {remedy}")
     if not wanted:

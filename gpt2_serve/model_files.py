@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpt2_serve.errors import StartupError
+from gpt2_serve.home import xdg_folder
 
 CONFIG_FILES = ["config.json", "generation_config.json", "adapter_config.json"]
 WEIGHT_FORMATS = (("model", ".safetensors"), ("pytorch_model", ".bin"))  # transformers' names, the best first
@@ -201,7 +202,7 @@ def shards(index: Path) -> tuple[Path, ...]:
 
 def cache_folder(root: str | None = None) -> Path:
     """Returns the folder for what can be computed again, under `root` or else in the user's cache."""
-    return Path(root or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpt2-serve")
+    return Path(root or xdg_folder("XDG_CACHE_HOME"), "gpt2-serve")
 
 
 def digest(paths: Iterable[Path]) -> str:

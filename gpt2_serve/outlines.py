@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from gpt2_serve.errors import StartupError, quote
-from gpt2_serve.weight_files import check_weight_file, damaged, ignoring_damage, is_other_data
+from gpt2_serve.weight_files import LEGACY_MAGIC, check_weight_file, damaged, ignoring_damage, is_other_data
 
 _NESTS = ("model", "state_dict", "model_state_dict", "model_state", "module")  # where trainers put weights
 _DEEPEST_NEST, _MOST_NESTS = 4, 10_000  # a pickle's dictionaries can hold one another without end
 _OF_A_MODEL = re.compile(r"c_attn|wte\.|lm_head|lora_")
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # begins PyTorch's format from before it used zip
 _LOCAL_HEADER = struct.Struct("<26x2H")  # of a zip's member. It ends with the lengths of two more fields
 _LLM_C_HEADER = struct.Struct("<4x7I992x")
 _LLM_C_STORAGES = {3: "torch.FloatStorage", 5: "torch.BFloat16Storage"}  # by the format's version
@@ -177,7 +176,7 @@ def read_outline(path: Path) -> Outline:
                 return Outline(_OutlineUnpickler(pickled, {}).load(), places)
     with path.open("rb") as file:
         storages: dict[str, Any] = {}
-        if _OutlineUnpickler(file, storages).load() != _LEGACY_MAGIC:
+        if _OutlineUnpickler(file, storages).load() != LEGACY_MAGIC:
             raise ValueError("it is not PyTorch's")
         _version, _system, saved, keys = (_OutlineUnpickler(file, storages).load() for _ in range(4))
         end = file.tell()

@@ -65,7 +65,7 @@ class SavedModel:
 
     @cached_property
     def is_adapter(self) -> bool:
-        """Whether the source means an adapter. As in transformers, so does one with a whole model too."""
+        """Whether the source means an adapter. One that has a whole model too may."""
         if self.ignores_adapter or not self.has(ADAPTER_CONFIG):
             return False
         return not (self.file and self.has("config.json")) or self.file.name.startswith("adapter")
@@ -77,9 +77,14 @@ class SavedModel:
         return next((name for name in _PRETRAINED if name in names), None)
 
     def base_source(self, base: str | None, revision: str | None) -> tuple[str, str | None]:
-        """Returns an adapter's base and its revision, unless given: as transformers chooses them."""
-        if not (base or self.commit or self.file) and self.whole_name:
-            return self.home, None
+        """Returns an adapter's base and its revision, unless they are given."""
+        if not (base or self.commit or self.file) and (whole := self.whole_name):
+            adapter = self.weights[0]
+            raise StartupError(
+                f"model {self.source!r} holds an adapter, and a whole model that may include it already. "
+                f"Name {self.folder / whole} for that model alone, or {adapter} for the adapter on the base "
+                f"that it names, or give --base-model {self.folder} for the adapter on that model"
+            )
         config = model_files.read_json(self.folder / ADAPTER_CONFIG)
         named = config.get("base_model_name_or_path")
         if not revision and base in (None, named) and config.get("revision"):
@@ -113,9 +118,10 @@ class SavedModel:
         others = [name for name in names if name not in state]
         averages = list(filter(_AVERAGE.search, others))
         trained = [name for name in others if name not in averages]
-        if self.commit or len(names) == len(others) == 1:  # a hub model's files are not here to look into
+        if self.commit:  # a hub model's files are not here to look into
             return trained or averages
-        groups = (trained, averages, state)
+        unusual = (name for name in self._names if name[0] != "." and weight_shapes(self.folder / name))
+        groups = (trained, averages, state, unusual)
         held = ([name for name in group if may_hold_model(self.folder / name)] for group in groups)
         return next(filter(None, held), others)
 
@@ -140,7 +146,14 @@ class SavedModel:
 
     def _indexes(self) -> dict[Path, tuple[Path, ...]]:
         self._note(paths := sorted(self.folder.glob(_INDEXES)))
-        return {path: model_files.shards(path) for path in paths}
+        indexes = {}
+        for path in paths:
+            try:
+                indexes[path] = model_files.shards(path)
+            except StartupError:
+                if path == self.file:  # any other may be an index of something else
+                    raise
+        return indexes
 
     def _with_shards(self, path: Path) -> tuple[Path, ...]:
         """Returns all the files of the model that a file is part of, by an index or by their numbers."""

@@ -13,6 +13,7 @@ WHAT_LOADS = (
     "what loads is a GPT-2 saved by save_pretrained(), a state dict beside its config.json, "
     "a PEFT LoRA adapter, or a checkpoint of nanoGPT, llm.c or ZeRO-transformer"
 )
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # begins PyTorch's format from before it used zip
 _LLM_C = (20240326).to_bytes(4, "little")
 _DOWNLOAD = "download the file itself"
 _UNPACK = "unpack it, and name the model inside"
@@ -54,7 +55,7 @@ def check_weight_file(path: Path) -> str:
     kind = _kind(head)
     if kind == "zip":
         _check_archive(path)
-    if kind and kind != "pickle":
+    if kind and (kind != "pickle" or LEGACY_MAGIC.to_bytes(10, "little") in head):
         return kind
     for signature, (found, remedy) in _SIGNATURES.items():
         if head.lstrip().lower().startswith(signature):

@@ -13,6 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from gpt2_serve.model_files import cache_folder
 from gpt2_serve.text import conversion
 
 CHILD_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -21,25 +22,21 @@ CHILD_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 def converted(files: dict[str, bytes]) -> dict[str, Any]:
     """Returns what `conversion.convert` gives for these files, parsed. Raises ValueError for its error."""
     entry = _entry(files)
-    cached = _read(entry) if entry else None
+    cached = _read(entry)
     line = cached or (conversion.convert if "transformers" in sys.modules else _convert_in_child)(files)
     result: dict[str, Any] = json.loads(line)
     if "error" in result:
         raise ValueError(result["error"])
-    if entry and not cached:
+    if not cached:
         _write(entry, line)
     return result
 
 
-def _entry(files: dict[str, bytes]) -> Path | None:
+def _entry(files: dict[str, bytes]) -> Path:
     """Returns the entry's path, named by a digest of all that can change the result."""
-    try:
-        root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    except RuntimeError:  # the user has no home
-        return None
     names = repr([*files, version("transformers"), version("tokenizers")]).encode()
     key = digest([names, Path(conversion.__file__).read_bytes(), *files.values()])
-    return Path(root, "gpt2-serve", "tokenizers", key)
+    return cache_folder() / "tokenizers" / key
 
 
 def digest(parts: Iterable[bytes]) -> str:

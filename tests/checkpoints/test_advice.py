@@ -127,7 +127,8 @@ def test_a_peft_models_own_state_dict_loads_once_saved_as_an_adapter(base, tmp_p
     assert "load_state_dict()" in refusal(path)
     nudged(model).load_state_dict(torch.load(path))
     model.save_pretrained(tmp_path)
-    assert_computes(expected, refusal(tmp_path).partition("name the adapter's file, ")[2])
+    assert_computes(expected, named := refusal(path).partition("name the adapter's file, ")[2])
+    assert named in refusal(tmp_path)
 
 
 def test_a_pickled_module_loads_once_its_weights_are_saved_alone(base, tmp_path):

@@ -109,11 +109,16 @@ def save_other_model(folder):
     return oracle_logits(model, IDS)
 
 
-def test_an_adapter_beside_a_whole_model_changes_that_model_as_in_transformers(base, plain, adapter):
+def test_an_adapter_beside_a_whole_model_is_refused_with_each_meaning(base, plain, adapter):
     alone = save_other_model(adapter)
     together = oracle_logits(AutoModelForCausalLM.from_pretrained(adapter), IDS)
     assert not torch.allclose(together, alone, atol=0.01)
-    assert_computes(together, adapter)
+    ways = (
+        rf"Name {adapter}/model.safetensors .* {adapter}/adapter_model.safetensors .* --base-model {adapter} "
+    )
+    with pytest.raises(StartupError, match=ways):
+        open_checkpoint(str(adapter))
+    assert_computes(together, adapter, base_model=str(adapter))
     for name in ("model.safetensors", "config.json"):
         assert_computes(alone, adapter / name)
     assert_computes(plain[0], adapter / "adapter_model.safetensors")

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from transformers import GPT2Config
 
 from gpt2_serve.engine.checkpoint import open_checkpoint
 from gpt2_serve.services.generator.opening import prefetch
@@ -57,7 +58,6 @@ FILES = {
     "nanoGPT": ("gelu", ["gelu", "dropout"], {"model_args": ARGS}),
     "nanoGPT until June 2023": ("gelu_new", ["dropout"], {"model_args": ARGS}),
     "nanoGPT, renamed": ("gelu", None, {"model_args": ARGS}),
-    "the first nanoGPT, renamed": ("gelu_new", None, {"model_args": SIZES | {"dropout": 0.0}}),
     "build-nanogpt": ("gelu_new", ["gelu"], {"config": GPTConfig(**SIZES), "step": 5000}),
     "build-nanogpt, renamed": ("gelu_new", None, {"config": GPTConfig(**SIZES)}),
     "build-nanogpt, with a plain config": ("gelu_new", ["gelu"], {"config": SIZES}),
@@ -84,6 +84,35 @@ def test_an_activation_that_nothing_shows_must_be_given(activation, modules, opt
     assert_computes(logits, tmp_path)
 
 
+UNCLEAR = {
+    "the first nanoGPT, renamed": ("gelu_new", None, {"model_args": SIZES | {"dropout": 0.0}}),
+    "nanoGPT without its dropout": ("gelu", ["gelu"], {"model_args": SIZES}),
+    "build-nanogpt with a bias option": ("gelu_new", ["gelu"], {"config": SIZES | {"bias": True}}),
+    "a fork's flag": ("relu", ["gelu", "dropout"], {"model_args": ARGS, "config": {"activation": "relu"}}),
+}
+
+
+@pytest.mark.parametrize("kind", UNCLEAR)
+def test_mixed_signs_are_settled_by_a_config_beside_the_file(kind, tmp_path):
+    activation, modules, described = UNCLEAR[kind]
+    logits, state = trained(activation, modules)
+    torch.save({"model": state, **described}, tmp_path / "ckpt.pt")
+    assert f"add activation_function to {tmp_path / 'config.json'}" in refusal(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"activation_function": activation}))
+    assert_computes(logits, tmp_path)
+
+
+def test_a_config_beside_model_args_counts_only_if_someone_chose_its_activation(tmp_path):
+    logits, state = trained("gelu", ["gelu", "dropout"])
+    torch.save({"model": state, "model_args": ARGS}, tmp_path / "ckpt.pt")
+    GPT2Config().save_pretrained(tmp_path)
+    assert_computes(logits, tmp_path)
+    GPT2Config(activation_function="relu").save_pretrained(tmp_path)
+    assert_computes(trained("relu")[0], tmp_path)
+    torch.save({"model": state, "model_args": ARGS | {"activation_function": "gelu"}}, tmp_path / "ckpt.pt")
+    assert "remove the wrong one" in refusal(tmp_path)
+
+
 @pytest.mark.parametrize("place", ["model_args", "config", "config.json"])
 def test_a_forks_options_are_refused_by_name_unless_they_are_harmless(place, tmp_path):
     logits, state = trained("gelu", ["gelu", "dropout"])
@@ -95,7 +124,7 @@ def test_a_forks_options_are_refused_by_name_unless_they_are_harmless(place, tmp
         torch.save({"model": state, **described.get(place, {})}, tmp_path / "ckpt.pt")
         (tmp_path / "config.json").write_text(json.dumps(options if place == "config.json" else ARGS))
 
-    harmless = ARGS | {"attn_dropout": 0.2, "flash": True}
+    harmless = ARGS | {"attn_dropout": 0.2, "flash": True, "model_type": "gpt2", "learning_rate": 1e-3}
     save(harmless | {"activation": "relu", "norm": "rms", "use_rope": False})
     assert "'activation', 'norm', 'use_rope'" in refusal(tmp_path)
     save(harmless)

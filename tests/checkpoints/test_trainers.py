@@ -75,8 +75,9 @@ def test_other_formats_may_have_any_prefix_too(tmp_path):
 @pytest.mark.parametrize(
     ("name", "cause"), [("head.weight", "'head.weight', which no GPT-2"), ("lm_head.weight", "both")]
 )
-def test_a_wrappers_own_weights_are_never_dropped(name, cause, base, folder):
-    state = under("poet.", base[0].state_dict()) | {name: torch.ones(20, 12)}
+@pytest.mark.parametrize("prefix", ["poet.", "model."])
+def test_a_wrappers_own_weights_are_never_dropped(prefix, name, cause, base, folder):
+    state = under(prefix, base[0].state_dict()) | {name: torch.ones(20, 12)}
     save_file(state, folder / "model.safetensors")
     assert cause in refusal(folder)
 
@@ -103,7 +104,7 @@ def test_the_weights_may_lie_deep_in_what_was_saved(base, folder):
     assert_computes(oracle_logits(base[0], IDS), folder)
 
 
-@pytest.mark.parametrize("name", ["poems.pt", "optimizer_and_model.bin", "ema.ckpt"])
+@pytest.mark.parametrize("name", ["poems.pt", "optimizer_and_model.bin", "ema.ckpt", "model.pkl", "best"])
 def test_a_trainers_other_files_are_passed_over(name, base, other, folder):
     torch.save(base[0].state_dict(), folder / name)
     moments = {"state": {key: {"exp_avg": each} for key, each in other.named_parameters()}}
@@ -116,10 +117,17 @@ def test_a_trainers_other_files_are_passed_over(name, base, other, folder):
     for file, content in leavings.items():
         torch.save(content, folder / file)
     np.arange(99, dtype=np.uint16).tofile(folder / "tokens.bin")
+    (folder / "corpus.index.json").write_text("[0, 512]")
     other.save_pretrained(folder / "checkpoint-500")
     if name == "poems.pt":
         torch.save(other.state_dict(), folder / "poems_ema.pt")
         assert_computes(oracle_logits(other, IDS), folder / "poems_ema.pt")
+    assert_computes(oracle_logits(base[0], IDS), folder)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_file_is_told_by_its_bytes_and_not_by_its_ending(zipped, base, folder):
+    torch.save(base[0].state_dict(), folder / "model.h5", _use_new_zipfile_serialization=zipped)
     assert_computes(oracle_logits(base[0], IDS), folder)
 
 

@@ -38,12 +38,13 @@ def test_a_saved_dataset_gives_the_rows_that_the_library_loads(texts, cli, tmp_p
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["a", "b"]))
     train = datasets.Dataset.from_dict({"text": rows, "label": [1] * 600}, features)
     splits = datasets.DatasetDict(train=train, test=train.select([7]))
+    datasets.DatasetDict(old=train).save_to_disk(path)
     splits.save_to_disk(path, num_shards={"train": 3, "test": 1})
-    splits.save_to_disk(path, num_shards={"train": 2, "test": 1})  # which leaves the first shards there
+    splits.save_to_disk(path, num_shards={"train": 2, "test": 1})  # which leaves the earlier files there
     datasets.load_from_disk(path)["train"].map(lambda row: {"text": "changed"})
     assert list(path.glob("train/cache-*.arrow"))
     assert texts(path / "train") == list(datasets.load_from_disk(path)["train"]["text"]) == rows
-    assert texts(path) == ["row 7", *rows]
+    assert texts(path) == texts(path / "*") == texts(path / "*/data-*.arrow") == ["row 7", *rows]
     assert texts(path / "test/*") == ["row 7"]
     cli("score", "-f", path / "train", "-o", tmp_path / "out.parquet")
     scored = datasets.Dataset.from_parquet(str(tmp_path / "out.parquet"), cache_dir=tmp_path / "cache")
@@ -76,6 +77,20 @@ def test_a_published_dataset_gives_the_files_of_its_default_configuration(texts,
     assert "lists 'de/train-*', which no file matches" in failure(cli("score", "-f", path))
     folder({"README.md": "---\nconfigs:\n  data_files: [\n---"})
     assert "does not say which files" in failure(cli("score", "-f", path))
+
+
+@pytest.mark.parametrize("front", ["license: mit", "configs:\n- config_name: default\n  data_dir: data"])
+def test_a_card_that_lists_no_files_gives_those_that_the_library_takes(texts, folder, tmp_path, front):
+    files = {"data/train-00000-of-00001.parquet": parquet(text=["a"]), "raw/all.csv": "text\nb"}
+    path = folder(
+        files | {"data/.old/train.parquet": parquet(text=["c"]), "README.md": f"---\n{front}\n---\n"}
+    )
+    loaded = datasets.load_dataset(str(path), cache_dir=tmp_path / "cache")
+    assert texts(path) == list(loaded["train"]["text"]) == ["a"]
+
+
+def test_a_glob_of_everything_leaves_out_the_readme(texts, folder):
+    assert texts(folder({"a.txt": "One", "README.txt": "About", "LICENSE": "MIT"}) / "*") == ["One"]
 
 
 def test_arrows_own_file_format_is_read_and_a_damaged_one_refused(texts, cli, save, tmp_path):

@@ -91,9 +91,17 @@ def test_any_encoding_but_utf8_is_named_unless_it_was_given(read, encoding, note
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "mac-roman"])
-@pytest.mark.parametrize("text", ["She didn’t go.", "“It’s the dog’s bone,” he said — twice.", "A résumé."])
-def test_windows_and_mac_text_are_told_apart(read, encoding, text):
-    assert read("a.csv", f'id,text\n1,The cat sat.\n2,"{text}"\n'.encode(encoding))[0][1] == text
+@pytest.mark.parametrize(
+    "text",
+    ["She didn’t go.", "“It’s the dog’s bone,” he said — twice.", "The café", "Hyvää päivää", "Não há ação"],
+)
+def test_windows_and_mac_text_are_read_rightly_or_quoted_both_ways(read, cli, save, encoding, text):
+    content = f'id,text\n1,The cat sat.\n2,"{text}"\n'.encode(encoding)
+    result, options = cli("score", "-f", save("a.csv", content)), ()
+    if result.exit_code:
+        assert text[:10] in failure(result).partition(f"--encoding {encoding}")[2].partition("--encoding")[0]
+        options = "--encoding", encoding
+    assert read("a.csv", content, *options)[0][1] == text
 
 
 def test_text_that_could_be_either_is_refused(cli, save):

@@ -30,6 +30,9 @@ def places(result):
         ("word,zone,item a,1,1 b,2,1 .,2,1 c,1,1 d,2,1", None),  # two sentences
         ("word,zone,item a,1,1 b,2,1 c,1,2 d,2,2", None),
         ("word,rt,length,item The,310,3,1 old,290,3,1 cats,305,4,1 go,280,2,1", None),
+        ("word,word_number_in_sentence,item b,2,1 a,1,1", "word_number_in_sentence"),
+        ("word,length,item The,3,1 ox,2,1 runs,4,1", None),
+        ("word,token_id,item The,464,1 cat,3797,1 sat,3332,1", None),
         ("word,pos,rating,item a,DT,2,1 b,NN,1,1", None),
     ],
 )
@@ -43,7 +46,7 @@ def test_a_position_that_is_out_of_order_stops_the_run(score, table, column):
 @pytest.mark.parametrize(
     ("table", "expected"),
     [
-        ("word,zone,item a,10,1 b,9,1 c,8,1 d,8,2", [3, 2, 1, 1]),
+        ("word,zone,item a,10,1 b,9,1 c,8,1 d,11,2", [3, 2, 1, 1]),
         ("word,zone,item a,2,x a,1,y b,1,x c,2,y c,3,x", [2, 1, 1, 2, 3]),
         ("word,zone,item a,2,1 b,1,1.0 c,3,2 d,4,2", [2, 1, 1, 2]),
     ],
@@ -80,6 +83,8 @@ def test_positions_in_doubt_are_named(score):
         ("word,zone,item a,10,1 b,20,1 c,40,1", "zone", "item '1' has no zone 30"),
         ("word,zone,item a,1,1 b,2,1 c,3,1 d,3,2 e,4,2", "zone", "item '2' has no zone 2"),
         ("word,zone,item a,2,1 b,3,1 c,2,2 d,3,2", "", "item '1' has no zone 1"),
+        ("word,zone,item a,10,1 b,20,1 c,30,1 d,30,2 e,40,2", "zone", "item '2' has no zone 20"),
+        ("word,zone,item a,4,1 b,5,1 c,4,2 d,5,2", "zone", "item '1' has no zone 3"),
         ("word,s,zone,item a,1,1,1 b,1,2,1 c,1,5,1", "s zone", "item '1', s 1 has no zone 3"),
         ("word,s,zone,item a,1,1,1 b,2,1,1 c,4,1,1", "s zone", "item '1' has no s 3"),
         ("word,zone,item a,1,1 b,2,1 c,1,NA d,2,2 e,3,2", "zone", "item '2' has no zone 1"),

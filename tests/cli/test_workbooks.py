@@ -63,9 +63,9 @@ def test_an_error_names_no_group_and_a_long_number_is_no_text(cli, save):
 def test_escaped_characters_are_read_back(cli, save):
     file = io.BytesIO()
     with xlsxwriter.Workbook(file) as book:
-        book.add_worksheet().write_column(0, 0, ["text", "a\r\nb\x0bc"])
+        book.add_worksheet().write_column(0, 0, ["text", "a\r\nb\x0bc_x0041_"])
     result = cli("generate", "-f", save("a.xlsx", file.getvalue()), "--format", "jsonl")
-    assert json_rows(result.stdout)[0]["text"] == "a\r\nb\x0bc"
+    assert json_rows(result.stdout)[0]["text"] == "a\r\nb\x0bc_x0041_"
 
 
 def test_a_zip_whose_two_times_differ_is_read(cli, save):
@@ -93,6 +93,33 @@ def test_strict_open_xml_and_a_filter_on_text_are_read(cli, save):
         )
     rows = json_rows(cli("score", "-f", save("a.xlsx", content), "--format", "jsonl").stdout)
     assert [[row["id"], row["text"]] for row in rows] == ROWS[1:]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"</fills>", b"<fill/></fills>"),
+        (b"<xf ", b'<xf xxid="1" '),
+        (b'<family val="2"', b'<family val="34"'),
+        (b"<workbookView ", b'<workbookView WindowWidth="1" '),
+    ],
+)
+def test_a_flaw_in_a_style_or_a_view_changes_no_cell(cli, save, old, new):
+    content = rewritten(xlsx(a=ROWS), old, new)
+    assert rewritten(content, new, new) != rewritten(content, new, old)
+    rows = json_rows(cli("score", "-f", save("a.xlsx", content), "--format", "jsonl").stdout)
+    assert [[row["id"], row["text"]] for row in rows] == ROWS[1:]
+
+
+def test_an_error_in_an_ods_that_excel_saved_fails_its_row(cli, save):
+    content = rewritten(
+        (SAVED / "cloze.ods").read_bytes(),
+        b'office:value-type="string" office:string-value="" calcext:value-type="error"',
+        b'office:value-type="error"',
+    )
+    assert b'calcext:value-type="error' not in zipfile.ZipFile(io.BytesIO(content)).read("content.xml")
+    result = cli("score", "-f", save("a.ods", content), "--context-column", "context")
+    assert "'context' shows the error #N/A" in result.stderr
 
 
 def test_what_is_no_workbook_or_too_large_is_refused(cli, save, monkeypatch):

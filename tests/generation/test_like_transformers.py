@@ -102,7 +102,7 @@ def test_an_empty_prompt_starts_from_the_models_own_start_token(llm, oracle):
     "file",
     [
         {"max_new_tokens": 9, "max_length": 3, "no_repeat_ngram_size": 1, "suppress_tokens": [7]},
-        {"max_length": 20, "min_length": 15, "num_beams": 3, "length_penalty": 2, "eos_token_id": [END, 3]},
+        {"max_length": 21, "min_length": 15, "num_beams": 3, "length_penalty": 2, "eos_token_id": [END, 3]},
     ],
 )
 def test_the_checkpoints_defaults_apply_when_asked_for_and_are_named_otherwise(variant, file):
@@ -118,9 +118,10 @@ def test_the_checkpoints_defaults_apply_when_asked_for_and_are_named_otherwise(v
 
 
 def test_config_json_gives_the_defaults_only_where_there_is_no_generation_config(variant, llm):
-    options = {"max_length": 20, "no_repeat_ngram_size": 1, "repetition_penalty": 1.3}
+    options = {"max_length": 21, "no_repeat_ngram_size": 1, "repetition_penalty": 1.3}
     unused = {"task_specific_params": {"text-generation": {"do_sample": True}}, "top_p": 1.0}
-    folder, prompt = variant({"config.json": options | unused}), [1, 2, 3]
+    unasked = {"do_sample": False, "top_k": 50}
+    folder, prompt = variant({"config.json": unasked | options | unused}), [1, 2, 3]
     with LLM(folder, generation_config="model", **TINY) as tuned:
         assert tokens_of(tuned, prompt, max_tokens=17) == tokens_of(llm, prompt, max_tokens=17, temperature=0)
     (folder / "generation_config.json").unlink()

@@ -18,7 +18,6 @@ _METADATA = (
     "dataset-metadata.json",
     "datapackage.json",
 )
-_RECORDS = ("state.json", "dataset_dict.json")  # of a dataset's shards, and of its splits
 _DIGITS = "[0-9]" * 5
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 
@@ -32,10 +31,10 @@ def is_metadata(path: Path) -> bool:
 
 def is_left_over(path: Path) -> bool:
     """A second save leaves those of the first one's shards and splits that it has no name for."""
-    return any(
-        (folder / record).is_file() and part not in (declared_files(folder) or [part])
-        for part, folder, record in zip((path, path.parent), path.parents, _RECORDS, strict=False)
-    )
+    if path.suffix == ".arrow" and is_metadata(record := path.with_name("state.json")):
+        return path not in (declared_files(record.parent) or ()) or is_left_over(record.parent)
+    is_split = (path / "state.json").is_file() and (path.parent / "dataset_dict.json").is_file()
+    return is_split and path not in (declared_files(path.parent) or ())
 
 
 def declared_files(folder: Path) -> list[Path] | None:

@@ -62,7 +62,7 @@ class Gaps:
         if (unit := self.unit) is None:
             return None
         missing = [(text, before + unit) for step, (text, before) in self._steps.items() if step > unit]
-        # Texts start at 0 or one unit, or most go on from another's end. High starts that differ are some ids.
+        # Texts start at 0 or one unit, or most go on from another's end. High starts that differ are ids.
         lowest = min((at for at in self._starts if at >= 0), default=math.inf)
         if (lowest <= 2 * unit or self._counts[lowest] == self._counts.total() > 1) and not lowest % unit:
             afresh = sum(count for at, count in self._counts.items() if at <= unit)

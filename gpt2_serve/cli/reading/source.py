@@ -28,6 +28,7 @@ UNMARKED = ["utf_16_le", "utf_16_be"]
 MAX_CHAOS = 0.45  # charset_normalizer's measure of how garbled a reading is
 SAMPLE_BYTES = 4096
 
+_MAC_VOWELS = set("áàäåéöüÉ".encode("mac-roman").decode("cp1252"))  # which are rare signs in Windows-1252
 _ADVICE = "Give its --encoding, such as cp1252, cp1250, cp1251, mac-roman, shift-jis or utf-16-le."
 _BINARY = {
     rb"PAR1[\x15\x19]": InputFormat.parquet,
@@ -132,12 +133,14 @@ def _detect_encoding(name: str, file: IO[bytes]) -> str:
     best = matches.best()
     if best is None or not (best.bom or best.chaos < MAX_CHAOS):
         raise Failure(f"{name} does not read as UTF-8, UTF-16, UTF-32, Windows-1252 or Mac Roman. {_ADVICE}")
-    # The library prefers Mac Roman for many files in Windows-1252, and by the same margins as for true ones.
-    windows = next((each for each in matches if each.encoding == "cp1252" and each.chaos < MAX_CHAOS), None)
-    if best.encoding == "mac_roman" and windows:
+    # The library takes each of these two for the other, and by the same margins as when it is right.
+    readings = {each.encoding: str(each) for each in matches if each.chaos < MAX_CHAOS}
+    windows, mac = readings.get("cp1252"), readings.get("mac_roman")
+    if windows and mac and (str(best) == mac or (str(best) == windows and set(windows) & _MAC_VOWELS)):
+        one, other = (_example(each.splitlines()) for each in (windows, mac))
         raise Failure(
-            f"{name} may be in Windows-1252 or in Mac Roman. Give --encoding cp1252 if it has "
-            f"{_example(str(windows).splitlines())}, or --encoding mac-roman for {_example(str(best).splitlines())}."
+            f"{name} may be in Windows-1252 or in Mac Roman. "
+            f"Give --encoding cp1252 if it has {one}, or --encoding mac-roman for {other}."
         )
     return best.encoding.replace("_", "-").replace("cp", "windows-")
 

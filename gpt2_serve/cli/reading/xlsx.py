@@ -1,6 +1,6 @@
 """Reads the cells of an .xlsx workbook, with openpyxl's parser of rows.
 
-Its `load_workbook` refuses a file for any flaw in a style or a property, and its streaming sheet has no merges.
+Its `load_workbook` refuses a file for any flaw in a style, and its streaming sheet has no merges.
 """
 
 import io

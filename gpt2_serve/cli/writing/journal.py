@@ -94,7 +94,7 @@ def cannot_resume(output: Path, reason: str) -> Failure:
 
 def half_finished(output: Path) -> Failure:
     return Failure(
-        f"{output} is half finished. Give --resume to go on with it, or --overwrite to discard it."
+        f"{output} is half finished. Give that run --resume to go on with it, or --overwrite to discard it."
     )
 
 

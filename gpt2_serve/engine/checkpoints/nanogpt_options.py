@@ -17,8 +17,11 @@ _HONOURED = {*(field.name for field in fields(ModelConfig)), *SAME_FIELD} - {"al
 # These show in the weights, or steer only training or speed.
 _HARMLESS = re.compile(
     r"block_size|bias|model_type|architectures|(bos|eos|pad)_token_id|(\w+_)?(dropout|pdrop)"
-    r"|(use_)?flash(_attn|_attention)?|gradient_checkpointing|compile|device|dtype|batch_size"
+    r"|(use_)?flash(_attn|_attention)?|gradient_checkpointing|compile|device|(torch_)?dtype|batch_size"
+    r"|n_ctx|initializer_range|summary_\w+|task_specific_params|use_cache|transformers_version|temperature"
+    r"|learning_rate|(min_)?lr|weight_decay|beta[12]|grad_clip|(max|warmup|lr_decay|eval)_iters|seed"
 )
+_ACTIVATION = re.compile(r"(hidden_|mlp_)?act(ivation)?(_(fn|func|function|type))?|nonlinearity")
 
 
 def read_options(model: SavedModel, saved: StateDict) -> tuple[dict[str, Any], Path]:
@@ -26,23 +29,27 @@ def read_options(model: SavedModel, saved: StateDict) -> tuple[dict[str, Any], P
     path, options = model.weights[0], saved.model_args or _model_config(saved)
     _refuse_unknown(path, options)
     in_weights = bool(options)
-    if not saved.model_args and model.has("config.json"):
-        path = model.folder / "config.json"
-        if (beside := read_json(path)).get(
-            "model_type"
-        ) != "gpt2":  # or it means what it does to transformers
-            _refuse_unknown(path, beside)
-        options = options | beside
+    beside = read_json(config := model.folder / "config.json")
+    by_transformers = "transformers_version" in beside
+    if beside and not saved.model_args:
+        if not by_transformers:
+            _refuse_unknown(config, beside)
+        path, options = config, options | beside
     if not options.get("n_head", options.get("num_attention_heads")):
         raise StartupError(
             f"model {model.source!r} has nanoGPT's weights, but nothing gives its n_head: "
             "save its model_args beside it, as config.json"
         )
-    activation = options.get("activation_function") or _form_of_gelu(saved, options, in_weights)
-    if not activation:
-        where = f"the model_args in {path}" if saved.model_args else model.folder / "config.json"
+    own, named = options.get("activation_function"), beside.get("activation_function")
+    chosen = None if by_transformers and named == TANH else named  # which it writes unasked
+    if own and chosen and own != chosen:
         raise StartupError(
-            f"model {model.source!r} does not show its activation: add activation_function to {where}, "
+            f"activation_function is {quote(own)} in {path}, but {quote(chosen)} in {config}: "
+            "remove the wrong one"
+        )
+    if not (activation := own or chosen or _form_of_gelu(saved, options, in_weights) or named):
+        raise StartupError(
+            f"model {model.source!r} does not show its activation: add activation_function to {config}, "
             f"such as {EXACT} for nn.GELU(), {TANH} for its tanh form, or relu"
         )
     return options | {"activation_function": activation}, path
@@ -72,14 +79,16 @@ def _form_of_gelu(saved: StateDict, options: dict[str, Any], in_weights: bool) -
     nanoGPT's MLP had a dropout and called the tanh form as a function, until in June 2023 it gained the exact
     `gelu`. Its options have had `bias` since January 2023. build-nanogpt's has a tanh `gelu`, and no dropout.
     """
+    if any(_ACTIVATION.fullmatch(str(name)) for name in saved.config):  # a fork's trainer chose one
+        return None
     parts = (re.fullmatch(r"(?:.*\.)?h\.0\.mlp\.(\w+)", unwrapped(name)) for name in saved.modules)
     mlp = {part[1] for part in parts if part}
-    is_nanogpt = "bias" in options or "dropout" in mlp
+    may_be_build = not saved.model_args and "bias" not in options
     if "c_fc" in mlp:
         others = mlp - {"c_fc", "c_proj", "dropout"}
-        if others == {"gelu"}:
-            return EXACT if is_nanogpt else TANH
-        return TANH if "dropout" in mlp and not others else None
-    if is_nanogpt or not any(name.endswith("ln_f.bias") for name in saved.tensors):
+        if "dropout" in mlp:
+            return EXACT if others == {"gelu"} else None if others else TANH
+        return TANH if others == {"gelu"} and may_be_build else None
+    if "bias" in options or not any(name.endswith("ln_f.bias") for name in saved.tensors):
         return EXACT
-    return TANH if in_weights else None  # a config.json may have been written for either
+    return TANH if in_weights and may_be_build else None  # a config.json may have been written for either

@@ -24,7 +24,7 @@ def unwrapped(name: str) -> str:
 
 
 def without_prefix(model: SavedModel, saved: dict[str, Stored]) -> tuple[dict[str, Stored], bool]:
-    """Returns the tensors under the model's own names, and whether its prefix was a well-known one."""
+    """Returns the tensors under the model's own names, and whether no wrapper may have added weights."""
     prefixes = sorted(found[1] for name in saved if (found := _LANDMARK.fullmatch(name)))
     if len(prefixes) > 1:
         if not (model.is_pretrained and "transformer." in prefixes):  # the one that transformers reads
@@ -45,4 +45,5 @@ def without_prefix(model: SavedModel, saved: dict[str, Stored]) -> tuple[dict[st
                 f"model {model.source!r} holds both {quote(first)} and {quote(name)}, and either may be its "
                 f"{quote(own)}: save the weights without the other"
             )
-    return {own: saved[name] for own, name in names.items()}, not prefix
+    has_own_wrapper = prefix or any("model" in each.split(".") for each in prefixes)
+    return {own: saved[name] for own, name in names.items()}, not has_own_wrapper
