@@ -8,7 +8,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, iterparse
 
 from gpt2_serve.cli.reading.sheets import RETYPE, UNSAVED, Cell, Merged, Sheet, error_fault
@@ -21,9 +21,19 @@ _CALC_TYPE = "{urn:org:documentfoundation:names:experimental:calc:xmlns:calcext:
 _SPACES = {f"{_TEXT}s": " ", f"{_TEXT}tab": "\t", f"{_TEXT}line-break": "\n"}
 _DURATION = re.compile(r"(-?)PT(\d+)H(\d+)M([\d.]+)S")
 
-_Run = tuple[
-    int, Any, str | None, int, int
-]  # equal cells: their number, value and fault, and each one's span
+
+class _Run(NamedTuple):
+    """Equal cells, side by side."""
+
+    length: int
+    value: Any
+    fault: str | None
+    height: int  # of each cell, as `width` is
+    width: int
+
+    @property
+    def is_filled(self) -> bool:
+        return self.value is not None or bool(self.fault)
 
 
 def ods_sheets(archive: zipfile.ZipFile) -> list[Sheet]:
@@ -50,14 +60,14 @@ def ods_sheets(archive: zipfile.ZipFile) -> list[Sheet]:
 def _cells(rows: list[tuple[int, list[_Run]]]) -> Iterator[Cell | Merged]:
     top = 0
     for repeats, runs in rows:
-        for row in range(top, top + repeats) if any(run[1] is not None or run[2] for run in runs) else ():
+        for row in range(top, top + repeats) if any(run.is_filled for run in runs) else ():
             left = 0
-            for count, value, fault, height, width in runs:
-                for column in range(left, left + count) if value is not None or fault else ():
-                    yield Cell(row, column, value, fault)
-                    if height * width > 1:
-                        yield Merged(range(row, row + height), range(column, column + width))
-                left += count
+            for run in runs:
+                for column in range(left, left + run.length) if run.is_filled else ():
+                    yield Cell(row, column, run.value, run.fault)
+                    if run.height * run.width > 1:
+                        yield Merged(range(row, row + run.height), range(column, column + run.width))
+                left += run.length
         top += repeats
 
 
@@ -67,7 +77,7 @@ def _count(element: Element, name: str) -> int:
 
 def _run(cell: Element) -> _Run:
     value, fault = _value(cell) if cell.tag == f"{_TABLE}table-cell" else (None, None)  # or a merge covers it
-    return (
+    return _Run(
         _count(cell, "columns-repeated"),
         value,
         fault,

@@ -85,10 +85,10 @@ def _form_of_gelu(saved: StateDict, options: dict[str, Any], in_weights: bool) -
     mlp = {part[1] for part in parts if part}
     may_be_build = not saved.model_args and "bias" not in options
     if "c_fc" in mlp:
-        others = mlp - {"c_fc", "c_proj", "dropout"}
-        if "dropout" in mlp:
-            return EXACT if others == {"gelu"} else None if others else TANH
-        return TANH if others == {"gelu"} and may_be_build else None
+        others = mlp - {"c_fc", "c_proj"}
+        if others == {"gelu", "dropout"}:
+            return EXACT
+        return TANH if others == {"dropout"} or (others == {"gelu"} and may_be_build) else None
     if "bias" in options or not any(name.endswith("ln_f.bias") for name in saved.tensors):
         return EXACT
     return TANH if in_weights and may_be_build else None  # a config.json may have been written for either
