@@ -1,16 +1,22 @@
 """Helpers for tests of real servers."""
 
+import atexit
+import contextlib
 import json
 import socket
 import time
 from pathlib import Path
 
+from gpt2_serve.cluster.local_node import reserved_port
+
 ROOT = Path(__file__).parent.parent
+_reservations = contextlib.ExitStack()
+atexit.register(_reservations.close)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Keeps the port reserved, or one of Ray's many servers might take it before the test's own does."""
+    return _reservations.enter_context(reserved_port())
 
 
 def wait_for(condition, seconds=60):
