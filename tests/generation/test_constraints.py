@@ -3,9 +3,11 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import jsonschema
 import pytest
+from pydantic import BaseModel, Field
 
 from gpt2_serve import LLM, InvalidRequest
 from tests.generation.conftest import END, TINY
@@ -41,6 +43,50 @@ def test_every_reply_that_stops_is_valid(llm, name, search):
     assert {choice.finish_reason for choice in choices} == {"stop"}
     assert all(is_valid(choice.text) for choice in choices)
     assert len({choice.text for choice in choices}) > 1
+
+
+DIGIT = {"enum": [1, 2]}
+A, B = ({"type": "object", "properties": {key: DIGIT}, "required": [key]} for key in "ab")
+
+
+def objects_with_commas(llm, tokenizer, schema, **options):
+    """Generates with a model that adds a key wherever it may."""
+    bias = {tokenizer.encode(",")[0]: 100}
+    return llm.generate("a", guided_json=schema, logit_bias=bias, n=4, seed=0, **options)
+
+
+def test_a_pydantic_model_gets_only_its_own_keys(llm, tokenizer):
+    class Place(BaseModel):
+        enum: bool
+
+    class Feature(BaseModel):
+        type: Literal["point"]
+        properties: Place = Field(description="where it is")
+        oneOf: list[Place | None] = Field(min_length=1, max_length=2)
+
+    for choice in objects_with_commas(llm, tokenizer, Feature.model_json_schema(), max_tokens=150):
+        assert Feature.model_validate_json(choice.text).model_dump() == json.loads(choice.text)
+
+
+@pytest.mark.parametrize(
+    ("schema", "start"),
+    [
+        (A | {"additionalProperties": True}, r'{"a": ., "'),
+        (A | {"patternProperties": {"^x$": DIGIT}}, r'{"a": ., "'),
+        (A | {"minProperties": 2}, r'{"a": ., "'),
+        (A | {"required": ["a", "b"]}, r'{"a": ., "b": '),
+        (A | {"const": {"a": 1, "b": 2}}, r'{"a": 1, "b": 2}'),
+        ({"type": "object", "properties": {}, "required": ["b"]}, r'{"b": '),
+        ({"allOf": [A, B]}, r'{"a": ., "b": '),
+        (A | {"anyOf": [B]}, r'{"a": ., "b": '),
+        (A | {"$ref": "#/parts/b", "parts": {"b": B}}, r'{"a": ., "b": '),
+        ({"const": A}, re.escape(json.dumps(A)) + "$"),
+    ],
+    ids=lambda value: str(value)[-40:],
+)
+def test_a_schema_that_asks_for_further_keys_gets_them(llm, tokenizer, schema, start):
+    for choice in objects_with_commas(llm, tokenizer, schema, max_tokens=100):
+        assert re.match(start, choice.text)
 
 
 def test_a_stop_token_ends_only_a_whole_match_and_is_not_in_it(llm, tokenizer):
@@ -86,6 +132,7 @@ DEEP = "start: a0\n" + "".join(f'a{i}: a{i + 1} "x"\n' for i in range(9000)) + '
         ({"guided_regex": "a" * 300_000}, "the limit is 262144"),
         ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"guided_json": {"type": "object", "x-guidance": {"key_separator": "="}}}, "no x-guidance"),
+        ({"guided_json": {"oneOf": [A, B]}}, "oneOf"),  # an object can match both
         ({"guided_json": {"enum": [1, 2**53 + 1]}}, "would be rounded"),
         ({"guided_grammar": "root ::= ("}, "not valid GBNF"),
         ({"guided_regex": "ba", "stop_token_ids": [64]}, "needs a token of stop_token_ids"),

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,10 @@ LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Or else llguidance expands all the text that a grammar forces in one step, which may be gigabytes.
 NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+# Keywords of JSON schemas: those that bring in other schemas, and those that say which keys a value holds.
+APPLICATORS = {"$ref", "allOf", "anyOf"}
+FURTHER_KEYS = {"additionalProperties", "minProperties", "const", "enum"}
+CONTENTS = FURTHER_KEYS | {"properties", "required", "items", "prefixItems"}
 
 
 class _Vocabulary:
@@ -115,6 +120,7 @@ def _translated(kind: str, source: str) -> str:
         schema = json.loads(source, object_hook=_with_exact_numbers)
         if not isinstance(schema, dict) or "x-guidance" in schema:
             raise ValueError("a schema must be a JSON object, with no x-guidance")
+        _close_objects(list(_subschemas(schema)))
         lark = "start: %json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS})
     else:
         try:
@@ -129,6 +135,37 @@ def _with_exact_numbers(schema: dict[str, Any]) -> dict[str, Any]:
     if any(isinstance(value, int) and abs(value) > 2**53 for value in (schema.get("const"), *listed)):
         raise ValueError("an integer above 2**53 in const or enum would be rounded")
     return schema
+
+
+def _close_objects(schemas: list[dict[str, Any]]) -> None:
+    """Holds each object to the keys that its schema lists. GPT-2 would invent more, and might never end."""
+    if any(map(_is_combined, schemas)):  # one part would ban the keys of another
+        return
+    for schema in schemas:
+        match schema, schema.get("required", []):
+            case {"properties": dict(listed)}, list(required) if listed and not schema.keys() & FURTHER_KEYS:
+                schema["additionalProperties"] = not all(str(key) in listed for key in required)
+
+
+def _is_combined(schema: dict[str, Any]) -> bool:
+    """Whether a value is checked against several schemas at once."""
+    match schema:
+        case {"allOf": [_, _, *_]} | {"oneOf": _} | {"patternProperties": _}:
+            return True
+    return bool(schema.keys() & APPLICATORS) and len(schema.keys() & (APPLICATORS | CONTENTS)) > 1
+
+
+def _subschemas(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _subschemas(item)
+    elif isinstance(value, dict):
+        yield value
+        for keyword, part in value.items():
+            if keyword in ("properties", "$defs", "definitions") and isinstance(part, dict):
+                yield from _subschemas(list(part.values()))
+            elif keyword not in ("const", "enum", "default", "examples"):
+                yield from _subschemas(part)
 
 
 def _answer_questions() -> None:
