@@ -1,13 +1,12 @@
-"""Helpers for tests of real servers."""
+"""Helpers for tests of real servers. scripts/check-k8s runs them without the project's dependencies."""
 
 import atexit
 import contextlib
 import json
 import socket
+import sys
 import time
 from pathlib import Path
-
-from gpt2_serve.cluster.local_node import reserved_port
 
 ROOT = Path(__file__).parent.parent
 _reservations = contextlib.ExitStack()
@@ -16,7 +15,13 @@ atexit.register(_reservations.close)
 
 def free_port():
     """Keeps the port reserved, or one of Ray's many servers might take it before the test's own does."""
-    return _reservations.enter_context(reserved_port())
+    holder = _reservations.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux":  # only Linux lets a server listen on a port that is held
+        holder.close()
+    return port
 
 
 def wait_for(condition, seconds=60):

@@ -27,7 +27,7 @@ def local_node(fork_workers: bool = sys.platform == "linux", **options: Any) -> 
             if fork_workers:
                 variables = cluster.enter_context(fork_server.running(ray_compat.worker_launcher()))
                 starting.enter_context(ray_compat.launching_workers_with(fork_server.__file__, variables))
-            ports = [cluster.enter_context(reserved_port()) for _ in ray_compat.AGENT_PORTS]
+            ports = [cluster.enter_context(_reserved_port()) for _ in ray_compat.AGENT_PORTS]
             starting.enter_context(ray_compat.giving_agents(ports))
             cluster.callback(ray.shutdown)
             context = ray.init(
@@ -43,7 +43,7 @@ def local_node(fork_workers: bool = sys.platform == "linux", **options: Any) -> 
 
 
 @contextlib.contextmanager
-def reserved_port() -> Iterator[int]:
+def _reserved_port() -> Iterator[int]:
     """Linux gives a bound port to nobody who asks for a free one, but lets a server that names it listen."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
