@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from benchmarks import workloads
-from benchmarks.oracle import checkpoint_of, load_oracle
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.probe import all_logits
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.text.vocabulary import load_vocabulary
+from tests.oracle import checkpoint_of, load_oracle
 
 WINDOW = 512
 ROWS = 8  # compared at a time: a whole window in float64 is 200 MB

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.stand_in import serving
+from tests.cli.stand_in import serving
 
 COMMAND = [str(Path(sys.executable).with_name("gpt2-serve"))]
 SENTENCE = "The keys to the cabinet in the hall, which nobody had opened for years, are on the table."

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import Workload
-from gpt2_serve.engine.checkpoint import open_checkpoint
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
+from gpt2_serve.models.checkpoint import open_checkpoint
 from gpt2_serve.sampling_params import SamplingParams
 
 Contender = Callable[[Workload], list[list[int]]]

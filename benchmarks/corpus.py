@@ -19,8 +19,8 @@ from benchmarks import machine, workloads
 from benchmarks.cli import COMMAND
 from benchmarks.contenders import on_cpu
 from benchmarks.scoring import bare_seconds
-from benchmarks.servers import memory_gb
 from gpt2_serve.text.vocabulary import load_vocabulary
+from tests.servers import memory_gb
 
 MODES = ("--local", "--ray")
 SAMPLE_S = 1.0

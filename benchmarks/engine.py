@@ -8,9 +8,9 @@ from typing import Any
 
 from benchmarks import workloads
 from benchmarks.contenders import on_cpu, ours
-from benchmarks.oracle import NEAR_TIE, NEAR_TIE_OF_PEERS, check, judge, near_tie_in
 from benchmarks.peers import Entrant, Setup
 from benchmarks.workloads import Workload
+from tests.oracle import NEAR_TIE, NEAR_TIE_OF_PEERS, check, judge, near_tie_in
 
 BITS = {"int16": 16, "int8": 8, "float16": 16, "float32": 32}
 COMPARED = ("int16", "int8")

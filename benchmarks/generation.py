@@ -14,11 +14,11 @@ from transformers import AutoTokenizer, GPT2LMHeadModel
 
 from benchmarks import machine, workloads
 from benchmarks.contenders import timed, transformers
-from benchmarks.servers import running
 from benchmarks.serving import drive
 from benchmarks.workloads import Workload
 from gpt2_serve import LLM
 from gpt2_serve.text.vocabulary import load_vocabulary
+from tests.servers import running
 
 BEAMS = 5
 # No reply can complete it, so every request has its full length. Bounded strings have the costliest masks.

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.traffic import default_of
-from gpt2_serve import heap
 from gpt2_serve.engine.sizing import EngineOptions
+from gpt2_serve.machine import heap
 from gpt2_serve.services.generator.model_pool import ModelPool
 
 SETTINGS = {field.name for field in fields(EngineOptions)} - {"fill_device", "shared"}

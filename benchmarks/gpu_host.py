@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import machine, short_completions
-from benchmarks.oracle import save_random_model
+from tests.oracle import save_random_model
 
 ROOT = Path(__file__).resolve().parent.parent
 HERE = "this checkout"

@@ -77,7 +77,7 @@ def start(model: str, instant: bool, text: list[int]) -> Any:
             thread = traffic.default_of(pool)
         else:
             thread = import_module("gpt2_serve.services.generator.engine_thread").EngineThread(settings)
-        import_module("gpt2_serve.heap").freeze()  # as its deployment does
+        import_module("gpt2_serve.machine.heap").freeze()  # as its deployment does
     if instant and (thread.engine.warnings or not thread.engine.graphs):
         raise SystemExit(f"The stand-in device did not get the fastest path: {thread.engine.warnings}")
     return thread

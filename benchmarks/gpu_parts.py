@@ -22,10 +22,10 @@ import torch
 
 from benchmarks import contenders, traffic, workloads
 from benchmarks.gpu_model import random_model, save_with_tokenizer
-from benchmarks.oracle import NEAR_TIE, check
 from benchmarks.workloads import Workload
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.sampling_params import SamplingParams
+from tests.oracle import NEAR_TIE, check
 
 BATCHES = (1, 32, 256)
 CROWD = {"cuda": (256, 1536), "cpu": (8, 16)}  # clients and requests

@@ -24,8 +24,8 @@ from benchmarks import machine, workloads
 from gpt2_serve import LLM
 from gpt2_serve.cli.serve_config import our_application, read_serve_config
 from gpt2_serve.cluster.private_home import isolate
-from gpt2_serve.engine.checkpoint import open_checkpoint
 from gpt2_serve.engine.sizing import weight_bytes
+from gpt2_serve.models.checkpoint import open_checkpoint
 
 NAMES = [f"tune-{number}" for number in range(8)]
 RESIDENT, CLIENTS, PROMPTS, NEW_TOKENS = 3, 8, 6, 16

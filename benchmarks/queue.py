@@ -17,10 +17,10 @@ import httpx
 import psutil
 
 from benchmarks import machine, workloads
-from benchmarks.servers import running
 from benchmarks.serving import send
-from gpt2_serve.capacity import cpu_rows, usable_cores
+from gpt2_serve.machine.capacity import cpu_rows, usable_cores
 from gpt2_serve.text.vocabulary import load_vocabulary
+from tests.servers import running
 
 Body = dict[str, Any]
 

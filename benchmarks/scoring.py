@@ -10,10 +10,10 @@ from transformers import AutoTokenizer
 
 from benchmarks import machine, workloads
 from benchmarks.contenders import on_cpu, timed
-from benchmarks.oracle import load_oracle
-from benchmarks.servers import running
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.sequence import Sequence
+from tests.oracle import load_oracle
+from tests.servers import running
 
 BATCH = 16
 AGREEMENT = 1e-3

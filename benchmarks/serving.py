@@ -18,10 +18,10 @@ import aiohttp
 
 from benchmarks import llama, workloads
 from benchmarks.contenders import on_cpu, ours, timed
-from benchmarks.oracle import NEAR_TIE, NEAR_TIE_OF_PEERS, check, near_tie_in
-from benchmarks.servers import memory_gb, running
 from benchmarks.workloads import Request, Workload
 from gpt2_serve.text.vocabulary import load_vocabulary
+from tests.oracle import NEAR_TIE, NEAR_TIE_OF_PEERS, check, near_tie_in
+from tests.servers import memory_gb, running
 
 PLAIN_GRAPH = [sys.executable, "-m", "benchmarks.plain_graph"]
 PAIRS = {"int16": "F16", "int8": "Q8_0"}  # each precision, and llama.cpp's of the same width

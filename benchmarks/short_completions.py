@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from benchmarks.oracle import save_random_model
-from benchmarks.servers import running
+from tests.oracle import save_random_model
+from tests.servers import running
 
 
 class Workload(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks import ceilings, engine, llama, machine, peers, serving, speculation, workloads
-from benchmarks.oracle import load_oracle
+from tests.oracle import load_oracle
 
 PARTS = ("engine", "profile", "speculation", "http", "prefix")
 

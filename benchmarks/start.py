@@ -8,7 +8,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from benchmarks.servers import OURS, running
+from tests.servers import OURS, running
 
 AGREEMENT = 0.02  # nats, over the whole sentence
 EMPTY = [sys.executable, "-m", "benchmarks.empty_graph"]

@@ -20,8 +20,8 @@ from gpt2_serve.cluster.placement import Placement, place_generator
 from gpt2_serve.cluster.ray_compat import SEE_ALL_GPUS, on_kuberay
 from gpt2_serve.cluster.secret_settings import refuse_secrets, without_secrets
 from gpt2_serve.cluster.shared_commits import sharing_commits
-from gpt2_serve.flows.forward import task_of
-from gpt2_serve.pinning import pinned
+from gpt2_serve.models.pinning import pinned
+from gpt2_serve.services.hosted.task_names import task_of
 from gpt2_serve.settings import Settings, environment_warnings, load_settings, missing_model_warnings
 
 logger = logging.getLogger("ray.serve")

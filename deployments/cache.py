@@ -2,8 +2,8 @@
 
 from ray.serve.metrics import Counter, Gauge
 
-from gpt2_serve import heap
 from gpt2_serve.cluster.metrics import tags
+from gpt2_serve.machine import heap
 from gpt2_serve.services import cache
 from gpt2_serve.settings import Settings
 

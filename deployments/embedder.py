@@ -7,7 +7,7 @@ from ray import serve
 
 from gpt2_serve.cluster.calls import returning_errors
 from gpt2_serve.cluster.on_demand import MAX_BATCH_SIZE, has_gpu
-from gpt2_serve.flows.embed import EmbedBatch, EmbedderInfo, Embedding
+from gpt2_serve.messages import EmbedBatch, EmbedderInfo, Embedding
 from gpt2_serve.services import embedder
 from gpt2_serve.settings import Settings
 

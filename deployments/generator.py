@@ -16,11 +16,11 @@ from more_itertools import constrained_batches
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ray import serve
 
-from gpt2_serve import heap
 from gpt2_serve.cluster.autoscaling import BATCHES
 from gpt2_serve.cluster.calls import returning_errors
 from gpt2_serve.cluster.metrics import GeneratorMetrics
 from gpt2_serve.errors import ServeError, StartupError
+from gpt2_serve.machine import heap
 from gpt2_serve.messages import (
     Chunk,
     Generation,
@@ -32,7 +32,7 @@ from gpt2_serve.messages import (
     StatesQuery,
     Update,
 )
-from gpt2_serve.model_files import waiting_for_hub
+from gpt2_serve.models.model_files import waiting_for_hub
 from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.settings import Settings
 

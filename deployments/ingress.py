@@ -5,7 +5,6 @@ import logging
 from fastapi import FastAPI
 from ray import serve
 
-from gpt2_serve import heap
 from gpt2_serve.api.app import build_app
 from gpt2_serve.cluster.calls import Handle
 from gpt2_serve.cluster.clients import JobsClient, PipelineClient, connect
@@ -15,8 +14,9 @@ from gpt2_serve.cluster.secret_settings import with_secret
 from gpt2_serve.cluster.small_bodies import use_attached_bodies
 from gpt2_serve.cluster.stall_timeout import NameStallTimeout
 from gpt2_serve.errors import StartupError
+from gpt2_serve.machine import heap
+from gpt2_serve.models.sources import tokenizer_source
 from gpt2_serve.settings import Settings
-from gpt2_serve.sources import tokenizer_source
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
 
 logger = logging.getLogger("ray.serve")

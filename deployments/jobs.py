@@ -15,8 +15,8 @@ from gpt2_serve.cluster.clients import connect
 from gpt2_serve.cluster.options import COMMON, reserving
 from gpt2_serve.cluster.secret_settings import with_secret, without_secrets
 from gpt2_serve.errors import ServeError, Unavailable
-from gpt2_serve.home import can_write
 from gpt2_serve.jobs.loops import repeat
+from gpt2_serve.machine.home import can_write
 from gpt2_serve.settings import Settings
 
 logger = logging.getLogger("ray.serve")

@@ -6,7 +6,7 @@ from ray import serve
 
 from gpt2_serve.cluster.calls import returning_errors
 from gpt2_serve.cluster.on_demand import MAX_BATCH_SIZE, has_gpu
-from gpt2_serve.flows.forward import PipelineRequest
+from gpt2_serve.messages import PipelineRequest
 from gpt2_serve.services import pipeline
 from gpt2_serve.settings import Settings
 

@@ -4,13 +4,13 @@ from collections.abc import Container
 
 from ray import serve
 
-from gpt2_serve import heap
 from gpt2_serve.cluster.calls import returning_errors
+from gpt2_serve.machine import heap
 from gpt2_serve.messages import Encoded, Tokens, Truncation, WhichTokenizer
-from gpt2_serve.model_files import waiting_for_hub
+from gpt2_serve.models.model_files import waiting_for_hub
+from gpt2_serve.models.sources import tokenizer_source
 from gpt2_serve.services import tokenizer
 from gpt2_serve.settings import Settings
-from gpt2_serve.sources import tokenizer_source
 from gpt2_serve.text.vocabulary import load_vocabulary
 
 

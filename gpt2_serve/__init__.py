@@ -37,7 +37,7 @@ def __getattr__(name: str) -> object:
     """Imports a public class when it is first used."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from gpt2_serve.shortage import naming_shortages
+    from gpt2_serve.machine.shortage import naming_shortages
 
     with naming_shortages():
         return getattr(importlib.import_module(".llm" if name == "LLM" else ".results", __name__), name)

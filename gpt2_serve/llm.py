@@ -19,14 +19,14 @@ from gpt2_serve.api.openai.generation import GenerationBody
 from gpt2_serve.api.openai.reply import encode_choice
 from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.api.score import ScoreBody, answer_score
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows.complete import Completion
+from gpt2_serve.core.flows.flows import Flows
+from gpt2_serve.core.flows.validation import CompletionRequest
+from gpt2_serve.core.in_process import inputs as read
+from gpt2_serve.core.in_process.bulk import Progress, run_batches
+from gpt2_serve.core.in_process.runtime import Runtime, local_settings
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest
-from gpt2_serve.flows.caller import Caller
-from gpt2_serve.flows.complete import Completion
-from gpt2_serve.flows.flows import Flows
-from gpt2_serve.flows.validation import CompletionRequest
-from gpt2_serve.in_process import inputs as read
-from gpt2_serve.in_process.bulk import Progress, run_batches
-from gpt2_serve.in_process.runtime import Runtime, local_settings
 from gpt2_serve.results import Alternative, ChatChoice, Choice, Logprobs, TextScore, TokenScore, WordScore
 
 Message = Mapping[str, Any]

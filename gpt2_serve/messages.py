@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2_serve.capacity import LEAST_ROWS
+from gpt2_serve.machine.capacity import LEAST_ROWS
 from gpt2_serve.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
@@ -243,3 +243,49 @@ class ModelStatus(NamedTuple):
         if not info:
             return cls(state, error=error)
         return cls(state, info.context, info.precision, info.fingerprint, error)
+
+
+@dataclass(frozen=True)
+class PoolingConfig:
+    """Says how token states become one vector. Its repr is part of the cache key."""
+
+    modes: tuple[str, ...]  # their results are concatenated
+    dense: bool  # whether the checkpoint's layers after its pooling follow
+    normalize: bool
+
+
+@dataclass(frozen=True)
+class EmbedderInfo:
+    fingerprint: str
+    pooling: PoolingConfig  # the checkpoint's own
+    dimensions: int  # of the vectors that it gives
+    max_tokens: int
+    has_pooler: bool
+    model_digest: str = ""  # of its files alone, so the same on every device and release
+
+
+@dataclass(frozen=True)
+class EmbedBatch:
+    """The texts that the cache lacks, by their indices in the request."""
+
+    texts: dict[int, str]
+    param: str
+    pooling: PoolingConfig
+    truncate: bool
+    keep_end: bool | None = None  # None leaves the side to the checkpoint's tokenizer
+
+
+class Embedding(NamedTuple):
+    vector: bytes  # little-endian float32
+    num_tokens: int  # that were read
+    whole_tokens: int  # before truncation
+
+
+# A text, its words, a `text` with its `text_pair`, or a `table` with its `query`.
+Input = str | list[str] | dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PipelineRequest:
+    inputs: tuple[Input, ...]
+    parameters: Mapping[str, Any] = field(default_factory=dict)  # the pipeline's keyword arguments

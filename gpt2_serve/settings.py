@@ -23,9 +23,9 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from gpt2_serve.capacity import MOST_ROWS
 from gpt2_serve.errors import StartupError, quote
-from gpt2_serve.home import expand_home
+from gpt2_serve.machine.capacity import MOST_ROWS
+from gpt2_serve.machine.home import expand_home
 
 ENV_PREFIX = "GPT2_SERVE_"
 SECRETS = ("api_keys", "database_url")  # never shown

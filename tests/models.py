@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from benchmarks.oracle import checkpoint_of
 from gpt2_serve.engine import probe
 from gpt2_serve.engine.hidden_states import HiddenStates
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
+from tests.oracle import checkpoint_of
 
 TINY = {"vocab_size": 203, "n_positions": 150, "n_embd": 57, "n_head": 3, "n_layer": 2}
 FREE_ROWS = {1: 1.0, 16: 1.0}  # step times with which every likely draft is worth its row

@@ -6,9 +6,10 @@ from contextlib import closing
 import pytest
 import torch
 
-from gpt2_serve import LLM, capacity
+from gpt2_serve import LLM
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sizing import EngineOptions
+from gpt2_serve.machine import capacity
 from gpt2_serve.services.hosted.matmul import use_fixed_order
 from tests.models import checkpoint_of, tiny_model
 

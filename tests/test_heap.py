@@ -5,7 +5,7 @@ import sys
 
 SCRIPT = """
 import gc
-from gpt2_serve import heap
+from gpt2_serve.machine import heap
 
 loaded = [[] for _ in range(100_000)]
 heap.freeze()

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2_serve import json_slices
+from gpt2_serve.core import json_slices
 
 TEXTS = st.text('a,:[]{}"\\é\n', max_size=6)
 VALUES = st.recursive(

@@ -25,7 +25,7 @@ from transformers import AutoTokenizer, GPT2LMHeadModel
 
 import gpt2_serve
 from gpt2_serve import LLM, ContextLengthExceeded, InvalidRequest, ServeError, StartupError
-from gpt2_serve.in_process import bulk
+from gpt2_serve.core.in_process import bulk
 from gpt2_serve.settings import load_settings
 from tests.loopback import ROOT, wait_for
 from tests.models import oracle_greedy, oracle_logits

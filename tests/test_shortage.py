@@ -10,7 +10,7 @@ import pytest
 from gpt2_serve import LLM, StartupError
 from gpt2_serve.cli.terminal import exit_status
 from gpt2_serve.engine.model import Model
-from gpt2_serve.shortage import shortage
+from gpt2_serve.machine.shortage import shortage
 from tests.cli.running import COMMAND
 
 

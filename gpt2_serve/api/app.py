@@ -23,8 +23,8 @@ from gpt2_serve.api.playground import playground_routes
 from gpt2_serve.api.queue.routes import queue_routes
 from gpt2_serve.api.route_path import RoutePath
 from gpt2_serve.api.score import score_routes
+from gpt2_serve.core.flows.registry import Registry
 from gpt2_serve.errors import ServeError
-from gpt2_serve.flows.registry import Registry
 
 EXPOSED_HEADERS = ("X-Cache", FINGERPRINT_HEADER, "X-Request-Id", "Retry-After", "X-Should-Retry", "Location")
 

@@ -11,7 +11,8 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
-from gpt2_serve import json_slices
+from gpt2_serve.core import json_slices
+from gpt2_serve.core.json_slices import Path, Sift
 from gpt2_serve.errors import (
     MOST_FAULTS,
     BodyTooLarge,
@@ -21,7 +22,6 @@ from gpt2_serve.errors import (
     joined,
     quote,
 )
-from gpt2_serve.json_slices import Path, Sift
 from gpt2_serve.settings import Settings
 
 

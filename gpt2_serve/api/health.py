@@ -7,8 +7,8 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
 from gpt2_serve import __version__
+from gpt2_serve.core.flows.registry import Registry
 from gpt2_serve.errors import ServeError
-from gpt2_serve.flows.registry import Registry
 
 DEADLINE_S = 5.0
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from gpt2_serve.flows.each_cached import CacheStatus
+from gpt2_serve.core.flows.each_cached import CacheStatus
 
 ITEMS_A_TURN = 32
 PART_BYTES = 32 << 10  # about as many are encoded at once

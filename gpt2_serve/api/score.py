@@ -13,16 +13,15 @@ from gpt2_serve.api.body import Body, Texts, documented, read_body
 from gpt2_serve.api.http import caller_of
 from gpt2_serve.api.long_json import long_json_reply, with_lists
 from gpt2_serve.api.openai.reply import ERRORS
-from gpt2_serve.errors import InvalidRequest, refuse
-from gpt2_serve.flows import surprisal
-from gpt2_serve.flows.caller import Caller
-from gpt2_serve.flows.checks import check_limit
-from gpt2_serve.flows.each_cached import CacheStatus
-from gpt2_serve.flows.flows import Flows
-from gpt2_serve.flows.joining import Joiner
-from gpt2_serve.flows.registry import Registry
-from gpt2_serve.flows.score import ScoredTexts, ScoreRequest
-from gpt2_serve.json_slices import Path
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows import surprisal
+from gpt2_serve.core.flows.each_cached import CacheStatus
+from gpt2_serve.core.flows.flows import Flows
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.flows.score import ScoredTexts, ScoreRequest
+from gpt2_serve.core.joining import Joiner
+from gpt2_serve.core.json_slices import Path
+from gpt2_serve.errors import InvalidRequest, check_limit, refuse
 
 MANY_TOKENS = 5_000  # describing more would hold up every stream on the event loop
 MAX_TOP = 100

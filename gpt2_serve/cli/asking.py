@@ -12,10 +12,10 @@ from more_itertools import constrained_batches, map_reduce
 from gpt2_serve.cli.backend import Backend
 from gpt2_serve.cli.errors import Failure, Refusal
 from gpt2_serve.cli.options import LEAST_CONCURRENCY, MOST_CONCURRENCY
-from gpt2_serve.cli.reading.groups import words_of
-from gpt2_serve.cli.reading.rows import Passage
 from gpt2_serve.cli.tasks import ROWS_PER_REQUEST, Cloze, Fields, Item, Task
-from gpt2_serve.cli.writing.layout import Results
+from gpt2_serve.corpus.reading.groups import words_of
+from gpt2_serve.corpus.reading.rows import Passage
+from gpt2_serve.corpus.writing.layout import Results
 
 PATIENCE_S = 120  # long enough for a server to restart
 CHARACTERS_PER_REQUEST = 16_000

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 from gpt2_serve.cli.asking import Asker
 from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.reading.corpus import Corpus
 from gpt2_serve.cli.scattered import scattered_results
 from gpt2_serve.cli.terminal import ROWS_FAILED, progress_bar, tell
-from gpt2_serve.cli.writing.layout import Tally, Writer
-from gpt2_serve.cli.writing.output import Output
+from gpt2_serve.corpus.reading.corpus import Corpus
+from gpt2_serve.corpus.writing.layout import Tally, Writer
+from gpt2_serve.corpus.writing.output import Output
 
 
 def run_corpus(asker: Asker, corpus: Corpus, output: Output, bar: bool) -> None:

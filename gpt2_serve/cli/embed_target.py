@@ -10,7 +10,7 @@ from gpt2_serve.cli.terminal import hide_download_bars
 
 def choose_model(target: Target, options: dict[str, Any]) -> tuple[Target, dict[str, Any]]:
     """Returns the target with the settings for that model, and the request's options that choose it."""
-    from gpt2_serve.sources import is_encoder
+    from gpt2_serve.models.sources import is_encoder
 
     flags, model = dict(target.settings), target.model
     for_gpt2 = [

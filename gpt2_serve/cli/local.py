@@ -11,9 +11,9 @@ from gpt2_serve.api.openai.routes import start_completion, start_flow
 from gpt2_serve.api.score import ScoreBody, answer_score
 from gpt2_serve.cli.errors import as_failures
 from gpt2_serve.cli.terminal import hide_download_bars
-from gpt2_serve.flows.caller import Caller
-from gpt2_serve.in_process.inputs import body_of
-from gpt2_serve.in_process.runtime import Runtime, local_settings
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.in_process.inputs import body_of
+from gpt2_serve.core.in_process.runtime import Runtime, local_settings
 
 T = TypeVar("T")
 

@@ -19,16 +19,16 @@ from gpt2_serve.cli.bulk import check_count, report, saying_what_is_kept
 from gpt2_serve.cli.compression import BY_ENDING
 from gpt2_serve.cli.errors import Failure, Misuse, as_failures
 from gpt2_serve.cli.options import Files
-from gpt2_serve.cli.reading.corpus import Corpus, open_corpus
-from gpt2_serve.cli.reading.rows import Passage
 from gpt2_serve.cli.tasks import Task
 from gpt2_serve.cli.terminal import progress_bar, tell
-from gpt2_serve.cli.writing.folder import OutputFolder, Written
-from gpt2_serve.cli.writing.formats import choose_format, writer_for
-from gpt2_serve.cli.writing.journal import describe_run
-from gpt2_serve.cli.writing.layout import LONGEST_REPEATED, Tally, Writer, encoded
 from gpt2_serve.cluster.placement import MOST_THREADS
 from gpt2_serve.cluster.shards import connected, map_shards
+from gpt2_serve.corpus.reading.corpus import Corpus, open_corpus
+from gpt2_serve.corpus.reading.rows import Passage
+from gpt2_serve.corpus.writing.folder import OutputFolder, Written
+from gpt2_serve.corpus.writing.formats import choose_format, writer_for
+from gpt2_serve.corpus.writing.journal import describe_run
+from gpt2_serve.corpus.writing.layout import LONGEST_REPEATED, Tally, Writer, encoded
 from gpt2_serve.settings import SECRETS, load_settings
 
 # A shard's size depends on the input alone, so that another cluster can resume the run.

@@ -11,14 +11,14 @@ from gpt2_serve.cli.backend import Backend, Target
 from gpt2_serve.cli.bulk import run_corpus
 from gpt2_serve.cli.errors import Failure, Misuse
 from gpt2_serve.cli.options import Files
-from gpt2_serve.cli.reading.corpus import Corpus, one_text, open_corpus
-from gpt2_serve.cli.reading.source import open_source
 from gpt2_serve.cli.tasks import Task
 from gpt2_serve.cli.terminal import tell
-from gpt2_serve.cli.writing.formats import Format, choose_format, writer_for
-from gpt2_serve.cli.writing.journal import describe_run
-from gpt2_serve.cli.writing.output import Output
-from gpt2_serve.cli.writing.resumable import ResumableOutput, can_resume
+from gpt2_serve.corpus.reading.corpus import Corpus, one_text, open_corpus
+from gpt2_serve.corpus.reading.source import open_source
+from gpt2_serve.corpus.writing.formats import Format, choose_format, writer_for
+from gpt2_serve.corpus.writing.journal import describe_run
+from gpt2_serve.corpus.writing.output import Output
+from gpt2_serve.corpus.writing.resumable import ResumableOutput, can_resume
 
 
 def run(

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gpt2_serve.model_files import cache_folder
+from gpt2_serve.models.model_files import cache_folder
 
 PARTIAL = ".partial"  # ends the name of the folder that a half-finished output has beside it
 SHARD_JOURNAL, SUCCESS = "_journal", "_SUCCESS"  # readers of datasets pass over a leading underscore

@@ -13,11 +13,11 @@ from typing import Any
 from more_itertools import chunked
 
 from gpt2_serve.cli.asking import Asker
-from gpt2_serve.cli.reading.corpus import Corpus
-from gpt2_serve.cli.reading.groups import grouped
-from gpt2_serve.cli.reading.rows import Row
 from gpt2_serve.cli.tasks import Fields
-from gpt2_serve.cli.writing.layout import Results
+from gpt2_serve.corpus.reading.corpus import Corpus
+from gpt2_serve.corpus.reading.groups import grouped
+from gpt2_serve.corpus.reading.rows import Row
+from gpt2_serve.corpus.writing.layout import Results
 
 ROWS_PER_WRITE = 1000
 

@@ -8,7 +8,7 @@ from typing import Any
 from gpt2_serve.cli.errors import Misuse
 from gpt2_serve.cli.options import Files
 from gpt2_serve.cli.tasks import Fields, Task, given
-from gpt2_serve.flows.joining import Joiner
+from gpt2_serve.core.joining import Joiner
 
 TEXT_SCORES = ("num_tokens", "logprob", "mean_nll", "perplexity")
 WORD_SCORES = ("num_tokens", "logprob", "surprisal_bits")

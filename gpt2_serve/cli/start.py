@@ -10,7 +10,6 @@ import sys
 import time
 from pathlib import Path
 
-from gpt2_serve.capacity import address_space
 from gpt2_serve.cli.serve_config import our_application, our_applications, read_serve_config
 from gpt2_serve.cli.stop_signals import StopSignals, stop_signals
 from gpt2_serve.cli.terminal import hide_download_bars
@@ -18,7 +17,9 @@ from gpt2_serve.cluster.private_home import isolate
 from gpt2_serve.cluster.secret_settings import move_secrets_to_environment
 from gpt2_serve.cluster.supervisor import Driver, Failed, Ready, running_driver
 from gpt2_serve.errors import StartupError
-from gpt2_serve.home import provide_cache
+from gpt2_serve.machine.capacity import address_space
+from gpt2_serve.machine.home import provide_cache
+from gpt2_serve.machine.shortage import naming_shortages, with_limit
 from gpt2_serve.services.generator.opening import prefetch
 from gpt2_serve.settings import (
     ENV_PREFIX,
@@ -28,7 +29,6 @@ from gpt2_serve.settings import (
     load_settings,
     missing_model_warnings,
 )
-from gpt2_serve.shortage import naming_shortages, with_limit
 
 TRIES = 3  # at starting Ray, some of whose time-outs cannot be raised
 SHUTDOWN_S = 30  # after the drain, for the replicas to stop before they are killed

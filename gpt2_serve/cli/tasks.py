@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpt2_serve.cli.errors import Misuse, Refusal
-from gpt2_serve.flows.joining import Joiner
+from gpt2_serve.core.joining import Joiner
 
 Fields = dict[str, Any]
 

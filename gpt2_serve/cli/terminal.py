@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from gpt2_serve.capacity import address_space
 from gpt2_serve.cli.errors import Failure, Misuse
 from gpt2_serve.errors import StartupError
-from gpt2_serve.home import provide_cache
-from gpt2_serve.shortage import shortage
+from gpt2_serve.machine.capacity import address_space
+from gpt2_serve.machine.home import provide_cache
+from gpt2_serve.machine.shortage import shortage
 
 FAILED, MISUSED, ROWS_FAILED, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 130, 141
 

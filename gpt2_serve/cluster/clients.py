@@ -13,12 +13,19 @@ from gpt2_serve.cluster.calls import Handle, Method
 from gpt2_serve.cluster.generator_client import GeneratorClient
 from gpt2_serve.cluster.generator_replicas import GeneratorReplicas
 from gpt2_serve.cluster.on_demand import OnDemandClient
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.flows.resume import ResumingGenerator
 from gpt2_serve.errors import ModelChanged
-from gpt2_serve.flows.embed import EmbedBatch, EmbedderInfo, Embedding
-from gpt2_serve.flows.forward import PipelineRequest
-from gpt2_serve.flows.registry import Registry
-from gpt2_serve.flows.resume import ResumingGenerator
-from gpt2_serve.messages import Encoded, Tokens, Truncation, WhichTokenizer
+from gpt2_serve.messages import (
+    EmbedBatch,
+    EmbedderInfo,
+    Embedding,
+    Encoded,
+    PipelineRequest,
+    Tokens,
+    Truncation,
+    WhichTokenizer,
+)
 from gpt2_serve.services.embedder import embedder_name
 from gpt2_serve.services.pipeline import pipeline_name
 from gpt2_serve.settings import Settings

@@ -17,7 +17,7 @@ from typing import Any
 from gpt2_serve.cluster import ray_compat
 from gpt2_serve.cluster.supervisor import Failed, Ready, Stopped, kill_descendants
 from gpt2_serve.errors import StartupError
-from gpt2_serve.shortage import shortage
+from gpt2_serve.machine.shortage import shortage
 
 WATCH_PERIOD_S = 0.5
 

@@ -10,8 +10,8 @@ from typing import Any, cast
 from gpt2_serve.cluster.calls import Handle, Method
 from gpt2_serve.cluster.ray_compat import application_details
 from gpt2_serve.errors import Overloaded, ServeError, Unavailable
-from gpt2_serve.flows.single_flight import SingleFlight
 from gpt2_serve.messages import ModelStatus
+from gpt2_serve.services.single_flight import SingleFlight
 from gpt2_serve.settings import Settings
 
 logger = logging.getLogger("ray.serve")

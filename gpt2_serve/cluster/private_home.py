@@ -9,9 +9,9 @@ import os
 import site
 from pathlib import Path
 
-from gpt2_serve import home
 from gpt2_serve.cluster.ray_compat import keep_to_loopback
 from gpt2_serve.errors import StartupError
+from gpt2_serve.machine import home
 
 # The files that libraries look for in HOME, by the variable that names each instead.
 USERS_FILES = {

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gpt2_serve import hub
 from gpt2_serve.cluster import ray_compat
 from gpt2_serve.errors import StartupError
+from gpt2_serve.models import hub
 
 
 def sharing_commits(several_nodes: bool) -> Callable[[type], type]:

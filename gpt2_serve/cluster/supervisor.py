@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from gpt2_serve.shortage import with_limit
+from gpt2_serve.machine.shortage import with_limit
 
 PR_SET_CHILD_SUBREAPER = 36
 KILL_ROUNDS, KILL_WAIT_S = 3, 5

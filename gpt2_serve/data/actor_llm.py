@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpt2_serve.cluster.actor_settings import actor_settings
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows.validation import CompletionRequest
+from gpt2_serve.core.in_process.runtime import Runtime, local_settings
 from gpt2_serve.errors import InvalidRequest, StartupError
-from gpt2_serve.flows.caller import Caller
-from gpt2_serve.flows.validation import CompletionRequest
-from gpt2_serve.in_process.runtime import Runtime, local_settings
 from gpt2_serve.llm import LLM
 from gpt2_serve.settings import Settings
 

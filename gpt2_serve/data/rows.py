@@ -7,7 +7,7 @@ from typing import Any
 
 from more_itertools import chunked, flatten
 
-from gpt2_serve.cell_text import Failed
+from gpt2_serve.corpus.cell_text import Failed
 from gpt2_serve.errors import GenerationFailed, InvalidRequest
 
 Call = Callable[[list[Any]], Sequence[Any]]  # returns a result for each row

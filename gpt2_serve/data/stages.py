@@ -9,15 +9,15 @@ import pyarrow as pa
 from more_itertools import chunked
 
 from gpt2_serve.api.score import ScoreBody
-from gpt2_serve.cell_text import Failed, checked_text
+from gpt2_serve.core.in_process.inputs import body_of
+from gpt2_serve.corpus.cell_text import Failed, checked_text
 from gpt2_serve.data.actor_llm import ActorLLM, split_keywords
 from gpt2_serve.data.batches import Batch, read_column, with_columns
 from gpt2_serve.data.columns import field_column, vector_column
 from gpt2_serve.data.rows import checked_seed, paired, run_rows
 from gpt2_serve.errors import InvalidRequest
-from gpt2_serve.in_process.inputs import body_of
+from gpt2_serve.models.sources import is_encoder
 from gpt2_serve.results import Choice, TextScore
-from gpt2_serve.sources import is_encoder
 
 Model = str | os.PathLike[str] | None
 

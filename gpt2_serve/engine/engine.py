@@ -14,7 +14,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpt2_serve import heap
 from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Ints, SamplingBatch
 from gpt2_serve.engine.beam_scoring import score_beams
 from gpt2_serve.engine.beam_search import BeamSearch
@@ -27,6 +26,7 @@ from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.speculation import Speculator, verify_drafts
 from gpt2_serve.engine.step import Computed, Step, block_tables, pack
 from gpt2_serve.errors import DeadEnd, LimitExceeded, device_failed
+from gpt2_serve.machine import heap
 from gpt2_serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)

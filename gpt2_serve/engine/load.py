@@ -12,8 +12,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from gpt2_serve.capacity import usable_cores
-from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.engine import Counters, Engine
 from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.model import Model
@@ -22,6 +20,8 @@ from gpt2_serve.engine.sizing import EngineOptions, build_engine, precision_on
 from gpt2_serve.engine.speculation import MAX_DRAFT_STEP_ROWS, Speculator
 from gpt2_serve.engine.torch_build import torch_finds
 from gpt2_serve.errors import StartupError
+from gpt2_serve.machine.capacity import usable_cores
+from gpt2_serve.models.checkpoint import Checkpoint
 from gpt2_serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)

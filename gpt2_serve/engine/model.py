@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Generic
 
 from gpt2_serve.engine.batch import Floats, Ints
-from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.head import fold_head
 from gpt2_serve.engine.kernels.interface import Array, Cache, Kernels, LayerNorm, Step
+from gpt2_serve.models.checkpoint import Checkpoint
 
 
 class Layer(Generic[Array, Step, Cache]):

@@ -9,9 +9,9 @@ from gpt2_serve.engine.hidden_states import HiddenStates
 from gpt2_serve.engine.processors import LogitsProcessor, MaskWork
 from gpt2_serve.engine.scores import ScoreTable
 from gpt2_serve.errors import InvalidRequest
+from gpt2_serve.machine.shortage import shortage
 from gpt2_serve.messages import FinishReason
 from gpt2_serve.sampling_params import SamplingParams
-from gpt2_serve.shortage import shortage
 
 if TYPE_CHECKING:
     from gpt2_serve.engine.beam_search import BeamSearch

@@ -3,15 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gpt2_serve.capacity import LEAST_ROWS, MOST_ROWS, address_space, cpu_rows, usable_cores, usable_memory
 from gpt2_serve.engine.admission import NUM_RESERVES, most_live_rows, reserve_blocks
 from gpt2_serve.engine.batch import blocks_for
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.scheduler import Scheduler
 from gpt2_serve.engine.sharing import SharedDevice
 from gpt2_serve.errors import StartupError
+from gpt2_serve.machine.capacity import (
+    LEAST_ROWS,
+    MOST_ROWS,
+    address_space,
+    cpu_rows,
+    usable_cores,
+    usable_memory,
+)
+from gpt2_serve.models.config import ModelConfig
 
 CPU_STEP_TOKENS_PER_ROW = 4
 CPU_CACHE_BYTES_PER_ROW = 32 << 20

@@ -12,7 +12,7 @@ from typing import Any
 
 import pydantic_core
 
-from gpt2_serve import json_slices
+from gpt2_serve.core import json_slices
 from gpt2_serve.errors import InvalidRequest, LimitExceeded
 from gpt2_serve.jobs.records import new_id
 

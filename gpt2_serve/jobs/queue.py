@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
+from gpt2_serve.core.caller import Caller
 from gpt2_serve.errors import Unavailable
-from gpt2_serve.flows.caller import Caller
 from gpt2_serve.jobs.housekeeper import Housekeeper
 from gpt2_serve.jobs.lines import named_models
 from gpt2_serve.jobs.records import (

@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from gpt2_serve.errors import ModelChanged
-from gpt2_serve.flows.embed import EmbedBatch, EmbedderInfo, Embedding
+from gpt2_serve.messages import EmbedBatch, EmbedderInfo, Embedding
 from gpt2_serve.services.hosted.runner import Batcher, ModelRunner
 from gpt2_serve.settings import Settings
 

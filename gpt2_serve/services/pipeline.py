@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from more_itertools import split_into
 
-from gpt2_serve.errors import StartupError
-from gpt2_serve.flows.checks import check_limit
-from gpt2_serve.flows.forward import PipelineRequest, pipeline_source, task_of
+from gpt2_serve.errors import StartupError, check_limit
+from gpt2_serve.messages import PipelineRequest
 from gpt2_serve.services.hosted.runner import Batcher, ModelRunner, TokenizedInput
+from gpt2_serve.services.hosted.task_names import pipeline_source, task_of
 from gpt2_serve.settings import Settings, name_of
 
 if TYPE_CHECKING:

@@ -9,15 +9,14 @@ from typing import NamedTuple, TypeVar
 
 from more_itertools import constrained_batches, flatten
 
-from gpt2_serve import heap
-from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable
-from gpt2_serve.flows.checks import check_ids
-from gpt2_serve.flows.forward import pipeline_source
-from gpt2_serve.flows.single_flight import SingleFlight
-from gpt2_serve.flows.token_counts import LONG_TEXT, AtLeast
+from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable, check_ids
+from gpt2_serve.machine import heap
 from gpt2_serve.messages import Encoded, Tokens, Truncation, WhichTokenizer
+from gpt2_serve.models.sources import tokenizer_source
+from gpt2_serve.services.hosted.task_names import pipeline_source
+from gpt2_serve.services.single_flight import SingleFlight
+from gpt2_serve.services.token_counts import LONG_TEXT, AtLeast
 from gpt2_serve.settings import Settings, name_of
-from gpt2_serve.sources import tokenizer_source
 from gpt2_serve.text.apart import encode_apart
 from gpt2_serve.text.encoding import Piece, TextEncoder
 from gpt2_serve.text.token_bytes import TokenBytes

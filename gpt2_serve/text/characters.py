@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from tokenizers import Tokenizer, models
 
-from gpt2_serve.outlines import check_memo
+from gpt2_serve.models.outlines import check_memo
 
 
 class _PlainData(pickle.Unpickler):

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError
 from gpt2_serve.messages import ChatTemplate
+from gpt2_serve.models import model_files
 from gpt2_serve.text.control_tokens import find_control_tokens
 from gpt2_serve.text.files import FILES, TEMPLATE_FILE
 from gpt2_serve.text.vocabulary import Vocabulary
@@ -56,7 +56,7 @@ def read_setting(setting: str) -> str:
     """Returns the template that the setting `chat_template` names."""
     from jinja2 import TemplateSyntaxError  # which only chat needs
 
-    from gpt2_serve.chat_template import DIALOGPT, compile_template
+    from gpt2_serve.text.chat_template import DIALOGPT, compile_template
 
     if setting.lower() == "dialogpt":
         return DIALOGPT

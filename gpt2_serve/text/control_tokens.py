@@ -34,7 +34,7 @@ def find_control_tokens(vocabulary: Vocabulary, template: str | None, listed: An
 
 
 def _literals(template: str | None) -> list[str]:
-    from gpt2_serve.chat_template import literals  # only chat needs Jinja
+    from gpt2_serve.text.chat_template import literals  # only chat needs Jinja
 
     try:
         return literals(template or "")

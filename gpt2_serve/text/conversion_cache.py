@@ -13,7 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from gpt2_serve.model_files import cache_folder
+from gpt2_serve.models.model_files import cache_folder
 from gpt2_serve.text import conversion
 
 CHILD_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from gpt2_serve import model_files
 from gpt2_serve.errors import StartupError
+from gpt2_serve.models import model_files
 from gpt2_serve.text.conversion import BYTES_CLASS, SENTENCEPIECE_FILES
 
 SETTINGS_FILES = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]

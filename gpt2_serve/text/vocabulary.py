@@ -9,11 +9,11 @@ from tokenizers import Tokenizer
 
 from gpt2_serve.errors import StartupError
 from gpt2_serve.messages import Encoded
+from gpt2_serve.models.weight_files import raise_if_out_of_memory
 from gpt2_serve.text.encoding import Piece, TextEncoder
 from gpt2_serve.text.files import FILES as FILES
 from gpt2_serve.text.files import find_files, read_files
 from gpt2_serve.text.loading import SharedTokenizer, shared_tokenizer
-from gpt2_serve.weight_files import raise_if_out_of_memory
 
 GPT2_END_OF_TEXT_ID = 50256
 

@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from gpt2_serve.engine.checkpoint import open_checkpoint
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
+from gpt2_serve.models.checkpoint import open_checkpoint
 from tests.models import all_logits
 
 WIDTH, HEADS, LAYERS, CONTEXT = 12, 3, 2, 16

@@ -13,8 +13,8 @@ from torch.distributed import checkpoint as distributed
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import GPT2ForSequenceClassification, PreTrainedTokenizerFast
 
-from gpt2_serve.engine.checkpoints.lora_config import MERGEABLE
 from gpt2_serve.errors import StartupError
+from gpt2_serve.models.formats.lora_config import MERGEABLE
 from gpt2_serve.services.hosted.runner import TokenizedInput
 from gpt2_serve.services.hosted.tasks import PIPELINES
 from tests.checkpoints.saved import IDS, assert_computes

@@ -17,15 +17,14 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from gpt2_serve import model_files
-from gpt2_serve.engine import checkpoint
-from gpt2_serve.engine.checkpoints.base import shapes
 from gpt2_serve.errors import StartupError
+from gpt2_serve.models import checkpoint, model_files
+from gpt2_serve.models.formats.base import shapes
+from gpt2_serve.models.sources import tokenizer_source
 from gpt2_serve.services.generator import opening
 from gpt2_serve.services.hosted.runner import TokenizedInput
 from gpt2_serve.services.hosted.tasks import PIPELINES
 from gpt2_serve.settings import Settings
-from gpt2_serve.sources import tokenizer_source
 from tests.checkpoints import saved
 from tests.checkpoints.test_lora import save_adapter
 from tests.models import tiny_model
@@ -151,7 +150,7 @@ def test_a_pipelines_model_does_not_change_with_its_file(tmp_path, monkeypatch):
 
 SHORT_OF_MEMORY = """
 import resource, sys, psutil
-from gpt2_serve.engine.checkpoint import open_checkpoint
+from gpt2_serve.models.checkpoint import open_checkpoint
 from gpt2_serve.errors import StartupError
 
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (16 << 20), -1))
@@ -189,6 +188,6 @@ def test_too_little_memory_is_not_called_damage(tmp_path):
 def test_too_little_memory_does_not_choose_another_tokenizer(error, tmp_path, monkeypatch):
     path = saved.save_nanogpt(saved.nanogpt_state(2), tmp_path)
     path.with_name("meta.pkl").write_bytes(pickle.dumps({"stoi": {"a": 0, "b": 1}}))
-    monkeypatch.setattr("gpt2_serve.outlines.check_memo", Mock(side_effect=error))
+    monkeypatch.setattr("gpt2_serve.models.outlines.check_memo", Mock(side_effect=error))
     with pytest.raises(StartupError, match="cannot be read: there is too little memory"):
         tokenizer_source(Settings(model=str(path)))

@@ -14,13 +14,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import GPT2DoubleHeadsModel, GPT2ForSequenceClassification, GPT2Model
 
-from gpt2_serve.engine.checkpoint import MAX_ALIBI_CONTEXT, open_checkpoint
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.errors import StartupError
-from gpt2_serve.outlines import outline
+from gpt2_serve.models.checkpoint import MAX_ALIBI_CONTEXT, open_checkpoint
+from gpt2_serve.models.config import ModelConfig
+from gpt2_serve.models.outlines import outline
+from gpt2_serve.models.sources import tokenizer_source
 from gpt2_serve.services.generator.opening import prefetch
 from gpt2_serve.settings import Settings
-from gpt2_serve.sources import tokenizer_source
 from tests.checkpoints import saved
 from tests.checkpoints.saved import IDS, assert_computes
 from tests.models import oracle_logits

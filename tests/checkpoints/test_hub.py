@@ -16,16 +16,16 @@ from huggingface_hub import constants, hf_api, hf_hub_download, snapshot_downloa
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from gpt2_serve import hub as client
-from gpt2_serve import model_files
 from gpt2_serve.cluster.ray_compat import startup_error_in
-from gpt2_serve.engine.checkpoint import open_checkpoint
 from gpt2_serve.errors import StartupError
-from gpt2_serve.pinning import pinned
+from gpt2_serve.models import hub as client
+from gpt2_serve.models import model_files
+from gpt2_serve.models.checkpoint import open_checkpoint
+from gpt2_serve.models.pinning import pinned
+from gpt2_serve.models.sources import GPT2_TOKENIZER, tokenizer_source
 from gpt2_serve.services.hosted.pretrained import fetch_model
 from gpt2_serve.services.hosted.sentence_checkpoint import fetch_checkpoint
 from gpt2_serve.settings import Settings
-from gpt2_serve.sources import GPT2_TOKENIZER, tokenizer_source
 from tests.checkpoints import saved
 from tests.checkpoints.mock_hub import DROP, SILENCE, MockHub
 from tests.checkpoints.test_lora import save_adapter, save_other_model

@@ -11,12 +11,12 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from gpt2_serve.engine.checkpoint import open_checkpoint
-from gpt2_serve.engine.checkpoints.low_rank import add_product
 from gpt2_serve.errors import StartupError
+from gpt2_serve.models.checkpoint import open_checkpoint
+from gpt2_serve.models.formats.low_rank import add_product
+from gpt2_serve.models.sources import tokenizer_source
 from gpt2_serve.services.hosted.pretrained import fetch_model
 from gpt2_serve.settings import Settings
-from gpt2_serve.sources import tokenizer_source
 from tests.checkpoints.saved import IDS, assert_computes
 from tests.models import oracle_logits, tiny_model
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from transformers import GPT2Config
 
-from gpt2_serve.engine.checkpoint import open_checkpoint
+from gpt2_serve.models.checkpoint import open_checkpoint
+from gpt2_serve.models.sources import GPT2_TOKENIZER
 from gpt2_serve.services.generator.opening import prefetch
 from gpt2_serve.settings import Settings
-from gpt2_serve.sources import GPT2_TOKENIZER
 from tests.checkpoints.saved import IDS, assert_computes
 from tests.checkpoints.test_formats import refusal, tokenizer_of
 from tests.models import oracle_logits, tiny_model

@@ -2,9 +2,9 @@ import functools
 
 import pytest
 
-from benchmarks.stand_in import serving
 from gpt2_serve.cli import client
 from tests.cli.running import invoke
+from tests.cli.stand_in import serving
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from benchmarks.stand_in import Reply
 from gpt2_serve.cli.main import app
+from tests.cli.stand_in import Reply
 
 COMMAND = str(Path(sys.executable).with_name("gpt2-serve"))
 

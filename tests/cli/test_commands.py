@@ -8,8 +8,8 @@ import threading
 
 import pytest
 
-from benchmarks.stand_in import Reply, answer
 from tests.cli.running import COMMAND, Terminal, failure, invoke, refusal
+from tests.cli.stand_in import Reply, answer
 from tests.loopback import free_port, wait_for
 
 HEALTH = {

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpt2_serve.cli.compression import zstd
-from gpt2_serve.cli.writing import workbook
+from gpt2_serve.corpus.writing import workbook
 from tests.cli.running import csv_rows, failure, json_rows
 
 CLEAN = "id,text\n1,One café\n2,Two\n"

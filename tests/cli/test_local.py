@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 from starlette.testclient import TestClient
 
-from benchmarks.stand_in import Reply, answer
 from gpt2_serve.settings import load_settings
 from tests.cli.running import COMMAND, failure, invoke, json_rows
+from tests.cli.stand_in import Reply, answer
 from tests.loopback import free_port, wait_for
 from tests.rig import app_of
 from tests.services.hosted.encoders import save_tiny_encoder

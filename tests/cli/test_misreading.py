@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpt2_serve.cli.reading.source import SAMPLE_BYTES, open_source
+from gpt2_serve.corpus.reading.source import SAMPLE_BYTES, open_source
 from tests.cli.running import csv_rows, failure, json_rows
 
 

@@ -10,8 +10,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from gpt2_serve.cli.options import Files
-from gpt2_serve.cli.reading.corpus import open_corpus
-from gpt2_serve.cli.reading.rows import tidy
+from gpt2_serve.corpus.reading.corpus import open_corpus
+from gpt2_serve.corpus.reading.rows import tidy
 from tests.cli.running import csv_rows, failure, json_rows
 
 TEXTS = ["The café, it seems, was shut.", "She said “no”; it cost 5 €.", 'A "naïve" plan.']

@@ -12,10 +12,10 @@ import threading
 import pandas as pd
 import pytest
 
-from benchmarks.stand_in import Reply, answer
 from gpt2_serve.cli import asking
-from gpt2_serve.cli.writing import layout
+from gpt2_serve.corpus.writing import layout
 from tests.cli.running import COMMAND, failure, refusal
+from tests.cli.stand_in import Reply, answer
 from tests.loopback import wait_for
 
 TEXTS = [f"row {number}" if number != 3 else "" for number in range(160)]

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from benchmarks.cli import peak_mb, write_table
-from benchmarks.stand_in import Reply, answer
 from gpt2_serve.cli import asking, client
 from tests.cli.running import COMMAND, failure, invoke, json_rows, refusal
+from tests.cli.stand_in import Reply, answer
 from tests.loopback import free_port, wait_for
 
 TEXTS = [f"row {number}" for number in range(200)]

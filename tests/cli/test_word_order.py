@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.stand_in import answer
 from tests.cli.running import csv_rows, failure
+from tests.cli.stand_in import answer
 
 
 @pytest.fixture

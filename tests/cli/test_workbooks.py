@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import xlsxwriter
 
-from gpt2_serve.cli.reading import workbook as reading
+from gpt2_serve.corpus.reading import workbook as reading
 from tests.cli.running import failure, json_rows
 from tests.cli.test_formats import ROWS, xlsx
 from tests.cli.workbooks.write import workbook

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from benchmarks.stand_in import answer
 from tests.cli.running import COMMAND, Terminal, csv_rows, failure, json_rows, refusal
+from tests.cli.stand_in import answer
 
 
 def test_a_result_never_replaces_a_column(cli, save):

@@ -15,12 +15,12 @@ import psutil
 import pytest
 import yaml
 
-from benchmarks import durability
-from benchmarks.servers import running
 from gpt2_serve.cli.serve_config import IMPORT_PATH
 from tests.cli.test_start import refusal
+from tests.jobs import durability
 from tests.jobs.test_durability import MAX_TOKENS, PROMPTS, check_exactly_once, small_queue
 from tests.loopback import ROOT, files_with, free_port, wait_for
+from tests.servers import running
 from tests.started import Server, frozen, started, starting
 
 DRAIN_S = 8

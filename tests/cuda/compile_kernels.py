@@ -18,12 +18,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 from gpt2_serve.engine.batch import Batch
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels.cuda.cards import card_for
 from gpt2_serve.engine.model import Layer
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.models.config import ModelConfig
 from tests.cuda.stand_ins import DryKernels
 
 CONFIGS = [ModelConfig(n_embd=64 * heads, n_head=heads) for heads in (12, 16, 20, 25)]

@@ -12,11 +12,11 @@ import torch
 from gpt2_serve.engine import load, sizing
 from gpt2_serve.engine.batch import BLOCK_SIZE, Batch
 from gpt2_serve.engine.beam_search import BeamSearch
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.kernels.cuda import engine as gpu_engine
 from gpt2_serve.engine.kernels.cuda import load as gpu_load
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
+from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda import DEVICE
 from tests.cuda.stand_ins import kernels_here, stream_here

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from gpt2_serve.engine.batch import Batch
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda import DEVICE
 from tests.cuda.stand_ins import kernels_here

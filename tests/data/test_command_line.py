@@ -9,8 +9,8 @@ import ray
 from ray.util import placement_group, remove_placement_group
 
 from gpt2_serve.cli import on_ray
-from gpt2_serve.cli.writing.folder import OutputFolder
 from gpt2_serve.cluster import actor_watch
+from gpt2_serve.corpus.writing.folder import OutputFolder
 from tests.cli.running import invoke
 from tests.loopback import wait_for
 

@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
+from gpt2_serve.core.in_process.services import LocalServices
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.model_pool import ModelPool
-from gpt2_serve.services.local import LocalServices
 from gpt2_serve.settings import load_settings
 from tests.browser import launched, new_tab
 from tests.conftest import GPT2

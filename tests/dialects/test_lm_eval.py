@@ -5,8 +5,8 @@ from importlib.metadata import version
 
 import pytest
 
-from gpt2_serve import model_files
-from gpt2_serve.engine.checkpoint import open_checkpoint
+from gpt2_serve.models import model_files
+from gpt2_serve.models.checkpoint import open_checkpoint
 from tests.conftest import GPT2
 from tests.engine.disk_cache import cached
 from tests.prose import PROSE

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from gpt2_serve.engine.batch import Batch, blocks_for
-from gpt2_serve.engine.checkpoint import Checkpoint
-from gpt2_serve.engine.config import ModelConfig
+from gpt2_serve.models.checkpoint import Checkpoint
+from gpt2_serve.models.config import ModelConfig
 
 
 def slopes_for(heads):

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2_serve import model_files
 from gpt2_serve.engine import load
 from gpt2_serve.engine.head import SLICE_ROWS, fold_head
 from gpt2_serve.engine.kernels import reference
@@ -25,12 +24,13 @@ from gpt2_serve.engine.load import load_engine, pick_device
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError
+from gpt2_serve.models import model_files
 from gpt2_serve.sampling_params import SamplingParams
 from tests.models import checkpoint_of, oracle_greedy
 
 GENERATE = """
 import sys
-from gpt2_serve.engine.checkpoint import open_checkpoint
+from gpt2_serve.models.checkpoint import open_checkpoint
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions

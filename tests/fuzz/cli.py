@@ -15,16 +15,16 @@ from gpt2_serve.api.sse import event
 from gpt2_serve.cli.client import Server
 from gpt2_serve.cli.errors import Failure
 from gpt2_serve.cli.options import Files, InputFormat
-from gpt2_serve.cli.reading.corpus import open_corpus
-from gpt2_serve.cli.reading.rows import Row, tidy
 from gpt2_serve.cli.run_records import SHARD_JOURNAL, partial_folder, receipt_path
 from gpt2_serve.cli.tasks import generation
-from gpt2_serve.cli.writing.folder import OutputFolder
-from gpt2_serve.cli.writing.formats import choose_format, writer_for
-from gpt2_serve.cli.writing.journal import Run
-from gpt2_serve.cli.writing.layout import Columns, Tally
-from gpt2_serve.cli.writing.resumable import ResumableOutput
-from gpt2_serve.cli.writing.text import TextWriter
+from gpt2_serve.corpus.reading.corpus import open_corpus
+from gpt2_serve.corpus.reading.rows import Row, tidy
+from gpt2_serve.corpus.writing.folder import OutputFolder
+from gpt2_serve.corpus.writing.formats import choose_format, writer_for
+from gpt2_serve.corpus.writing.journal import Run
+from gpt2_serve.corpus.writing.layout import Columns, Tally
+from gpt2_serve.corpus.writing.resumable import ResumableOutput
+from gpt2_serve.corpus.writing.text import TextWriter
 from tests.fuzz.targets import Target, lines
 
 FLAGS = {

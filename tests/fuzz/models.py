@@ -12,16 +12,16 @@ from dataclasses import replace
 import torch
 from safetensors.torch import save
 
-from gpt2_serve.chat_template import TRANSCRIPT, render
-from gpt2_serve.engine.checkpoint import read_checkpoint
-from gpt2_serve.engine.checkpoints.base import shapes
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.errors import InvalidRequest, StartupError
-from gpt2_serve.generation_config import read_defaults
+from gpt2_serve.models.checkpoint import read_checkpoint
+from gpt2_serve.models.config import ModelConfig
+from gpt2_serve.models.formats.base import shapes
+from gpt2_serve.models.generation_config import read_defaults
+from gpt2_serve.models.saved_model import find_model
+from gpt2_serve.models.sources import GPT2_TOKENIZER, may_use_gpt2_tokenizer
 from gpt2_serve.sampling_params import SamplingParams
-from gpt2_serve.saved_model import find_model
-from gpt2_serve.sources import GPT2_TOKENIZER, may_use_gpt2_tokenizer
 from gpt2_serve.text.chat_files import load_chat_template
+from gpt2_serve.text.chat_template import TRANSCRIPT, render
 from gpt2_serve.text.vocabulary import load_vocabulary
 from tests.fuzz.targets import Target, as_bytes, lines
 

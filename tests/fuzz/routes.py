@@ -13,14 +13,14 @@ from transformers import AutoTokenizer
 
 from gpt2_serve.api.app import build_app
 from gpt2_serve.api.queue.executors import EmbedderModel, GeneratorModel
+from gpt2_serve.core.in_process.services import LocalServices
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.jobs.store.database import Database
 from gpt2_serve.jobs.store.location import database_url
+from gpt2_serve.models.sources import GPT2_TOKENIZER
 from gpt2_serve.services.generator.model_pool import ModelPool
-from gpt2_serve.services.local import LocalServices
 from gpt2_serve.services.pipeline import Pipeline
 from gpt2_serve.settings import load_settings
-from gpt2_serve.sources import GPT2_TOKENIZER
 from tests.fuzz.targets import Target, as_bytes, lines
 from tests.models import tiny_model
 from tests.services.hosted.encoders import save_tiny_encoder

@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from gpt2_serve.outlines import read_pickle
+from gpt2_serve.models.outlines import read_pickle
 from gpt2_serve.text.characters import read_characters
 from tests.fuzz import routes
 from tests.fuzz.findings import FINDINGS

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from gpt2_serve import LLM, InvalidRequest, ServeError, StartupError, model_files
-from gpt2_serve.chat_template import render
+from gpt2_serve import LLM, InvalidRequest, ServeError, StartupError
+from gpt2_serve.models import model_files
+from gpt2_serve.text.chat_template import render
 from gpt2_serve.text.vocabulary import load_vocabulary
 from tests.generation.conftest import CONTEXT, PAD, TINY, served
 from tests.models import tiny_model

@@ -1,4 +1,4 @@
-"""benchmarks/durability.py at a small size, on PostgreSQL. tests/clusters has it on SQLite, under Ray."""
+"""tests/jobs/durability.py at a small size, on PostgreSQL. tests/clusters has it on SQLite, under Ray."""
 
 import contextlib
 import sys
@@ -6,10 +6,10 @@ import sys
 import psutil
 import pytest
 
-from benchmarks import durability
-from benchmarks.servers import running
 from tests.databases import empty_database
+from tests.jobs import durability
 from tests.loopback import ROOT
+from tests.servers import running
 
 PROMPTS, MAX_TOKENS = 60, 150
 PLAIN_SERVER = [sys.executable, "-m", "tests.jobs.plain_server"]

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from deployments.generator import Generator
-from gpt2_serve import model_files
+from gpt2_serve.core.flows.each_cached import cache_keys
 from gpt2_serve.engine.beam_search import BeamSearch
 from gpt2_serve.errors import GenerationFailed, LimitExceeded, Overloaded, ReplicaBroken, ReplicaLost
-from gpt2_serve.fingerprint import fingerprint
-from gpt2_serve.flows.each_cached import cache_keys
 from gpt2_serve.messages import Generation, Prompt
+from gpt2_serve.models import model_files
+from gpt2_serve.models.fingerprint import fingerprint
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.settings import load_settings

@@ -13,12 +13,11 @@ from gpt2_serve.api.body import Body, Texts, documented, read_body
 from gpt2_serve.api.http import caller_of, with_fingerprint
 from gpt2_serve.api.long_json import MatricesReply, long_json_reply
 from gpt2_serve.api.openai.reply import ERRORS
-from gpt2_serve.errors import InvalidRequest, ModelNotFound, quote
-from gpt2_serve.flows.caller import Caller
-from gpt2_serve.flows.checks import served_name
-from gpt2_serve.flows.embed import Embedded, EmbedFlow, EmbedRequest
-from gpt2_serve.flows.hidden_states import HiddenStatesFlow, StatesRequest
-from gpt2_serve.flows.registry import Registry
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows.embed import Embedded, EmbedFlow, EmbedRequest
+from gpt2_serve.core.flows.hidden_states import HiddenStatesFlow, StatesRequest
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.errors import InvalidRequest, ModelNotFound, quote, served_name
 from gpt2_serve.settings import Settings
 
 

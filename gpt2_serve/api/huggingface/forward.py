@@ -15,12 +15,12 @@ from gpt2_serve.api.huggingface.forward_inputs import has_own_limits, inputs_of
 from gpt2_serve.api.huggingface.forward_parameters import PARAMETERS
 from gpt2_serve.api.long_json import long_json_reply
 from gpt2_serve.api.openai.reply import ERRORS
-from gpt2_serve.errors import InvalidRequest
-from gpt2_serve.flows.checks import check_limit, served_name
-from gpt2_serve.flows.flows import Flows
-from gpt2_serve.flows.forward import GENERATION, PipelineRequest, pipeline_source, task_of
-from gpt2_serve.flows.registry import Registry
-from gpt2_serve.json_slices import Path
+from gpt2_serve.core.flows.flows import Flows
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.json_slices import Path
+from gpt2_serve.errors import InvalidRequest, check_limit, served_name
+from gpt2_serve.messages import PipelineRequest
+from gpt2_serve.services.hosted.task_names import GENERATION, pipeline_source, task_of
 from gpt2_serve.settings import name_of
 
 MODEL_HELP = "A served name, or its last part. For a task other than text generation, the pipeline's model."

@@ -11,13 +11,12 @@ from pydantic import Field, ValidationInfo, create_model, field_validator
 from gpt2_serve.api.huggingface.forward_parameters import Count, Padding, Parameters
 from gpt2_serve.api.openai.generation import GenerationBody
 from gpt2_serve.api.sampling_fields import SamplingFields
-from gpt2_serve.errors import InvalidRequest, refuse
-from gpt2_serve.flows.caller import Caller
-from gpt2_serve.flows.chat import Message
-from gpt2_serve.flows.checks import check_limit
-from gpt2_serve.flows.flows import Flows
-from gpt2_serve.flows.forward import Prompting, continue_texts
-from gpt2_serve.flows.forward_chats import answer_chats
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows.chat import Message
+from gpt2_serve.core.flows.flows import Flows
+from gpt2_serve.core.flows.forward import Prompting, continue_texts
+from gpt2_serve.core.flows.forward_chats import answer_chats
+from gpt2_serve.errors import InvalidRequest, check_limit, refuse
 from gpt2_serve.sampling_params import ALIASES, INT_MAX, SamplingParams
 
 # The text-generation pipeline's defaults, and `generate`'s own top_k.

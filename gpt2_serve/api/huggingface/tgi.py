@@ -13,8 +13,8 @@ from gpt2_serve.api.huggingface.tgi_reply import TgiEncoder
 from gpt2_serve.api.huggingface.tgi_request import EXAMPLES, NAMES, GenerateBody
 from gpt2_serve.api.long_json import long_json_reply
 from gpt2_serve.api.sse import EventStream
+from gpt2_serve.core.flows.registry import Registry
 from gpt2_serve.errors import InvalidRequest
-from gpt2_serve.flows.registry import Registry
 
 _FLOW_NAMES = re.compile("|".join(NAMES))
 

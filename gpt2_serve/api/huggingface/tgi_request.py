@@ -7,8 +7,8 @@ from pydantic import Field
 from gpt2_serve.api.body import Body
 from gpt2_serve.api.constraints import TgiGrammar, tgi_grammar
 from gpt2_serve.api.sampling_fields import sampling_field, sampling_params
+from gpt2_serve.core.flows.validation import CompletionRequest
 from gpt2_serve.errors import InvalidRequest, refuse
-from gpt2_serve.flows.validation import CompletionRequest
 from gpt2_serve.sampling_params import ALIASES, INT_MAX, OPTIONS
 
 # The flow's names for what it refuses, and this dialect's.

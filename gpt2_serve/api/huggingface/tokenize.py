@@ -11,13 +11,12 @@ from gpt2_serve.api.errors import IN_TGI_SHAPE
 from gpt2_serve.api.http import json_reply
 from gpt2_serve.api.long_json import long_json_reply
 from gpt2_serve.api.openai.reply import ERRORS
-from gpt2_serve.errors import InvalidRequest
-from gpt2_serve.flows.checks import check_limit, served_name
-from gpt2_serve.flows.forward import pipeline_source
-from gpt2_serve.flows.registry import Registry
-from gpt2_serve.flows.services import TokenizerService
-from gpt2_serve.flows.token_counts import fewest_tokens
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.errors import InvalidRequest, check_limit, served_name
 from gpt2_serve.messages import Tokens
+from gpt2_serve.services.hosted.task_names import pipeline_source
+from gpt2_serve.services.interface import TokenizerService
+from gpt2_serve.services.token_counts import fewest_tokens
 from gpt2_serve.settings import Settings, name_of
 
 # What transformers' clean-up of spaces closes up, in its order.

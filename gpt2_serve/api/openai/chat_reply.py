@@ -5,7 +5,7 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from gpt2_serve.api.openai.reply import PromptLogprobs, ReplyWriter, Usage, encode_prompt_logprobs
-from gpt2_serve.flows.complete import Completion
+from gpt2_serve.core.flows.complete import Completion
 from gpt2_serve.messages import Chunk, FinishReason, TokenLogprob, Update
 
 

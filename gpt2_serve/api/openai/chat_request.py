@@ -9,10 +9,9 @@ from pydantic import AfterValidator, Field, PlainValidator, field_validator
 from gpt2_serve.api.body import Body
 from gpt2_serve.api.openai.generation import GenerationBody
 from gpt2_serve.api.sampling_fields import sampling_field
-from gpt2_serve.errors import InvalidRequest, quote
-from gpt2_serve.flows.chat import ChatRequest, Message
-from gpt2_serve.flows.checks import check_limit
-from gpt2_serve.json_slices import Path
+from gpt2_serve.core.flows.chat import ChatRequest, Message
+from gpt2_serve.core.json_slices import Path
+from gpt2_serve.errors import InvalidRequest, check_limit, quote
 from gpt2_serve.sampling_params import ALIASES, INT_MAX
 from gpt2_serve.settings import PLACEHOLDERS, Settings
 

@@ -13,12 +13,11 @@ from gpt2_serve.api.body import Body, documented, read_body
 from gpt2_serve.api.http import caller_of, with_fingerprint
 from gpt2_serve.api.long_json import ITEMS_A_TURN, long_json_reply
 from gpt2_serve.api.openai.reply import ERRORS
-from gpt2_serve.errors import ModelNotFound, quote
-from gpt2_serve.flows.caller import Caller
-from gpt2_serve.flows.checks import served_name
-from gpt2_serve.flows.each_cached import CacheStatus
-from gpt2_serve.flows.embed import EmbedRequest
-from gpt2_serve.flows.registry import Registry
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows.each_cached import CacheStatus
+from gpt2_serve.core.flows.embed import EmbedRequest
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.errors import ModelNotFound, quote, served_name
 
 
 def _input(value: Any) -> tuple[str, ...]:

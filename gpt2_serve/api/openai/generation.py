@@ -8,10 +8,9 @@ from pydantic import Field, field_validator
 from gpt2_serve.api import constraints
 from gpt2_serve.api.body import Body
 from gpt2_serve.api.sampling_fields import SamplingFields, sampling_params
-from gpt2_serve.errors import InvalidRequest, refuse
-from gpt2_serve.flows.checks import check_limit
-from gpt2_serve.flows.validation import CompletionRequest
-from gpt2_serve.json_slices import MANY_KEYS, Path
+from gpt2_serve.core.flows.validation import CompletionRequest
+from gpt2_serve.core.json_slices import MANY_KEYS, Path
+from gpt2_serve.errors import InvalidRequest, check_limit, refuse
 from gpt2_serve.sampling_params import ALIASES, INT_MAX, Constraint
 from gpt2_serve.settings import Settings
 

@@ -10,8 +10,8 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 
 from gpt2_serve.api.openai.generation import StreamOptions
 from gpt2_serve.api.sse import event
+from gpt2_serve.core.flows.complete import Completion
 from gpt2_serve.errors import ServeError
-from gpt2_serve.flows.complete import Completion
 from gpt2_serve.messages import Chunk, FinishReason, TokenLogprob, Update
 
 

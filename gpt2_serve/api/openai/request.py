@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, PlainValidator, field_validator
 
 from gpt2_serve.api.openai.generation import GenerationBody
-from gpt2_serve.flows.validation import CompletionRequest
+from gpt2_serve.core.flows.validation import CompletionRequest
 
 
 def _prompts(value: Any) -> tuple[str | tuple[int, ...], ...]:

@@ -12,10 +12,10 @@ from gpt2_serve.api.openai.generation import StreamOptions
 from gpt2_serve.api.openai.reply import ERRORS, CompletionReply, ReplyWriter, encode_error
 from gpt2_serve.api.openai.request import EXAMPLES, CompletionBody
 from gpt2_serve.api.sse import EventStream
-from gpt2_serve.flows.caller import Caller
-from gpt2_serve.flows.complete import Completion
-from gpt2_serve.flows.flows import Flows
-from gpt2_serve.flows.registry import Registry
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows.complete import Completion
+from gpt2_serve.core.flows.flows import Flows
+from gpt2_serve.core.flows.registry import Registry
 
 MANY_LOGPROBS = 10_000  # encoding more at once would hold up every stream
 

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from gpt2_serve.api.body import Body, parse_body
+from gpt2_serve.core.json_slices import Path
 from gpt2_serve.errors import InvalidRequest, LimitExceeded, quote
 from gpt2_serve.jobs.lines import read_lines, without_body
-from gpt2_serve.json_slices import Path
 from gpt2_serve.settings import Settings
 
 Endpoint = Literal["/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/score"]

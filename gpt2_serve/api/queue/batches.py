@@ -22,10 +22,10 @@ from gpt2_serve.api.queue.parameters import (
     plausible_id,
     read_query,
 )
-from gpt2_serve.flows.checks import check_limit
-from gpt2_serve.flows.registry import Registry
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.json_slices import MANY_KEYS
+from gpt2_serve.errors import check_limit
 from gpt2_serve.jobs.records import BatchStatus, NewBatch, StoredBatch, new_id
-from gpt2_serve.json_slices import MANY_KEYS
 from gpt2_serve.settings import PLACEHOLDERS, Settings
 
 if TYPE_CHECKING:

@@ -14,14 +14,14 @@ from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.api.openai.routes import start_completion
 from gpt2_serve.api.queue.model_keys import KIND, ModelFinder, digests_in
 from gpt2_serve.api.score import ScoreBody, answer_score
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.flows.validation import EVERY_OPTION, CompletionRequest
+from gpt2_serve.core.json_slices import Path
 from gpt2_serve.errors import InvalidRequest, ModelUnavailable, ServeError, Unavailable
-from gpt2_serve.flows.caller import Caller
-from gpt2_serve.flows.registry import Registry
-from gpt2_serve.flows.validation import EVERY_OPTION, CompletionRequest
 from gpt2_serve.jobs.errors import NotServed
 from gpt2_serve.jobs.lines import DEEPEST, envelope, reply_line
 from gpt2_serve.jobs.records import Finished, Work
-from gpt2_serve.json_slices import Path
 from gpt2_serve.settings import Settings
 
 EMBEDDING_REQUESTS = 64

@@ -10,13 +10,12 @@ import math
 import time
 from collections.abc import Iterable
 
-from gpt2_serve.errors import ModelNotFound, ModelUnavailable, quote
-from gpt2_serve.flows.checks import check_limit
-from gpt2_serve.flows.flows import Flows
-from gpt2_serve.flows.registry import Registry
-from gpt2_serve.flows.single_flight import SingleFlight
+from gpt2_serve.core.flows.flows import Flows
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.errors import ModelNotFound, ModelUnavailable, check_limit, quote
 from gpt2_serve.jobs.errors import NotServed
 from gpt2_serve.messages import ModelInfo
+from gpt2_serve.services.single_flight import SingleFlight
 
 KIND = "generator:"
 DEFAULT = ""  # the name of work that names no model, or that a server of one model accepted

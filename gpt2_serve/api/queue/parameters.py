@@ -9,8 +9,7 @@ from starlette.requests import Request
 from typing_extensions import TypedDict
 
 from gpt2_serve.api.body import Body, validate_fields
-from gpt2_serve.errors import NotFound, quote
-from gpt2_serve.flows.checks import check_limit
+from gpt2_serve.errors import NotFound, check_limit, quote
 from gpt2_serve.settings import Settings
 
 ID = re.compile(r"[a-z]+[-_][0-9a-f]{32}")

@@ -17,10 +17,10 @@ from gpt2_serve.api.queue.executors import StoredCompletion
 from gpt2_serve.api.queue.model_keys import key_for
 from gpt2_serve.api.queue.parameters import PageQuery, TextFields, documented_query, plausible_id, read_query
 from gpt2_serve.api.sampling_fields import sampling_field
+from gpt2_serve.core.flows.defaults import applicable_defaults
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.flows.validation import validate_and_count
 from gpt2_serve.errors import LimitExceeded
-from gpt2_serve.flows.defaults import applicable_defaults
-from gpt2_serve.flows.registry import Registry
-from gpt2_serve.flows.validation import validate_and_count
 from gpt2_serve.jobs.records import NewPrompt, PromptStatus, StoredPrompt, new_id
 from gpt2_serve.messages import ModelInfo
 from gpt2_serve.sampling_params import ALIASES, FILTERS

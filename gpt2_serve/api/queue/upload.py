@@ -12,8 +12,7 @@ from starlette.requests import Request
 
 from gpt2_serve.api.body import arriving, validate_fields
 from gpt2_serve.api.queue.parameters import TextFields, lifetime_s
-from gpt2_serve.errors import BodyTooLarge, InvalidRequest, Unavailable
-from gpt2_serve.flows.checks import check_limit
+from gpt2_serve.errors import BodyTooLarge, InvalidRequest, Unavailable, check_limit
 from gpt2_serve.jobs.records import CHUNK_BYTES
 from gpt2_serve.settings import Settings
 

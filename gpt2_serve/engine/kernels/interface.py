@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from gpt2_serve.engine.batch import Batch, Details, Floats, Ints, Logprobs, SamplingBatch, TopTokens
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.errors import StartupError
+from gpt2_serve.models.config import ModelConfig
 
 Array = TypeVar("Array")
 Step = TypeVar("Step")

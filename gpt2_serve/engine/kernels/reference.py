@@ -25,11 +25,11 @@ from gpt2_serve.engine.batch import (
     SamplingBatch,
     TopTokens,
 )
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Unary, check_float16_range
 from gpt2_serve.engine.torch_build import torch_platform
+from gpt2_serve.models.config import ModelConfig
 
 QUERY_TILE = 128  # prompt rows that attend together; it bounds the padding beside a long prompt
 # A group holds a copy of each tile's keys, padded to the longest. Beyond a usual context, that is bounded.

@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import delete, func, insert, select
 
-from gpt2_serve.flows.caller import Caller
+from gpt2_serve.core.caller import Caller
 from gpt2_serve.jobs.lines import error_line
 from gpt2_serve.jobs.records import CHUNK_BYTES, new_id
 from gpt2_serve.jobs.store import batches, files, tables, work

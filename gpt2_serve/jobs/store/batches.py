@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, case, insert, select, update
 
+from gpt2_serve.core.caller import Caller
 from gpt2_serve.errors import Conflict, InvalidRequest, NotFound, quote
-from gpt2_serve.flows.caller import Caller
 from gpt2_serve.jobs.records import NewBatch, Page, StoredBatch
 from gpt2_serve.jobs.store import files, tables, work
 from gpt2_serve.jobs.store.database import Transaction

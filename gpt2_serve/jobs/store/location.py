@@ -7,7 +7,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from gpt2_serve.errors import StartupError
-from gpt2_serve.home import expand_home, xdg_folder
+from gpt2_serve.machine.home import expand_home, xdg_folder
 from gpt2_serve.settings import Settings
 
 POSTGRESQL_SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")

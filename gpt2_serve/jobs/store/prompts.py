@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, delete, insert, select
 
+from gpt2_serve.core.caller import Caller
 from gpt2_serve.errors import Conflict, NotFound, quote
-from gpt2_serve.flows.caller import Caller
 from gpt2_serve.jobs.records import NewPrompt, Page, PromptStatus, StoredPrompt
 from gpt2_serve.jobs.store import tables, work
 from gpt2_serve.jobs.store.database import Transaction

@@ -11,12 +11,12 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from gpt2_serve import heap
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.masker import Masker
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.turns import Turns
 from gpt2_serve.errors import LimitExceeded, Overloaded, ReplicaBroken, ReplicaLost
+from gpt2_serve.machine import heap
 from gpt2_serve.services.generator.delivery import Delivery
 from gpt2_serve.services.generator.flush_clock import FlushClock
 from gpt2_serve.services.generator.stream import Stream

@@ -11,12 +11,12 @@ from cachetools import LRUCache
 from llguidance import LLMatcher, LLTokenizer
 
 from gpt2_serve.errors import InvalidRequest
-from gpt2_serve.flows.single_flight import SingleFlight
 from gpt2_serve.messages import ModelInfo
 from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.services.generator.grammar_processor import GrammarProcessor, Spelling
 from gpt2_serve.services.generator.grammar_trial import Trials, compile_matcher, tokenizer_of
 from gpt2_serve.services.generator.request import GrammarFor
+from gpt2_serve.services.single_flight import SingleFlight
 from gpt2_serve.text.token_bytes import TokenBytes
 from gpt2_serve.text.vocabulary import Vocabulary
 

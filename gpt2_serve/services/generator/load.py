@@ -8,9 +8,9 @@ from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sharing import SharedDevice
 from gpt2_serve.engine.sizing import EngineOptions, usable_vocabulary
-from gpt2_serve.fingerprint import fingerprint
-from gpt2_serve.generation_config import read_defaults
 from gpt2_serve.messages import ModelInfo
+from gpt2_serve.models.fingerprint import fingerprint
+from gpt2_serve.models.generation_config import read_defaults
 from gpt2_serve.services.generator.loaded_model import LoadedModel
 from gpt2_serve.services.generator.opening import OpenedModel
 from gpt2_serve.text.token_bytes import TokenBytes

@@ -12,6 +12,7 @@ from gpt2_serve.engine.load import pick_device
 from gpt2_serve.engine.sharing import SharedDevice
 from gpt2_serve.engine.sizing import default_model_memory
 from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable
+from gpt2_serve.machine.shortage import naming_shortages
 from gpt2_serve.messages import ModelInfo, ModelStatus
 from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.services.generator.engine_thread import EngineThread
@@ -22,7 +23,6 @@ from gpt2_serve.services.generator.model_slot import Host, ModelSlot
 from gpt2_serve.services.generator.opening import open_model
 from gpt2_serve.services.generator.request import GrammarFor
 from gpt2_serve.services.generator.residency import Residency, State, Tenant
-from gpt2_serve.shortage import naming_shortages
 from gpt2_serve.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from gpt2_serve import heap
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.engine import Counters
 from gpt2_serve.engine.sharing import SharedDevice
 from gpt2_serve.engine.sizing import model_bytes
 from gpt2_serve.errors import StartupError, device_failed
+from gpt2_serve.machine import heap
 from gpt2_serve.messages import ModelInfo
+from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.services.generator.engine_thread import EngineThread
 from gpt2_serve.services.generator.load import engine_options, load, outline
 from gpt2_serve.services.generator.loaded_model import LoadedModel

@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpt2_serve import model_files
-from gpt2_serve.engine.checkpoint import Checkpoint, check_configs, read_checkpoint
 from gpt2_serve.errors import StartupError
 from gpt2_serve.messages import ChatTemplate
-from gpt2_serve.saved_model import SavedModel
-from gpt2_serve.sources import saved_model, tokenizer_source
+from gpt2_serve.models import model_files
+from gpt2_serve.models.checkpoint import Checkpoint, check_configs, read_checkpoint
+from gpt2_serve.models.saved_model import SavedModel
+from gpt2_serve.models.sources import saved_model, tokenizer_source
+from gpt2_serve.models.weight_files import check_weight_file
 from gpt2_serve.text.chat_files import load_chat_template
 from gpt2_serve.text.files import local_files
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
-from gpt2_serve.weight_files import check_weight_file
 
 if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
     from gpt2_serve.settings import Settings

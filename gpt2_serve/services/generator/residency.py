@@ -21,8 +21,8 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from gpt2_serve.errors import ModelUnavailable, Overloaded, StartupError, TimedOut
+from gpt2_serve.machine.shortage import cause_of
 from gpt2_serve.messages import ModelState
-from gpt2_serve.shortage import cause_of
 
 logger = logging.getLogger("ray.serve")
 

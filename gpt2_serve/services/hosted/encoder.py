@@ -15,17 +15,17 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 from torch import Tensor, nn
 
 from gpt2_serve.engine.torch_build import torch_platform
-from gpt2_serve.errors import InternalError, InvalidRequest, ServeError, StartupError
-from gpt2_serve.fingerprint import fingerprint
-from gpt2_serve.flows.embed import EmbedBatch, EmbedderInfo, Embedding, PoolingConfig, too_long
-from gpt2_serve.flows.token_counts import AtLeast
-from gpt2_serve.model_files import digest
+from gpt2_serve.errors import InternalError, InvalidRequest, ServeError, StartupError, too_long
+from gpt2_serve.machine.shortage import shortage
+from gpt2_serve.messages import EmbedBatch, EmbedderInfo, Embedding, PoolingConfig
+from gpt2_serve.models.fingerprint import fingerprint
+from gpt2_serve.models.model_files import digest
 from gpt2_serve.services.hosted import pretrained
 from gpt2_serve.services.hosted.long_inputs import LongInputs
 from gpt2_serve.services.hosted.runner import TokenizedInput
 from gpt2_serve.services.hosted.sentence_checkpoint import fetch_checkpoint
 from gpt2_serve.services.hosted.torch_state import one_thread, quiet_loading
-from gpt2_serve.shortage import shortage
+from gpt2_serve.services.token_counts import AtLeast
 
 POOLER = PoolingConfig(("pooler",), dense=False, normalize=False)
 VECTOR = "sentence_embedding"  # its key among the features that the modules pass along

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from tokenizers import Tokenizer
 
-from gpt2_serve.flows.token_counts import LONG_TEXT, AtLeast
+from gpt2_serve.services.token_counts import LONG_TEXT, AtLeast
 from gpt2_serve.text.encoding import WINDOW, TextEncoder
 
 

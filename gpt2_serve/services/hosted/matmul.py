@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gpt2_serve.capacity import usable_cores
+from gpt2_serve.machine.capacity import usable_cores
 
 if TYPE_CHECKING:
     from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels

@@ -10,7 +10,7 @@ from torch import nn
 
 from gpt2_serve.engine.torch_build import torch_finds
 from gpt2_serve.errors import StartupError
-from gpt2_serve.model_files import commit_of, fetch, find_config, find_weights
+from gpt2_serve.models.model_files import commit_of, fetch, find_config, find_weights
 from gpt2_serve.services.hosted.matmul import BATCHED_TYPES, is_batch_invariant, use_fixed_order
 from gpt2_serve.services.hosted.torch_state import one_thread
 

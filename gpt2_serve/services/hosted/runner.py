@@ -16,7 +16,6 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from more_itertools import constrained_batches
 
-from gpt2_serve import heap
 from gpt2_serve.errors import (
     ModelUnavailable,
     Overloaded,
@@ -24,11 +23,12 @@ from gpt2_serve.errors import (
     ReplicaLost,
     ServeError,
     StartupError,
+    check_limit,
     device_failed,
 )
-from gpt2_serve.flows.checks import check_limit
+from gpt2_serve.machine import heap
+from gpt2_serve.machine.shortage import cause_of
 from gpt2_serve.settings import Settings
-from gpt2_serve.shortage import cause_of
 
 logger = logging.getLogger("ray.serve")
 

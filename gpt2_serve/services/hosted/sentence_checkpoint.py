@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from gpt2_serve.errors import StartupError, quote
-from gpt2_serve.model_files import commit_of, fetch, read_json
+from gpt2_serve.models.model_files import commit_of, fetch, read_json
 from gpt2_serve.services.hosted.pretrained import SMALL_FILES, fetch_model
 
 AFTER_POOLING = ("Dense", "LayerNorm", "Dropout", "Normalize")

@@ -21,8 +21,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.pipelines import check_task
 
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, ServeError, quote
-from gpt2_serve.file_versions import FileVersions
-from gpt2_serve.flows.forward import Input
+from gpt2_serve.messages import Input
+from gpt2_serve.models.file_versions import FileVersions
 from gpt2_serve.services.hosted import pretrained
 from gpt2_serve.services.hosted.long_inputs import LongInputs
 from gpt2_serve.services.hosted.runner import TokenizedInput

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, StartupError, quote, refuse
-from gpt2_serve.flows.checks import over_limit
+from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, StartupError, over_limit, quote, refuse
 from gpt2_serve.services.hosted.runner import TokenizedInput
 from gpt2_serve.services.hosted.table_task import TableQuestionAnswering
 from gpt2_serve.services.hosted.task import Call, Cost, ManyRowPipeline, Row, TaskPipeline

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.stand_in import serving
 from gpt2_serve.cli import local, on_ray
 from gpt2_serve.cli.client import Server
 from gpt2_serve.cli.run_records import receipt_path
 from tests.cli.running import failure, invoke
+from tests.cli.stand_in import serving
 from tests.cli.test_resume import Model
 from tests.cli.test_shards import Cluster
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from gpt2_serve.flows.embed import EmbedBatch
+from gpt2_serve.messages import EmbedBatch
 from gpt2_serve.services.hosted.runner import ModelRunner
 from gpt2_serve.settings import Settings
 

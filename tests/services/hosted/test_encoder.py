@@ -27,7 +27,7 @@ from sentence_transformers.sentence_transformer.modules import (
 from transformers import AutoModel, AutoTokenizer
 
 from gpt2_serve.errors import ContextLengthExceeded, ModelUnavailable, StartupError
-from gpt2_serve.flows.embed import PoolingConfig
+from gpt2_serve.messages import PoolingConfig
 from gpt2_serve.services.embedder import Embedder
 from gpt2_serve.services.hosted import pretrained
 from gpt2_serve.services.hosted.encoder import SentenceEncoder

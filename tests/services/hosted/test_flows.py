@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from gpt2_serve.cluster.clients import EmbedderClient
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows.embed import EmbedFlow, EmbedRequest
+from gpt2_serve.core.flows.forward import continue_texts
 from gpt2_serve.errors import LimitExceeded, ModelChanged, Unavailable
-from gpt2_serve.flows.caller import Caller
-from gpt2_serve.flows.embed import EmbedderInfo, Embedding, EmbedFlow, EmbedRequest, PoolingConfig
-from gpt2_serve.flows.forward import continue_texts
-from gpt2_serve.messages import Chunk, Encoded, Update
+from gpt2_serve.messages import Chunk, EmbedderInfo, Embedding, Encoded, PoolingConfig, Update
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.cache import ENTRY_OVERHEAD, Cache
 from gpt2_serve.settings import Settings

@@ -15,7 +15,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
-from gpt2_serve.flows.embed import EmbedBatch, PoolingConfig
+from gpt2_serve.messages import EmbedBatch, PoolingConfig
 from gpt2_serve.services.embedder import Embedder
 from gpt2_serve.services.hosted.torch_state import one_thread
 from gpt2_serve.settings import Settings

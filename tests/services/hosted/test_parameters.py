@@ -18,7 +18,14 @@ from gpt2_serve.api.errors import handle_error
 from gpt2_serve.api.huggingface.forward import EXAMPLES, body_of, forward_routes
 from gpt2_serve.api.huggingface.forward_parameters import PARAMETERS
 from gpt2_serve.errors import ServeError, StartupError
-from gpt2_serve.flows.forward import ALIASES, DEFAULT_MODELS, REFUSED_TASKS, TASKS, pipeline_source, task_of
+from gpt2_serve.services.hosted.task_names import (
+    ALIASES,
+    DEFAULT_MODELS,
+    REFUSED_TASKS,
+    TASKS,
+    pipeline_source,
+    task_of,
+)
 from gpt2_serve.services.hosted.tasks import PIPELINES
 from gpt2_serve.services.pipeline import Pipeline
 from gpt2_serve.settings import Settings

@@ -9,7 +9,7 @@ import transformers
 
 from gpt2_serve.api.huggingface.forward import shaped
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, ModelUnavailable
-from gpt2_serve.flows.forward import PipelineRequest
+from gpt2_serve.messages import PipelineRequest
 from gpt2_serve.services.pipeline import Pipeline
 from gpt2_serve.settings import Settings
 from tests.services.hosted.encoders import BERT, MINILM

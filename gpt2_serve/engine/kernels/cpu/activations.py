@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from gpt2_serve.engine.config import ACTIVATIONS
 from gpt2_serve.engine.kernels.cpu.host import FLOATS, INTEGER, LANES, Kernel, compiled, kernel
 from gpt2_serve.engine.kernels.cpu.vector import exp, fma, load, maximum, store, where_below
+from gpt2_serve.models.config import ACTIVATIONS
 
 (
     LINEAR, GELU_NEW, GELU, GELU_10, QUICK_GELU, SILU, MISH, HARDSWISH,

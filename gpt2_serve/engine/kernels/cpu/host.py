@@ -21,7 +21,7 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 
 from gpt2_serve.engine.batch import SAMPLING_COLUMNS
 from gpt2_serve.engine.kernels.cpu.target import Target
-from gpt2_serve.model_files import cache_folder, digest
+from gpt2_serve.models.model_files import cache_folder, digest
 
 LANES = 16  # float32 values in a vector: one AVX-512 register, two of AVX2, four of NEON
 COMPILER_BYTES = 224 << 20  # of address space, for Numba's compiler and all that it imports

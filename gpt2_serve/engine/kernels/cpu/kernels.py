@@ -17,7 +17,6 @@ from gpt2_serve.engine.batch import (
     SamplingBatch,
     TopTokens,
 )
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels.cpu import attention, rowwise, sampling
 from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS
@@ -31,6 +30,7 @@ from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.sampling import EDIT, PICK, WEIGH
 from gpt2_serve.engine.kernels.cpu.target import Target
 from gpt2_serve.engine.kernels.interface import Attention, Kernels, LayerNorm, Linear, Unary
+from gpt2_serve.models.config import ModelConfig
 
 KeysAndValues = tuple[Pinned, Pinned]
 

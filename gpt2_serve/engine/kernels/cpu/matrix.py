@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from gpt2_serve.engine.batch import Floats
-from gpt2_serve.engine.config import ACTIVATIONS
 from gpt2_serve.engine.kernels.cpu import linear, quantize
 from gpt2_serve.engine.kernels.cpu.activations import LINEAR, activation_kernel
 from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS, LEAST_AMX_ROWS, amx_multiplier
@@ -15,6 +14,7 @@ from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.packing import pack
 from gpt2_serve.engine.kernels.cpu.thread_pool import SCRATCH_WORDS
 from gpt2_serve.engine.kernels.interface import LayerNorm, check_float16_range
+from gpt2_serve.models.config import ACTIVATIONS
 
 TASKS_PER_THREAD = 4  # at least, where the work allows, so that the threads end together
 

@@ -15,8 +15,8 @@ from gpt2_serve.engine.processors import processors_for
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.errors import device_failed
+from gpt2_serve.machine.shortage import NO_MEMORY, shortage
 from gpt2_serve.sampling_params import SamplingParams
-from gpt2_serve.shortage import NO_MEMORY, shortage
 
 if TYPE_CHECKING:
     from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels

@@ -22,13 +22,13 @@ from gpt2_serve.engine.batch import (
     SamplingBatch,
     TopTokens,
 )
-from gpt2_serve.engine.config import ModelConfig
 from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import Card, best_tile, grid_for
 from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Unary
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
+from gpt2_serve.models.config import ModelConfig
 
 MIN_VOCAB_BLOCK, MAX_VOCAB_BLOCK = 64, 4096
 MIN_CHUNKS = 16

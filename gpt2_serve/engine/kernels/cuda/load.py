@@ -4,7 +4,6 @@ import gc
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, cast
 
-from gpt2_serve.engine.checkpoint import Checkpoint
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.kernels.cuda.cards import card_of
 from gpt2_serve.engine.kernels.cuda.checks import (
@@ -21,6 +20,7 @@ from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sizing import EngineOptions, precision_on, usable_vocabulary, wants_triton
 from gpt2_serve.errors import StartupError, device_failed
+from gpt2_serve.models.checkpoint import Checkpoint
 
 if TYPE_CHECKING:  # they import Triton, whose absence is one more reason to fall back
     from gpt2_serve.engine.kernels.cuda.graphs import StepGraphs

@@ -1,0 +1,152 @@
+"""The one completion flow: validate, look up, generate what is missing, store."""
+
+import asyncio
+import pickle
+from collections.abc import AsyncGenerator, Hashable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows.defaults import with_defaults
+from gpt2_serve.core.flows.each_cached import CacheStatus, cache_keys
+from gpt2_serve.core.flows.validation import CompletionRequest, validate
+from gpt2_serve.errors import ModelChanged
+from gpt2_serve.messages import Chunk, Generation, ModelInfo, Prompt, Update, join_chunks
+from gpt2_serve.sampling_params import SamplingParams
+from gpt2_serve.services.interface import CacheService, GeneratorService, TokenizerService
+from gpt2_serve.services.single_flight import SingleFlight
+from gpt2_serve.settings import Settings
+
+Hits = dict[int, list[Chunk]]  # the finished choices of a prompt, by its index in the request
+
+
+@dataclass(frozen=True)
+class Completion:
+    request: CompletionRequest
+    cache: CacheStatus
+    prompts: tuple[Prompt, ...]
+    # A chunk's index is prompt * n + i. Unless streamed there is one update, of whole choices in order.
+    updates: AsyncGenerator[Update, None]
+    dropped_messages: int = 0  # of a chat, so that the rest would fit
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.ids) for prompt in self.prompts)
+
+
+class CompletionFlow:
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizer: TokenizerService,
+        generator: GeneratorService,
+        cache: CacheService | None,
+    ) -> None:
+        self._settings, self._name = settings, settings.names[0]
+        self._tokenizer = tokenizer
+        self._generator = generator
+        self._cache = cache
+        self._flights: SingleFlight[list[Update]] = SingleFlight()
+
+    async def start(self, request: CompletionRequest, caller: Caller) -> Completion:
+        """Raises if the request is invalid. Generation starts when the first update is awaited."""
+        info = await self._generator.info()
+        request = with_defaults(request, info)
+        generation = await validate(request, info, self._settings, self._tokenizer, caller.entropy)
+        cache = self._cache if request.repeatable else None
+        keys = self._keys(caller, info.fingerprint, generation)
+
+        hits: Hits = {}
+        if cache and caller.read_cache:
+            for i, found in enumerate(await cache.get(keys)):
+                if found:
+                    hits[i] = pickle.loads(found)
+                    await asyncio.sleep(0)  # with log-probabilities, all of them take a second
+        store = cache if caller.write_cache else None
+        updates = self._updates(generation, caller, info, hits, request.stream, store)
+        if len(hits) == len(keys):
+            return Completion(request, "HIT", generation.prompts, updates)
+        if request.repeatable and caller.read_cache and not request.stream:
+            updates = self._shared((caller.background, *keys), updates)
+        return Completion(request, "MISS" if cache else "BYPASS", generation.prompts, updates)
+
+    async def _updates(
+        self,
+        generation: Generation,
+        caller: Caller,
+        info: ModelInfo,
+        hits: Hits,
+        incremental: bool,
+        store: CacheService | None,
+    ) -> AsyncGenerator[Update, None]:
+        params = generation.params
+        # Hits wait for the generator's first update, so that a refusal comes before any text.
+        ready = [replace(c, index=i * params.n + c.index) for i, choices in hits.items() for c in choices]
+        missing = [i for i in range(len(generation.prompts)) if i not in hits]
+        cached_tokens = sum(len(generation.prompts[i].ids) for i in hits)
+        if not missing:
+            yield Update(info.fingerprint, tuple(ready), cached_tokens)
+            return
+
+        prompts = tuple(generation.prompts[i] for i in missing)
+        rest = replace(generation, prompts=prompts, background=caller.background, cache_salt=caller.owner)
+        unfinished = len(missing) * params.n
+        seen: list[Chunk] = []
+        async with aclosing(self._generator.generate(rest, incremental)) as updates:
+            async for update in updates:
+                if update.fingerprint != info.fingerprint:
+                    info = await self._replacement(info, update.fingerprint, bool(hits))
+                chunks = _best(update.chunks, params)
+                unfinished -= sum(chunk.finish_reason is not None for chunk in chunks)
+                if store:
+                    seen += chunks
+                    if not unfinished:  # before the last text is sent, so that a repeat of it is a hit
+                        keys = self._keys(caller, update.fingerprint, rest)
+                        await store.put(await _entries(keys, join_chunks(seen), params.n))
+                for chunk in chunks:
+                    prompt, choice = divmod(chunk.index, params.n)
+                    ready.append(replace(chunk, index=missing[prompt] * params.n + choice))
+                ready.sort(key=lambda chunk: chunk.index)
+                yield Update(update.fingerprint, tuple(ready), cached_tokens + update.cached_tokens)
+                ready = []
+
+    async def _replacement(self, old: ModelInfo, fingerprint: str, has_hits: bool) -> ModelInfo:
+        """Describes the model that has answered, or raises if the reply would be partly the old one's."""
+        new = await self._generator.info()
+        settled = attrgetter("defaults", "chat_template", "start_id")
+        if has_hits or settled(new) != settled(old):
+            raise ModelChanged("The model was replaced during the request. Send it again.")
+        return replace(new, fingerprint=fingerprint)
+
+    async def _shared(
+        self, key: Hashable, updates: AsyncGenerator[Update, None]
+    ) -> AsyncGenerator[Update, None]:
+        async def collect() -> list[Update]:
+            return [update async for update in updates]
+
+        for update in await self._flights.run(key, collect):
+            yield update
+
+    def _keys(self, caller: Caller, fingerprint: str, generation: Generation) -> list[str]:
+        return cache_keys((caller.owner, self._name, fingerprint, generation.params), generation.prompts)
+
+
+async def _entries(keys: list[str], choices: list[Chunk], n: int) -> dict[str, bytes]:
+    renumbered = [replace(choice, index=choice.index % n) for choice in choices]
+    entries = {}
+    for i, key in enumerate(keys):
+        entries[key] = pickle.dumps(renumbered[i * n : (i + 1) * n])
+        await asyncio.sleep(0)
+    return entries
+
+
+def _best(chunks: tuple[Chunk, ...], params: SamplingParams) -> list[Chunk]:
+    """Keeps each prompt's n candidates of highest log-probability per token. They arrive whole."""
+    if not params.ranked:
+        return list(chunks)
+    kept: list[Chunk] = []
+    for start in range(0, len(chunks), params.num_candidates):
+        candidates = chunks[start : start + params.num_candidates]
+        kept += sorted(candidates, key=lambda c: -c.total_logprob / max(c.num_tokens, 1))[: params.n]
+    return [replace(chunk, index=i) for i, chunk in enumerate(kept)]

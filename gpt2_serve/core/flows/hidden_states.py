@@ -1,0 +1,146 @@
+"""The flow for a GPT-2's hidden states: tokenize, validate, look up, and compute what is missing."""
+
+import asyncio
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2_serve.core.caller import Caller
+from gpt2_serve.core.flows.each_cached import each_cached
+from gpt2_serve.core.flows.embed import Embedded
+from gpt2_serve.core.flows.parts import in_parts
+from gpt2_serve.errors import (
+    ContextLengthExceeded,
+    GenerationFailed,
+    InvalidRequest,
+    LimitExceeded,
+    check_ids,
+    check_limit,
+    quote,
+)
+from gpt2_serve.messages import ModelInfo, StatesPooling, StatesQuery, Truncation
+from gpt2_serve.services.interface import CacheService, GeneratorService, TokenizerService
+from gpt2_serve.services.token_counts import AtLeast, fewest_tokens, in_groups
+from gpt2_serve.settings import Settings
+
+Ids = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+PARAM = "inputs"  # the field that holds the texts
+
+
+@dataclass(frozen=True)
+class StatesRequest:
+    texts: tuple[str, ...]
+    layer: int = -1
+    pooling: StatesPooling = "mean"
+    normalize: bool = False
+    truncate: bool = False
+    keep_end: bool = False  # of a text that is truncated
+    first_index: int = 0  # that errors give the first text, when the request is part of a longer list
+
+
+class HiddenStatesFlow:
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizer: TokenizerService,
+        generator: GeneratorService,
+        cache: CacheService | None,
+    ) -> None:
+        self._settings = settings
+        self._name = settings.names[0]
+        self._tokenizer = tokenizer
+        self._generator = generator
+        self._cache = cache
+
+    async def width(self) -> int:
+        """Returns the number of values in a vector."""
+        return (await self._generator.info()).width
+
+    async def run(self, request: StatesRequest, caller: Caller) -> Embedded[Floats]:
+        """Returns an array for each text: [D], or with no pooling, [T, D]."""
+        check_limit("The number of texts", len(request.texts), self._settings.max_texts, PARAM)
+        info = await self._generator.info()
+        layer = self._layer(request.layer, info)
+        ids = await self._checked_ids(request, info)
+
+        async def send(texts: tuple[Ids, ...], accepted: bool) -> tuple[str, tuple[Floats, ...]]:
+            options = caller.background, caller.owner, accepted, info.tokenizer_digest
+            found = await self._generator.hidden_states(StatesQuery(texts, layer, request.pooling, *options))
+            if not all(np.isfinite(states).all() for states in found.texts):
+                raise GenerationFailed(
+                    "The hidden states are not finite. If they overflow float16, use precision float32."
+                )
+            return found.fingerprint, found.texts
+
+        async def compute(missing: list[bytes]) -> list[Floats]:
+            texts = [np.frombuffer(text, np.int32) for text in missing if text]
+            found = iter(await in_parts(texts, len, send, info.fingerprint))
+            return [next(found) if text else np.empty((0, info.width), np.float32) for text in missing]
+
+        # A text is known by the ids that are read, which covers its truncation. Unpooled states take
+        # megabytes, and would push all else out of the cache.
+        cache = None if request.pooling == "none" else self._cache
+        identity = "hidden states", self._name, info.fingerprint, layer, request.pooling
+        status, states = await each_cached(cache, caller, identity, [text.tobytes() for text in ids], compute)
+        if request.normalize:
+            states = await asyncio.to_thread(_normalized, states)
+        return Embedded(status, states, info.fingerprint)
+
+    def _layer(self, layer: int, info: ModelInfo) -> int:
+        """Returns the layer's number from 0."""
+        count = info.num_layers + 1
+        if not -count <= layer < count:
+            raise InvalidRequest(
+                f"layer must be from {-count} to {count - 1} for {self._name}, but is {quote(layer)}.",
+                "layer",
+            )
+        return layer % count
+
+    async def _checked_ids(self, request: StatesRequest, info: ModelInfo) -> list[Ids]:
+        truncation = Truncation(info.context, request.keep_end) if request.truncate else None
+        ids: list[Ids] = []
+        for group in in_groups(request.texts):
+            if not truncation and (fewest := await fewest_tokens(self._tokenizer, group[0], info.context)):
+                self._check_text(request, info, len(ids), fewest)
+            for tokens in await self._tokenizer.tokenize(group, True, False, (), truncation):
+                self._check_text(request, info, len(ids), len(tokens.ids))
+                ids.append(tokens.ids)
+            total = sum(map(len, ids))
+            self._check_total(request, info, total if len(ids) == len(request.texts) else AtLeast(total))
+        check_ids([int(text.max(initial=0)) for text in ids], info.vocab_size, PARAM)
+        return ids
+
+    def _check_text(self, request: StatesRequest, info: ModelInfo, position: int, count: int) -> None:
+        name = f"{PARAM}[{request.first_index + position}]"
+        if count > info.context:
+            raise ContextLengthExceeded(
+                f"The model {self._name} reads {info.context} tokens, but {name} has {count}: "
+                f"{quote(request.texts[position])}. Shorten it, or set truncate to true.",
+                PARAM,
+            )
+        if request.pooling != "none" and not count:
+            raise InvalidRequest(f"{name} has no tokens to embed.", PARAM)
+
+    def _check_total(self, request: StatesRequest, info: ModelInfo, total: int) -> None:
+        check_limit("The number of tokens to compute", total, self._settings.max_computed_tokens, PARAM)
+        vectors, limit = (
+            total if request.pooling == "none" else len(request.texts),
+            self._settings.max_hidden_values,
+        )
+        if vectors * info.width > limit:
+            raise LimitExceeded(
+                f"The reply would hold {vectors} vectors of {info.width} values, or {vectors * info.width} "
+                f"in all, and the limit is {limit}. Send fewer texts at once, or raise max_hidden_values.",
+                PARAM,
+            )
+
+
+def _normalized(texts: list[Floats]) -> list[Floats]:
+    """Scales each vector to length 1. One of zeros stays as it is."""
+    lengths = (np.sqrt(np.square(each, dtype=np.float64).sum(axis=-1, keepdims=True)) for each in texts)
+    return [
+        (each / length.clip(1e-12)).astype(np.float32) for each, length in zip(texts, lengths, strict=True)
+    ]

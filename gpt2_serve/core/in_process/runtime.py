@@ -1,0 +1,183 @@
+"""Runs the services on an event loop of their own, so that any thread can call them, in a notebook too."""
+
+import asyncio
+import atexit
+import os
+import queue
+import threading
+import warnings
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from concurrent.futures import CancelledError, Future
+from contextlib import aclosing
+from typing import Any, NamedTuple, TypeVar
+
+from gpt2_serve.api.huggingface.embed import EmbedBody
+from gpt2_serve.core.flows.complete import Completion
+from gpt2_serve.core.flows.embed import EmbedFlow
+from gpt2_serve.core.flows.flows import Flows
+from gpt2_serve.core.flows.hidden_states import HiddenStatesFlow
+from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.in_process.services import LocalServices
+from gpt2_serve.errors import Unavailable
+from gpt2_serve.machine import heap
+from gpt2_serve.machine.home import provide_cache
+from gpt2_serve.machine.shortage import naming_shortages
+from gpt2_serve.models.pinning import pinned
+from gpt2_serve.services.generator.model_pool import ModelPool
+from gpt2_serve.settings import Settings, load_settings
+
+Result = TypeVar("Result")
+
+CLOSED = "This LLM is closed. Make a new one."
+FORKED = "An LLM cannot be used in a forked process. Make one in each process, or use threads."
+
+# A server has these limits to protect its other clients. Here, inputs come in small batches anyway.
+_LIFTED = (
+    *("max_body_bytes", "max_texts", "max_computed_tokens", "max_detailed_tokens", "max_logprob_entries"),
+    *("max_waiting_rows", "max_waiting_tokens", "max_messages", "max_hidden_values"),
+)
+MAX_CHOICES = 100_000  # of one prompt: each is a sequence in memory until all have ended
+
+
+def local_settings(keywords: Mapping[str, Any]) -> Settings:
+    """Returns the settings for one process: the keywords', then the environment's, less a server's limits."""
+    given = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in keywords.items()}
+    settings = load_settings({"cache_bytes": 0}, given)
+    return settings.model_copy(update=dict.fromkeys(_LIFTED, 2**62) | {"max_choices": MAX_CHOICES})
+
+
+class BatchLimits(NamedTuple):
+    """What the engine runs at once."""
+
+    sequences: int
+    step_tokens: int
+
+
+class Runtime:
+    @naming_shortages()
+    def __init__(self, settings: Settings) -> None:
+        """Loads no model."""
+        provide_cache()
+        # The default model's files are all found at once, so it needs no pinning by itself.
+        self.settings = settings = pinned(settings) if settings.models else settings
+        self._services: LocalServices | None = LocalServices(settings)
+        self._pool: ModelPool | None = None
+        self._models: Registry | None = None
+        self.batch_limits = BatchLimits(1, 1)  # until a model is loaded
+        self._pid = os.getpid()
+        self._loading = threading.Lock()
+        self._submitting = threading.RLock()
+        self._closed = False
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._thread = threading.Thread(target=self._run_loop, name="flows", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._loop.close()
+            raise
+        atexit.register(self.close)
+
+    @property
+    def services(self) -> LocalServices:
+        return self._if_open(self._services)
+
+    def flows(self, model: str | None = None) -> Flows:
+        """Returns a model's flows. The first call loads the default model, on the caller's thread."""
+        self._if_open(self)
+        with self._loading:
+            if not self._models:
+                services, self._pool = self.services, ModelPool(self.settings, serving=False)
+                self._models = services.registry(self._pool)
+                scheduler = self._pool.default.engine.scheduler
+                self.batch_limits = BatchLimits(scheduler.max_rows, scheduler.max_step_tokens)
+                for warning in self._pool.default_info.warnings:
+                    warnings.warn(warning, RuntimeWarning, stacklevel=3)
+            return self._models.resolve(model)
+
+    def embed_flow(self, body: EmbedBody) -> EmbedFlow | HiddenStatesFlow:
+        """Returns the flow for `answer_embed`. A bad body is refused before any model is loaded."""
+        name = body.gpt2_name(self.settings)
+        if name is None:
+            body.decode(self.settings)
+            return self.services.embed
+        body.decode_for_gpt2()
+        return self.flows(name).hidden_states
+
+    def submit(self, work: Callable[..., Coroutine[Any, Any, Result]], *arguments: Any) -> Future[Result]:
+        """Starts a coroutine on the loop. Cancelling the future cancels it."""
+        self._if_open(self)  # first with no lock, which a fork may have copied while it was held
+        with self._submitting:
+            self._if_open(self)
+            return asyncio.run_coroutine_threadsafe(work(*arguments), self._loop)
+
+    def run(self, work: Callable[..., Coroutine[Any, Any, Result]], *arguments: Any) -> Result:
+        """Runs a coroutine on the loop, and waits for it. Ctrl-C cancels it."""
+        return result_of(self.submit(work, *arguments))
+
+    def pieces(self, completion: Completion) -> Generator[str, None, None]:
+        """Yields a streamed completion's text. Closing the iterator stops the work."""
+        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+        async def forward() -> None:
+            async with aclosing(completion.updates) as updates:
+                async for update in updates:
+                    pieces.put("".join(chunk.text for chunk in update.chunks))
+
+        future = self.submit(forward)
+        future.add_done_callback(lambda _: pieces.put(None))
+        try:
+            yield from iter(pieces.get, None)
+            result_of(future)
+        finally:
+            future.cancel()
+
+    def begin_closing(self) -> None:
+        """Ends the calls in progress, and lets the threads end. Any thread may call it, the loop's too."""
+        with self._submitting:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def close(self) -> None:
+        """Returns once the threads have ended and the models' memory is free."""
+        if os.getpid() == self._pid:
+            self.begin_closing()
+            self._thread.join()
+
+    def _if_open(self, part: Result | None) -> Result:
+        if os.getpid() != self._pid:
+            raise Unavailable(FORKED)
+        if self._closed or part is None:
+            raise Unavailable(CLOSED)
+        return part
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._until_closed())
+        self._services = self._pool = self._models = None
+        heap.trim()
+        atexit.unregister(self.close)
+
+    async def _until_closed(self) -> None:
+        await self._stopping.wait()
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        # The services' threads report to the loop, so they end before it does.
+        with self._loading:
+            if self._pool:
+                self._pool.stop()
+        if self._services:
+            self._services.close()
+
+
+def result_of(future: Future[Result]) -> Result:
+    """Waits for submitted work. If the wait is interrupted, the work is cancelled."""
+    try:
+        return future.result()
+    except CancelledError:
+        raise Unavailable(CLOSED) from None
+    finally:
+        future.cancel()

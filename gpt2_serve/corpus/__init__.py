@@ -1,0 +1,1 @@
+"""Reads rows from files, runs them in bulk, and writes their results."""

@@ -1,0 +1,1 @@
+"""What this machine offers a process: its cores, memory and folders."""

@@ -1,0 +1,1 @@
+"""Finds a model, says what it is, and reads its weights."""

@@ -1,0 +1,64 @@
+"""Reads a GPT-2 under transformers' names, beside its config.json."""
+
+import re
+
+from gpt2_serve.errors import StartupError, quote
+from gpt2_serve.models.config import OTHER_HEADS, not_a_language_model, parse_config, quantized
+from gpt2_serve.models.formats.base import EMBEDDING, HEAD, Stored, Weights, refuse_unknown, shapes
+from gpt2_serve.models.model_files import read_json
+from gpt2_serve.models.saved_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SavedModel
+from gpt2_serve.models.weight_files import WHAT_LOADS
+
+FIRST_NORM = "h.0.ln_1.weight"
+# Causal masks, and heads that sit beside the language model's: GPT2DoubleHeadsModel's, and TRL's value head.
+_UNUSED = re.compile(r"h\.\d+\.attn\.(masked_)?bias|(multiple_choice_head|v_head)\..*")
+_SCALE = re.compile(r"\.(weight_scale(_inv)?|scale_weight|qweight|SCB|absmax)$")  # of quantized weights
+
+
+def read(model: SavedModel, tensors: dict[str, Stored], strict: bool) -> Weights:
+    """With `strict`, a tensor that GPT-2 does not have is refused."""
+    _check_names(model, tensors)
+    path = model.folder / "config.json"
+    raw = read_json(path)
+    config = parse_config(raw, path)
+    if HEAD not in tensors and not raw.get("architectures"):
+        for architecture, (module, task) in OTHER_HEADS.items():
+            if f"{module}.weight" in tensors:
+                raise not_a_language_model(f"model {model.source!r} has the head of a {architecture}", task)
+    if config.tie_word_embeddings and HEAD in tensors:  # safetensors' save_model keeps one of a tied pair
+        tensors = {EMBEDDING: tensors[HEAD]} | tensors
+    weights = Weights(config, tensors, raw)
+    if strict:
+        weights.check(model.source)
+        unknown = tensors.keys() - dict(shapes(config)).keys()
+        refuse_unknown(model.source, [name for name in unknown if not _UNUSED.fullmatch(name)], "GPT-2")
+    return weights
+
+
+def _for_lora(model: SavedModel) -> str:
+    """Advises on a PEFT model's own state dict, as older Trainers saved it."""
+    if not model.has(ADAPTER_CONFIG):
+        return f"save the adapter with save_pretrained(), which writes an {ADAPTER_CONFIG} beside them"
+    if name := next(filter(model.has, ADAPTER_WEIGHTS), None):
+        return f"name the adapter's file, {model.folder / name}"
+    return (
+        f"load {model.weights[0].name} into the PEFT model with load_state_dict(), "
+        f"then call its save_pretrained(), which writes {ADAPTER_WEIGHTS[0]}"
+    )
+
+
+def _check_names(model: SavedModel, tensors: dict[str, Stored]) -> None:
+    """Says what the tensors are, if they are not a GPT-2's or have no config."""
+    found = f"model {model.source!r}"
+    if any(".lora_" in name for name in tensors):
+        raise StartupError(f"{found} holds LoRA weights that are not a saved adapter's: {_for_lora(model)}")
+    if scale := next(filter(_SCALE.search, tensors), None):
+        raise quantized(f"{found} holds {quote(scale)}")
+    if FIRST_NORM not in tensors:
+        some = ", ".join(repr(name[:60]) for name in list(tensors)[:3]) or "none"
+        raise StartupError(f"{found} is not a GPT-2 (its weights begin {some}): {WHAT_LOADS}")
+    if not model.has("config.json"):
+        raise StartupError(
+            f"{found} has no config.json, and its weights do not say how many heads it has: "
+            "save one beside it with model.config.save_pretrained()"
+        )

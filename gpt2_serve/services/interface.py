@@ -1,0 +1,103 @@
+"""What the flows need of the services, whether they are in this process or behind Ray handles.
+
+Each method raises only this package's errors.
+"""
+
+from collections.abc import AsyncGenerator, Container
+from typing import Protocol
+
+from gpt2_serve.messages import (
+    EmbedBatch,
+    EmbedderInfo,
+    Embedding,
+    Encoded,
+    Generation,
+    ModelInfo,
+    ModelStatus,
+    Scored,
+    Scoring,
+    States,
+    StatesQuery,
+    Tokens,
+    Truncation,
+    Update,
+)
+from gpt2_serve.sampling_params import Constraint
+
+
+class TokenizerService(Protocol):
+    async def encode(self, texts: list[str], keep: int, special: bool = True) -> list[Encoded]:
+        """Counts each prompt's tokens, and returns the last `keep` of them.
+
+        The count of a long text may stop once it is above `keep`. It is then an `AtLeast`.
+        """
+
+    async def fewest_tokens(self, text: str, limit: int) -> int:
+        """Quickly finds no more than the count of any text that starts so. It stops once above the limit."""
+
+    async def tokenize(
+        self,
+        texts: list[str],
+        special: bool,
+        with_spans: bool,
+        continuing: Container[int] = (),
+        truncation: Truncation | None = None,
+    ) -> list[Tokens]:
+        """`special` adds any tokens that the tokenizer puts round a text. GPT-2's own puts none.
+
+        The texts at the indices `continuing` follow others, so SentencePiece puts no space before them.
+        """
+
+    async def ids_to_tokens(self, ids: list[int]) -> list[str]:
+        """The tokens as the vocabulary writes them."""
+
+    async def token_names(self, ids: list[int]) -> list[str]:
+        """The tokens as log-probabilities name them: their text, or the bytes of part of a character."""
+
+    async def decode(self, ids: list[int], skip_special: bool, param: str) -> str:
+        """Refuses an unknown id, naming `param`."""
+
+    async def special_tokens(self) -> dict[str, str | None]:
+        """By role, such as eos_token."""
+
+
+class GeneratorService(Protocol):
+    """One model's generator."""
+
+    async def info(self, background: bool = False) -> ModelInfo:
+        """Describes the model. The first call loads it, with the patience of queued work if `background`."""
+
+    async def outline(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
+        """Describes the model without loading it, perhaps with no fingerprint. Refuses a bad constraint."""
+
+    async def statuses(self) -> dict[str, ModelStatus]:
+        """Says how each of the server's models stands in one replica. It loads none, and never waits long."""
+
+    async def num_replicas(self) -> int:
+        """Counts those that are running. Queues no work, and starts none."""
+
+    def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
+        """Closing the iterator cancels the work."""
+
+    async def score(self, scoring: Scoring) -> Scored: ...
+
+    async def hidden_states(self, query: StatesQuery) -> States: ...
+
+
+class CacheService(Protocol):
+    """Never raises: a cache that fails has missed."""
+
+    async def get(self, keys: list[str]) -> list[bytes | None]: ...
+
+    async def put(self, entries: dict[str, bytes]) -> None: ...
+
+
+class EmbedderService(Protocol):
+    async def load(self) -> EmbedderInfo:
+        """Starts an embedder and loads the model, if need be, and describes it."""
+
+    async def info(self) -> EmbedderInfo:
+        """Describes the model as it was last loaded. The first call loads it."""
+
+    async def embed(self, batch: EmbedBatch, fingerprint: str) -> list[Embedding]:
+        """Returns the texts' vectors, or fails if the model no longer has that fingerprint."""
