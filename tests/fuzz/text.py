@@ -2,8 +2,7 @@
 
 import contextlib
 
-from gpt2_serve.text.decoder import IncrementalDecoder
-from gpt2_serve.text.stops import StopMatcher
+from gpt2_serve.text.detokenizing import IncrementalDecoder, StopMatcher
 from tests.fuzz.targets import Target
 
 

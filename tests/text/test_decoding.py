@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt2_serve.text.decoder import IncrementalDecoder
-from gpt2_serve.text.stops import StopMatcher
+from gpt2_serve.text.detokenizing import IncrementalDecoder, StopMatcher
 
 PIECES = st.binary(min_size=1, max_size=3) | st.sampled_from(
     [b"\xf0\x9f", b"\x99\x82", b"\xc3", b"\xa9", b"a"]

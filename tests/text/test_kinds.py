@@ -15,8 +15,8 @@ from transformers import AutoTokenizer
 
 from gpt2_serve.errors import InvalidRequest, StartupError
 from gpt2_serve.text.chat_files import load_chat_template
+from gpt2_serve.text.detokenizing import Spacing
 from gpt2_serve.text.encoding import Piece
-from gpt2_serve.text.spacing import Spacing
 from gpt2_serve.text.token_bytes import TokenBytes
 from gpt2_serve.text.vocabulary import load_vocabulary
 from tests.prose import PROSE

@@ -2,9 +2,7 @@
 
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.messages import Chunk, TokenLogprob
-from gpt2_serve.text.decoder import IncrementalDecoder
-from gpt2_serve.text.spacing import Spacing
-from gpt2_serve.text.stops import StopMatcher
+from gpt2_serve.text.detokenizing import IncrementalDecoder, Spacing, StopMatcher
 from gpt2_serve.text.token_bytes import TokenBytes
 
 

@@ -9,7 +9,7 @@ from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.messages import Generation, ModelInfo
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.generator.choice import Choice
-from gpt2_serve.text.spacing import Spacing
+from gpt2_serve.text.detokenizing import Spacing
 from gpt2_serve.text.token_bytes import TokenBytes
 
 GrammarFor = Callable[[int, frozenset[int]], LogitsProcessor]  # takes a prompt's length and the stop ids
