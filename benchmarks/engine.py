@@ -6,11 +6,11 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from benchmarks import workloads
-from benchmarks.contenders import on_cpu, ours
+from benchmarks.bare_engine import on_cpu, ours
 from benchmarks.peers import Entrant, Setup
-from benchmarks.workloads import Workload
+from tests import workloads
 from tests.oracle import NEAR_TIE, NEAR_TIE_OF_PEERS, check, judge, near_tie_in
+from tests.workloads import Workload
 
 BITS = {"int16": 16, "int8": 8, "float16": 16, "float32": 32}
 COMPARED = ("int16", "int8")
@@ -22,7 +22,7 @@ def compare(
     """Prints and returns each entrant's tokens/s on each workload."""
     own: dict[tuple[str, bool], Entrant] = {}
     for precision, speculates in [*((p, False) for p in BITS), *((p, True) for p in COMPARED)]:
-        name = f"gpt2-serve {precision}{', speculating' * speculates}"
+        name = f"gpt2-serve {precision}, speculating" if speculates else f"gpt2-serve {precision}"
         setup = Setup.of(ours(on_cpu(model, precision, speculates)))
         own[precision, speculates] = Entrant(name, BITS[precision], [setup], speculates)
     near_ties = {entrant: near_tie_in(precision) for (precision, _), entrant in own.items()}

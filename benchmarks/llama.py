@@ -13,9 +13,9 @@ from typing import Any
 import gguf
 import httpx
 
-from benchmarks import machine
-from benchmarks.workloads import Workload
 from gpt2_serve.text.vocabulary import load_vocabulary
+from tests.loopback import free_port
+from tests.workloads import Workload
 
 KINDS = {"F16": 16, "Q8_0": 8}  # and the bits of their weights
 CANDIDATES = (
@@ -84,7 +84,7 @@ def batch_seconds(weights: Path, flags: tuple[str, ...], workload: Workload) -> 
 @contextlib.contextmanager
 def server(weights: Path, flags: tuple[str, ...], workload: Workload) -> Iterator[str]:
     """Yields its URL. Prompt caches are off, and so are its default top_k and min_p."""
-    port = machine.free_port()
+    port = free_port()
     command = ["llama-server", *_common(weights, workload, flags), "--parallel", str(workload.clients)]
     command += ["--host", "127.0.0.1", "--port", str(port), "--offline", "--no-cache-prompt"]
     command += ["--cache-ram", "0", "--samplers", "temperature;top_p"]

@@ -1,26 +1,15 @@
-"""The machine's name, and its ceilings: how fast PyTorch can read memory and multiply matrices on it."""
+"""How near the engine is to the machine's ceilings: PyTorch's speed at reading memory and multiplying."""
 
-import contextlib
-import os
-import platform
-import re
-import socket
+import statistics
 import timeit
-from pathlib import Path
 
 import torch
 
-
-def describe() -> str:
-    name = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError, IndexError):
-        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    return f"{name}, {os.cpu_count()} logical cores, {torch.backends.cpu.get_cpu_capability()}"
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+from benchmarks.bare_engine import on_cpu
+from gpt2_serve.engine.engine import Engine
+from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.sampling_params import SamplingParams
+from tests.workloads import timed
 
 
 def read_gb_per_s() -> float:
@@ -32,3 +21,29 @@ def gflop_per_s() -> float:
     size = 2048
     matrix = torch.rand(size, size)
     return 2 * size**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=10)) / 1e9
+
+
+def decode_seconds(engine: Engine, prompt: list[int]) -> float:
+    """The median of the steps that follow a prompt."""
+    engine.add([sequence := Sequence(prompt, 20, SamplingParams(temperature=0))])
+    while not sequence.num_generated:
+        engine.step()
+    return statistics.median(timed(engine.step) for _ in range(19))
+
+
+def report(model: str, tokens: list[int]) -> None:
+    engine = on_cpu(model, "int16")
+    config = engine.model.config
+    body = config.n_layer * config.n_embd * (4 * config.n_embd + 2 * config.inner_dim)
+    early, late = (min(decode_seconds(engine, tokens[:count]) for _ in range(3)) for count in (22, 990))
+    prefill = min(timed(lambda: engine.run([Sequence(tokens[:256], 1)])) for _ in range(5))
+    # Of the last layer, a prompt needs only the queries, keys and values.
+    multiplied = body - body // config.n_layer + 3 * config.n_embd**2
+    gb, gflop = (
+        2 * (body + config.n_embd * config.vocab_size) / early / 1e9,
+        2 * 256 * multiplied / prefill / 1e9,
+    )
+    most_gb, most_gflop = read_gb_per_s(), gflop_per_s()
+    print(f"Position 32: {1000 * early:.1f} ms; 1,000: {1000 * late:.1f} ms; {late / early:.2f}x")
+    print(f"Batch 1 reads {gb:.1f} GB/s, {gb / most_gb:.0%} of PyTorch's best read, {most_gb:.1f}")
+    print(f"Prefill: {gflop:.0f} GOP/s, {gflop / most_gflop:.0%} of its float32 matmul, {most_gflop:.0f}")

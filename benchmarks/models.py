@@ -20,12 +20,14 @@ import psutil
 import torch
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
-from benchmarks import machine, workloads
+from benchmarks.text import parser_with_text, read_tokens
 from gpt2_serve import LLM
 from gpt2_serve.cli.serve_config import our_application, read_serve_config
 from gpt2_serve.cluster.private_home import isolate
 from gpt2_serve.engine.sizing import weight_bytes
 from gpt2_serve.models.checkpoint import open_checkpoint
+from tests.hardware import describe
+from tests.loopback import free_port
 
 NAMES = [f"tune-{number}" for number in range(8)]
 RESIDENT, CLIENTS, PROMPTS, NEW_TOKENS = 3, 8, 6, 16
@@ -155,11 +157,11 @@ def mixed_traffic(server: Server, prompts: list[list[int]], answers: Answers, sw
 
 
 def main() -> None:
-    parser = workloads.parser(__doc__)
+    parser = parser_with_text(__doc__)
     parser.add_argument("--swaps", type=int, default=100)
     args = parser.parse_args()
-    print(f"{args.model} on {machine.describe()}\n", flush=True)
-    tokens, port = workloads.read_tokens(args.text, args.model, 10_000), machine.free_port()
+    print(f"{args.model} on {describe()}\n", flush=True)
+    tokens, port = read_tokens(args.text, args.model, 10_000), free_port()
     prompts = [tokens[500 * i : 500 * i + 32] for i in range(PROMPTS)]
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)

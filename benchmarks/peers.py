@@ -4,7 +4,7 @@ import contextlib
 import json
 import subprocess
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks import llama
-from benchmarks.contenders import Contender, in_batches, timed, transformers
-from benchmarks.workloads import Request, Workload
 from gpt2_serve.text.vocabulary import load_vocabulary
+from tests.oracle import greedy_contender
+from tests.workloads import Contender, Request, Workload, timed
 
 PAGED = {"scheduler_config": {"enable_prefix_caching": False, "max_num_batched_tokens": 1024}}
 STATEFUL = {"ATTENTION_BACKEND": "SDPA"}
@@ -66,8 +66,19 @@ def running(oracle: Any, model: str, gguf: dict[str, Path], folder: Path) -> Ite
             Entrant("OpenVINO int8, prompt lookup", 8, openvino("int8", LOOKUP), True),
             *(Entrant(f"llama.cpp {kind}", bits, _llama(gguf[kind])) for kind, bits in llama.KINDS.items()),
             Entrant("CTranslate2 float32", 32, [Setup.of(_ctranslate(folder / "ctranslate2", model))]),
-            Entrant("transformers float32", 32, [Setup.of(in_batches(transformers(oracle)))]),
+            Entrant("transformers float32", 32, [Setup.of(_in_batches(greedy_contender(oracle)))]),
         ]
+
+
+def _in_batches(generate: Contender) -> Contender:
+    """Lets a contender that takes one batch run a workload with more requests than clients."""
+
+    def run(workload: Workload) -> list[list[int]]:
+        size, requests = workload.clients, workload.requests
+        batches = (replace(workload, requests=requests[i : i + size]) for i in range(0, len(requests), size))
+        return [output for batch in batches for output in generate(batch)]
+
+    return run
 
 
 @contextlib.contextmanager
@@ -84,7 +95,7 @@ def _openvino(folder: Path, properties: dict[str, Any]) -> Iterator[Contender]:
             return tokens
 
         generate(Workload("warm-up", 1, [Request([1, 2], 2)]))
-        yield in_batches(generate)
+        yield _in_batches(generate)
 
 
 def _llama(weights: Path) -> list[Setup]:
@@ -110,4 +121,4 @@ def _ctranslate(folder: Path, model: str) -> Contender:
         )
         return [result.sequences_ids[0] for result in results]
 
-    return in_batches(generate)
+    return _in_batches(generate)

@@ -16,10 +16,11 @@ import aiohttp
 import httpx
 import psutil
 
-from benchmarks import machine, workloads
 from benchmarks.serving import send
+from benchmarks.text import parser_with_text, read_tokens
 from gpt2_serve.machine.capacity import cpu_rows, usable_cores
 from gpt2_serve.text.vocabulary import load_vocabulary
+from tests.hardware import describe
 from tests.servers import running
 
 Body = dict[str, Any]
@@ -147,14 +148,14 @@ def first_token_s(url: str, bodies: list[Body]) -> list[float]:
 
 
 def main() -> None:
-    parser = workloads.parser(__doc__)
+    parser = parser_with_text(__doc__)
     parser.add_argument("--lines", type=int, default=50_000, help="of the large file")
     parser.add_argument("--line-bytes", type=int, default=3900, help="the default nearly fills 200 MB")
     parser.add_argument("--requests", type=int, default=512, help="of the backlog")
     parser.add_argument("--rounds", type=int, default=2, help="of the backlog; their mean counts")
     parser.add_argument("--probes", type=int, default=21, help="live requests whose first token is timed")
     args = parser.parse_args()
-    tokens = workloads.read_tokens(args.text, args.model, PROMPT_TOKENS * args.requests)
+    tokens = read_tokens(args.text, args.model, PROMPT_TOKENS * args.requests)
     decode = load_vocabulary(args.model).tokenizer.decode
     options = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
     bodies = [
@@ -162,7 +163,7 @@ def main() -> None:
         for start in range(0, len(tokens), PROMPT_TOKENS)
     ]
 
-    print(f"{args.model} on {machine.describe()}\n")
+    print(f"{args.model} on {describe()}\n")
     with (
         running(args.model, database_url="") as (url, pid),  # never the queue that the environment names
         httpx.Client(base_url=url, timeout=300, trust_env=False) as http,

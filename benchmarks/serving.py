@@ -1,11 +1,10 @@
-"""Tokens/s over HTTP on loopback: the graph against llama-server, the plain graph, and its own engine."""
+"""Tokens/s over HTTP on loopback: the graph against llama-server and its own engine, and with options."""
 
 import asyncio
 import itertools
 import json
 import math
 import statistics
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -16,16 +15,37 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks import llama, workloads
-from benchmarks.contenders import on_cpu, ours, timed
-from benchmarks.workloads import Request, Workload
+from benchmarks import llama
+from benchmarks.bare_engine import on_cpu, ours
 from gpt2_serve.text.vocabulary import load_vocabulary
+from tests import workloads
 from tests.oracle import NEAR_TIE, NEAR_TIE_OF_PEERS, check, near_tie_in
 from tests.servers import memory_gb, running
+from tests.workloads import Request, Workload, timed
 
-PLAIN_GRAPH = [sys.executable, "-m", "benchmarks.plain_graph"]
 PAIRS = {"int16": "F16", "int8": "Q8_0"}  # each precision, and llama.cpp's of the same width
 BARE, LOOKUP = "gpt2-serve int16, bare engine", ", prompt lookup"
+# No reply can complete it, so every request has its full length. Bounded strings have the costliest masks.
+PEOPLE = {
+    "type": "array",
+    "minItems": 100,
+    "items": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 30},
+            "age": {"type": "integer", "minimum": 0, "maximum": 120},
+            "job": {"enum": ["teacher", "farmer", "writer"]},
+        },
+        "required": ["name", "age", "job"],
+        "additionalProperties": False,
+    },
+}
+CROWDS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "a JSON schema": {"guided_json": PEOPLE, "ignore_eos": False},
+    "no_repeat_ngram_size 3": {"no_repeat_ngram_size": 3},
+    "typical_p 0.95": {"typical_p": 0.95},
+}
 
 Flags = tuple[str, ...]
 
@@ -79,7 +99,7 @@ async def drive(url: str, workload: Workload, tokenizer: Any, **fields: Any) -> 
 
 
 def compare(
-    model: str, oracle: Any, tokens: list[int], weights: dict[str, Path], rounds: int, with_plain: bool
+    model: str, oracle: Any, tokens: list[int], weights: dict[str, Path], rounds: int
 ) -> dict[str, dict[str, float]]:
     """Prints and returns each server's tokens/s on each workload. In each round they run one at a time."""
     tokenizer = load_vocabulary(model).tokenizer
@@ -125,10 +145,6 @@ def compare(
             for name, kind, workload, flags in (rival for rival in rivals if rival[1] == own_kind):
                 with llama.server(weights[kind], flags, workload) as url:
                     measure(name, url, workload, NEAR_TIE if kind == "F16" else NEAR_TIE_OF_PEERS)
-    if with_plain:
-        with running(model, PLAIN_GRAPH) as (url, _):
-            for workload in loads:
-                measure("the plain graph", url, workload)  # once: it takes minutes
     return _report(results, [workload.name for workload in loads])
 
 
@@ -147,7 +163,9 @@ def _report(
     print("\n| Workload | Ours | Against | Ratio |\n|---|---|---|---|")
     for precision, own_kind in PAIRS.items():
         wide = [f"llama-server {kind}" for kind, bits in llama.KINDS.items() if bits >= llama.KINDS[own_kind]]
-        fields = [wide, [name + LOOKUP for name in wide], [BARE] * (precision == "int16")]
+        fields = [wide, [name + LOOKUP for name in wide]]
+        if precision == "int16":
+            fields.append([BARE])
         for (load, speed), names in itertools.product(speeds.items(), fields):
             if rival := max(speed.keys() & names, key=speed.__getitem__, default=None):
                 ratio = speed[f"gpt2-serve {precision}"] / speed[rival]
@@ -168,3 +186,20 @@ def prefix(model: str, tokens: list[int]) -> None:
                 )
     new, shared = map(statistics.median, times)
     print(f"First token: {new:.3f} s, and {shared:.3f} s with 512 tokens shared: {new / shared:.1f}x sooner")
+
+
+def constraints(model: str, tokens: list[int], rounds: int) -> None:
+    """Prints what a JSON schema, a ban or a filter costs the crowd."""
+    tokenizer, speeds = load_vocabulary(model).tokenizer, {name: list[float]() for name in CROWDS}
+    with running(model) as (url, _):
+        asyncio.run(drive(url, workloads.crowd(tokens, requests=16), tokenizer, **CROWDS["a JSON schema"]))
+        for _ in range(rounds):
+            for name, fields in CROWDS.items():
+                speeds[name].append(
+                    asyncio.run(drive(url, workloads.crowd(tokens), tokenizer, **fields)).tokens_per_s
+                )
+    print("\n| The crowd, over HTTP | Tokens/s | Share of the plain crowd's |\n|---|---|---|")
+    for name, found in speeds.items():
+        shares = sorted(own / plain for own, plain in zip(found, speeds["plain"], strict=True))
+        share = f"{statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%})"
+        print(f"| {name} | {statistics.median(found):.0f} | {share} |")

@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import json
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from tests.oracle import save_random_model
-from tests.servers import running
+from tests.servers import OURS, running
 
 
 class Workload(NamedTuple):
@@ -38,14 +37,13 @@ WORKLOADS = {
 }
 # One generator with one core, as beside a GPU. The caches have their defaults.
 SETTINGS = {"threads": 1, "max_replicas": 1, "cache_bytes": None, "prefix_cache_bytes": None}
-START = [sys.executable, "-c", "from gpt2_serve.cli.main import app; app()", "start", "--device", "cpu"]
 
 
 @contextlib.contextmanager
 def serving(tree: Path, model: Path) -> Iterator[tuple[str, int]]:
     """Yields the URL and the process id of a server whose every process imports the tree's own code."""
     variables = {"PYTHONPATH": str(tree.resolve()), "HF_HUB_OFFLINE": "1"}
-    with running(str(model), START, tree, variables, **SETTINGS) as server:
+    with running(str(model), OURS, tree, variables, **SETTINGS) as server:
         yield server
 
 

@@ -6,10 +6,10 @@ Two engines, one with it and one without, take turns step by step, so the machin
 import time
 from dataclasses import replace
 
-from benchmarks import workloads
-from benchmarks.contenders import on_cpu, steps
-from benchmarks.workloads import Workload
+from benchmarks.bare_engine import on_cpu, steps
 from gpt2_serve.engine.engine import Counters, Engine
+from tests import workloads
+from tests.workloads import Workload
 
 
 def race(engines: list[Engine], workload: Workload) -> list[float]:

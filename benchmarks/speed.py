@@ -1,14 +1,16 @@
-"""Every speed figure of docs/benchmarks.md, with the peers in the same run, and its chart."""
+"""Tokens/s of the engine and the server against the fastest peers, tuned, in one run. It draws the chart."""
 
 import tempfile
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import ceilings, engine, llama, machine, peers, serving, speculation, workloads
+from benchmarks import engine, llama, machine, peers, serving, speculation
+from benchmarks.text import parser_with_text, read_tokens
+from tests.hardware import describe
 from tests.oracle import load_oracle
 
-PARTS = ("engine", "profile", "speculation", "http", "prefix")
+PARTS = ("engine", "profile", "speculation", "http", "constraints", "prefix")
 
 
 def draw(speeds: dict[str, dict[str, float]], title: str, path: Path) -> None:
@@ -28,15 +30,14 @@ def draw(speeds: dict[str, dict[str, float]], title: str, path: Path) -> None:
 
 
 def main() -> None:
-    parser = workloads.parser(__doc__)
+    parser = parser_with_text(__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="the median counts")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32], help="sizes, for the engine")
-    parser.add_argument("--plain", action="store_true", help="adds @serve.batch around transformers to http")
     parser.add_argument("--chart", type=Path, help="where to write it, as PNG or SVG")
     args = parser.parse_args()
-    tokens, oracle = workloads.read_tokens(args.text, args.model, 20_000), load_oracle(args.model)
-    title = f"{args.model} on {machine.describe()}"
+    tokens, oracle = read_tokens(args.text, args.model, 20_000), load_oracle(args.model)
+    title = f"{args.model} on {describe()}"
     print(f"{title}\n")
     speeds: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -47,11 +48,13 @@ def main() -> None:
             with peers.running(oracle, args.model, weights, Path(folder)) as others:
                 speeds |= engine.compare(args.model, oracle, tokens, others, args.rounds, args.batches)
         if "profile" in args.only:
-            ceilings.report(args.model, tokens)
+            machine.report(args.model, tokens)
         if "speculation" in args.only:
             speculation.compare(args.model, tokens, args.rounds)
         if "http" in args.only:
-            speeds |= serving.compare(args.model, oracle, tokens, weights, args.rounds, args.plain)
+            speeds |= serving.compare(args.model, oracle, tokens, weights, args.rounds)
+    if "constraints" in args.only:
+        serving.constraints(args.model, read_tokens(args.text, args.model, 50_000), args.rounds)
     if "prefix" in args.only:
         serving.prefix(args.model, tokens)
     if args.chart:

@@ -1,4 +1,4 @@
-"""Checks a contender's output with transformers, so that no speed is reported for wrong text."""
+"""transformers as the oracle: its models, its `generate`, and a check of generated tokens against it."""
 
 import shutil
 from dataclasses import fields
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, logging
 
-from benchmarks.workloads import Workload
 from gpt2_serve.models.checkpoint import Checkpoint
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.text.vocabulary import load_vocabulary
+from tests.workloads import Contender, Workload
 
 NEAR_TIE = 0.05  # nats: rounding may swap two tokens this close
 NEAR_TIE_IN_INT8 = 0.2
@@ -40,6 +40,25 @@ def checkpoint_of(oracle: Any) -> Checkpoint:
     return Checkpoint(
         "oracle", config, {name.removeprefix("transformer."): tensor.clone for name, tensor in weights}
     )
+
+
+def greedy_contender(model: Any, **options: Any) -> Contender:
+    """Returns transformers' `generate`, for one batch of requests that have equal lengths."""
+
+    def generate(workload: Workload) -> list[list[int]]:
+        ids = torch.tensor([request.prompt for request in workload.requests], device=model.device)
+        output = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=workload.requests[0].new_tokens,
+            do_sample=False,
+            eos_token_id=None,
+            **options,
+        )
+        tokens: list[list[int]] = output[:, ids.shape[1] :].tolist()
+        return tokens
+
+    return generate
 
 
 def near_tie_in(precision: str) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import machine
+from tests.loopback import free_port
 
 OURS = [str(Path(sys.executable).with_name("gpt2-serve")), "start", "--device", "cpu"]
 
@@ -28,7 +28,7 @@ def running(
 
     `folder` is where it starts, and `variables` are added to its environment.
     """
-    port = machine.free_port()
+    port = free_port()
     command = [*command, "--model", model, "--port", str(port)]
     settings = {"cache_bytes": 0, "prefix_cache_bytes": 0} | settings
     given = {

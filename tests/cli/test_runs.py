@@ -8,8 +8,8 @@ import threading
 import psutil
 import pytest
 
-from benchmarks.cli import peak_mb, write_table
 from gpt2_serve.cli import asking, client
+from tests.cli.memory import peak_mb, write_table
 from tests.cli.running import COMMAND, failure, invoke, json_rows, refusal
 from tests.cli.stand_in import Reply, answer
 from tests.loopback import free_port, wait_for

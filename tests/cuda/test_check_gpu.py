@@ -12,9 +12,9 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import contenders, gpu, gpu_parts, gpu_tiles
-from benchmarks.gpu_model import random_model
 from gpt2_serve.engine.kernels.cuda.cards import Tile
+from tests.check_gpu import run, speeds, tiles
+from tests.check_gpu.model import random_model
 from tests.cuda import DEVICE
 from tests.cuda.stand_ins import InterpretedKernels
 
@@ -46,7 +46,7 @@ def bare(tmp_path, *also_missing):
 
 def test_our_figures_reach_the_file_on_a_machine_without_the_servers_libraries(tmp_path):
     options = "--device", "cpu", "--only", "ours", "--rounds", "1", "--output", tmp_path / "results.md"
-    subprocess.run([gpu.ROOT / "scripts/check-gpu", *options], env=bare(tmp_path, "numba"), check=True)
+    subprocess.run([run.ROOT / "scripts/check-gpu", *options], env=bare(tmp_path, "numba"), check=True)
     rows = first_cells((tmp_path / "results.md").read_text())
     assert rows == ["batch 1", "batch 32", "batch 256", "crowd of 8", "scoring"]
 
@@ -57,24 +57,24 @@ def test_the_tests_load_there_too_and_have_no_deadline(tmp_path):
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTEST_PLUGINS": "_hypothesis_pytestplugin,xdist.plugin",
     }
-    reference = gpu.reference_command("cuda")[len(gpu.PYTEST) :]
-    command = gpu.pytest_command([*reference, "-m", "", "-k", "test_hosted", "-n", "0", "-v"])
-    found = subprocess.check_output(command, cwd=gpu.ROOT, env=bare(tmp_path) | plugins, text=True)
+    reference = run.reference_command("cuda")[len(run.PYTEST) :]
+    command = run.pytest_command([*reference, "-m", "", "-k", "test_hosted", "-n", "0", "-v"])
+    found = subprocess.check_output(command, cwd=run.ROOT, env=bare(tmp_path) | plugins, text=True)
     assert " 2 passed" in found
     assert re.search("hypothesis profile 'seeded' .*deadline=None", found)
 
 
 def test_a_part_that_fails_or_hangs_stops_no_other_and_leaves_no_process(monkeypatch, tmp_path):
-    monkeypatch.setattr(gpu, "GRACE_S", 0.2)
+    monkeypatch.setattr(run, "GRACE_S", 0.2)
     monkeypatch.setenv("LOCK", str(lock := tmp_path / "lock"))
     scripts = {
         "hangs": (HANGS, 2),
         "crashes": ("raise SystemExit(3)", 60),
         "works": ("print('a figure')", 60),
     }
-    parts = [gpu.Part(name, [sys.executable, "-S", "-c", code], s) for name, (code, s) in scripts.items()]
+    parts = [run.Part(name, [sys.executable, "-S", "-c", code], s) for name, (code, s) in scripts.items()]
     lines = []
-    assert not gpu.run_parts(parts, os.environ, lines.append)
+    assert not run.run_parts(parts, os.environ, lines.append)
     assert [line.split(" | ")[1] for line in lines[-3:]] == ["OUT OF TIME", "FAILED with status 3", "done"]
     assert "a figure" in lines
     assert lines[1] == "locked"
@@ -86,15 +86,15 @@ def test_a_part_that_fails_or_hangs_stops_no_other_and_leaves_no_process(monkeyp
 
 
 def test_a_peer_that_is_wrong_gets_no_figure_and_costs_no_other_row(monkeypatch, capsys):
-    sound = contenders.transformers
+    sound = speeds.greedy_contender
 
     def wrong_alone(model):
         return lambda workload: sound(model)(workload) if workload.clients > 1 else [[7] * 64]
 
-    monkeypatch.setattr(contenders, "transformers", wrong_alone)
-    monkeypatch.setattr(gpu_parts, "BATCHES", (1, 2))
+    monkeypatch.setattr(speeds, "greedy_contender", wrong_alone)
+    monkeypatch.setattr(speeds, "BATCHES", (1, 2))
     with sdpa_kernel([SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION]):  # which puts the flags back
-        assert not gpu_parts.peer(random_model("cpu"), "cpu", 1, {"batch 2": 1.0}, compiled=False)
+        assert not speeds.peer(random_model("cpu"), "cpu", 1, {"batch 2": 1.0}, compiled=False)
         assert not torch.backends.cuda.cudnn_sdp_enabled()
     *_, wrong, right = capsys.readouterr().out.splitlines()
     assert wrong.startswith("| batch 1 | FAILED | SystemExit: transformers, eager is wrong")
@@ -103,7 +103,7 @@ def test_a_peer_that_is_wrong_gets_no_figure_and_costs_no_other_row(monkeypatch,
 
 def test_wrong_scores_get_no_figure():
     with pytest.raises(SystemExit, match="scores differ"):
-        gpu_parts.check_scores(random_model("cpu"), [1, 2, 3], np.zeros(2))
+        speeds.check_scores(random_model("cpu"), [1, 2, 3], np.zeros(2))
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a rehearsal needs the interpreter")
@@ -117,9 +117,9 @@ def test_the_sweep_marks_other_bits_and_goes_past_a_tile_that_fails(monkeypatch,
         arguments[4].add_(constants["num_stages"] == 7)
 
     monkeypatch.setattr(InterpretedKernels, "launch", launch_badly)
-    monkeypatch.setattr(gpu_tiles, "CANDIDATES", tuple(Tile(16, 16, 128, 2, stages) for stages in (8, 7, 6)))
-    monkeypatch.setattr(gpu_tiles, "REHEARSED", gpu_tiles.REHEARSED[1:2])
-    assert gpu_tiles.sweep("cpu", rounds=1)
+    monkeypatch.setattr(tiles, "CANDIDATES", tuple(Tile(16, 16, 128, 2, stages) for stages in (8, 7, 6)))
+    monkeypatch.setattr(tiles, "REHEARSED", tiles.REHEARSED[1:2])
+    assert tiles.sweep("cpu", rounds=1)
     printed = capsys.readouterr().out
     assert "| 16x16x128, 2, 8 | RuntimeError: out of shared memory |" in printed
     assert re.findall(r"^\| 16x16x128, 2, (\d) \| [\d.]+(\*?) ", printed, re.M) == [

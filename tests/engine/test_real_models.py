@@ -6,12 +6,12 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.accuracy import distance, odd_inputs, plant_outliers
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.models import model_files
 from gpt2_serve.models.checkpoint import open_checkpoint
+from tests.accuracy import distance, odd_inputs, plant_outliers
 from tests.conftest import GPT2
 from tests.engine.disk_cache import cached
 from tests.oracle import checkpoint_of, load_oracle

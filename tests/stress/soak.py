@@ -17,9 +17,9 @@ from typing import Any
 import aiohttp
 import psutil
 
-from benchmarks import machine
 from gpt2_serve.cli.serve_config import our_application, read_serve_config
 from gpt2_serve.cluster.private_home import isolate
+from tests.loopback import free_port
 from tests.stress.soak_requests import MALFORMED, MODELS, Case, abandon, send, valid_cases
 from tests.stress.worst_bodies_cases import rivals
 
@@ -175,7 +175,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
     args = parser.parse_args()
-    port = machine.free_port()
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_DATA_HOME"] = folder
         isolate()

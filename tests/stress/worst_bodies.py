@@ -18,8 +18,8 @@ from typing import NamedTuple
 import aiohttp
 import psutil
 
-from benchmarks import machine
 from tests import servers
+from tests.hardware import describe
 from tests.stress.worst_bodies_cases import BOUNDARY, SECOND_MODEL, Case, cases
 
 SHORT = {"prompt": "Once upon a time,", "max_tokens": 16, "ignore_eos": True, "seed": 1}
@@ -213,7 +213,7 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=3, help="seconds, after which a client hangs up")
     args = parser.parse_args()
     chosen = [case for case in cases() if re.search(args.only, case.name)]
-    print(machine.describe())
+    print(describe())
     for room in sorted({case.room for case in chosen}):
         settings = {"models": json.dumps({SECOND_MODEL: args.model})} if room else {}
         with servers.running(

@@ -1,4 +1,4 @@
-"""Runs one part of benchmarks.gpu: python -m benchmarks.gpu_parts PART DEVICE ROUNDS.
+"""Runs one timed part of the check: python -m tests.check_gpu.speeds PART DEVICE ROUNDS.
 
 A speed is printed only once transformers, in float32 on the CPU, has agreed with some of what was timed.
 """
@@ -20,12 +20,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import contenders, traffic, workloads
-from benchmarks.gpu_model import random_model, save_with_tokenizer
-from benchmarks.workloads import Workload
 from gpt2_serve.engine.sizing import EngineOptions
-from gpt2_serve.sampling_params import SamplingParams
-from tests.oracle import NEAR_TIE, check
+from tests import workloads
+from tests.check_gpu.model import random_model, save_with_tokenizer
+from tests.oracle import NEAR_TIE, check, greedy_contender
+from tests.workloads import Workload, timed
 
 BATCHES = (1, 32, 256)
 CROWD = {"cuda": (256, 1536), "cpu": (8, 16)}  # clients and requests
@@ -56,15 +55,16 @@ class Watched:
 
 def ours(oracle: Any, device: str, rounds: int, speeds: dict[str, float]) -> bool:
     """Times the generator as it serves: requests arrive one by one, and their text is streamed."""
-    from benchmarks.gpu_generator import start
+    from tests.check_gpu import generator  # here, so that a failed import stops no other part
 
-    options = EngineOptions(
-        device, speculation=False
-    )  # random weights repeat themselves, which would flatter it
+    # Random weights repeat themselves, so speculation would flatter it.
+    options = EngineOptions(device, speculation=False)
     with tempfile.TemporaryDirectory() as folder:
         save_with_tokenizer(oracle, Path(folder))
         began = time.perf_counter()
-        thread = start(Path(folder), replace(options, kernels="reference") if device == "cpu" else options)
+        thread = generator.start(
+            Path(folder), replace(options, kernels="reference") if device == "cpu" else options
+        )
     info, tiles = thread.info, ", ".join(map(str, getattr(thread.engine.kernels, "tiles", ()))) or "none"
     print(
         f"Started in {time.perf_counter() - began:.0f} s. Kernels: {info.kernels}. Tiles: {tiles}. "
@@ -80,14 +80,14 @@ def ours(oracle: Any, device: str, rounds: int, speeds: dict[str, float]) -> boo
         # Each round has new prompts, so the prefix cache does its work and saves none.
         loads = [make(_tokens(oracle, next(seeds))) for _ in range(rounds + 1)]
         workload, unsent = loads[-1], iter(loads)
-        speed = _median(lambda: traffic.crowd(watched.anew(), next(unsent), SamplingParams), rounds)
+        speed = _median(lambda: generator.crowd(watched.anew(), next(unsent)), rounds)
         _check(oracle, "gpt2-serve", workload, [output.sequence.generated for output in watched.outputs])
         speeds[workload.name] = speed
         return f"{speed:,.0f} | {1000 * workload.clients / speed:.3f}"
 
     def score() -> str:
         text = tokens[: SCORED_CONTEXTS[device] * info.context]
-        speed = _median(lambda: traffic.scoring(watched, text), rounds)
+        speed = _median(lambda: generator.scoring(watched, text), rounds)
         check_scores(oracle, text[-info.context :], watched.outputs[-1].scores.logprobs)
         return f"{speed:,.0f} | "
 
@@ -101,11 +101,10 @@ def ours(oracle: Any, device: str, rounds: int, speeds: dict[str, float]) -> boo
 
 def peer(oracle: Any, device: str, rounds: int, speeds: dict[str, float], compiled: bool) -> bool:
     """Times transformers' `generate`. On a GPU it compiles its step when its cache is static."""
-    torch.backends.cuda.enable_cudnn_sdp(
-        False
-    )  # it builds a plan for each new shape, and keys grow every step
+    # cuDNN builds a plan for each new shape, and keys grow every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model = copy.deepcopy(oracle).to(device, torch.float32 if device == "cpu" else torch.float16)
-    generate = contenders.transformers(model, **{"cache_implementation": "static"} if compiled else {})
+    generate = greedy_contender(model, **{"cache_implementation": "static"} if compiled else {})
     name = f"transformers, {'compiled' if compiled else 'eager'}"
     print(f"| {name}, with no text | tokens/s | gpt2-serve against it |\n|---|---|---|")
 
@@ -113,7 +112,7 @@ def peer(oracle: Any, device: str, rounds: int, speeds: dict[str, float], compil
         torch.compiler.reset()  # or a new batch size would get slower code, made for any size
         _check(oracle, name, workload, generate(workload))
         # Each call ends with a copy to the host, which waits for the device.
-        speed = _median(lambda: workload.new_tokens / contenders.timed(lambda: generate(workload)), rounds)
+        speed = _median(lambda: workload.new_tokens / timed(lambda: generate(workload)), rounds)
         return f"{speed:,.0f} | " + (
             f"{speeds[workload.name] / speed:.1f}x" if workload.name in speeds else ""
         )
@@ -157,10 +156,10 @@ def _tokens(oracle: Any, seed: int = 0) -> list[int]:
 
 def main(part: str, device: str, rounds: str) -> bool:
     if part == "tiles":
-        from benchmarks.gpu_tiles import sweep
+        from tests.check_gpu.tiles import sweep
 
         return sweep(device, int(rounds))
-    kept = Path(tempfile.gettempdir(), "speeds.json")  # benchmarks.gpu gives its parts one folder
+    kept = Path(tempfile.gettempdir(), "speeds.json")  # the parts share one folder
     speeds = json.loads(kept.read_text()) if kept.exists() else {}
     if part != "ours":
         return peer(random_model(device), device, int(rounds), speeds, compiled=part == "compiled")

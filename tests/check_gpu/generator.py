@@ -1,35 +1,61 @@
-"""Sends requests to a generator's thread as the server does: they arrive one by one, and stream their text.
-
-It imports only what every release has, so that it can drive an earlier commit too.
-"""
+"""Starts a generator as a replica does, and sends it requests as the server does, with no server."""
 
 import asyncio
+import atexit
+import gc
+import sys
 import time
-from collections.abc import Callable
+from dataclasses import asdict, fields
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import Workload
+from gpt2_serve.engine.sizing import EngineOptions
+from gpt2_serve.machine import heap
 from gpt2_serve.messages import Generation, Prompt, Scoring, Window
+from gpt2_serve.sampling_params import SamplingParams
+from gpt2_serve.services.generator.model_pool import ModelPool
+from tests.workloads import Workload
 
-Params = Callable[..., Any]  # SamplingParams, or what stands for it in an earlier commit
+SETTINGS = {field.name for field in fields(EngineOptions)} - {"fill_device", "shared"}
 
 
-def default_of(pool: Any) -> Any:
-    """Returns a pool's default model and its thread as one object, as the first releases had them."""
+def start(folder: Path, options: EngineOptions) -> Any:
+    """Returns the model and its thread as one object. `Settings` itself would need pydantic."""
+    settings: Any = SimpleNamespace(
+        model=str(folder),
+        names=("model",),
+        models={},
+        model_memory_bytes=None,
+        work_timeout_s=None,
+        revision=None,
+        tokenizer=None,
+        base_model=None,
+        base_revision=None,
+        max_model_len=None,
+        generation_config="none",
+        chat_template=None,
+        max_waiting_rows=sys.maxsize,
+        max_waiting_tokens=sys.maxsize,
+        model_dump=lambda include: {k: v for k, v in asdict(options).items() if k in SETTINGS},
+    )
+    pool = ModelPool(settings)
+    heap.freeze()
+    atexit.register(gc.unfreeze)  # or Triton reports leaks at exit
     model, thread = pool.default, pool.thread
     parts = {name: getattr(model, name) for name in ("engine", "info", "open", "open_scoring")}
     return SimpleNamespace(**parts, admit=thread.admit, close=thread.close, stop=pool.stop)
 
 
-def crowd(thread: Any, workload: Workload, params: Params, **sampling: float) -> float:
+def crowd(thread: Any, workload: Workload, **sampling: Any) -> float:
     """Returns a generator's new tokens a second. A client sends its next request when its last ends."""
     sampling |= {"temperature": workload.temperature, "top_p": workload.top_p}
     generations = [
         Generation(
-            (Prompt(tuple(r.prompt), i),), params(max_tokens=r.new_tokens, ignore_eos=True, **sampling)
+            (Prompt(tuple(r.prompt), i),),
+            SamplingParams(max_tokens=r.new_tokens, ignore_eos=True, **sampling),
         )
         for i, r in enumerate(workload.requests)
     ]

@@ -1,11 +1,9 @@
-"""The requests that the benchmarks send: distinct passages of a text, and how much to add to each."""
+"""The requests that benchmarks and the check of a card send: passages of a text, and how much to add."""
 
-import argparse
 import random
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-
-from gpt2_serve.text.vocabulary import load_vocabulary
 
 
 @dataclass(frozen=True)
@@ -33,19 +31,13 @@ class Workload:
         return sum(len(r.prompt) for r in self.requests) if self.counts_prompts else self.new_tokens
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
-    arguments = argparse.ArgumentParser(description=description)
-    arguments.add_argument("text", type=Path, help="a long English text, such as WikiText-2's test split")
-    arguments.add_argument("--model", default="openai-community/gpt2")
-    return arguments
+Contender = Callable[[Workload], list[list[int]]]  # returns each request's new tokens
 
 
-def read_tokens(path: Path, model: str, count: int) -> list[int]:
-    text = path.read_text(encoding="utf-8-sig")[: 10 * count]
-    ids: list[int] = load_vocabulary(model).tokenizer.encode(text).ids
-    if len(ids) < count:
-        raise SystemExit(f"{path} has {len(ids)} tokens, and this benchmark needs {count}")
-    return ids[:count]
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def batch(tokens: list[int], size: int) -> Workload:

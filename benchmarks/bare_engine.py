@@ -1,27 +1,16 @@
-"""Generation in process, by the engine and by transformers, behind one signature."""
+"""Runs a workload on the engine alone, with no tokenizer, generator or server round it."""
 
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
-from benchmarks.workloads import Workload
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.models.checkpoint import open_checkpoint
 from gpt2_serve.sampling_params import SamplingParams
-
-Contender = Callable[[Workload], list[list[int]]]
-
-
-def timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+from tests.workloads import Contender, Workload
 
 
 def on_cpu(model: str, precision: str, speculation: bool = False) -> Engine:
@@ -46,33 +35,5 @@ def ours(engine: Engine) -> Contender:
     def generate(workload: Workload) -> list[list[int]]:
         *_, sequences = steps(engine, workload)
         return [sequence.generated for sequence in sequences]
-
-    return generate
-
-
-def in_batches(generate: Contender) -> Contender:
-    """Lets a contender that takes one batch run a workload with more requests than clients."""
-
-    def run(workload: Workload) -> list[list[int]]:
-        size, requests = workload.clients, workload.requests
-        batches = (replace(workload, requests=requests[i : i + size]) for i in range(0, len(requests), size))
-        return [output for batch in batches for output in generate(batch)]
-
-    return run
-
-
-def transformers(model: Any, **options: Any) -> Contender:
-    def generate(workload: Workload) -> list[list[int]]:
-        ids = torch.tensor([request.prompt for request in workload.requests], device=model.device)
-        output = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=workload.requests[0].new_tokens,
-            do_sample=False,
-            eos_token_id=None,
-            **options,
-        )
-        tokens: list[list[int]] = output[:, ids.shape[1] :].tolist()
-        return tokens
 
     return generate

@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 SHARES = {"ours": 14, "eager": 5, "reference": 4, "tests": 16, "tiles": 7}  # of the time limit
 COMPILED_S = 600
 GRACE_S = 4  # for an interrupted part to report, as pytest does
@@ -114,12 +114,14 @@ def parts_for(args: argparse.Namespace, pytest_arguments: list[str]) -> list[Par
             return pytest_command(pytest_arguments)
         if name == "reference":
             return reference_command(args.device) + pytest_arguments
-        return [sys.executable, "-m", "benchmarks.gpu_parts", name, args.device, str(args.rounds)]
+        return [sys.executable, "-m", "tests.check_gpu.speeds", name, args.device, str(args.rounds)]
 
     shares = {name: share for name, share in SHARES.items() if name in args.only}
     unit = args.time_limit / sum(shares.values())
     parts = [Part(name, command(name), share * unit) for name, share in shares.items()]
-    return parts + [Part("compiled", command("compiled"), COMPILED_S)] * args.compiled
+    if args.compiled:
+        parts.append(Part("compiled", command("compiled"), COMPILED_S))
+    return parts
 
 
 def describe(device: str) -> str:
