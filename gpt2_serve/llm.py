@@ -2,35 +2,35 @@
 
 import itertools
 import os
+import sys
+import threading
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, TypeVar, cast, overload
 
 import numpy as np
 from more_itertools import chunked, constrained_batches, consume
-from numpy.typing import NDArray
+from tqdm import tqdm
 
-from gpt2_serve.api.huggingface.embed import EmbedBody, answer_embed
-from gpt2_serve.api.openai.chat_request import ChatBody
-from gpt2_serve.api.openai.generation import GenerationBody
-from gpt2_serve.api.openai.reply import encode_choice
-from gpt2_serve.api.openai.request import CompletionBody
-from gpt2_serve.api.score import ScoreBody, answer_score
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.flows.complete import Completion
-from gpt2_serve.core.flows.flows import Flows
-from gpt2_serve.core.flows.validation import CompletionRequest
-from gpt2_serve.core.in_process import inputs as read
-from gpt2_serve.core.in_process.bulk import Progress, run_batches
-from gpt2_serve.core.in_process.runtime import Runtime, local_settings
+from gpt2_serve.core import inputs as read
+from gpt2_serve.core.complete import Completion
+from gpt2_serve.core.embed import Floats
+from gpt2_serve.core.registry import Flows
+from gpt2_serve.core.requests import ChatBody, CompletionBody, EmbedBody, GenerationBody, ScoreBody
+from gpt2_serve.core.runtime import Runtime
+from gpt2_serve.core.validation import CompletionRequest
+from gpt2_serve.corpus.runner import run_batches
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest
-from gpt2_serve.results import Alternative, ChatChoice, Choice, Logprobs, TextScore, TokenScore, WordScore
+from gpt2_serve.messages import Caller
+from gpt2_serve.results import Answer, ChatChoice, Choice, TextScore
 
 Message = Mapping[str, Any]
-Floats = NDArray[np.float32]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # Twice what the engine runs at once is in flight, so that a sequence that ends is replaced at the next step.
 COMPLETION_BATCHES = 32
@@ -39,6 +39,7 @@ TEXT_BATCHES = 3
 SCORE_CHARACTERS_PER_STEP_TOKEN = 16  # so a batch is about four steps of the engine
 CHARACTERS_PER_TOKEN = 4  # in English
 EMBED_CHARACTERS, MOST_TEXTS = 100_000, 512
+BAR_DELAY_S = 2.0  # quicker work shows no bar
 
 
 class LLM:
@@ -52,7 +53,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         """Loads a model, by hub id or path. Any setting may be a keyword, and wins over its variable."""
-        self._runtime = Runtime(local_settings({"model": model, **settings}))
+        self._runtime = Runtime({"model": model, **settings})
         weakref.finalize(self, self._runtime.begin_closing)
         try:
             self._runtime.flows()
@@ -91,19 +92,16 @@ class LLM:
         per_batch = max(2 * rows // (COMPLETION_BATCHES * params.num_rows), 1)
         in_flight = max(2 * rows // (per_batch * params.num_rows), 2)
 
-        async def check(first: int, batch: tuple[read.Prompt, ...]) -> None:
-            await _start(flows, request, first, batch)
-
-        async def complete(first: int, batch: tuple[read.Prompt, ...]) -> list[Choice]:
+        async def complete(first: int, batch: Sequence[read.Prompt]) -> list[Choice]:
             completion = await _start(flows, request, first, batch)
-            return [Choice(**fields) for fields in await _choices(completion, first)]
+            return _numbered(await completion.answer(), first * params.n)
 
         # A prompt that cannot fit is found first, and not after hours of work on those before it.
         if (prompts.count or 0) > per_batch * in_flight:
-            unseen = Progress(None, "prompt", shown=False)
-            consume(run_batches(self._runtime, check, map(tuple, chunked(prompts, 256)), 1, unseen))
-        batches, bar = map(tuple, chunked(prompts, per_batch)), Progress(prompts.expected, "prompt", progress)
-        with closing(run_batches(self._runtime, complete, batches, in_flight, bar)) as results:
+            check = partial(self._runtime.submit, _start, flows, request)
+            consume(run_batches(check, chunked(prompts, 256), 1))
+        submit, batches = partial(self._runtime.submit, complete), chunked(prompts, per_batch)
+        with closing(_in_batches(submit, batches, in_flight, prompts, "prompt", progress)) as results:
             return [choice for choices in results for choice in choices]
 
     def chat(
@@ -117,12 +115,12 @@ class LLM:
 
         `options` are the fields of POST /v1/chat/completions.
         """
-        body = read.body_of(ChatBody, options | {"messages": [{"role": "user", "content": ""}]})
+        body = ChatBody.of(**options | {"messages": [{"role": "user", "content": ""}]})
         flows = self._flows_for(body)
         request, conversations = body.decode(), read.conversations(messages)
-        rows = self._runtime.batch_limits.sequences
+        params, rows = request.completion.params, self._runtime.batch_limits.sequences
 
-        async def reply(index: int, batch: tuple[tuple[dict[str, str], ...], ...]) -> list[ChatChoice]:
+        async def reply(index: int, batch: Sequence[tuple[dict[str, str], ...]]) -> list[Choice]:
             try:
                 completion = await flows.chat.start(replace(request, messages=batch[0]), Caller())
             except InvalidRequest as error:
@@ -130,13 +128,12 @@ class LLM:
                 if conversations.count == 1 or not about_it:
                     raise
                 raise type(error)(f"messages[{index}]: {error}", error.param) from None
-            choices = await _choices(completion, index)
-            return [ChatChoice(**each, dropped_messages=completion.dropped_messages) for each in choices]
+            return _numbered(await completion.answer(), index * params.n)
 
-        in_flight = max(2 * rows // request.completion.params.num_rows, 2)
-        bar = Progress(conversations.expected, "conversation", progress)
-        with closing(run_batches(self._runtime, reply, zip(conversations), in_flight, bar)) as results:
-            return [choice for choices in results for choice in choices]
+        submit, in_flight = partial(self._runtime.submit, reply), max(2 * rows // params.num_rows, 2)
+        results = _in_batches(submit, zip(conversations), in_flight, conversations, "conversation", progress)
+        with closing(results):
+            return cast(list[ChatChoice], [choice for choices in results for choice in choices])
 
     def stream(self, prompt: str | Sequence[int] = "", **options: Any) -> Generator[str, None, None]:
         """Continues one prompt, and yields the text as it is made. Closing the iterator stops the work.
@@ -176,25 +173,23 @@ class LLM:
         `stride`, `top`, `truncate`, `separator`, `attach_punctuation` and `bow_correction`.
         """
         given = {"input": None if input is None else "", "words": None if words is None else [""]}
-        body = read.body_of(ScoreBody, options | given | {"detail": detail})
-        param = body.decode().param
-        texts: read.Inputs[Any] = read.texts(input, param) if words is None else read.word_lists(words)
-        flows = self._runtime.flows(body.model)
+        body = ScoreBody.of(**options | given | {"detail": detail})
+        body.check()
+        texts: read.Inputs[Any] = read.texts(input, "input") if words is None else read.word_lists(words)
+        self._runtime.flows(body.model)  # which refuses an unknown one, even for no texts
         characters = SCORE_CHARACTERS_PER_STEP_TOKEN * self._runtime.batch_limits.step_tokens
 
-        async def score(_: int, batch: tuple[tuple[Any, str], ...]) -> list[TextScore]:
+        def score(_: int, batch: Sequence[tuple[Any, str]]) -> Future[Answer[TextScore]]:
             scored, contexts = zip(*batch, strict=True)
-            fields = {param: scored, "context": contexts[:1] if len(set(contexts)) == 1 else contexts}
-            reply = (await answer_score(body.model_copy(update=fields), flows, Caller()))[1]
-            return [_text_score(result) for result in reply["results"]]
+            fields = {body.param: scored, "context": contexts[:1] if len(set(contexts)) == 1 else contexts}
+            return self._runtime.score(body.model_copy(update=fields))
 
         pairs = _with_contexts(texts, read.texts("" if context is None else context, "context"))
         batches = constrained_batches(
             pairs, characters, MOST_TEXTS, partial(_characters, body.truncate), strict=False
         )
-        bar = Progress(texts.expected, "text", progress)
-        with closing(run_batches(self._runtime, score, batches, TEXT_BATCHES, bar)) as results:
-            return [result for batch in results for result in batch]
+        with closing(_in_batches(score, batches, TEXT_BATCHES, texts, "text", progress)) as answers:
+            return [result for answer in answers for result in answer.results]
 
     @overload
     def embed(
@@ -213,26 +208,25 @@ class LLM:
         `truncation_direction`. A `layer`, or a `model` that names a GPT-2, gives that GPT-2's hidden states.
         Otherwise the first call loads the setting `embedding_model`.
         """
-        body = read.body_of(EmbedBody, options | {"inputs": ""})
+        body = EmbedBody.of(**options | {"inputs": ""})
         texts, flow = read.texts(inputs, "inputs"), self._runtime.embed_flow(body)
 
-        async def embed(first: int, batch: tuple[str, ...]) -> list[Floats]:
-            asked = body.model_copy(update={"inputs": batch})
-            return (await answer_embed(asked, flow, Caller(), first)).texts
+        def embed(first: int, batch: Sequence[str]) -> Future[Answer[Floats]]:
+            return self._runtime.embed(body.model_copy(update={"inputs": tuple(batch)}), first)
 
         batches = constrained_batches(texts, EMBED_CHARACTERS, MOST_TEXTS, strict=False)
         width = self._runtime.run(flow.width)  # which loads the model
-        data, bar = bytearray(), Progress(texts.expected, "text", progress)
-        with closing(run_batches(self._runtime, embed, batches, TEXT_BATCHES, bar)) as results:
+        data = bytearray()
+        with closing(_in_batches(embed, batches, TEXT_BATCHES, texts, "text", progress)) as answers:
             if body.pooling == "none":  # texts that are equal would otherwise share an array
-                return [states.copy() for batch in results for states in batch]
-            for vectors in results:
+                return [states.copy() for answer in answers for states in answer.results]
+            for vectors, _ in answers:
                 data += b"".join(vector.tobytes() for vector in vectors)
                 width = len(vectors[0])
         return np.frombuffer(data, np.float32).reshape(-1, width)
 
     def _completion_request(self, options: dict[str, Any]) -> tuple[Flows, CompletionRequest]:
-        body = read.body_of(CompletionBody, options)
+        body = CompletionBody.of(**options)
         return self._flows_for(body), body.decode()
 
     def _flows_for(self, body: GenerationBody) -> Flows:
@@ -246,12 +240,33 @@ class LLM:
             yield from filter(None, pieces)
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # tqdm's monitor is a thread that would outlive the LLM
+
+
+_Bar.set_lock(threading.RLock())  # tqdm's own lock would fix multiprocessing's start method
+
+
+def _in_batches(
+    submit: Callable[[int, Sequence[Item]], Future[Result]],
+    batches: Iterable[Sequence[Item]],
+    in_flight: int,
+    inputs: read.Inputs[Any],
+    unit: str,
+    progress: bool,
+) -> Generator[Result, None, None]:
+    """As `run_batches`, with a progress bar that counts the inputs."""
+    hidden: Any = {} if progress and sys.stderr else {"disable": True}  # otherwise TQDM_DISABLE decides
+    with _Bar(total=inputs.expected, unit=unit, delay=BAR_DELAY_S, miniters=0, smoothing=0, **hidden) as bar:
+        yield from run_batches(submit, batches, in_flight, bar.update)
+
+
 async def _start(
-    flows: Flows, request: CompletionRequest, first: int, batch: tuple[read.Prompt, ...]
+    flows: Flows, request: CompletionRequest, first: int, batch: Sequence[read.Prompt]
 ) -> Completion:
     """Validates a batch. If a prompt is at fault, the error gives its index among all the caller's."""
     try:
-        return await flows.complete.start(replace(request, prompts=batch), Caller())
+        return await flows.complete.start(replace(request, prompts=tuple(batch)), Caller())
     except InvalidRequest as error:
         if error.param != "prompt" and not isinstance(error, ContextLengthExceeded):
             raise
@@ -281,19 +296,6 @@ def _characters(truncate: int | None, pair: tuple[str | list[str], str]) -> int:
     return len(context) + (min(size, CHARACTERS_PER_TOKEN * truncate + size // 100) if truncate else size)
 
 
-async def _choices(completion: Completion, first_prompt: int) -> list[dict[str, Any]]:
-    """Runs a completion, and returns the fields of each Choice."""
-    (update,) = [update async for update in completion.updates]
-    choices: list[Any] = [encode_choice(chunk, completion) for chunk in update.chunks]
-    for choice in choices:
-        choice["index"] += first_prompt * completion.request.params.n
-        choice["logprobs"] = choice["logprobs"] and Logprobs(**choice["logprobs"])
-    return choices
-
-
-def _text_score(result: dict[str, Any]) -> TextScore:
-    for token in result.get("tokens", ()):
-        token["top"] = token["top"] and [Alternative(**each) for each in token["top"]]
-    tokens = [TokenScore(**token) for token in result.pop("tokens", ())]
-    words = [WordScore(**word) for word in result.pop("words", ())]
-    return TextScore(**result, tokens=tokens, words=words)
+def _numbered(answer: Answer[Choice], first: int) -> list[Choice]:
+    """Numbers a batch's choices among all of the call's."""
+    return [replace(choice, index=first + choice.index) for choice in answer.results]

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2_serve.machine.capacity import LEAST_ROWS
+from gpt2_serve.results import FinishReason as FinishReason
 from gpt2_serve.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length"]
 ModelState = Literal["loaded", "loading", "not_loaded", "failed", "unknown"]
 StatesPooling = Literal["none", "last", "mean"]
 
@@ -289,3 +289,14 @@ Input = str | list[str] | dict[str, Any]
 class PipelineRequest:
     inputs: tuple[Input, ...]
     parameters: Mapping[str, Any] = field(default_factory=dict)  # the pipeline's keyword arguments
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who a request is for, and how it may use the cache and the generator."""
+
+    owner: str = ""  # a digest of the API key; empty on a server without keys
+    read_cache: bool = True
+    write_cache: bool = True
+    background: bool = False  # queued work, which yields to live requests
+    entropy: int | None = None  # stands in for fresh randomness, so that a retry draws the same seeds

@@ -1,7 +1,13 @@
-"""What `LLM` returns. The fields are those of the HTTP replies, and a list of any makes a DataFrame."""
+"""The results of every way in. `LLM` returns them, HTTP replies encode them, and a file's rows hold them."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
+
+Result = TypeVar("Result")
+
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +20,15 @@ class Logprobs:
     text_offset: list[int]
 
 
+class RankedToken(TypedDict):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedToken] | None]  # at each position, by token id
+
+
 @dataclass(frozen=True, slots=True)
 class Choice:
     """One completion. `index` is the prompt's index times `n`, plus the choice's.
@@ -23,11 +38,11 @@ class Choice:
 
     index: int
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     logprobs: Logprobs | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
-    prompt_logprobs: list[dict[str, dict[str, Any]] | None] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,5 +104,12 @@ class TextScore:
     logprob: float
     mean_nll: float | None
     perplexity: float | None
-    tokens: list[TokenScore]
-    words: list[WordScore]
+    tokens: list[TokenScore] = field(default_factory=list)
+    words: list[WordScore] = field(default_factory=list)
+
+
+class Answer(NamedTuple, Generic[Result]):
+    """The results of one request, in the order of its inputs."""
+
+    results: list[Result]
+    fingerprint: str  # of the model that made them

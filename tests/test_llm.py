@@ -25,7 +25,6 @@ from transformers import AutoTokenizer, GPT2LMHeadModel
 
 import gpt2_serve
 from gpt2_serve import LLM, ContextLengthExceeded, InvalidRequest, ServeError, StartupError
-from gpt2_serve.core.in_process import bulk
 from gpt2_serve.settings import load_settings
 from tests.loopback import ROOT, wait_for
 from tests.models import oracle_greedy, oracle_logits
@@ -338,9 +337,9 @@ def test_ctrl_c_stops_the_work_and_the_llm_goes_on(llm):
 
 def test_only_long_work_shows_a_progress_bar(llm, monkeypatch, capsys):
     monkeypatch.delenv("TQDM_DISABLE", raising=False)
-    monkeypatch.setattr(bulk, "BAR_DELAY_S", 3600)
+    monkeypatch.setattr("gpt2_serve.llm.BAR_DELAY_S", 3600)
     llm.score(TEXTS)
-    monkeypatch.setattr(bulk, "BAR_DELAY_S", 0)
+    monkeypatch.setattr("gpt2_serve.llm.BAR_DELAY_S", 0)
     llm.score(TEXTS, progress=False)
     assert capsys.readouterr() == ("", "")
     llm.score(TEXTS)

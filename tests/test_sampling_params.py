@@ -3,9 +3,9 @@
 import pytest
 import typer
 
-from gpt2_serve.api.body import validate_fields
-from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.cli.main import app
+from gpt2_serve.core.fields import validate_fields
+from gpt2_serve.core.requests import CompletionBody
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.sampling_params import OPTIONS, SamplingParams
 from tests.loopback import ROOT

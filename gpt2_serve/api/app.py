@@ -23,7 +23,7 @@ from gpt2_serve.api.playground import playground_routes
 from gpt2_serve.api.queue.routes import queue_routes
 from gpt2_serve.api.route_path import RoutePath
 from gpt2_serve.api.score import score_routes
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import ServeError
 
 EXPOSED_HEADERS = ("X-Cache", FINGERPRINT_HEADER, "X-Request-Id", "Retry-After", "X-Should-Retry", "Location")

@@ -1,99 +1,42 @@
 """Reads a JSON body within the limits, whatever its Content-Type, and validates it with clear errors."""
 
 import asyncio
-import difflib
 import json
 from collections.abc import AsyncGenerator, Callable
-from itertools import islice
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
-from gpt2_serve.core import json_slices
-from gpt2_serve.core.json_slices import Path, Sift
+from gpt2_serve.core.fields import B, Body, validate_fields
 from gpt2_serve.errors import (
-    MOST_FAULTS,
     BodyTooLarge,
     InvalidRequest,
     LimitExceeded,
     SenderStalled,
-    joined,
     quote,
 )
 from gpt2_serve.settings import Settings
 
-
-class _Unknown(NamedTuple):
-    """Stands in for an unknown field's value, and so reaches its error."""
-
-    advice: str
-
-
-class Body(BaseModel):
-    """Nothing is coerced, a null field is absent, and an unknown one is refused."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-    instead: ClassVar[dict[str, str]] = {}  # what to say of a field that other servers have
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        known = cls.__pydantic_fields__
-        if fields.keys() <= known.keys():
-            return {name: value for name, value in fields.items() if value is not None}
-        unknown = (name for name, value in fields.items() if value is not None and name not in known)
-        # A million would each become an error.
-        return {name: _Unknown(cls._advice(name)) for name in islice(unknown, MOST_FAULTS + 1)} | {
-            name: fields[name] for name in known if fields.get(name) is not None
-        }
-
-    @classmethod
-    def sift(cls, path: Path, members: Any) -> Any:
-        """As `json_slices.Sift`, for a body that may rightly have more values than `most_values`."""
-        return members
-
-    @classmethod
-    def check_counts(cls, fields: dict[str, Any], settings: Settings) -> None:
-        """Refuses a field that has too many entries, where it would take long to validate each first."""
-
-    @classmethod
-    def _advice(cls, name: str) -> str:
-        close = difflib.get_close_matches(name[:64].lower(), cls.__pydantic_fields__, n=1, cutoff=0.8)
-        return cls.instead.get(name) or (f"Did you mean {close[0]}?" if close else "")
-
-
-def _texts(value: Any) -> tuple[str, ...]:
-    texts = [value] if isinstance(value, str) else value
-    if not isinstance(texts, list) or set(map(type, texts)) != {str}:
-        raise ValueError("should be a text, or a non-empty list of texts")
-    return tuple(texts)
-
-
-Texts = Annotated[tuple[str, ...], PlainValidator(_texts, json_schema_input_type=str | list[str])]
-
-B = TypeVar("B", bound=Body)
 Checked = TypeVar("Checked")
 
-VALUES_A_MESSAGE = 13  # the object, and three keys with their texts
-OTHER_VALUES = 25_000  # for the fields themselves, and a pipeline's labels
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_STEPS = bytes.maketrans(b'"[{]}', b"\0\1\1\xff\xff")  # how each changes the depth, as an int8
 LARGE_BODY = 64 << 10  # megabytes can take seconds to check, and every stream shares the event loop
 
 
 async def read_body(request: Request, shape: type[B], settings: Settings) -> B:
-    return await read_body_as(request, lambda _: shape, settings, shape.sift)
+    return await read_body_as(request, lambda _: shape, settings)
 
 
 async def read_body_as(
-    request: Request, choose: Callable[[dict[str, Any]], type[B]], settings: Settings, sift: Sift = Body.sift
+    request: Request, choose: Callable[[dict[str, Any]], type[B]], settings: Settings
 ) -> B:
     """For a route whose dialect depends on the body's keys."""
 
     def check() -> B:
-        fields = parse_object(body, settings, settings.max_json_depth, sift)
+        fields = parse_object(body, settings, settings.max_json_depth)
         return check_fields(fields, choose(fields), settings)
 
     body = b"".join(
@@ -119,37 +62,12 @@ async def by_size(num_bytes: int, check: Callable[[], Checked]) -> Checked:
 
 
 def parse_body(body: bytes, shape: type[B], settings: Settings, max_depth: int) -> B:
-    return check_fields(parse_object(body, settings, max_depth, shape.sift), shape, settings)
+    return check_fields(parse_object(body, settings, max_depth), shape, settings)
 
 
 def check_fields(fields: dict[str, Any], shape: type[B], settings: Settings) -> B:
     shape.check_counts(fields, settings)
     return validate_fields(fields, shape)
-
-
-def validate_fields(fields: dict[str, Any], shape: type[B]) -> B:
-    try:
-        return shape.model_validate(fields)
-    except ValidationError as error:
-        found = sorted(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
-        raise joined([_fault(each) for each in found[: MOST_FAULTS + 1]]) from None
-
-
-def _fault(error: pydantic_core.ErrorDetails) -> InvalidRequest:
-    name = ".".join(str(part) for part in error["loc"])[:64]
-    if error["type"] == "extra_forbidden":
-        return InvalidRequest(
-            f"The field {quote(name)} is not supported. {error['input'].advice}".strip(), name
-        )
-    if error["type"] == "missing":
-        return InvalidRequest(f"The field {quote(name)} is required.", name)
-    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return InvalidRequest(f"{name} {problem}, but is {_quoted(error['input'])}.", name)
-
-
-def _quoted(value: Any) -> str:
-    """`quote` sorts an object's keys, of which there may be very many."""
-    return quote(dict(islice(value.items(), json_slices.MANY_KEYS)) if type(value) is dict else value)
 
 
 def documented(shape: type[Body] | list[type[Body]], examples: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -197,19 +115,19 @@ async def arriving(request: Request, limit: int, stall_timeout_s: float) -> Asyn
         yield part
 
 
-def most_values(settings: Settings) -> int:
-    """Returns a number of values, as `json_slices` counts them, that no body within the limits exceeds."""
-    inputs = max(settings.max_messages, settings.max_texts, settings.max_choices)
-    entries = 3 * settings.max_logit_bias + 2 * settings.max_stop_strings + VALUES_A_MESSAGE * inputs
-    return entries + settings.max_listed_tokens + settings.max_grammar_bytes // 2 + OTHER_VALUES
+def most_containers(settings: Settings) -> int:
+    """Returns how many arrays and objects a body may hold. Each takes far more memory than its bytes."""
+    return settings.max_listed_tokens + settings.max_body_bytes // 64
 
 
-def parse_object(body: bytes, settings: Settings, max_depth: int, sift: Sift) -> dict[str, Any]:
-    encoding, most = json.detect_encoding(body), most_values(settings)
+def parse_object(body: bytes, settings: Settings, max_depth: int) -> dict[str, Any]:
+    encoding = json.detect_encoding(body)
     try:
         data = body if encoding == "utf-8" else body.decode(encoding).encode()
+        _check_structure(data, max_depth, most_containers(settings))
         try:
-            value = json_slices.parse(data, max_depth, most, sift)
+            # This parser, unlike the standard one, refuses NaN and halves of surrogate pairs.
+            value = pydantic_core.from_json(data, allow_inf_nan=False)
         except ValueError:
             data.decode()  # which has the better message, if that is the fault
             raise
@@ -218,15 +136,20 @@ def parse_object(body: bytes, settings: Settings, max_depth: int, sift: Sift) ->
     except ValueError as error:
         hint = " A \\u escape may be half of a surrogate pair." if "hex escape" in str(error) else ""
         raise InvalidRequest(f"The body is not valid JSON: {error}.{hint}") from None
-    except json_slices.TooDeep:
-        raise LimitExceeded(f"The JSON is nested deeper than the limit of {max_depth}.") from None
-    except json_slices.TooManyValues as error:
-        name = ".".join(filter(None, error.path))[:64]
-        raise LimitExceeded(
-            f"The body has more arrays, objects and other values than the limit of {most:d}."
-            + (f" It passes that in {quote(name)}." if name else ""),
-            name or None,
-        ) from None
     if not isinstance(value, dict):
         raise InvalidRequest(f"The body must be a JSON object, but is {quote(value)}.")
     return value
+
+
+def _check_structure(data: bytes, max_depth: int, max_containers: int) -> None:
+    """Refuses JSON by the brackets outside its strings, before it is parsed."""
+    if data.count(b"[") + data.count(b"{") <= min(max_depth, max_containers):
+        return
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE)
+    steps = np.frombuffer(marks, np.int8)
+    steps = steps * ~np.logical_xor.accumulate(steps == 0)
+    # A depth that wraps round in 16 bits has passed the limit on its way.
+    if steps.cumsum(dtype=np.int16).max() > max_depth:
+        raise LimitExceeded(f"The JSON is nested deeper than the limit of {max_depth}.")
+    if (count := np.count_nonzero(steps > 0)) > max_containers:
+        raise LimitExceeded(f"The body has {count} arrays and objects, and the limit is {max_containers}.")

@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 
 from gpt2_serve import __version__
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import ServeError
 
 DEADLINE_S = 5.0

@@ -6,8 +6,8 @@ import pydantic_core
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.flows.each_cached import CacheStatus
+from gpt2_serve.core.per_text import CacheStatus
+from gpt2_serve.messages import Caller
 
 OWNER = "gpt2_serve.owner"  # in the ASGI scope
 FINGERPRINT_HEADER = "X-System-Fingerprint"

@@ -4,18 +4,21 @@ A thread would not help: the encoder keeps the interpreter's lock until it is do
 """
 
 import asyncio
+import functools
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from dataclasses import is_dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import pydantic_core
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from gpt2_serve.core.flows.each_cached import CacheStatus
+from gpt2_serve.core.per_text import CacheStatus
 
 ITEMS_A_TURN = 32
 PART_BYTES = 32 << 10  # about as many are encoded at once
@@ -71,9 +74,15 @@ def _parts(value: Any) -> Iterator[bytes]:
             if _is_lazy(item):
                 yield from _parts(item)
             else:
-                yield (part := pydantic_core.to_json([item, *islice(value, at_once - 1)])[1:-1])
+                yield (part := _list_encoder(type(item))([item, *islice(value, at_once - 1)])[1:-1])
                 at_once = max(min(2 * at_once, at_once * PART_BYTES // len(part)), 1)
         yield b"]"
+
+
+@functools.cache
+def _list_encoder(kind: type) -> Callable[[list[Any]], bytes]:
+    """An encoder that knows a dataclass's fields is four times as fast as one that finds them."""
+    return TypeAdapter(list[kind]).dump_json if is_dataclass(kind) else pydantic_core.to_json  # type: ignore[valid-type]
 
 
 async def _messages(parts: Iterator[bytes]) -> AsyncGenerator[bytes, None]:

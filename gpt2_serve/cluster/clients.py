@@ -13,8 +13,8 @@ from gpt2_serve.cluster.calls import Handle, Method
 from gpt2_serve.cluster.generator_client import GeneratorClient
 from gpt2_serve.cluster.generator_replicas import GeneratorReplicas
 from gpt2_serve.cluster.on_demand import OnDemandClient
-from gpt2_serve.core.flows.registry import Registry
-from gpt2_serve.core.flows.resume import ResumingGenerator
+from gpt2_serve.cluster.resume import ResumingGenerator
+from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import ModelChanged
 from gpt2_serve.messages import (
     EmbedBatch,

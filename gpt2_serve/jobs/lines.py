@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import io
 import json
-import math
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,12 +11,10 @@ from typing import Any
 
 import pydantic_core
 
-from gpt2_serve.core import json_slices
 from gpt2_serve.errors import InvalidRequest, LimitExceeded
 from gpt2_serve.jobs.records import new_id
 
 LONGEST_NAME = 256
-DEEPEST = 200  # more than any setting allows
 READ_BYTES = 64 << 10
 # Files that were joined have a byte-order mark in the middle, and `copy` ends them in Ctrl-Z.
 PADDING = "\ufeff\x1a \t\n"
@@ -84,29 +81,15 @@ def _too_long(number: int, max_bytes: int) -> LimitExceeded:
     return LimitExceeded(f"Line {number} is longer than the limit of {max_bytes:d} bytes.", "file")
 
 
-def envelope(line: bytes) -> dict[str, Any]:
-    """Parses a line that has been checked. Of its body, perhaps only `model` is kept."""
-    fields: dict[str, Any] = json_slices.parse(line, DEEPEST, math.inf, without_body)
+def parse_stored(line: bytes) -> dict[str, Any]:
+    """Parses a line that was checked when its file was uploaded."""
+    fields: dict[str, Any] = pydantic_core.from_json(line)
     return fields
-
-
-def without_body(path: json_slices.Path, members: Any) -> Any:
-    """As `json_slices.Sift`: drops all of a line's body but its `model`."""
-    if path[:1] == ("body",):
-        model = (
-            {"model": members["model"]}
-            if path == ("body",) and type(members) is dict and "model" in members
-            else {}
-        )
-        members.clear()
-        if model:
-            members.update(model)
-    return members
 
 
 def named_models(chunks: Iterable[bytes]) -> set[str | None]:
     """Returns the `model` of each line of a file that has been checked, but for those that are no name."""
-    bodies = (envelope(line)["body"] for _, line in read_lines(chunks, sys.maxsize - 1))
+    bodies = (parse_stored(line)["body"] for _, line in read_lines(chunks, sys.maxsize - 1))
     names = (body.get("model") for body in bodies)
     return {name for name in names if name is None or (isinstance(name, str) and len(name) <= LONGEST_NAME)}
 
@@ -122,7 +105,7 @@ def error_line(request_line: bytes, code: str, message: str) -> bytes:
 
 
 def _line(request_line: bytes, response: object, error: object) -> bytes:
-    custom_id = envelope(request_line)["custom_id"]
+    custom_id = parse_stored(request_line)["custom_id"]
     line = pydantic_core.to_json(
         {"id": new_id("batch_req_"), "custom_id": custom_id, "response": response, "error": error}
     )

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
-from gpt2_serve.core.caller import Caller
 from gpt2_serve.errors import Unavailable
 from gpt2_serve.jobs.housekeeper import Housekeeper
 from gpt2_serve.jobs.lines import named_models
@@ -26,6 +25,7 @@ from gpt2_serve.jobs.runner import POLL_S, Model, Runner
 from gpt2_serve.jobs.store import batches, files, prompts, work
 from gpt2_serve.jobs.store.callers import CallerThreads
 from gpt2_serve.jobs.store.database import Database, Transaction
+from gpt2_serve.messages import Caller
 
 P = ParamSpec("P")
 R = TypeVar("R")

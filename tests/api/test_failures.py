@@ -6,7 +6,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from gpt2_serve.api.app import build_app
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.registry import Registry
 from gpt2_serve.messages import Chunk, ModelInfo, Update
 from gpt2_serve.settings import load_settings
 

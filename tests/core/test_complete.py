@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from gpt2_serve.api.openai.request import CompletionBody
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.in_process.services import LocalServices
+from gpt2_serve.core.requests import CompletionBody
+from gpt2_serve.core.runtime import LocalServices
 from gpt2_serve.errors import ModelChanged
+from gpt2_serve.messages import Caller
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.settings import load_settings

@@ -8,10 +8,10 @@ import pytest
 from starlette.testclient import TestClient
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
-from gpt2_serve.api.huggingface.embed import EmbedBody, answer_embed
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.flows import parts, resume
-from gpt2_serve.core.in_process.runtime import Runtime, local_settings
+from gpt2_serve.cluster import resume
+from gpt2_serve.core import per_text
+from gpt2_serve.core.requests import EmbedBody
+from gpt2_serve.core.runtime import Runtime
 from gpt2_serve.errors import ReplicaLost, ServeError
 from gpt2_serve.messages import StatesQuery
 from gpt2_serve.services.generator.generator import Generator
@@ -58,7 +58,7 @@ def expected(tiny_folder):
 
 @pytest.mark.parametrize("layer", [None, 0, 1, 2, -1, -3])
 def test_each_layer_and_pooling_is_transformers(post, expected, layer, monkeypatch):
-    monkeypatch.setattr(parts, "PART_TOKENS", 10)
+    monkeypatch.setattr(per_text, "PART_TOKENS", 10)
     replies = [post(inputs=TEXTS, layer=layer, pooling=each).json() for each in ("none", "last", "mean")]
     for text, every, last, mean in zip(TEXTS, *replies, strict=True):
         states = expected(text)[-1 if layer is None else layer]
@@ -179,7 +179,7 @@ def test_a_gpt2_that_is_also_the_embedding_model_answers_only_what_that_cannot(f
 
 @pytest.mark.parametrize(("fields", "needed"), [({}, "encoder"), ({"layer": 1}, "gpt2")])
 def test_a_runtime_loads_only_the_model_that_is_asked_for(fields, needed):
-    runtime = Runtime(local_settings({"model": "/none/gpt2", "embedding_model": "/none/encoder"}))
+    runtime = Runtime({"model": "/none/gpt2", "embedding_model": "/none/encoder"})
     body = EmbedBody.model_validate(fields | {"inputs": "a"})
     with closing(runtime), pytest.raises(ServeError, match=f"/none/{needed}"):
-        runtime.run(answer_embed, body, runtime.embed_flow(body), Caller())
+        runtime.embed(body).result()

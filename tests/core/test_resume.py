@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2_serve.core.flows import resume
-from gpt2_serve.core.flows.resume import ResumingGenerator
+from gpt2_serve.cluster import resume
+from gpt2_serve.cluster.resume import ResumingGenerator
 from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailable
 from gpt2_serve.messages import Generation, Prompt, Scoring, Update, join_chunks

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from starlette.testclient import TestClient
 from transformers import GPT2LMHeadModel
 
-from gpt2_serve.core.flows import parts
+from gpt2_serve.core import per_text
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.settings import load_settings
 from gpt2_serve.text.encoding import TextEncoder
@@ -91,7 +91,7 @@ def test_each_token_is_scored_once_in_the_first_window_that_holds_it(
 
 
 def test_a_large_request_reaches_the_generator_in_bounded_parts(post, generator, monkeypatch):
-    monkeypatch.setattr(parts, "PART_TOKENS", 500)
+    monkeypatch.setattr(per_text, "PART_TOKENS", 500)
     generator.scorings.clear()
     texts = [PROSE * 3, *(f"text {i}" for i in range(40))]
     together = post(input=texts).json()["results"]

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from gpt2_serve.core.in_process.services import LocalServices
+from gpt2_serve.core.runtime import LocalServices
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.settings import load_settings

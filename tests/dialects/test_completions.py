@@ -85,7 +85,7 @@ def test_min_tokens_also_holds_off_stop_strings(complete):
 
 
 @pytest.mark.tiny
-def test_max_tokens_may_be_zero_and_max_new_tokens_overrides_it(complete):
+def test_max_tokens_may_be_zero_and_must_agree_with_max_new_tokens(complete):
     nothing = complete(ONCE, max_tokens=0)
     assert (texts(nothing), nothing.choices[0].finish_reason, nothing.usage.total_tokens) == (
         [""],
@@ -93,7 +93,9 @@ def test_max_tokens_may_be_zero_and_max_new_tokens_overrides_it(complete):
         5,
     )
     assert texts(complete(ONCE, max_tokens=0, echo=True)) == [ONCE]
-    assert complete(ONCE, max_tokens=9, max_new_tokens=2).usage.completion_tokens == 2
+    assert complete(ONCE, max_new_tokens=2).usage.completion_tokens == 2
+    with pytest.raises(openai.BadRequestError, match=r"max_new_tokens \(2\) and max_tokens \(9\) disagree"):
+        complete(ONCE, max_tokens=9, max_new_tokens=2)
 
 
 def test_truncation_keeps_the_end(complete):

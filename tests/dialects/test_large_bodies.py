@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 
+import openai
 import pytest
 
 from gpt2_serve.api.long_json import MESSAGE_BYTES, long_json_reply, with_lists
@@ -29,22 +30,22 @@ def said(content, **more):
 @pytest.mark.parametrize(
     ("path", "body", "param"),
     [
-        ("/v1/completions", {"prompt": "@"}, "prompt"),
-        ("/v1/chat/completions", said("@"), "messages.content"),
-        ("/score", {"words": "@"}, "words"),
-        ("/forward", {"inputs": "@"}, "inputs"),
+        ("/v1/completions", {"prompt": "@"}, None),
+        ("/v1/chat/completions", said("@"), None),
+        ("/score", {"words": "@"}, None),
+        ("/forward", {"inputs": "@"}, None),
         ("/v1/chat/completions", {"messages": [{}] * 10_001}, "messages"),
         ("/v1/completions", {"logit_bias": dict.fromkeys(map(str, range(10_001)), "")}, "logit_bias"),
         ("/detokenize", {"tokens": [10097] * 262_145}, "tokens"),  # each has 64 dashes
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_too_many_values_are_refused_by_their_field(http, path, body, param):
+def test_too_many_values_are_refused(http, path, body, param):
     error = post(http, path, body).json()["error"]
     assert (error["code"], error["param"]) == ("limit_exceeded", param)
 
 
-def test_what_no_limit_counts_is_still_taken(http):
+def test_a_body_within_every_other_limit_is_taken(http):
     def prompt_of(body):
         reply = post(
             http, "/v1/chat/completions", body | {"return_token_ids": True, "truncate_prompt_tokens": 99}
@@ -52,7 +53,7 @@ def test_what_no_limit_counts_is_still_taken(http):
         return reply.json()["prompt_token_ids"]
 
     part = {"type": "text", "text": "a"}
-    assert prompt_of(said([part | {"more": "@"}, part], parsed="@")) == prompt_of(said("a\na"))
+    assert prompt_of(said([part | {"more": [[]]}, part], parsed=[[]])) == prompt_of(said("a\na"))
     assert prompt_of(said([part] * 70_000)) == prompt_of(said("a\n" * 99 + "a"))
     words = {"words": ["a"] * 300_000, "truncate": 2, "detail": "none"}
     assert post(http, "/score", words).json()["results"][0]["num_tokens"] == 2
@@ -60,25 +61,20 @@ def test_what_no_limit_counts_is_still_taken(http):
     assert post(http, "/v1/completions", bans).status_code == 200
 
 
-def test_a_batch_line_with_too_many_values_fails_alone(http, client):
-    lines = [
-        json.dumps(
-            {
-                "body": {"prompt": prompt, "max_tokens": 0},
-                "custom_id": prompt,
-                "method": "POST",
-                "url": "/v1/completions",
-            }
-        )
-        for prompt in "@a"
-    ]
-    file = client.files.create(file="\n".join(lines).replace('"@"', CROWD, 1).encode(), purpose="batch")
+def test_a_batch_file_is_refused_by_the_line_that_has_too_many_values(client):
+    line = {"body": {"prompt": "@"}, "custom_id": "a", "method": "POST", "url": "/v1/completions"}
+    with pytest.raises(openai.BadRequestError, match="Line 1: It has 600004 arrays and objects"):
+        client.files.create(file=json.dumps(line).replace('"@"', CROWD).encode(), purpose="batch")
+
+
+def test_queued_work_that_has_both_lengths_finishes_with_max_new_tokens(client):
+    body = {"prompt": "a", "max_tokens": 9, "max_new_tokens": 2, "ignore_eos": True}
+    line = {"body": body, "custom_id": "a", "method": "POST", "url": "/v1/completions"}
+    file = client.files.create(file=json.dumps(line).encode(), purpose="batch")
     batch = client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
     wait_for(lambda: client.batches.retrieve(batch.id).status == "completed")
-    batch = client.batches.retrieve(batch.id)
-    failure = json.loads(client.files.content(batch.error_file_id).text)
-    assert (batch.request_counts.completed, failure["custom_id"]) == (1, "@")
-    assert failure["response"]["body"]["error"]["code"] == "limit_exceeded"
+    output = json.loads(client.files.content(client.batches.retrieve(batch.id).output_file_id).text)
+    assert output["response"]["body"]["usage"]["completion_tokens"] == 2
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from gpt2_serve.api.app import build_app
 from gpt2_serve.api.queue.executors import EmbedderModel, GeneratorModel
-from gpt2_serve.core.in_process.services import LocalServices
+from gpt2_serve.core.runtime import LocalServices
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.jobs.store.database import Database
 from gpt2_serve.jobs.store.location import database_url

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import GPT2LMHeadModel
 
-from gpt2_serve.core.in_process.services import LocalServices
+from gpt2_serve.core.runtime import LocalServices
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.settings import load_settings
 from tests.cli.running import failure, invoke, json_rows

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 
-from gpt2_serve.core.in_process.services import LocalServices
+from gpt2_serve.core.runtime import LocalServices
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.settings import load_settings
 from tests.rig import serving_models

@@ -11,7 +11,7 @@ import openai
 
 from gpt2_serve.api.app import build_app
 from gpt2_serve.api.queue.executors import GeneratorModel
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.registry import Registry
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.messages import Chunk, Encoded, ModelInfo, Update
 from tests.loopback import wait_for

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 from sqlalchemy import func, select
 
-from gpt2_serve.core.caller import Caller
 from gpt2_serve.errors import Conflict, NotFound, Overloaded
 from gpt2_serve.jobs.lines import reply_line
 from gpt2_serve.jobs.records import Finished, NewBatch, NewFile, NewPrompt, Released, new_id
 from gpt2_serve.jobs.store import batch_steps, batches, expiry, files, prompts, results, tables, work
+from gpt2_serve.messages import Caller
 
 pytestmark = pytest.mark.usefixtures("balanced")
 

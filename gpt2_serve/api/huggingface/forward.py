@@ -8,16 +8,15 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field, create_model
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from gpt2_serve.api.body import Body, documented, read_body
+from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.http import caller_of, json_reply
 from gpt2_serve.api.huggingface.forward_generation import TextGeneration, generated
-from gpt2_serve.api.huggingface.forward_inputs import has_own_limits, inputs_of
+from gpt2_serve.api.huggingface.forward_inputs import inputs_of
 from gpt2_serve.api.huggingface.forward_parameters import PARAMETERS
 from gpt2_serve.api.long_json import long_json_reply
 from gpt2_serve.api.openai.reply import ERRORS
-from gpt2_serve.core.flows.flows import Flows
-from gpt2_serve.core.flows.registry import Registry
-from gpt2_serve.core.json_slices import Path
+from gpt2_serve.core.fields import Body
+from gpt2_serve.core.registry import Flows, Registry
 from gpt2_serve.errors import InvalidRequest, check_limit, served_name
 from gpt2_serve.messages import PipelineRequest
 from gpt2_serve.services.hosted.task_names import GENERATION, pipeline_source, task_of
@@ -45,14 +44,9 @@ class ForwardBody(Body):
 
 @cache
 def body_of(task: str) -> type[ForwardBody]:
-    class TaskBody(ForwardBody):
-        @classmethod
-        def sift(cls, path: Path, members: Any) -> Any:
-            return [] if path[:1] == ("inputs",) and has_own_limits(task, members) else members
-
     return create_model(
         "ForwardBody",
-        __base__=TaskBody,
+        __base__=ForwardBody,
         inputs=(inputs_of(task), Field(description="One input, or a list.")),
         parameters=(
             TextGeneration if task == GENERATION else PARAMETERS[task],

@@ -9,14 +9,13 @@ from more_itertools import chunked
 from pydantic import Field, ValidationInfo, create_model, field_validator
 
 from gpt2_serve.api.huggingface.forward_parameters import Count, Padding, Parameters
-from gpt2_serve.api.openai.generation import GenerationBody
-from gpt2_serve.api.sampling_fields import SamplingFields
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.flows.chat import Message
-from gpt2_serve.core.flows.flows import Flows
-from gpt2_serve.core.flows.forward import Prompting, continue_texts
-from gpt2_serve.core.flows.forward_chats import answer_chats
+from gpt2_serve.core.chat import Message
+from gpt2_serve.core.fields import SamplingFields
+from gpt2_serve.core.forward import Prompting, answer_chats, continue_texts
+from gpt2_serve.core.registry import Flows
+from gpt2_serve.core.requests import GenerationBody
 from gpt2_serve.errors import InvalidRequest, check_limit, refuse
+from gpt2_serve.messages import Caller
 from gpt2_serve.sampling_params import ALIASES, INT_MAX, SamplingParams
 
 # The text-generation pipeline's defaults, and `generate`'s own top_k.

@@ -96,15 +96,6 @@ def _columns(table: Any) -> dict[str, list[str]]:
     return dict(table)
 
 
-def has_own_limits(task: str, members: Any) -> bool:
-    """Says whether some members of `inputs`, or of an input, are what the task takes in great numbers."""
-    if task == "text-generation":
-        return _is_chat(members) or _is_list_of(_is_chat, members)
-    if task == "token-classification":
-        return _is_words(members) or _is_list_of(_is_words, members)
-    return task == "table-question-answering"
-
-
 def inputs_of(task: str) -> Any:
     """Returns the type of a task's `inputs`: one input or a list, or something empty."""
     forms, schema, words = _FORMS.get(task, ((_is_text,), str | list[str], "a text or a list of texts"))

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from gpt2_serve.api.body import Body
+from gpt2_serve.core.fields import Body
 from gpt2_serve.sampling_params import INT_MAX
 
 MAX_LABELS = 1000  # in candidate_labels or ignore_labels

@@ -13,7 +13,7 @@ from gpt2_serve.api.huggingface.tgi_reply import TgiEncoder
 from gpt2_serve.api.huggingface.tgi_request import EXAMPLES, NAMES, GenerateBody
 from gpt2_serve.api.long_json import long_json_reply
 from gpt2_serve.api.sse import EventStream
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import InvalidRequest
 
 _FLOW_NAMES = re.compile("|".join(NAMES))

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpt2_serve.api.huggingface.tgi_request import Parameters
 from gpt2_serve.api.sse import event
-from gpt2_serve.core.flows.complete import Completion
+from gpt2_serve.core.complete import Completion
 from gpt2_serve.messages import Chunk, ModelInfo, TokenLogprob, Update
 
 

@@ -4,10 +4,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from gpt2_serve.api.body import Body
-from gpt2_serve.api.constraints import TgiGrammar, tgi_grammar
-from gpt2_serve.api.sampling_fields import sampling_field, sampling_params
-from gpt2_serve.core.flows.validation import CompletionRequest
+from gpt2_serve.core.fields import Body, TgiGrammar, read_tgi_grammar, sampling_field, sampling_params
+from gpt2_serve.core.validation import CompletionRequest
 from gpt2_serve.errors import InvalidRequest, refuse
 from gpt2_serve.sampling_params import ALIASES, INT_MAX, OPTIONS
 
@@ -83,7 +81,7 @@ class GenerateBody(Body):
             stop=tuple(given.stop),
             include_stop_str_in_output=True,
             skip_special_tokens=True,
-            constraint=given.grammar and tgi_grammar(given.grammar),
+            constraint=given.grammar and read_tgi_grammar(given.grammar),
             logprobs=given.top_n_tokens if stream or given.detailed else None,
             n=given.best_of,
             best_first=given.best_of > 1,

@@ -4,9 +4,10 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from gpt2_serve.api.openai.reply import PromptLogprobs, ReplyWriter, Usage, encode_prompt_logprobs
-from gpt2_serve.core.flows.complete import Completion
-from gpt2_serve.messages import Chunk, FinishReason, TokenLogprob, Update
+from gpt2_serve.api.openai.reply import ReplyWriter, Usage
+from gpt2_serve.core.complete import Completion, prompt_logprobs
+from gpt2_serve.messages import Chunk, TokenLogprob, Update
+from gpt2_serve.results import FinishReason, PromptLogprobs
 
 
 class TopLogprob(TypedDict):
@@ -30,7 +31,7 @@ class AssistantMessage(TypedDict):
     refusal: None
 
 
-class ChatChoice(TypedDict):
+class MessageChoice(TypedDict):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
@@ -45,7 +46,7 @@ class ChatReply(TypedDict):
     model: str
     system_fingerprint: str
     dropped_messages: int
-    choices: list[ChatChoice]
+    choices: list[MessageChoice]
     usage: Usage
     prompt_token_ids: NotRequired[list[int]]
     prompt_logprobs: NotRequired[PromptLogprobs]
@@ -66,7 +67,7 @@ class ChatWriter(ReplyWriter):
         if self._request.return_token_ids:
             reply["prompt_token_ids"] = list(self._completion.prompts[0].ids)
         if self._request.params.prompt_logprobs is not None:
-            reply["prompt_logprobs"] = encode_prompt_logprobs(self._first.chunks[0])
+            reply["prompt_logprobs"] = prompt_logprobs(self._first.chunks[0])
         return reply
 
     def _choice(self, chunk: Chunk, is_first: bool) -> dict[str, Any]:

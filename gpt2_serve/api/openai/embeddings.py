@@ -9,15 +9,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, PlainValidator
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from gpt2_serve.api.body import Body, documented, read_body
+from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.http import caller_of, with_fingerprint
 from gpt2_serve.api.long_json import ITEMS_A_TURN, long_json_reply
 from gpt2_serve.api.openai.reply import ERRORS
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.flows.each_cached import CacheStatus
-from gpt2_serve.core.flows.embed import EmbedRequest
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.embed import EmbedRequest
+from gpt2_serve.core.fields import Body
+from gpt2_serve.core.per_text import CacheStatus
+from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import ModelNotFound, quote, served_name
+from gpt2_serve.messages import Caller
 
 
 def _input(value: Any) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from gpt2_serve.api.openai.reply import ERRORS
 from gpt2_serve.api.queue.parameters import TextFields, documented_query, read_query
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import served_name
 from gpt2_serve.messages import ModelState, ModelStatus
 

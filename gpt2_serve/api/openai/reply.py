@@ -8,37 +8,12 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
-from gpt2_serve.api.openai.generation import StreamOptions
 from gpt2_serve.api.sse import event
-from gpt2_serve.core.flows.complete import Completion
+from gpt2_serve.core.complete import Completion
+from gpt2_serve.core.requests import StreamOptions
 from gpt2_serve.errors import ServeError
-from gpt2_serve.messages import Chunk, FinishReason, TokenLogprob, Update
-
-
-class Logprobs(TypedDict):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
-
-
-class RankedToken(TypedDict):
-    logprob: float
-    rank: int
-    decoded_token: str
-
-
-PromptLogprobs = list[dict[str, RankedToken] | None]  # at each position, by token id
-
-
-class Choice(TypedDict):
-    index: int
-    text: str
-    logprobs: Logprobs | None
-    finish_reason: FinishReason | None
-    token_ids: NotRequired[list[int]]
-    prompt_token_ids: NotRequired[list[int]]
-    prompt_logprobs: NotRequired[PromptLogprobs]
+from gpt2_serve.messages import Chunk, Update
+from gpt2_serve.results import Choice
 
 
 class PromptDetails(TypedDict):
@@ -85,50 +60,18 @@ def encode_error(error: ServeError) -> ErrorReply:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
-def _top(entry: TokenLogprob) -> dict[str, float] | None:
-    if entry.logprob is None:
-        return None
-    return {name: logprob for _, name, logprob in entry.top} | {entry.token: entry.logprob}
-
-
-def _ranked(entry: TokenLogprob) -> dict[str, RankedToken] | None:
-    if entry.logprob is None:
-        return None
-    tokens = [(entry.rank, (entry.id, entry.token, entry.logprob)), *enumerate(entry.top, 1)]
-    return {
-        str(i): {"logprob": logprob, "rank": rank, "decoded_token": name}
-        for rank, (i, name, logprob) in tokens
+def _encode_choice(choice: Choice) -> dict[str, Any]:
+    """Leaves out the fields that no option asked for."""
+    fields = {
+        "index": choice.index,
+        "text": choice.text,
+        "logprobs": choice.logprobs,
+        "finish_reason": choice.finish_reason,
     }
-
-
-def encode_prompt_logprobs(chunk: Chunk) -> PromptLogprobs:
-    return list(map(_ranked, chunk.prompt_logprobs))
-
-
-def encode_choice(chunk: Chunk, completion: Completion, is_first: bool = True) -> Choice:
-    """In a stream, only a choice's first chunk has its prompt's ids."""
-    request = completion.request
-    logprobs: Logprobs | None = None
-    if request.params.logprobs is not None:
-        logprobs = {
-            "tokens": [entry.token for entry in chunk.logprobs],
-            "token_logprobs": [entry.logprob for entry in chunk.logprobs],
-            "top_logprobs": [_top(entry) for entry in chunk.logprobs],
-            "text_offset": [entry.offset for entry in chunk.logprobs],
-        }
-    choice: Choice = {
-        "index": chunk.index,
-        "text": chunk.text,
-        "logprobs": logprobs,
-        "finish_reason": chunk.finish_reason,
-    }
-    if request.return_token_ids:
-        choice["token_ids"] = list(chunk.ids)
-        if is_first:
-            choice["prompt_token_ids"] = list(completion.prompts[chunk.index // request.params.n].ids)
-    if request.params.prompt_logprobs is not None:
-        choice["prompt_logprobs"] = encode_prompt_logprobs(chunk)
-    return choice
+    for name in ("token_ids", "prompt_token_ids", "prompt_logprobs"):
+        if (value := getattr(choice, name)) is not None:
+            fields[name] = value
+    return fields
 
 
 class ReplyWriter:
@@ -185,7 +128,7 @@ class ReplyWriter:
         return choice
 
     def _choice(self, chunk: Chunk, is_first: bool) -> Mapping[str, Any]:
-        return encode_choice(chunk, self._completion, is_first)
+        return _encode_choice(self._completion.choice(chunk, is_first))
 
     def _usage(self) -> Usage:
         prompt = self._completion.prompt_tokens

@@ -1,34 +1,47 @@
 """The routes for completions and chat."""
 
+from typing import Any
+
 from fastapi import APIRouter, Request, Response
 
 from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.http import caller_of, json_reply
 from gpt2_serve.api.long_json import long_json_reply
 from gpt2_serve.api.openai.chat_reply import ChatReply, ChatWriter
-from gpt2_serve.api.openai.chat_request import EXAMPLES as CHAT_EXAMPLES
-from gpt2_serve.api.openai.chat_request import ChatBody
-from gpt2_serve.api.openai.generation import StreamOptions
 from gpt2_serve.api.openai.reply import ERRORS, CompletionReply, ReplyWriter, encode_error
-from gpt2_serve.api.openai.request import EXAMPLES, CompletionBody
 from gpt2_serve.api.sse import EventStream
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.flows.complete import Completion
-from gpt2_serve.core.flows.flows import Flows
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.registry import Flows, Registry
+from gpt2_serve.core.requests import ChatBody, CompletionBody, StreamOptions
+from gpt2_serve.messages import Caller
 
 MANY_LOGPROBS = 10_000  # encoding more at once would hold up every stream
 
 
-async def start_flow(body: CompletionBody | ChatBody, flows: Flows, caller: Caller) -> Completion:
-    if isinstance(body, ChatBody):
-        return await flows.chat.start(body.decode(), caller)
-    return await flows.complete.start(body.decode(), caller)
+EXAMPLES: dict[str, dict[str, Any]] = {
+    "Continue a text": {"prompt": "Once upon a time,", "max_tokens": 32},
+    "Repeatable sampling": {
+        "prompt": "The recipe calls for",
+        "temperature": 0.8,
+        "top_p": 0.95,
+        "seed": 7,
+        "n": 2,
+    },
+    "Stream one line": {"prompt": "Q: What is a star?\nA:", "max_tokens": 64, "stop": "\n", "stream": True},
+    "Beam search": {"prompt": "The city of", "max_length": 30, "num_beams": 5, "no_repeat_ngram_size": 2},
+    "Score a text": {"prompt": "The cat sat on the mat.", "max_tokens": 0, "echo": True, "logprobs": 1},
+}
+CHAT_EXAMPLES: dict[str, dict[str, Any]] = {
+    "A question": {"messages": [{"role": "user", "content": "What is a star?"}], "max_tokens": 32},
+    "One of two answers": {
+        "messages": [{"role": "user", "content": "Is the sun a star?"}],
+        "structured_outputs": {"choice": ["Yes", "No"]},
+    },
+}
 
 
 async def start_completion(body: CompletionBody | ChatBody, flows: Flows, caller: Caller) -> ReplyWriter:
     """Returns once the first update has arrived, so that a refusal comes before any status is sent."""
-    completion = await start_flow(body, flows, caller)
+    completion = await flows.start(body, caller)
     first = await anext(completion.updates)
     if not body.stream:
         await completion.updates.aclose()

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from gpt2_serve.api.body import Body, parse_body
-from gpt2_serve.core.json_slices import Path
+from gpt2_serve.api.body import parse_body
+from gpt2_serve.core.fields import Body
 from gpt2_serve.errors import InvalidRequest, LimitExceeded, quote
-from gpt2_serve.jobs.lines import read_lines, without_body
+from gpt2_serve.jobs.lines import read_lines
 from gpt2_serve.settings import Settings
 
 Endpoint = Literal["/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/score"]
@@ -22,10 +22,6 @@ class BatchLine(Body):
     method: Literal["POST"]
     url: Endpoint
     body: dict[str, Any]  # its route checks it when it runs, so that a bad one fails alone
-
-    @classmethod
-    def sift(cls, path: Path, members: Any) -> Any:
-        return without_body(path, members)
 
 
 def parse_line(line: bytes, settings: Settings) -> BatchLine:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
-from gpt2_serve.api.body import Body, documented, read_body
+from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.http import caller_of
 from gpt2_serve.api.queue.batch_file import Endpoint
 from gpt2_serve.api.queue.executors import EmbedderModel
@@ -22,8 +22,8 @@ from gpt2_serve.api.queue.parameters import (
     plausible_id,
     read_query,
 )
-from gpt2_serve.core.flows.registry import Registry
-from gpt2_serve.core.json_slices import MANY_KEYS
+from gpt2_serve.core.fields import MANY_KEYS, Body
+from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import check_limit
 from gpt2_serve.jobs.records import BatchStatus, NewBatch, StoredBatch, new_id
 from gpt2_serve.settings import PLACEHOLDERS, Settings

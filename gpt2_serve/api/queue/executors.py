@@ -1,27 +1,29 @@
 """Runs queued requests as their routes would. The Jobs deployment has a runner for each class here."""
 
+import asyncio
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import pydantic_core
+from pydantic import model_validator
 
-from gpt2_serve.api.body import by_size, check_fields, parse_object, validate_fields
-from gpt2_serve.api.openai.chat_request import ChatBody
+from gpt2_serve.api.body import by_size, check_fields
+from gpt2_serve.api.long_json import with_lists
 from gpt2_serve.api.openai.embeddings import EmbeddingsBody, answer_embeddings
 from gpt2_serve.api.openai.reply import encode_error
-from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.api.openai.routes import start_completion
 from gpt2_serve.api.queue.model_keys import KIND, ModelFinder, digests_in
-from gpt2_serve.api.score import ScoreBody, answer_score
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.flows.registry import Registry
-from gpt2_serve.core.flows.validation import EVERY_OPTION, CompletionRequest
-from gpt2_serve.core.json_slices import Path
+from gpt2_serve.api.score import score_reply
+from gpt2_serve.core.fields import validate_fields
+from gpt2_serve.core.registry import Registry
+from gpt2_serve.core.requests import ChatBody, CompletionBody, ScoreBody
+from gpt2_serve.core.validation import EVERY_OPTION, CompletionRequest
 from gpt2_serve.errors import InvalidRequest, ModelUnavailable, ServeError, Unavailable
 from gpt2_serve.jobs.errors import NotServed
-from gpt2_serve.jobs.lines import DEEPEST, envelope, reply_line
+from gpt2_serve.jobs.lines import parse_stored, reply_line
 from gpt2_serve.jobs.records import Finished, Work
+from gpt2_serve.messages import Caller
 from gpt2_serve.settings import Settings
 
 EMBEDDING_REQUESTS = 64
@@ -34,7 +36,17 @@ SHAPES: dict[str, type[QueuedBody]] = {
 }
 
 
-class StoredCompletion(CompletionBody):
+class QueuedCompletion(CompletionBody):
+    @model_validator(mode="before")
+    @classmethod
+    def _one_length(cls, fields: Any) -> Any:
+        """Version 1 of the database holds requests with both names, of which max_new_tokens counts."""
+        if isinstance(fields, dict) and fields.get("max_new_tokens") is not None:
+            return fields | {"max_tokens": fields["max_new_tokens"]}
+        return fields
+
+
+class StoredCompletion(QueuedCompletion):
     """What /add_prompt has stored. The checkpoint's defaults were settled when it was accepted."""
 
     skip_special_tokens: bool = True
@@ -71,7 +83,7 @@ class GeneratorModel:
             self._finder.forget(flows)
             raise changed
         if isinstance(body, ScoreBody):
-            reply = (await answer_score(body, flows, caller))[1]
+            reply = await asyncio.to_thread(with_lists, score_reply(await flows.score.run(body, caller)))
         elif body.stream:
             raise InvalidRequest("stream is not supported in a batch.", "stream")
         else:
@@ -135,12 +147,8 @@ async def _read(request: Work, settings: Settings) -> tuple[QueuedBody, Caller]:
 def _body(request: Work, settings: Settings) -> QueuedBody:
     if request.prompt_id:  # it was checked when it was accepted
         return validate_fields(pydantic_core.from_json(request.body), StoredCompletion)
-    shape = SHAPES.get(envelope(request.body)["url"], CompletionBody)
-
-    def sift(path: Path, members: Any) -> Any:
-        return shape.sift(path[1:], members) if path[:1] == ("body",) else members
-
-    return check_fields(parse_object(request.body, settings, DEEPEST, sift)["body"], shape, settings)
+    line = parse_stored(request.body)
+    return check_fields(line["body"], SHAPES.get(line["url"], QueuedCompletion), settings)
 
 
 def _finished(request: Work, status: int, reply: object) -> Finished:

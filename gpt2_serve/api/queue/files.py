@@ -21,7 +21,7 @@ from gpt2_serve.api.queue.parameters import (
     read_query,
 )
 from gpt2_serve.api.queue.upload import DOCUMENTED_FORM, Upload, read_upload
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import ServeError
 from gpt2_serve.jobs.records import NewFile, StoredFile, new_id
 

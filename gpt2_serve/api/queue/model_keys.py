@@ -10,8 +10,7 @@ import math
 import time
 from collections.abc import Iterable
 
-from gpt2_serve.core.flows.flows import Flows
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.registry import Flows, Registry
 from gpt2_serve.errors import ModelNotFound, ModelUnavailable, check_limit, quote
 from gpt2_serve.jobs.errors import NotServed
 from gpt2_serve.messages import ModelInfo

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 from starlette.requests import Request
 from typing_extensions import TypedDict
 
-from gpt2_serve.api.body import Body, validate_fields
+from gpt2_serve.core.fields import Body, validate_fields
 from gpt2_serve.errors import NotFound, check_limit, quote
 from gpt2_serve.settings import Settings
 

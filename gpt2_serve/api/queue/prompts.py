@@ -10,16 +10,15 @@ from fastapi import APIRouter, Header, Request, Response
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 from typing_extensions import TypedDict
 
-from gpt2_serve.api.body import documented, read_body, validate_fields
+from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.http import caller_of, json_reply
-from gpt2_serve.api.openai.request import CompletionBody
 from gpt2_serve.api.queue.executors import StoredCompletion
 from gpt2_serve.api.queue.model_keys import key_for
 from gpt2_serve.api.queue.parameters import PageQuery, TextFields, documented_query, plausible_id, read_query
-from gpt2_serve.api.sampling_fields import sampling_field
-from gpt2_serve.core.flows.defaults import applicable_defaults
-from gpt2_serve.core.flows.registry import Registry
-from gpt2_serve.core.flows.validation import validate_and_count
+from gpt2_serve.core.fields import sampling_field, validate_fields
+from gpt2_serve.core.registry import Registry
+from gpt2_serve.core.requests import CompletionBody
+from gpt2_serve.core.validation import applicable_defaults, validate_and_count
 from gpt2_serve.errors import LimitExceeded
 from gpt2_serve.jobs.records import NewPrompt, PromptStatus, StoredPrompt, new_id
 from gpt2_serve.messages import ModelInfo

@@ -10,7 +10,7 @@ from gpt2_serve.api.openai.reply import ERRORS
 from gpt2_serve.api.queue.batches import batch_routes
 from gpt2_serve.api.queue.files import file_routes
 from gpt2_serve.api.queue.prompts import prompt_routes
-from gpt2_serve.core.flows.registry import Registry
+from gpt2_serve.core.registry import Registry
 
 if TYPE_CHECKING:  # the ingress has a client in its place, and stays free of SQLAlchemy
     from gpt2_serve.jobs.queue import Queue

@@ -10,8 +10,9 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from gpt2_serve.api.body import arriving, validate_fields
+from gpt2_serve.api.body import arriving
 from gpt2_serve.api.queue.parameters import TextFields, lifetime_s
+from gpt2_serve.core.fields import validate_fields
 from gpt2_serve.errors import BodyTooLarge, InvalidRequest, Unavailable, check_limit
 from gpt2_serve.jobs.records import CHUNK_BYTES
 from gpt2_serve.settings import Settings

@@ -10,12 +10,12 @@ from typing import Any
 
 from sqlalchemy import delete, func, insert, select
 
-from gpt2_serve.core.caller import Caller
 from gpt2_serve.jobs.lines import error_line
 from gpt2_serve.jobs.records import CHUNK_BYTES, new_id
 from gpt2_serve.jobs.store import batches, files, tables, work
 from gpt2_serve.jobs.store.database import Transaction
 from gpt2_serve.jobs.store.tables import requests
+from gpt2_serve.messages import Caller
 
 PAGE_LINES = 1000
 NOT_RUN = {

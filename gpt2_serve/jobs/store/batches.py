@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, case, insert, select, update
 
-from gpt2_serve.core.caller import Caller
 from gpt2_serve.errors import Conflict, InvalidRequest, NotFound, quote
 from gpt2_serve.jobs.records import NewBatch, Page, StoredBatch
 from gpt2_serve.jobs.store import files, tables, work
 from gpt2_serve.jobs.store.database import Transaction
 from gpt2_serve.jobs.store.tables import ROW_BYTES, batches
+from gpt2_serve.messages import Caller
 
 StopReason = Literal["batch_cancelled", "batch_expired", "output_too_large"]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, delete, insert, select
 
-from gpt2_serve.core.caller import Caller
 from gpt2_serve.errors import Conflict, NotFound, quote
 from gpt2_serve.jobs.records import NewPrompt, Page, PromptStatus, StoredPrompt
 from gpt2_serve.jobs.store import tables, work
 from gpt2_serve.jobs.store.database import Transaction
 from gpt2_serve.jobs.store.tables import NO_BATCH, ROW_BYTES, requests
+from gpt2_serve.messages import Caller
 
 PAGE_BYTES = 16 << 20  # a page of very long prompts ends early
 

@@ -8,10 +8,10 @@ from collections.abc import Collection
 
 from sqlalchemy import ColumnElement, case, delete, func, insert, literal, select, update
 
-from gpt2_serve.core.caller import Caller
 from gpt2_serve.jobs.records import Backlog, Released, Work
 from gpt2_serve.jobs.store.database import Transaction
 from gpt2_serve.jobs.store.tables import batches, requests, totals, work
+from gpt2_serve.messages import Caller
 
 
 def enqueue(tx: Transaction, caller: Caller, batch_id: str, model: str, first_id: int) -> None:

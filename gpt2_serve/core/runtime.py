@@ -1,4 +1,7 @@
-"""Runs the services on an event loop of their own, so that any thread can call them, in a notebook too."""
+"""Runs the flows and the services in this process, for `LLM`, `--local` and Ray Data's actors.
+
+They have an event loop of their own, so that any thread can call them, in a notebook too.
+"""
 
 import asyncio
 import atexit
@@ -6,24 +9,29 @@ import os
 import queue
 import threading
 import warnings
-from collections.abc import Callable, Coroutine, Generator, Mapping
-from concurrent.futures import CancelledError, Future
+from collections import abc
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future
 from contextlib import aclosing
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from gpt2_serve.api.huggingface.embed import EmbedBody
-from gpt2_serve.core.flows.complete import Completion
-from gpt2_serve.core.flows.embed import EmbedFlow
-from gpt2_serve.core.flows.flows import Flows
-from gpt2_serve.core.flows.hidden_states import HiddenStatesFlow
-from gpt2_serve.core.flows.registry import Registry
-from gpt2_serve.core.in_process.services import LocalServices
+from gpt2_serve.core.complete import Completion
+from gpt2_serve.core.embed import EmbedFlow, Floats, HiddenStatesFlow
+from gpt2_serve.core.registry import Flows, Registry, embed_texts
+from gpt2_serve.core.requests import ChatBody, CompletionBody, EmbedBody, ScoreBody
 from gpt2_serve.errors import Unavailable
 from gpt2_serve.machine import heap
 from gpt2_serve.machine.home import provide_cache
 from gpt2_serve.machine.shortage import naming_shortages
+from gpt2_serve.messages import Caller, WhichTokenizer
 from gpt2_serve.models.pinning import pinned
+from gpt2_serve.results import Answer, Choice, TextScore
+from gpt2_serve.services.cache import Cache
+from gpt2_serve.services.embedder import Embedder
+from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.model_pool import ModelPool
+from gpt2_serve.services.tokenizer import Tokenizers
 from gpt2_serve.settings import Settings, load_settings
 
 Result = TypeVar("Result")
@@ -37,6 +45,39 @@ _LIFTED = (
     *("max_waiting_rows", "max_waiting_tokens", "max_messages", "max_hidden_values"),
 )
 MAX_CHOICES = 100_000  # of one prompt: each is a sequence in memory until all have ended
+
+
+class LocalServices:
+    """Holds the services beside the generator. Embedding needs no generator, so one is joined later."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._cache = Cache(settings)
+        self._tokenizer: Tokenizers | None = None
+        card = settings.device if settings.device.startswith("cuda:") else True
+        self.embedder = Embedder(
+            settings, on_gpu=settings.gpus_per_embedder > 0 and card, threads=settings.threads
+        )
+        self.embed = EmbedFlow(settings, self.embedder, self._cache if settings.cache_bytes else None)
+
+    def registry(self, pool: ModelPool, generator: Callable[[str], Generator] | None = None) -> Registry:
+        """Joins a pool's models, each behind a plain `Generator` unless another way is given."""
+        self._tokenizer = Tokenizers(self._settings, pool.default.vocabulary)
+        of = self._tokenizer.of
+
+        def which(name: str) -> WhichTokenizer:
+            info = pool.slots[name].info if name in pool.slots else None
+            return WhichTokenizer(self._settings.other_name(name), info.tokenizer_digest if info else "")
+
+        generator = generator or partial(Generator, pool)
+        return Registry(
+            self._settings, lambda name: of(partial(which, name)), generator, self._cache, self.embedder
+        )
+
+    def close(self) -> None:
+        self.embedder.close()
+        if self._tokenizer:
+            self._tokenizer.close()
 
 
 def local_settings(keywords: Mapping[str, Any]) -> Settings:
@@ -55,8 +96,9 @@ class BatchLimits(NamedTuple):
 
 class Runtime:
     @naming_shortages()
-    def __init__(self, settings: Settings) -> None:
-        """Loads no model."""
+    def __init__(self, keywords: Mapping[str, Any]) -> None:
+        """Takes settings, which win over their variables. It loads no model."""
+        settings = local_settings(keywords)
         provide_cache()
         # The default model's files are all found at once, so it needs no pinning by itself.
         self.settings = settings = pinned(settings) if settings.models else settings
@@ -95,8 +137,46 @@ class Runtime:
                     warnings.warn(warning, RuntimeWarning, stacklevel=3)
             return self._models.resolve(model)
 
+    def complete(self, body: CompletionBody | ChatBody) -> Future[Answer[Choice]]:
+        """Starts a completion or a chat. Like `score` and `embed`, it first loads the model if need be."""
+        flows = self.flows(body.model)
+
+        async def answer() -> Answer[Choice]:
+            return await (await flows.start(body, Caller())).answer()
+
+        return self.submit(answer)
+
+    def score(self, body: ScoreBody) -> Future[Answer[TextScore]]:
+        flow = self.flows(body.model).score
+
+        async def answer() -> Answer[TextScore]:
+            scored = await flow.run(body, Caller())
+            return Answer(await scored.results(), scored.fingerprint)
+
+        return self.submit(answer)
+
+    def embed(self, body: EmbedBody, first_index: int = 0) -> Future[Answer[Floats]]:
+        """Errors count the texts from `first_index`."""
+        flow = self.embed_flow(body)
+
+        async def answer() -> Answer[Floats]:
+            embedded = await embed_texts(body, flow, Caller(), first_index)
+            return Answer(embedded.texts, embedded.fingerprint)
+
+        return self.submit(answer)
+
+    def start(self, body: CompletionBody | ChatBody) -> Completion:
+        """Checks a request against the model, and generates nothing yet. `pieces` runs a streamed one."""
+        return self.run(self.flows(body.model).start, body, Caller())
+
+    def fingerprint(self, embeds: bool) -> str:
+        """Loads the embedding model, or else the default GPT-2, and returns its fingerprint."""
+        if embeds:
+            return self.run(self.services.embed.load).fingerprint
+        return self.run(self.flows().load).fingerprint
+
     def embed_flow(self, body: EmbedBody) -> EmbedFlow | HiddenStatesFlow:
-        """Returns the flow for `answer_embed`. A bad body is refused before any model is loaded."""
+        """Returns the flow for `embed_texts`. A bad body is refused before any model is loaded."""
         name = body.gpt2_name(self.settings)
         if name is None:
             body.decode(self.settings)
@@ -105,17 +185,21 @@ class Runtime:
         return self.flows(name).hidden_states
 
     def submit(self, work: Callable[..., Coroutine[Any, Any, Result]], *arguments: Any) -> Future[Result]:
-        """Starts a coroutine on the loop. Cancelling the future cancels it."""
+        """Starts a coroutine on the loop. Cancelling the future cancels it, and closing fails it."""
         self._if_open(self)  # first with no lock, which a fork may have copied while it was held
         with self._submitting:
             self._if_open(self)
-            return asyncio.run_coroutine_threadsafe(work(*arguments), self._loop)
+            return asyncio.run_coroutine_threadsafe(self._unless_closed(work, arguments), self._loop)
 
     def run(self, work: Callable[..., Coroutine[Any, Any, Result]], *arguments: Any) -> Result:
         """Runs a coroutine on the loop, and waits for it. Ctrl-C cancels it."""
-        return result_of(self.submit(work, *arguments))
+        future = self.submit(work, *arguments)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
 
-    def pieces(self, completion: Completion) -> Generator[str, None, None]:
+    def pieces(self, completion: Completion) -> abc.Generator[str, None, None]:
         """Yields a streamed completion's text. Closing the iterator stops the work."""
         pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
@@ -128,7 +212,7 @@ class Runtime:
         future.add_done_callback(lambda _: pieces.put(None))
         try:
             yield from iter(pieces.get, None)
-            result_of(future)
+            future.result()
         finally:
             future.cancel()
 
@@ -152,6 +236,16 @@ class Runtime:
             raise Unavailable(CLOSED)
         return part
 
+    async def _unless_closed(
+        self, work: Callable[..., Coroutine[Any, Any, Result]], arguments: Any
+    ) -> Result:
+        try:
+            return await work(*arguments)
+        except asyncio.CancelledError:
+            if self._closed:
+                raise Unavailable(CLOSED) from None
+            raise
+
     def _run_loop(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._until_closed())
@@ -171,13 +265,3 @@ class Runtime:
                 self._pool.stop()
         if self._services:
             self._services.close()
-
-
-def result_of(future: Future[Result]) -> Result:
-    """Waits for submitted work. If the wait is interrupted, the work is cancelled."""
-    try:
-        return future.result()
-    except CancelledError:
-        raise Unavailable(CLOSED) from None
-    finally:
-        future.cancel()

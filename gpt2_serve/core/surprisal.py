@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from itertools import chain
-from typing import Any, NotRequired
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from gpt2_serve.messages import Scores, Tokens
+from gpt2_serve.results import Alternative, TextScore, TokenScore, WordScore
 
 Spans = NDArray[np.int64]  # [N, 2], the end exclusive
 ROWS_AT_ONCE = 1024
@@ -18,48 +18,11 @@ ROWS_AT_ONCE = 1024
 _WORD = re.compile(r"\S+")
 
 
-class Alternative(TypedDict):
-    id: int
-    text: str
-    logprob: float
-
-
-class TokenScore(TypedDict):
-    id: int
-    text: str
-    start: int
-    end: int
-    logprob: float | None
-    rank: int | None
-    entropy: float | None
-    variance: float | None
-    top: list[Alternative] | None
-
-
-class WordScore(TypedDict):
-    text: str
-    start: int
-    end: int
-    num_tokens: int
-    logprob: float | None
-    surprisal_bits: float | None
-    shares_token: bool
-
-
-class TextScore(TypedDict):
-    num_tokens: int
-    logprob: float
-    mean_nll: float | None
-    perplexity: float | None
-    tokens: NotRequired[list[TokenScore]]
-    words: NotRequired[list[WordScore]]
-
-
 def score_text(scores: Scores) -> TextScore:
     count, total = len(scores.logprobs), math.fsum(scores.logprobs.tolist())
     mean = -total / count if count else None
     perplexity = None if mean is None else math.exp(min(mean, 709))  # any more is no float
-    return {"num_tokens": count, "logprob": total, "mean_nll": mean, "perplexity": perplexity}
+    return TextScore(count, total, mean, perplexity)
 
 
 def score_tokens(
@@ -71,18 +34,8 @@ def score_tokens(
     values = (unscored + part.tolist() for part in parts)
     tops = [None] * len(tokens.ids) if names is None else chain(unscored, _alternatives(scores, names))
     return (
-        {
-            "id": id,
-            "text": text[start:end],
-            "start": start,
-            "end": end,
-            "logprob": p,
-            "rank": rank,
-            "entropy": h,
-            "variance": variance,
-            "top": top,
-        }
-        for id, (start, end), p, rank, h, variance, top in zip(
+        TokenScore(id, text[start:end], start, end, logprob, rank, entropy, variance, top)
+        for id, (start, end), logprob, rank, entropy, variance, top in zip(
             tokens.ids.tolist(), tokens.spans.tolist(), *values, tops, strict=True
         )
     )
@@ -90,7 +43,7 @@ def score_tokens(
 
 def _alternatives(scores: Scores, names: Mapping[int, str]) -> Iterator[list[Alternative]]:
     for ids, logprobs in zip(_rows(scores.top_ids), _rows(scores.top_logprobs), strict=True):
-        yield [{"id": id, "text": names[id], "logprob": p} for id, p in zip(ids, logprobs, strict=True)]
+        yield [Alternative(id, names[id], p) for id, p in zip(ids, logprobs, strict=True)]
 
 
 def _rows(array: NDArray[Any]) -> Iterator[Any]:
@@ -127,15 +80,8 @@ def score_words(
     # Tokens after the last word, such as trailing whitespace, have a count and a sum too.
     for (start, end), count, total, shares_token in zip(_rows(spans), counts, sums, shared, strict=False):
         known = count and not math.isnan(total) and (cut is None or end <= cut)
-        yield {
-            "text": text[start:end],
-            "start": start,
-            "end": end,
-            "num_tokens": count,
-            "logprob": total if known else None,
-            "surprisal_bits": -total / math.log(2) if known else None,
-            "shares_token": shares_token,
-        }
+        logprob, bits = (total, -total / math.log(2)) if known else (None, None)
+        yield WordScore(text[start:end], start, end, count, logprob, bits, shares_token)
 
 
 def _sharing_a_token(words: Spans, tokens: NDArray[np.int32]) -> NDArray[np.bool_]:

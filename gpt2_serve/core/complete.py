@@ -6,13 +6,22 @@ from collections.abc import AsyncGenerator, Hashable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from operator import attrgetter
+from typing import Any
 
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.flows.defaults import with_defaults
-from gpt2_serve.core.flows.each_cached import CacheStatus, cache_keys
-from gpt2_serve.core.flows.validation import CompletionRequest, validate
+from gpt2_serve.core.per_text import CacheStatus, cache_keys
+from gpt2_serve.core.validation import CompletionRequest, validate, with_defaults
 from gpt2_serve.errors import ModelChanged
-from gpt2_serve.messages import Chunk, Generation, ModelInfo, Prompt, Update, join_chunks
+from gpt2_serve.messages import (
+    Caller,
+    Chunk,
+    Generation,
+    ModelInfo,
+    Prompt,
+    TokenLogprob,
+    Update,
+    join_chunks,
+)
+from gpt2_serve.results import Answer, ChatChoice, Choice, Logprobs, PromptLogprobs, RankedToken
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.interface import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.services.single_flight import SingleFlight
@@ -28,11 +37,41 @@ class Completion:
     prompts: tuple[Prompt, ...]
     # A chunk's index is prompt * n + i. Unless streamed there is one update, of whole choices in order.
     updates: AsyncGenerator[Update, None]
-    dropped_messages: int = 0  # of a chat, so that the rest would fit
+    dropped_messages: int | None = None  # of a chat, so that the rest would fit
 
     @property
     def prompt_tokens(self) -> int:
         return sum(len(prompt.ids) for prompt in self.prompts)
+
+    async def answer(self) -> Answer[Choice]:
+        """Runs a completion that is not streamed."""
+        (update,) = [update async for update in self.updates]
+        return Answer([self.choice(chunk) for chunk in update.chunks], update.fingerprint)
+
+    def choice(self, chunk: Chunk, is_first: bool = True) -> Choice:
+        """Describes a choice, or a piece of a streamed one. Only the first piece has the prompt's ids."""
+        params, with_ids = self.request.params, self.request.return_token_ids
+        fields: dict[str, Any] = {
+            "index": chunk.index,
+            "text": chunk.text,
+            "finish_reason": chunk.finish_reason,
+        }
+        if params.logprobs is not None:
+            fields["logprobs"] = Logprobs(
+                [entry.token for entry in chunk.logprobs],
+                [entry.logprob for entry in chunk.logprobs],
+                [_top(entry) for entry in chunk.logprobs],
+                [entry.offset for entry in chunk.logprobs],
+            )
+        if with_ids:
+            fields["token_ids"] = list(chunk.ids)
+        if with_ids and is_first:
+            fields["prompt_token_ids"] = list(self.prompts[chunk.index // params.n].ids)
+        if params.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = prompt_logprobs(chunk)
+        if self.dropped_messages is None:
+            return Choice(**fields)
+        return ChatChoice(**fields, dropped_messages=self.dropped_messages)
 
 
 class CompletionFlow:
@@ -150,3 +189,23 @@ def _best(chunks: tuple[Chunk, ...], params: SamplingParams) -> list[Chunk]:
         candidates = chunks[start : start + params.num_candidates]
         kept += sorted(candidates, key=lambda c: -c.total_logprob / max(c.num_tokens, 1))[: params.n]
     return [replace(chunk, index=i) for i, chunk in enumerate(kept)]
+
+
+def _top(entry: TokenLogprob) -> dict[str, float] | None:
+    if entry.logprob is None:
+        return None
+    return {name: logprob for _, name, logprob in entry.top} | {entry.token: entry.logprob}
+
+
+def _ranked(entry: TokenLogprob) -> dict[str, RankedToken] | None:
+    if entry.logprob is None:
+        return None
+    tokens = [(entry.rank, (entry.id, entry.token, entry.logprob)), *enumerate(entry.top, 1)]
+    return {
+        str(i): {"logprob": logprob, "rank": rank, "decoded_token": name}
+        for rank, (i, name, logprob) in tokens
+    }
+
+
+def prompt_logprobs(chunk: Chunk) -> PromptLogprobs:
+    return list(map(_ranked, chunk.prompt_logprobs))

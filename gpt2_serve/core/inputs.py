@@ -5,11 +5,9 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Generic, TypeVar
 
-import pydantic_core
 from more_itertools import consume, spy
 
-from gpt2_serve.api.body import B, validate_fields
-from gpt2_serve.api.openai.chat_request import ChatBody
+from gpt2_serve.core.requests import ChatBody
 from gpt2_serve.errors import InvalidRequest, quote
 
 Item = TypeVar("Item")
@@ -74,21 +72,6 @@ def word_lists(given: Any) -> Inputs[list[str]]:
     return Inputs(_nested(given, str), "words", _words)
 
 
-def body_of(shape: type[B], keywords: Mapping[str, Any]) -> B:
-    """Validates keywords as the fields of an HTTP body. Tuples, integer keys and NumPy's values will do."""
-    fields = {}
-    for name, value in keywords.items():
-        try:
-            fields[name] = pydantic_core.from_json(
-                pydantic_core.to_json(value, fallback=lambda v: v.tolist())
-            )
-        except ValueError:
-            if name in shape.model_fields:
-                raise InvalidRequest(f"{name} cannot be {quote(value)}.", name) from None
-            fields[name] = value  # it is refused by its name, with any advice
-    return validate_fields(fields, shape)
-
-
 def _is_ordered(value: Any) -> bool:
     """Returns whether iterating gives items in order, and not letters, bytes, keys or a table's columns."""
     return (
@@ -143,7 +126,7 @@ def _prompt(value: Any) -> Prompt:
 def _conversation(value: Any) -> tuple[dict[str, str], ...]:
     if not _is_ordered(value):
         raise _Wrong(_CONVERSATION)
-    return body_of(ChatBody, {"messages": list(value)}).decode().messages
+    return ChatBody.of(messages=list(value)).decode().messages
 
 
 def _words(value: Any) -> list[str]:
