@@ -1,4 +1,4 @@
-"""The queue over HTTP: a large file's time and memory, a backlog's speed, and a live request's wait."""
+"""The queue over HTTP: a large file's time and memory, and a live request's wait beside a backlog."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,6 @@ import psutil
 
 from benchmarks.serving import send
 from benchmarks.text import parser_with_text, read_tokens
-from gpt2_serve.machine.capacity import cpu_rows, usable_cores
 from gpt2_serve.text.vocabulary import load_vocabulary
 from tests.hardware import describe
 from tests.servers import running
@@ -26,7 +25,7 @@ from tests.servers import running
 Body = dict[str, Any]
 
 PROMPT_TOKENS = NEW_TOKENS = 16
-IN_FLIGHT = 2 * cpu_rows(usable_cores())  # the queue's default, and so the number of live clients
+PROMPTS = 512  # which the backlog repeats
 
 
 @contextlib.contextmanager
@@ -112,38 +111,12 @@ def large_file(http: httpx.Client, growth: list[int], lines: int, line_bytes: in
     return f"| {lines:,} | {size / 1e6:.0f} MB | {stages} | {each_us:.0f} µs | {max(growth) / 1e6:.0f} MB |"
 
 
-async def live(url: str, bodies: list[Body], clients: int) -> tuple[list[str], list[float]]:
-    """The texts, and how long the start of each took."""
-    turns = asyncio.Semaphore(clients)
-
-    async def one(session: aiohttp.ClientSession, body: Body) -> tuple[str, float]:
-        async with turns:
-            return await send(session, url, body)
-
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        replies = await asyncio.gather(*(one(session, body) for body in bodies))
-    return [text for text, _ in replies], [wait for _, wait in replies]
-
-
-def drain(http: httpx.Client, url: str, bodies: list[Body]) -> tuple[float, float]:
-    """Tokens/s for the same requests, live and as a batch. The batch's time includes its upload."""
-    start = time.perf_counter()
-    texts, _ = asyncio.run(live(url, bodies, IN_FLIGHT))
-    middle = time.perf_counter()
-    with batch_file(bodies) as file:
-        batch = ended(http, create(http, upload(http, file)))
-    end = time.perf_counter()
-    lines = b"".join(download(http, batch["output_file_id"])).splitlines()
-    if [json.loads(line)["response"]["body"]["choices"][0]["text"] for line in lines] != texts:
-        raise SystemExit("The batch's texts are not those of the live requests.")
-    return len(bodies) * NEW_TOKENS / (middle - start), len(bodies) * NEW_TOKENS / (end - middle)
-
-
-def first_token_s(url: str, bodies: list[Body]) -> list[float]:
+async def first_token_s(url: str, bodies: list[Body]) -> list[float]:
     waits = []
-    for body in bodies:
-        time.sleep(0.4)  # so that queued work has the generator again when each arrives
-        waits += asyncio.run(live(url, [body | {"stream": True, "max_tokens": 2}], 1))[1]
+    async with aiohttp.ClientSession() as session:
+        for body in bodies:
+            await asyncio.sleep(0.4)  # so that queued work has the generator again when each arrives
+            waits.append((await send(session, url, body | {"stream": True, "max_tokens": 2}))[1])
     return waits
 
 
@@ -151,11 +124,9 @@ def main() -> None:
     parser = parser_with_text(__doc__)
     parser.add_argument("--lines", type=int, default=50_000, help="of the large file")
     parser.add_argument("--line-bytes", type=int, default=3900, help="the default nearly fills 200 MB")
-    parser.add_argument("--requests", type=int, default=512, help="of the backlog")
-    parser.add_argument("--rounds", type=int, default=2, help="of the backlog; their mean counts")
     parser.add_argument("--probes", type=int, default=21, help="live requests whose first token is timed")
     args = parser.parse_args()
-    tokens = read_tokens(args.text, args.model, PROMPT_TOKENS * args.requests)
+    tokens = read_tokens(args.text, args.model, PROMPT_TOKENS * PROMPTS)
     decode = load_vocabulary(args.model).tokenizer.decode
     options = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
     bodies = [
@@ -168,7 +139,8 @@ def main() -> None:
         running(args.model, database_url="") as (url, pid),  # never the queue that the environment names
         httpx.Client(base_url=url, timeout=300, trust_env=False) as http,
     ):
-        drain(http, url, bodies[:8])  # warms both paths
+        with batch_file(bodies[:8]) as file:  # to warm up
+            ended(http, create(http, upload(http, file)))
         print(
             "| Lines | File | Upload | Batch | Download | For each line | Extra memory |\n" + "|---" * 7 + "|"
         )
@@ -176,20 +148,16 @@ def main() -> None:
             for lines in (args.lines // 4, args.lines):
                 print(large_file(http, growth, lines, args.line_bytes), flush=True)
 
-        rounds = [drain(http, url, bodies) for _ in range(args.rounds)]
-        at_once, queued = map(statistics.mean, zip(*rounds, strict=True))
-        print(f"\nTokens/s: {at_once:.0f} live and {queued:.0f} queued, a ratio of {queued / at_once:.2f}")
-
         probes = bodies[: args.probes]
-        idle = first_token_s(url, probes)
+        idle = asyncio.run(first_token_s(url, probes))
         with batch_file(bodies * (10_000 // len(bodies) + 1)) as file:
             path = create(http, upload(http, file))
         while not http.get(path).json()["request_counts"]["completed"]:
             time.sleep(0.25)
-        busy = first_token_s(url, probes)
+        busy = asyncio.run(first_token_s(url, probes))
         http.post(f"{path}/cancel").raise_for_status()  # a 409 if the backlog had run out
         print(
-            f"First token: median {statistics.median(idle) * 1000:.0f} ms idle and "
+            f"\nFirst token: median {statistics.median(idle) * 1000:.0f} ms idle and "
             f"{statistics.median(busy) * 1000:.0f} ms under a backlog, a ratio of "
             f"{statistics.median(busy) / statistics.median(idle):.2f}; worst {max(busy) * 1000:.0f} ms"
         )

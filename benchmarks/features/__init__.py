@@ -1,0 +1,1 @@
+"""Times each feature through each interface, beside what a user would otherwise run. See `__main__.py`."""
