@@ -8,7 +8,7 @@ from gpt2_serve.cluster.calls import returning_errors
 from gpt2_serve.machine import heap
 from gpt2_serve.messages import Encoded, Tokens, Truncation, WhichTokenizer
 from gpt2_serve.models.model_files import waiting_for_hub
-from gpt2_serve.models.sources import tokenizer_source
+from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services import tokenizer
 from gpt2_serve.settings import Settings
 from gpt2_serve.text.vocabulary import load_vocabulary

@@ -263,9 +263,11 @@ class Settings(BaseSettings):
         own = {key: value for key, value in self.models[name] if value is not None or key not in INHERITED}
         return self.model_copy(update=own | {"served_model_name": (name,)})
 
-    def other_name(self, name: str) -> str | None:
-        """Returns a model's name, or None for the default one, which has none between deployments."""
+    def name_unless_default(self, name: str) -> str | None:
+        """Returns a model's name as one deployment gives it to another, where None is the default model."""
         return None if name in self.names else name
+
+    other_name = name_unless_default
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from threading import Lock
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models import model_files
 from gpt2_serve.models.saved_model import SavedModel, locate
-from gpt2_serve.models.sources import GPT2_TOKENIZER, may_use_gpt2_tokenizer
+from gpt2_serve.models.spec import GPT2_TOKENIZER, may_use_gpt2_tokenizer
 from gpt2_serve.settings import Settings
 
 PINNING_THREADS = 16
@@ -45,7 +45,7 @@ class _Commits:
         """Returns the commit, or None for a path or if the hub names none."""
         if not model_files.is_on_hub(source):
             return None
-        from gpt2_serve import hub  # folders do not need it
+        from gpt2_serve.models import hub  # folders do not need it
 
         key = source, revision
         with self._locks.setdefault(key, Lock()):

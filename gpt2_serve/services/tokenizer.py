@@ -12,19 +12,18 @@ from more_itertools import constrained_batches, flatten
 from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable, check_ids
 from gpt2_serve.machine import heap
 from gpt2_serve.messages import Encoded, Tokens, Truncation, WhichTokenizer
-from gpt2_serve.models.sources import tokenizer_source
+from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services.hosted.task_names import pipeline_source
 from gpt2_serve.services.single_flight import SingleFlight
 from gpt2_serve.services.token_counts import LONG_TEXT, AtLeast
 from gpt2_serve.settings import Settings, name_of
-from gpt2_serve.text.apart import encode_apart
-from gpt2_serve.text.encoding import Piece, TextEncoder
+from gpt2_serve.text.encoding import Piece, TextEncoder, encode_in_subprocess
 from gpt2_serve.text.token_bytes import TokenBytes
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
 
 CHUNK_CHARACTERS = 20_000  # of one request in a batch: some twenty milliseconds of work
 BATCH_CHARACTERS, BATCH_CHUNKS = 2 * CHUNK_CHARACTERS, 64  # a batch runs on the event loop
-APART_CHARACTERS = 250_000  # a longer piece would take seconds, and go on after its client had left
+SUBPROCESS_CHARACTERS = 250_000  # a longer piece takes seconds, which must end if its client leaves
 LOADS_AT_ONCE = 4
 CHARACTERS_PER_TOKEN = 6  # more than most text has, so one piece usually holds the tokens that are kept
 
@@ -48,7 +47,7 @@ class Tokenizers:
         self._settings = settings
         self.batcher = batcher
         self.long_work = ThreadPoolExecutor(1, "long-texts")
-        self.one_apart = asyncio.Lock()
+        self.one_subprocess = asyncio.Lock()
         self._loader = ThreadPoolExecutor(LOADS_AT_ONCE, "tokenizers")
         self._loads: SingleFlight[Vocabulary] = SingleFlight()
         self._vocabularies: dict[str | None, Vocabulary] = {None: default}
@@ -113,7 +112,7 @@ class Tokenizer:
         self._vocabulary = lambda: tokenizers.vocabulary(which())
         self._batcher = tokenizers.batcher
         self._long_work = tokenizers.long_work
-        self._one_apart = tokenizers.one_apart
+        self._one_subprocess = tokenizers.one_subprocess
 
     async def tokenize(
         self,
@@ -131,7 +130,8 @@ class Tokenizer:
             pieces, _ = await self._pieces(encoder, texts, with_spans, continuing, enough)
         found = [encoder.join(each, False) for each in pieces]
         if truncation:
-            room = max(truncation.num_tokens - special * len(encoder.opening + encoder.closing), 1)
+            added = len(encoder.opening + encoder.closing) if special else 0
+            room = max(truncation.num_tokens - added, 1)
             kept = slice(-room, None) if truncation.keep_end else slice(room)
             found = [Tokens(tokens.ids[kept], tokens.spans[kept]) for tokens in found]
         return [encoder.enclose(tokens, with_spans) for tokens in found] if special else found
@@ -230,9 +230,9 @@ class Tokenizer:
         for some in constrained_batches(pieces, CHUNK_CHARACTERS, get_len=_characters, strict=False):
             chunk = Chunk(encoder, list(some))
             size = sum(map(_characters, some))
-            if size > APART_CHARACTERS:
-                async with self._one_apart:  # it takes a hundred times its size in memory
-                    done += await encode_apart(encoder, chunk.pieces)
+            if size > SUBPROCESS_CHARACTERS:
+                async with self._one_subprocess:  # it takes a hundred times its size in memory
+                    done += await encode_in_subprocess(encoder, chunk.pieces)
             elif size > CHUNK_CHARACTERS:
                 done += await self._in_thread(partial(encoder.encode, chunk.pieces))
             elif self._batcher:

@@ -1,18 +1,23 @@
 """Text to ids, a piece at a time. In one call a book would take a hundred times its size in memory."""
 
+import asyncio
+import os
+import pickle
 import re
+import subprocess
+import sys
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from gpt2_serve.errors import InvalidRequest, quote
+from gpt2_serve.errors import InvalidRequest, Unavailable, quote
 from gpt2_serve.messages import Tokens
-from gpt2_serve.text.byte_runs import ByteRuns
-from gpt2_serve.text.spans import correct_spans
-from gpt2_serve.text.token_bytes import is_byte_level
+from gpt2_serve.text.token_bytes import ByteRuns, is_byte_level
 
 # SentencePiece puts a space before a text. This private-use character takes that space, and is then removed.
 STAND_IN = "\U000f0000"
@@ -22,6 +27,7 @@ BYTES_WINDOW = 1 << 18  # for ByteRuns, which is far quicker
 MOST_SAMPLED = 1 << 18  # characters that are encoded, to find a text's fewest tokens
 MOST_BREAKS_TRIED = 64  # in a window
 MOST_ENDS_A_CHANGE = 8
+HALF_WIDTH_VOICING = "\uff9e\uff9f"  # marks in all but their category
 
 _SPACES = re.compile(r"\s+")
 _CHARACTER = re.compile(r"(?s).")
@@ -168,19 +174,14 @@ class TextEncoder:
             # The cards of models with BERT's tokenizer write [CLS] in their prompts.
             is_written = self._has_words and parts[0].ids[: len(self.opening)].tolist() == self.opening
             if not is_written:
-                spans = np.zeros((len(self.opening) * with_spans, 2), np.int32)
-                parts.insert(0, Tokens(np.array(self.opening, np.int32), spans))
+                parts.insert(0, _added_tokens(self.opening, with_spans))
         if special and self._closes_prompts:
-            spans = np.zeros((len(self.closing) * with_spans, 2), np.int32)
-            parts.append(Tokens(np.array(self.closing, np.int32), spans))
+            parts.append(_added_tokens(self.closing, with_spans))
         return Tokens(*map(np.concatenate, zip(*parts, strict=True)))
 
     def enclose(self, tokens: Tokens, with_spans: bool) -> Tokens:
         """Adds all that the tokenizer puts round a text, with empty spans. That is not for a prompt."""
-        before, after = (
-            Tokens(np.array(ids, np.int32), np.zeros((len(ids) * with_spans, 2), np.int32))
-            for ids in (self.opening, self.closing)
-        )
+        before, after = _added_tokens(self.opening, with_spans), _added_tokens(self.closing, with_spans)
         return Tokens(*map(np.concatenate, zip(before, tokens, after, strict=True)))
 
     def _tokens(self, piece: Piece, encoding: Encoding) -> Tokens:
@@ -189,7 +190,7 @@ class TextEncoder:
             return Tokens(ids, np.empty((0, 2), np.int32))
         spans = np.array(encoding.offsets, np.int32).reshape(-1, 2)
         if self._moves_offsets:
-            correct_spans(piece.text, ids, spans, self._space_id)
+            _correct_spans(piece.text, ids, spans, self._space_id)
         spans += piece.start
         if piece.start < 0:
             own = spans[:, 1] > 0
@@ -207,6 +208,55 @@ class TextEncoder:
         parts = dict.fromkeys(text.split() if self._has_words else text)
         lacked = next((part for part in parts if self._try(part) is None), text)[:QUOTED_CHARACTERS]
         return Tokens(~np.array(list(map(ord, lacked)), np.int32), np.empty((0, 2), np.int32))
+
+
+async def encode_in_subprocess(encoder: TextEncoder, pieces: list[Piece]) -> list[Tokens]:
+    """As `encoder.encode`, for a long text that cannot be cut. Unlike a thread, it ends when cancelled."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _encode_stdin; _encode_stdin()"]
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)  # noqa: ASYNC220
+    try:
+        # Shielded, since it is this thread that waits for the process and closes its pipes.
+        output, _ = await asyncio.shield(
+            asyncio.to_thread(lambda: child.communicate(pickle.dumps((encoder, pieces))))
+        )
+    finally:
+        child.kill()
+    if child.returncode:
+        raise Unavailable(
+            "The tokenizer failed on a long text with no breaks. It may have run out of memory."
+        )
+    found: list[Tokens] = pickle.loads(output)
+    return found
+
+
+def _encode_stdin() -> None:
+    encoder, pieces = pickle.load(sys.stdin.buffer)
+    pickle.dump(encoder.encode(pieces), sys.stdout.buffer)
+
+
+def _correct_spans(text: str, ids: NDArray[np.int32], spans: NDArray[np.int32], space_id: int | None) -> None:
+    """Corrects, in place, the spans of tokens that a normalizer has changed. `space_id` is the lone ▁."""
+    starts, ends = spans.T
+    # A ▁ that stands for no space is given the next token's first character.
+    for i in np.flatnonzero(ids[:-1] == space_id).tolist():
+        if ends[i] > starts[i + 1]:
+            ends[i] = max(starts[i], starts[i + 1])
+    # A combining mark that was composed with its letter, or stripped, is given to no token.
+    begun, extended = set(starts.tolist()), ends.tolist()
+    for i, end in enumerate(extended):
+        while end not in begun and end < len(text) and _is_mark(text[end]):
+            extended[i] = end = end + 1
+    ends[:] = extended
+
+
+def _is_mark(character: str) -> bool:
+    return unicodedata.category(character).startswith("M") or character in HALF_WIDTH_VOICING
+
+
+def _added_tokens(ids: list[int], with_spans: bool) -> Tokens:
+    """Returns tokens that stand for no part of the text, so their spans are empty."""
+    return Tokens(np.array(ids, np.int32), np.zeros((len(ids) if with_spans else 0, 2), np.int32))
 
 
 def _ids_round_a_text(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

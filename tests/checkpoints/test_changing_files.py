@@ -20,7 +20,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models import checkpoint, model_files
 from gpt2_serve.models.formats.base import shapes
-from gpt2_serve.models.sources import tokenizer_source
+from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services.generator import opening
 from gpt2_serve.services.hosted.runner import TokenizedInput
 from gpt2_serve.services.hosted.tasks import PIPELINES

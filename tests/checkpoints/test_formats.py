@@ -18,7 +18,7 @@ from gpt2_serve.errors import StartupError
 from gpt2_serve.models.checkpoint import MAX_ALIBI_CONTEXT, open_checkpoint
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.models.outlines import outline
-from gpt2_serve.models.sources import tokenizer_source
+from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services.generator.opening import prefetch
 from gpt2_serve.settings import Settings
 from tests.checkpoints import saved

@@ -22,7 +22,7 @@ from gpt2_serve.models import hub as client
 from gpt2_serve.models import model_files
 from gpt2_serve.models.checkpoint import open_checkpoint
 from gpt2_serve.models.pinning import pinned
-from gpt2_serve.models.sources import GPT2_TOKENIZER, tokenizer_source
+from gpt2_serve.models.spec import GPT2_TOKENIZER, tokenizer_source
 from gpt2_serve.services.hosted.pretrained import fetch_model
 from gpt2_serve.services.hosted.sentence_checkpoint import fetch_checkpoint
 from gpt2_serve.settings import Settings

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import GPT2Config
 
 from gpt2_serve.models.checkpoint import open_checkpoint
-from gpt2_serve.models.sources import GPT2_TOKENIZER
+from gpt2_serve.models.spec import GPT2_TOKENIZER
 from gpt2_serve.services.generator.opening import prefetch
 from gpt2_serve.settings import Settings
 from tests.checkpoints.saved import IDS, assert_computes

@@ -18,7 +18,7 @@ from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.models.formats.base import shapes
 from gpt2_serve.models.generation_config import read_defaults
 from gpt2_serve.models.saved_model import find_model
-from gpt2_serve.models.sources import GPT2_TOKENIZER, may_use_gpt2_tokenizer
+from gpt2_serve.models.spec import GPT2_TOKENIZER, may_use_gpt2_tokenizer
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.text.chat_files import load_chat_template
 from gpt2_serve.text.chat_template import TRANSCRIPT, render

@@ -1,4 +1,4 @@
-"""Long texts are cut, counted from below and encoded apart, and keep their tokens."""
+"""Long texts are cut, counted from below and encoded there, and keep their tokens."""
 
 import asyncio
 import random
@@ -69,7 +69,9 @@ def test_gpt2s_fewest_tokens_are_near_the_count_and_never_above_it(gpt2_vocabula
 
 
 @pytest.mark.parametrize("save_kind", [kinds.save_chinese, kinds.save_japanese, kinds.save_characters])
-def test_other_kinds_have_fewest_tokens_too_and_are_the_same_apart(tmp_path, monkeypatch, save_kind):
+def test_other_kinds_have_fewest_tokens_too_and_are_the_same_in_a_subprocess(
+    tmp_path, monkeypatch, save_kind
+):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / "cache"))
     save_kind(tmp_path)
     vocabulary = load_vocabulary(str(tmp_path))
@@ -79,10 +81,10 @@ def test_other_kinds_have_fewest_tokens_too_and_are_the_same_apart(tmp_path, mon
         long = run * (20_000 // len(run))
         assert encoder.fewest_tokens(long, 10**9) <= count(vocabulary, long)
     pieces = [Piece(PROSE, 0, True), Piece("a🙂", 0, True)]
-    for apart, here in zip(
-        asyncio.run(service.encode_apart(encoder, pieces)), encoder.encode(pieces), strict=True
+    for there, here in zip(
+        asyncio.run(encoding.encode_in_subprocess(encoder, pieces)), encoder.encode(pieces), strict=True
     ):
-        assert (apart.ids.tolist(), apart.spans.tolist()) == (here.ids.tolist(), here.spans.tolist())
+        assert (there.ids.tolist(), there.spans.tolist()) == (here.ids.tolist(), here.spans.tolist())
 
 
 def test_only_the_end_of_a_long_prompt_is_read(tokenizer, gpt2_vocabulary):

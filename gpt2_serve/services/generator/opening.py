@@ -7,7 +7,7 @@ from gpt2_serve.messages import ChatTemplate
 from gpt2_serve.models import model_files
 from gpt2_serve.models.checkpoint import Checkpoint, check_configs, read_checkpoint
 from gpt2_serve.models.saved_model import SavedModel
-from gpt2_serve.models.sources import saved_model, tokenizer_source
+from gpt2_serve.models.spec import saved_model, tokenizer_source
 from gpt2_serve.models.weight_files import check_weight_file
 from gpt2_serve.text.chat_files import load_chat_template
 from gpt2_serve.text.files import local_files
