@@ -1,19 +1,19 @@
-"""Decides when a waiting sequence starts, and keeps count of the rows and blocks of those that run.
+"""Decides when a waiting sequence starts, and counts the rows and blocks that running sequences hold.
 
 A sequence takes blocks for its whole answer when it starts, so none is ever preempted.
 
-Most rows and blocks are common to all requests. The queue for them is a round robin over requests, and none
-may hold more than a share. A request that lacks room keeps its place, and is passed only by sequences that
-will end before it could start, so none is starved. While a live request is held up, a window that starts
-sends the scoring behind it to the back.
+Most rows and blocks are common to all requests. Requests take turns at them, round robin, and no request may
+hold more than a share. A request that lacks room keeps its place in the queue. Only sequences that will end
+before it could start may pass it, so it is never starved. While a live request lacks room, each scoring
+window that starts sends the later scoring requests to the back of the queue.
 
-The rest are in three reserves, which no larger request can use: for short completions, for other small
-ones, and for small scoring. A request that the common queue leaves waiting starts there, so it waits only
-for earlier ones of its own kind.
+The other rows and blocks form three reserves: for short completions, for other small completions, and for
+small scoring requests. A small request that finds no common room starts in its reserve, so it waits only for
+earlier requests of its own kind.
 
-A sequence whose prefix a running one is computing waits for it, so `n` choices share one prefill. A beam
-search starts as one sequence, with rows and blocks for all of its beams. However many they are, it counts
-as no more than one request's share of the batch.
+If a running sequence is computing a waiting sequence's prefix, the second waits for the first, so `n` choices
+share one prefill. A beam search starts as one sequence, with rows and blocks for all of its beams. However
+wide it is, it counts as no more than one request's share of the batch.
 """
 
 import itertools
@@ -34,22 +34,24 @@ NARROW_SHARE = 0.25  # of the batch: a request with more rows is wide
 # when a sequence first writes to them, and doing that for a whole batch would hold one step for a second.
 RAMP_TOKENS, RAMP_BUDGETS = 2048, 8  # the larger of these tokens, and this many steps' budgets
 
-SMALL_TOKENS = 2048  # of the KV cache, for all of a small request's sequences
-SHORT_TOKENS, SHORT_ANSWER = 512, 64  # the same for a short one, and the most new tokens in a sequence of it
+SMALL_TOKENS = 2048  # a request is small if all its sequences fit in this much of the KV cache
+SHORT_TOKENS, SHORT_ANSWER = 512, 64  # a short request's limits: its KV cache, and each answer's tokens
 NUM_RESERVES = 3
-RESERVE_ROWS_DIVISOR, RESERVE_BLOCKS_DIVISOR = 8, 16  # a reserve has these parts of the common ones, at most
+RESERVE_ROWS_DIVISOR, RESERVE_BLOCKS_DIVISOR = 8, 16  # of the common rows and blocks, for each reserve
 
 
 @dataclass(eq=False)
-class Request:
+class ScheduledRequest:
+    """One request's place in the queues, and the rows and blocks that it holds."""
+
     priority: Priority
     sequences: deque[Sequence]  # those still waiting
-    wide: bool  # it has many rows, or several long ones
-    long: bool  # it has more prompt than a step holds
-    reserve: "Lane | None"  # that it may use
-    ticket: int = 0  # from when it last joined the back of its queue
-    num_rows: int = 0  # that its running sequences take
-    num_blocks: int = 0  # that they hold
+    wide: bool  # it has many rows, or has several and is not small
+    long: bool  # its prompts exceed one step's token budget
+    reserve: "Lane | None"  # where it may start if the common rows are full
+    ticket: int = 0  # its order in the queue. It takes a new, higher one each time it goes to the back
+    num_rows: int = 0  # held by its running sequences
+    num_blocks: int = 0
 
     @property
     def large(self) -> bool:
@@ -65,14 +67,15 @@ class Request:
 class Lane:
     """The running sequences of one priority, or of one reserve."""
 
-    running: dict[Sequence, Request] = field(default_factory=dict)  # the oldest first
+    running: dict[Sequence, ScheduledRequest] = field(default_factory=dict)  # the oldest first
     num_rows: int = 0
     num_blocks: int = 0
-    waiting: deque[Request] = field(default_factory=deque)  # for a reserve. They are in the common queue too
+    # Only a reserve has these. They wait in the common queue too.
+    waiting: deque[ScheduledRequest] = field(default_factory=deque)
 
 
 def reserve_blocks(num_blocks: int, max_rows: int, context_blocks: int) -> int:
-    """Returns the blocks for each reserve. They leave the others room for one full context."""
+    """Returns the blocks for each reserve. At least one full context is left for the common lanes."""
     spare = (num_blocks - context_blocks) // NUM_RESERVES
     most = min(blocks_for(SMALL_TOKENS), reserve_rows(max_rows) * context_blocks)
     return min(most, num_blocks // RESERVE_BLOCKS_DIVISOR, spare)
@@ -88,12 +91,12 @@ def most_live_rows(max_rows: int) -> int:
 
 
 def is_small(sequences: list[Sequence]) -> bool:
-    """Returns whether the request of these sequences is small."""
+    """Returns whether one request's sequences together fit in SMALL_TOKENS of the KV cache."""
     return sum(s.num_blocks for s in sequences if s.is_scheduled) <= blocks_for(SMALL_TOKENS)
 
 
 def leading(sequence: Sequence) -> Sequence:
-    """Returns the sequence whose progress stands for this one's: a search's is that of its beams."""
+    """Returns the sequence that shows this one's progress: itself, or the first beam of its search."""
     return next(iter(sequence.search.beams)) if sequence.search else sequence
 
 
@@ -107,15 +110,15 @@ class Admission:
         self.reserves = {Priority.LIVE: (Lane(), Lane()), Priority.SCORING: (Lane(),), Priority.QUEUED: ()}
         self._reserves = [reserve for reserves in self.reserves.values() for reserve in reserves]
         self.lanes = [*self.common.values(), *self._reserves]
-        self.waiting: deque[Request] = deque()  # live and scoring requests
-        self.waiting_queued: deque[Request] = deque()  # admitted only while the other queue is empty
+        self.waiting: deque[ScheduledRequest] = deque()  # live and scoring requests
+        self.waiting_queued: deque[ScheduledRequest] = deque()  # admitted only while the other queue is empty
         self._tickets = itertools.count()
-        self._prefilling: dict[Sequence, Request] = {}  # running, and yet to cache their prompts
-        # Of the step that is being planned:
+        self._prefilling: dict[Sequence, ScheduledRequest] = {}  # their prompts are not yet cached
+        # These four are reset for each step.
         self._budget = max_step_tokens
-        self._ramp: Counter[Request] = Counter()
+        self._ramp: Counter[ScheduledRequest] = Counter()  # see RAMP_TOKENS
         self._live_is_held = False  # a live request lacks room
-        self.lacks_blocks = False  # a live or scoring request does
+        self.lacks_blocks = False  # a live or scoring request lacks blocks
 
     @property
     def num_common_blocks(self) -> int:
@@ -131,7 +134,7 @@ class Admission:
         if small and reserves and max(s.num_blocks for s in sequences) <= self._blocks_per_reserve:
             is_brief = max(sequence.max_tokens for sequence in sequences) <= SHORT_ANSWER
             reserve = reserves[0 if is_brief and blocks <= blocks_for(SHORT_TOKENS) else -1]
-        self._enqueue(request := Request(priority, deque(sequences), wide, long, reserve))
+        self._enqueue(request := ScheduledRequest(priority, deque(sequences), wide, long, reserve))
         if reserve:
             reserve.waiting.append(request)
 
@@ -152,14 +155,14 @@ class Admission:
                 yield sequence
 
     def admit(self, priority: Priority, large_may_grow: bool = True) -> Sequence | None:
-        """Starts the first waiting sequence of this priority that may have common rows now, if any may."""
+        """Starts and returns the first waiting sequence of this priority that fits in the common lane."""
         lane, waiting = self.common[priority], self._queue_of(priority)
         if not waiting or lane.num_rows >= self._max_rows or (priority is Priority.QUEUED and self.waiting):
             return None
         free = self._num_common_free()
-        # For the first request of each priority to lack room: the steps until it has it.
+        # For each priority, the steps that its first blocked request must wait for room.
         blocked: dict[Priority, int] = {}
-        # Live requests are admitted first, so they leave these blocks for a scoring one that is ahead.
+        # Live requests are admitted first, so these blocks are kept for a scoring request ahead of them.
         promised = 0
         for request in list(waiting):
             if not (sequence := request.next_sequence()):
@@ -207,19 +210,19 @@ class Admission:
                 or reserve.num_blocks + sequence.num_blocks > self._blocks_per_reserve
             ):
                 return
-            # It waits for no prefix of another kind of request, which may be slow to come.
+            # It waits for a shared prefix only within its reserve: another request's may be slow to come.
             if any(other.reserve is reserve for other in self._computing_prefix(sequence)):
                 return
             self._start(reserve, request)
 
-    def _queue_of(self, priority: Priority) -> deque[Request]:
+    def _queue_of(self, priority: Priority) -> deque[ScheduledRequest]:
         return self.waiting_queued if priority is Priority.QUEUED else self.waiting
 
-    def _enqueue(self, request: Request) -> None:
+    def _enqueue(self, request: ScheduledRequest) -> None:
         request.ticket = next(self._tickets)
         self._queue_of(request.priority).append(request)
 
-    def _dequeue(self, request: Request) -> None:
+    def _dequeue(self, request: ScheduledRequest) -> None:
         self._queue_of(request.priority).remove(request)
         if request.reserve:
             request.reserve.waiting.remove(request)
@@ -228,12 +231,12 @@ class Admission:
         return min(sequence.num_rows, max(int(REQUEST_SHARE * self._max_rows), 1))
 
     def _num_common_free(self) -> int:
-        """A block that a reserve's sequence shares with a common one counts as common."""
+        """Returns the free common blocks. A block that a reserve shares with a common lane is common."""
         tables = [sequence.blocks for reserve in self._reserves for sequence in reserve.running]
         in_reserves = self._pool.held_only_by(tables) if tables else 0
         return self._pool.num_free + in_reserves - NUM_RESERVES * self._blocks_per_reserve
 
-    def _computing_prefix(self, sequence: Sequence) -> Iterator[Request]:
+    def _computing_prefix(self, sequence: Sequence) -> Iterator[ScheduledRequest]:
         """Yields the requests that are about to compute the next block that this sequence lacks."""
         matched = self._pool.match_prefix(sequence)
         if lacking := sequence.block_hashes[matched : matched + 1]:
@@ -244,7 +247,7 @@ class Admission:
                 ):
                     yield request
 
-    def _start(self, lane: Lane, request: Request) -> None:
+    def _start(self, lane: Lane, request: ScheduledRequest) -> None:
         sequence = request.sequences.popleft()
         sequence.ticket = request.ticket
         self._ramp[request] += sequence.max_tokens
@@ -254,13 +257,13 @@ class Admission:
         lane.running[sequence] = request
         self._count(lane, request, sequence, 1)
 
-    def _count(self, lane: Lane, request: Request, sequence: Sequence, sign: int) -> None:
+    def _count(self, lane: Lane, request: ScheduledRequest, sequence: Sequence, sign: int) -> None:
         rows, blocks = sign * self._rows_of(sequence), sign * len(sequence.blocks)
         for holder in (lane, request):
             holder.num_rows += rows
             holder.num_blocks += blocks
 
-    def _take_turn(self, request: Request) -> None:
+    def _take_turn(self, request: ScheduledRequest) -> None:
         """Sends a request that has started a sequence to the back of its queue, if it has more."""
         ticket = request.ticket
         if request.sequences:
@@ -282,11 +285,11 @@ class Admission:
             if request.priority is Priority.SCORING:
                 self._enqueue(request)
 
-    def _steps_until_room(self, request: Request, blocks: int, rows: int) -> int:
+    def _steps_until_room(self, request: ScheduledRequest, blocks: int, rows: int) -> int:
         """Estimates the steps before a request has the blocks and the rows that it lacks.
 
-        Sequences that have passed it count as ended, so that none makes time for the next to pass. Queued
-        ones are left out, since they do not run at every step.
+        Sequences that overtook it count as ended. Otherwise each would lengthen the estimate, and so let the
+        next overtake too. Queued sequences are left out, since they do not run at every step.
         """
         running = (*self.common[Priority.LIVE].running, *self.common[Priority.SCORING].running)
         ends = {s: self._steps_left(s) if s.ticket < request.ticket else 0 for s in running}
@@ -299,7 +302,7 @@ class Admission:
         return steps
 
     def _steps_left(self, sequence: Sequence) -> int:
-        """Estimates the steps that a sequence still needs, for its prompt too, beside live completions."""
+        """Estimates the steps left for a sequence's prefill and decode, while live completions run."""
         sequence = leading(sequence)
         steps = sequence.max_length - len(sequence.tokens)
         if (unread := len(sequence.tokens) - sequence.num_computed) <= 1:
@@ -307,7 +310,7 @@ class Admission:
         share = 1 if sequence.priority is Priority.LIVE else SCORING_BUDGET_DIVISOR
         return math.ceil(unread * share / self._budget) + max(steps - 1, 0)
 
-    def _over_share(self, request: Request, rows: int, needed: int) -> bool:
+    def _over_share(self, request: ScheduledRequest, rows: int, needed: int) -> bool:
         return request.num_rows > 0 and (
             request.num_rows + rows > REQUEST_SHARE * self._max_rows
             or request.num_blocks + needed > REQUEST_SHARE * self.num_common_blocks

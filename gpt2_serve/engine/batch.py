@@ -92,7 +92,7 @@ class SamplingBatch(NamedTuple):
         )
 
 
-class Logprobs(NamedTuple):
+class RowLogprobs(NamedTuple):
     """The log-probability of each row's token, and its top K log-probabilities."""
 
     chosen: Floats  # [R]

@@ -9,14 +9,15 @@ that is being written is copied, and only when a parent has several children.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt2_serve.engine.batch import BLOCK_SIZE, blocks_for
-from gpt2_serve.engine.scores import LOGPROB, TOP
-from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.engine.batch import BLOCK_SIZE, SamplingBatch, blocks_for
+from gpt2_serve.engine.model import Model
+from gpt2_serve.engine.sequence import LOGPROB, TOP, BeamGroup, Sequence
+from gpt2_serve.engine.step import Step
 from gpt2_serve.errors import DeadEnd
 from gpt2_serve.messages import FinishReason
 
@@ -40,16 +41,15 @@ class _Hypothesis(NamedTuple):
     scores: list[list[float]]
 
 
-class BeamSearch:
+class BeamSearch(BeamGroup):
     def __init__(self, results: list[Sequence], has_stop: Callable[[list[int]], bool] | None = None) -> None:
         """`results` are new sequences of one prompt. At the end they get the best hypotheses, in order.
 
         `has_stop` says whether the last of some generated tokens completes a stop string.
         """
-        self.results, self.leader = results, results[0]
-        self.width = self.leader.sampling.num_beams
-        self.beams: dict[Sequence, float] = {self.leader: 0.0}  # with their scores
-        # Of one beam's next tokens, enough that `width` of them go on.
+        super().__init__(results[0])
+        self.results = results
+        # The next tokens to take from each beam: enough that `width` of them are not stop tokens.
         self.num_top = self.width + max(self.width, len(self.leader.stop_ids))
         self._has_stop = has_stop
         self._offered: dict[Sequence, NextTokens] = {}
@@ -60,19 +60,9 @@ class BeamSearch:
             sequence.search, sequence.may_draft = self, False
 
     @property
-    def num_blocks(self) -> int:
-        """The most that it needs: the prompt's blocks once, and the rest for each beam."""
-        leader = self.leader
-        own = blocks_for(leader.max_length) - leader.num_prompt // BLOCK_SIZE
-        return blocks_for(leader.num_prompt) + self.width * own
-
-    @property
     def has_others(self) -> bool:
         """Whether it has more than one beam, or a finished hypothesis."""
         return len(self.beams) > 1 or bool(self._finished)
-
-    def uncomputed(self) -> list[Sequence]:
-        return [beam for beam in self.beams if beam.num_computed < len(beam.tokens)]
 
     def offer(self, beam: Sequence, tokens: NextTokens) -> bool:
         """Takes a beam's next tokens. Returns whether those of all the beams are in."""
@@ -80,7 +70,7 @@ class BeamSearch:
         return len(self._offered) == len(self.beams)
 
     def advance(self, copies: list[tuple[int, int]]) -> None:
-        """Chooses the next beams, and adds to the blocks to copy. Or else it ends, and fills the results."""
+        """Chooses the next beams and adds their block copies to `copies`, or ends and fills the results."""
         leader, width = self.leader, self.width
         candidates = [
             _Candidate(so_far + score, beam, token, logprob)
@@ -191,3 +181,33 @@ class BeamSearch:
                 sequence.scores.write(sequence.num_prompt - len(prompt_scores), np.array(rows, np.float32))
             sequence.tokens += hypothesis.generated
             sequence.finish_reason = hypothesis.finish_reason
+
+
+def score_beams(
+    model: Model[Any, Any, Any], vocab_size: int, step: Step, logits: Any, sampling: SamplingBatch
+) -> Iterator[tuple[int, Sequence, BeamSearch, NextTokens]]:
+    """Finds the best next tokens of all the beams in a step, whichever searches they belong to.
+
+    Yields each beam's row among the step's picks, the beam, its search, and its next tokens.
+    """
+    beams, row = [], 0
+    for sequence in step.picking:
+        if isinstance(sequence.search, BeamSearch) and not sequence.search.leader.done:
+            beams.append((row, sequence, sequence.search))
+        row += 1 + len(sequence.draft)
+    if not beams:
+        return
+    kernels, width = model.kernels, model.config.vocab_size
+    rows = np.array([row for row, _, _ in beams], np.int32)
+    logits = kernels.take(logits, rows)
+    num_top = min(max(search.num_top for _, _, search in beams), vocab_size)
+    best = kernels.top_tokens(logits, sampling.take(rows), num_top, vocab_size, width)
+    likeliest = np.empty((len(rows), 0, 2), np.float32)
+    if num_reported := min(max(search.leader.logprobs or 0 for _, _, search in beams), vocab_size):
+        _, ids, logprobs = kernels.logprobs(logits, np.zeros_like(rows), num_reported, width)
+        likeliest = np.stack([ids, logprobs], axis=2, dtype=np.float32)
+    for i, (row, beam, search) in enumerate(beams):
+        # Each takes no more than its own search asks for, whatever the others in the step want.
+        tokens = zip(*(part[i, : search.num_top].tolist() for part in best), strict=True)
+        reported = likeliest[i, : search.leader.logprobs or 0].ravel().tolist()
+        yield row, beam, search, NextTokens(list(tokens), reported)

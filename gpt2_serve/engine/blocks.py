@@ -38,7 +38,7 @@ class BlockPool:
         return len(self._free_blocks) + len(self.evictable)
 
     def held_only_by(self, tables: list[list[int]]) -> int:
-        """Returns the number of blocks that these block tables hold, and no other."""
+        """Returns the number of blocks that are held by these block tables alone."""
         return sum([self._ref_count[block] == count for block, count in Counter(chain(*tables)).items()])
 
     def match_prefix(self, sequence: Sequence) -> int:
@@ -69,7 +69,7 @@ class BlockPool:
 
     def free(self, sequence: Sequence) -> None:
         """Takes back a finished sequence's blocks. Those that are cached and unshared become evictable."""
-        if self._max_evictable and sequence.max_tokens:  # a client may go on from the text that it was sent
+        if self._max_evictable and sequence.max_tokens:  # a later prompt may continue this answer
             known = min(sequence.num_computed, len(sequence.tokens))
             full = sequence.block_hashes[: min(sequence.num_reusable, known) // BLOCK_SIZE]
             self._cache(sequence, _hash_blocks(sequence, full, known // BLOCK_SIZE * BLOCK_SIZE))
@@ -92,7 +92,7 @@ class BlockPool:
         self._free_blocks.sort(reverse=True)
 
     def resize(self, num_blocks: int) -> None:
-        """Adds blocks at any time. To take some away, none may be held, and the prefix cache is emptied."""
+        """Grows the pool at any time. It may shrink only while no block is held, and loses its prefixes."""
         before = self.num_blocks
         if num_blocks < before:
             self.clear()
@@ -118,7 +118,7 @@ class BlockPool:
 
 
 def _hash_blocks(sequence: Sequence, known: list[bytes], num_tokens: int) -> list[bytes]:
-    """Extends the hashes of a sequence's first blocks to so many tokens. The last block may be part full."""
+    """Extends the `known` block hashes to cover `num_tokens`. The last block may be part full."""
     tokens, hashes = array("i", sequence.tokens[len(known) * BLOCK_SIZE : num_tokens]), known.copy()
     last = (
         known[-1] if known else blake2b(sequence.cache_salt.encode(), digest_size=32, person=b"salt").digest()

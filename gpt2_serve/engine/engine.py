@@ -15,16 +15,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Ints, SamplingBatch
-from gpt2_serve.engine.beam_scoring import score_beams
-from gpt2_serve.engine.beam_search import BeamSearch
-from gpt2_serve.engine.eager import EagerRunner
+from gpt2_serve.engine.beam_search import BeamSearch, score_beams
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.scheduler import Plan, Scheduler
 from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, Span
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.speculation import Speculator, verify_drafts
-from gpt2_serve.engine.step import Computed, Step, block_tables, pack
+from gpt2_serve.engine.step import Computed, EagerRunner, Step, block_tables, pack
 from gpt2_serve.errors import DeadEnd, LimitExceeded, device_failed
 from gpt2_serve.machine import heap
 from gpt2_serve.sampling_params import SamplingParams
@@ -80,7 +78,7 @@ class Engine:
         self.overlap = False  # leaves each graph in flight. Change it only while the engine is idle
         self.speculator: Speculator | None = None
         self.warnings = self.kernels.warnings  # why a faster path is not in use
-        self.device_lock: AbstractContextManager[object] = nullcontext()  # among several models
+        self.device_lock: AbstractContextManager[object] = nullcontext()  # held for each step
         self.scorer = Scorer(model, vocab_size)
         self.caches: list[Any] = []  # one for each layer
         self._sampler = Sampler(vocab_size)
@@ -117,7 +115,7 @@ class Engine:
         self.scheduler.add(sequences)
 
     def interrupt_for(self, priority: Priority) -> None:
-        """Gives up, at its next layer, an eager step of only less urgent work. Any thread may call it."""
+        """Abandons an eager step at its next layer, if all its work is less urgent. Any thread may call."""
         self._arrived = min(self._arrived, priority)
 
     def forget_interruptions(self) -> None:
@@ -168,7 +166,7 @@ class Engine:
         """
         if not self._closed:
             self._closed = True
-            if self._in_flight:  # its memory must outlive it
+            if self._in_flight:  # the device may still be using this memory
                 with suppress(RuntimeError):
                     self._in_flight[1].wait()
             self.graphs, self.caches, self._in_flight = None, [], None
@@ -179,7 +177,7 @@ class Engine:
 
     def _step(self) -> None:
         speculator = self.speculator
-        if self._in_flight:  # drafts and the next beams follow from the tokens in flight
+        if self._in_flight:  # drafts and beams need the tokens of the step in flight
             step = self._in_flight[0]
             if step.has_drafts or step.has_beams or (speculator and speculator.expects_drafts(step.picking)):
                 self._record()
@@ -190,17 +188,17 @@ class Engine:
         if speculator and not self._in_flight and all(sequence.decoding for sequence, _ in plan):
             speculator.propose([sequence for sequence, _ in plan])
         if plan:
-            with suppress(_Interrupted):  # it has advanced nothing
+            with suppress(_Interrupted):  # an interrupted step has changed no sequence
                 self._launch_isolating_failures(plan, interruptible=not self.scheduler.yields)
         elif self._in_flight:
             self._record()
         else:
             self._sampler.masker.wait_for_any()
-        if not self._in_flight:  # or else another step follows, and begins with this
+        if not self._in_flight:  # otherwise the next step's `schedule` does this
             self.scheduler.release_done()
 
     def _with_masks(self, plan: Plan) -> Plan:
-        """Has the masks made that may be slow. Returns the plan without the requests whose masks are late."""
+        """Starts the grammars' masks. Returns the plan without the requests whose masks are late."""
         self._record()
         plan = [(sequence, count) for sequence, count in plan if not sequence.done]
         picking = [s for s, count in plan if s.max_tokens and s.num_computed + count == len(s.tokens)]
@@ -221,7 +219,7 @@ class Engine:
         self._eager = EagerRunner(self.model, self.caches, self.vocab_size)
 
     def _launch_isolating_failures(self, plan: Plan, interruptible: bool = False) -> None:
-        """Launches a step. One that fails has advanced nothing, so it is bisected to find the cause."""
+        """Launches a step. A failed step changes no sequence, so it is bisected to find the one at fault."""
         try:
             step = pack(plan, self._tables)
             computed, sampling, on_device = self._launch(step, interruptible)
@@ -274,7 +272,7 @@ class Engine:
         return self._eager.run(step, sampling, after_layer), sampling, False
 
     def _advance(self, step: Step) -> None:
-        """Counts a launched step's tokens as computed, since later steps follow it. Caches its prompts."""
+        """Counts a launched step's tokens as computed, as later steps run after it. Caches its prompts."""
         for sequence, count in step.plan:
             sequence.num_computed += count
             if sequence.num_computed - count < sequence.num_reusable:
@@ -309,7 +307,7 @@ class Engine:
             sequence.finish_reason = "length"
 
     def _gains(self, step: Step, computed: Computed) -> Iterable[tuple[Sequence, int]]:
-        """Returns each new token with its sequence. Scores those that asked, and settles the drafts."""
+        """Returns each new token with its sequence. Also scores tokens, and verifies the drafts."""
         picked = self._last_picks.tolist()
         if not step.has_drafts and not step.scores_picks:
             return zip(step.picking, picked, strict=True)
@@ -349,7 +347,7 @@ class Engine:
         scored = score_beams(self.model, self.vocab_size, step, computed.logits, sampling)
         for row, beam, search, tokens in scored:
             failure = self._sampler.failures.get(beam)
-            # A dead end ends only its own beam, unless that is all that the search has.
+            # A dead end ends only its own beam, unless the search has no other beam or hypothesis.
             goes_on = isinstance(failure, DeadEnd) and search.has_others
             if self._last_picks[row] < 0 and not goes_on:
                 self._fail(beam, failure)
@@ -357,15 +355,18 @@ class Engine:
                 self._advance_search(search)
 
     def _advance_search(self, search: BeamSearch) -> None:
-        sequence = search.leader  # by this name, a stuck engine finds the request to blame
+        leader = search.leader
         self.scheduler.notify_released(search.beams)
+        leader.holds_engine = True
         try:
             search.advance(self.scheduler.pool.copies)
         except Exception as error:
             logger.exception("A beam search failed")
-            self._fail(sequence, error)
+            self._fail(leader, error)
             return
-        if sequence.done:
+        finally:
+            leader.holds_engine = False
+        if leader.done:
             self.counters.generated += sum(result.num_generated for result in search.results)
             self._recorded += search.results
 

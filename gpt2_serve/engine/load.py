@@ -118,7 +118,7 @@ def _time_overlapped_step(engine: Engine) -> float:
 
 
 def _time_steps(engine: Engine) -> dict[int, float]:
-    """Returns the seconds that a decoding step takes here, by its rows, for those that drafts may fill."""
+    """Times decode steps at the sizes that drafts may reach. Returns the seconds, by number of rows."""
     scheduler, context = engine.scheduler, engine.model.config.n_positions
     most = max(min(MAX_DRAFT_STEP_ROWS, scheduler.max_rows, scheduler.max_step_tokens, context - 1), 1)
     seconds = dict.fromkeys((min(rows, most) for rows in (1, 3, 6, 10, MAX_DRAFT_STEP_ROWS)), math.inf)
@@ -134,7 +134,7 @@ def _time_steps(engine: Engine) -> dict[int, float]:
 
 
 def _cpu_kernels(options: EngineOptions, compiling: ExitStack) -> tuple[Kernels[Any, Any, Any], int]:
-    """Returns the kernels, and the number of their threads. Closing `compiling` leaves none to compile."""
+    """Returns the kernels, and their number of threads. Closing `compiling` finishes compiling them."""
     if options.kernels == "auto":
         from gpt2_serve.engine.kernels.cpu import host
         from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels

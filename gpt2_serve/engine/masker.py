@@ -13,11 +13,11 @@ from gpt2_serve.engine.processors import MaskWork, ban, mask_of
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.errors import DeadEnd
 
-PATIENCE_S = 0.02  # that a step waits for its masks
+MASK_WAIT_S = 0.02  # the longest that a step waits for its masks
 SLOW_S = 0.01  # of processor time. A request whose last masks took longer is not waited for
-IDLE_WAIT_S = 0.005  # with nothing else to run. New requests wait as long
+IDLE_WAIT_S = 0.005  # the wait for a late mask when nothing else can run. It delays new requests
 # Requests that are known to be slow take turns on threads of their own, and so leave the model its cores.
-# Any other gets a thread at once, so that it waits behind none that will turn out to be slow.
+# Any other request gets a thread at once, so it never queues behind one that turns out to be slow.
 THREADS, SLOW_THREADS = 1024, 1
 
 
@@ -46,7 +46,9 @@ class Masker:
         if too_short:  # the edits ban these too, but only the mask shows whether any token is left
             ban(mask, sequence.stop_ids)
         if not mask.any():
-            options = [*dict.fromkeys(p.option for p in sequence.processors), *["min_tokens"] * too_short]
+            options = [*dict.fromkeys(processor.option for processor in sequence.processors)]
+            if too_short:
+                options.append("min_tokens")
             raise DeadEnd(
                 f"After {generated} generated tokens, every token is banned, by {' and '.join(options)}.",
                 options[0],
@@ -54,7 +56,7 @@ class Masker:
         return mask
 
     def prepare(self, sequences: Iterable[Sequence]) -> set[MaskWork]:
-        """Starts on the masks for these sequences' next tokens, and waits a moment. Returns the late ones."""
+        """Starts the masks for these sequences' next tokens, and waits briefly. Returns the late requests."""
         lacking: dict[MaskWork, list[Sequence]] = {}
         for sequence in sequences:
             if sequence.mask_work and not (
@@ -69,7 +71,7 @@ class Masker:
                 self._tasks.append(self._slow_threads.submit(self._make, work, own))
             else:
                 quick.append(self._threads.submit(self._make, work, own))
-        self._tasks += wait(quick, PATIENCE_S).not_done
+        self._tasks += wait(quick, MASK_WAIT_S).not_done
         return {work for work in lacking if work.is_pending}
 
     def wait_for_any(self) -> None:

@@ -3,16 +3,21 @@
 from collections.abc import Callable
 from typing import Generic
 
+import numpy as np
+
 from gpt2_serve.engine.batch import Floats, Ints
-from gpt2_serve.engine.head import fold_head
-from gpt2_serve.engine.kernels.interface import Array, Cache, Kernels, LayerNorm, Step
+from gpt2_serve.engine.kernels.interface import Array, FoldedHead, Kernels, LayerCache, LayerNorm, Prepared
 from gpt2_serve.models.checkpoint import Checkpoint
 
+SLICE_ROWS = 64  # of the head are folded in float64 at a time, so that they stay in the cache
 
-class Layer(Generic[Array, Step, Cache]):
+
+class Layer(Generic[Array, Prepared, LayerCache]):
     """One transformer layer: attention and an MLP, each after a layer norm."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Array, Step, Cache], layer: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels[Array, Prepared, LayerCache], layer: int
+    ) -> None:
         config = checkpoint.config
         width, inner = config.n_embd, config.inner_dim
 
@@ -32,7 +37,7 @@ class Layer(Generic[Array, Step, Cache]):
         up = kernels.normed_linear(norm("ln_2"), *dense("mlp.c_fc", width, inner), config.activation_function)
         self.mlp = kernels.mlp(up, kernels.linear(*dense("mlp.c_proj", inner, width), "linear"))
 
-    def __call__(self, x: Array, step: Step, cache: Cache, outputs: Ints | None = None) -> Array:
+    def __call__(self, x: Array, step: Prepared, cache: LayerCache, outputs: Ints | None = None) -> Array:
         """Runs the layer. With `outputs`, it caches all keys and values, but finishes only those rows."""
         qkv = self.qkv(x)  # [T, 3D]
         mixed = self.attention(qkv, step, cache, outputs)  # [T, D]
@@ -43,8 +48,8 @@ class Layer(Generic[Array, Step, Cache]):
         return self.mlp(self.attention_out(mixed, residual=x))
 
 
-class Model(Generic[Array, Step, Cache]):
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Array, Step, Cache]) -> None:
+class Model(Generic[Array, Prepared, LayerCache]):
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Array, Prepared, LayerCache]) -> None:
         self.config = config = checkpoint.config
         self.kernels = kernels
         width = config.n_embd
@@ -72,8 +77,8 @@ class Model(Generic[Array, Step, Cache]):
 
     def forward(
         self,
-        step: Step,
-        caches: list[Cache],
+        step: Prepared,
+        caches: list[LayerCache],
         outputs: Ints | None = None,
         after_layer: Callable[[], None] | None = None,
         before_layer: Callable[[int, Array], None] | None = None,
@@ -95,3 +100,33 @@ class Model(Generic[Array, Step, Cache]):
     def logits(self, hidden: Array, rows: Ints) -> Array:
         """Returns float32 logits [R, V] for the given rows alone: the head is a third of a token's cost."""
         return self.head(self.kernels.take(hidden, rows))
+
+
+def fold_head(head: Floats, gain: Floats, bias: Floats) -> FoldedHead:
+    """Folds the last norm's gain and bias [D] into the head [V, D], so that the head survives rounding.
+
+    That norm has a few huge gains, and all rows of the head share a large common part. Rounding the plain
+    head to float16 causes 40 times the KL divergence of rounding everything else. With n the normalized
+    hidden state, which sums to zero, and m the head's mean row:
+
+        logits = (n * gain + bias) @ W.T
+               = n @ centred((W - m) * gain).T      the folded head, which may be rounded
+               + W @ bias                           its bias, kept in float32
+               + n @ (m * gain)                     one shift for the whole row, kept in float32
+
+    Softmax ignores the shift, but the repetition penalty depends on each logit's sign and size. The
+    array `head` is overwritten.
+    """
+    # NumPy's own reductions, and no BLAS: these bits must not depend on the number of threads.
+    mean_row = head.mean(axis=0, dtype=np.float64)
+    wide_gain, wide_bias = gain.astype(np.float64), bias.astype(np.float64)
+    folded_bias = np.empty(len(head), np.float32)
+    for start in range(0, len(head), SLICE_ROWS):
+        part = slice(start, start + SLICE_ROWS)
+        rows = head[part].astype(np.float64)
+        folded_bias[part] = np.einsum("vd,d->v", rows, wide_bias)
+        rows -= mean_row
+        rows *= wide_gain
+        rows -= rows.mean(axis=1, keepdims=True)
+        head[part] = rows
+    return FoldedHead(head.T, folded_bias, (mean_row * wide_gain).astype(np.float32))

@@ -1,6 +1,6 @@
 """Logits processors that ban tokens. Each is a function of a sequence's tokens alone.
 
-So a resumed stream, a step that is run again and a drafted token need nothing more of them.
+So they need no special handling when a stream resumes, a step is run again, or a token is drafted.
 """
 
 from array import array
@@ -23,13 +23,13 @@ SPARE_SECONDS, SECONDS_PER_MASK = 1.0, 0.01
 
 class LogitsProcessor(Protocol):
     option: str  # the field that asked for it, for errors
-    reads_tokens: bool  # or else it is the same at every step, and need not wait for the last
+    reads_tokens: bool  # if not, its mask is fixed, and need not wait for a token in flight
 
     def apply(self, tokens: list[int], mask: Ints) -> None:
         """Clears the bits of the tokens that may not follow `tokens`. If it raises, its request fails."""
 
     def fork(self) -> Self:
-        """Returns one for another continuation of the tokens that it has seen."""
+        """Returns a processor for another continuation of the tokens that this one has seen."""
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class MaskWork:
     """Accounts for the masks of one request whose processor may be slow. They are made on other threads."""
 
     option: str  # the field that asked for that processor
-    is_pending: bool = False  # some are being made, and until then the request is in no step
+    is_pending: bool = False  # masks are being made, and the request joins no step until they are ready
     num_masks: int = 0
     seconds: float = 0.0
     last_seconds: float = 0.0  # for one step

@@ -1,16 +1,18 @@
 """Turns sequences' options and histories into the arrays that the sampling kernels read."""
 
+import copy
 import functools
 import hashlib
 import logging
+import math
+from array import array
 
 import numpy as np
 
 from gpt2_serve.engine.batch import SAMPLING_COLUMNS, Floats, Ints, SamplingBatch, mask_words
-from gpt2_serve.engine.logit_edits import LogitEdits, has_penalties
 from gpt2_serve.engine.masker import Masker
-from gpt2_serve.engine.row_table import RowTable
 from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.engine.step import RowTable
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.sampling_params import FILTERS
 
@@ -21,8 +23,81 @@ _digits = functools.cache(b"%d".__mod__)  # of a position: formatting costs as m
 _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
 
 
+class LogitEdits:
+    """Applies one sequence's logit bias, penalties and `min_tokens`, as sparse edits of its logits.
+
+    It keeps the edits from step to step, so each new token costs one update.
+    """
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._sampling = sampling = sequence.sampling
+        self._num_read = sequence.num_prompt
+        self._counts: dict[int, int] = {}  # of the generated tokens
+        self._index: dict[int, int] = {}  # of each edited token, in the two arrays
+        self.tokens, self.values = array("i"), array("f")  # as in a SamplingBatch
+        self.has_penalties = _has_penalties(sequence)
+        self._is_counted = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self._repeated = array("f", (0, sampling.repetition_penalty, 0))  # the values of a token once seen
+        if sampling.repetition_penalty != 1:
+            # As in transformers, the repetition penalty counts the prompt. As at OpenAI, the others do not.
+            self.tokens.extend(set(sequence.tokens[: sequence.num_prompt]))
+            self.values = self._repeated * len(self.tokens)
+            self._index = dict(zip(self.tokens, range(0, len(self.values), 3), strict=True))
+        for token, bias in sampling.logit_bias:
+            self.values[self._find(token)] = bias
+        self._may_stop_at = sequence.num_prompt + sequence.min_tokens
+        self._banned = sequence.stop_ids if sequence.min_tokens else frozenset()
+        for token in self._banned:
+            self.values[self._find(token) + 2] = math.inf
+
+    def update(self, tokens: list[int], position: int) -> None:
+        """Brings the edits up to date for the token at `position`. Penalties need every earlier token."""
+        while self.has_penalties and self._num_read < len(tokens):
+            token = tokens[self._num_read]
+            self._num_read += 1
+            if token in self._index:
+                self.values[self._index[token] + 1] = self._repeated[1]
+            else:
+                self._index[token] = len(self.values)
+                self.tokens.append(token)
+                self.values += self._repeated
+            if self._is_counted:
+                self._counts[token] = self._counts.get(token, 0) + 1
+                if token not in self._banned:
+                    self._subtract_penalties(token)
+        if self._banned and position >= self._may_stop_at:
+            for token in self._banned:
+                self._subtract_penalties(token)
+            self._banned = frozenset()
+
+    def fork(self) -> "LogitEdits":
+        fork = copy.copy(self)
+        fork._counts, fork._index = self._counts.copy(), self._index.copy()
+        fork.tokens, fork.values = self.tokens[:], self.values[:]
+        return fork
+
+    def _subtract_penalties(self, token: int) -> None:
+        count, sampling = self._counts.get(token, 0), self._sampling
+        penalty = sampling.presence_penalty + count * sampling.frequency_penalty if count else 0
+        self.values[self._index[token] + 2] = penalty
+
+    def _find(self, token: int) -> int:
+        """Returns where a token's three values begin. A new token gets values that change nothing."""
+        i = self._index.get(token)
+        if i is None:
+            i = self._index[token] = len(self.values)
+            self.tokens.append(token)
+            self.values.extend((0.0, 1.0, 0.0))
+        return i
+
+
+def _has_penalties(sequence: Sequence) -> bool:
+    sampling = sequence.sampling
+    return bool(sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty)
+
+
 class Sampler:
-    """Keeps what it has worked out about a sequence until it is told to `forget` it."""
+    """Packs a `SamplingBatch` for each step. It keeps each sequence's state until `forget` is called."""
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
@@ -32,7 +107,7 @@ class Sampler:
         self._noise: dict[Sequence, hashlib.blake2b] = {}  # hashes that lack only a position
         self._edits: dict[Sequence, LogitEdits] = {}
         self._masked: set[Sequence] = set()
-        self._reading: set[Sequence] = set()  # those whose edits or masks depend on every earlier token
+        self._reading: set[Sequence] = set()  # their edits or masks depend on every earlier token
         self.failures: dict[Sequence, Exception] = {}  # why a sequence's row was allowed no token
 
     def needs_last_tokens(self, sequences: list[Sequence]) -> bool:
@@ -75,7 +150,7 @@ class Sampler:
             self._noise[sequence] = hashlib.blake2b(
                 b"%d %d " % (sequence.seed, sequence.choice), digest_size=3
             )
-        penalized = has_penalties(sequence)
+        penalized = _has_penalties(sequence)
         if sampling.logit_bias or sequence.min_tokens or penalized:
             self._edits[sequence] = LogitEdits(sequence)
         if sequence.processors or len(sequence.stop_ids) == self._vocab_size:
@@ -111,13 +186,16 @@ class Sampler:
         for row, mask in zip(rows, masks, strict=True):
             sequence, position = sequences[row], positions[row]
             drafted = sequence.draft[: position - len(sequence.tokens)]
+            leader = sequence.leader
+            leader.holds_engine = True
             try:
                 mask[:] = self.masker.mask(sequence, drafted, position)
             except Exception as error:
-                if not drafted:  # or else it may never be reached. If it is, it is tried again with no draft
+                if not drafted:  # a draft may be rejected. If not, its row is run again with no draft
                     self.failures[sequence] = error
                     if not isinstance(error, InvalidRequest):
                         logger.exception("A logits processor failed")
+            leader.holds_engine = False
         return masks
 
     def _uniforms(self, sequences: list[Sequence], positions: list[int]) -> Floats:

@@ -5,26 +5,32 @@ first, as many of its uncomputed tokens as fit: one when it decodes, or a chunk 
 sequence is admitted only while budget is left, so only the newest can be part-way through its prefill, and
 it is served last: a long prompt cannot stall the running streams. `admission.py` says which one is next.
 
-The rule runs once for each priority. Beside live completions, scoring has a quarter of the budget. Queued
-work has all of it when nothing else runs, a few tokens beside streams that only decode, a quarter while
-more urgent work lacks the blocks that it holds, and otherwise none. Within a priority, the sequences of each
-reserve have the first claim on a quarter, and then whatever the others leave.
+The rule runs once for each priority, on that priority's part of the budget:
 
-A live request is large if it has many rows, or more prompt than a step holds. While another is in its first
-tokens, that one goes ahead of the large ones, which share an eighth of the budget, or a sixteenth if all of
-them have many rows, since each row reads its own keys and values. So its steps are short.
+- Live completions come first.
+- Scoring has a quarter beside live completions, and the whole budget without them.
+- Queued work has the whole budget when nothing else runs, a few tokens beside streams that only decode, a
+  quarter while it holds blocks that more urgent work needs, and otherwise none.
+
+Within a priority, each reserve has the first claim on a quarter, and also gets what the common lane leaves.
+
+A live request is *large* if it is *wide* (it has many rows) or *long* (its prompts exceed a step's budget).
+Any other is a *newcomer* until it has generated FIRST_TOKENS. Newcomers are served first, and to keep their
+steps short the large requests then share an eighth of the budget. If all of those are wide they share a
+sixteenth, because each row reads its own keys and values.
 """
 
 from collections.abc import Callable, Iterable
 
-from gpt2_serve.engine.admission import SCORING_BUDGET_DIVISOR, Admission, Lane, Request, leading
+from gpt2_serve.engine.admission import SCORING_BUDGET_DIVISOR, Admission, Lane, ScheduledRequest, leading
 from gpt2_serve.engine.blocks import BlockPool
 from gpt2_serve.engine.sequence import Priority, Sequence
 
-QUEUED_BUDGET_DIVISOR = 64  # beside streams that only decode, queued work has the budget divided by this
-LARGE_BUDGET_DIVISOR = 8  # and large live requests this, beside a newcomer
-WIDE_BUDGET_DIVISOR = 16  # or this, if all of them are wide
-RESERVE_BUDGET_DIVISOR = 4
+# The token budget is divided by these.
+QUEUED_BUDGET_DIVISOR = 64  # for queued work, beside streams that only decode
+LARGE_BUDGET_DIVISOR = 8  # for large live requests, beside a newcomer
+WIDE_BUDGET_DIVISOR = 16  # for large live requests that are all wide, beside a newcomer
+RESERVE_BUDGET_DIVISOR = 4  # for each reserve's first claim
 FIRST_TOKENS = 16
 
 Plan = list[tuple[Sequence, int]]  # each sequence of a step, and how many of its tokens to compute
@@ -39,13 +45,13 @@ class Scheduler:
         max_evictable: int = 0,
         blocks_per_reserve: int = 0,
     ) -> None:
-        self.max_rows = max_rows  # running sequences of each priority, beside those of its reserves
+        self.max_rows = max_rows  # the most running sequences of each priority, not counting reserves
         self.max_step_tokens = max_step_tokens
         self.pool = BlockPool(num_blocks, max_evictable)
         self._admission = Admission(self.pool, max_rows, max_step_tokens, blocks_per_reserve)
-        self.yields = False  # to another model's urgent work or newcomer, so steps have a smaller budget
+        self.yields = False  # another model has more urgent work or a newcomer, so steps are kept short
         self.draining = False  # another model waits for this one's memory, so even queued work is urgent
-        self.on_release: tuple[Callable[[Sequence], None], ...] = ()  # hear of each sequence that leaves
+        self.on_release: tuple[Callable[[Sequence], None], ...] = ()  # called as each sequence leaves
 
     @property
     def num_blocks(self) -> int:
@@ -53,7 +59,7 @@ class Scheduler:
 
     @property
     def num_common_blocks(self) -> int:
-        """The most that one sequence can have."""
+        """The blocks outside the reserves, which are the most that one sequence can hold."""
         return self._admission.num_common_blocks
 
     @property
@@ -86,10 +92,11 @@ class Scheduler:
         admission, queued = self._admission, self._admission.common[Priority.QUEUED].running
         budget = max(self.max_step_tokens // (SCORING_BUDGET_DIVISOR if self.yields else 1), 1)
         quarter = max(budget // SCORING_BUDGET_DIVISOR, 1)
+        # Queued work that holds blocks which more urgent work needs gets budget, so that it finishes.
         lent = quarter if queued and admission.lacks_blocks else 0
         admission.begin_step(budget)
         scores = self._has_work(Priority.SCORING)
-        plan = self._serve(Priority.LIVE, max(budget - lent - quarter * scores, 1))
+        plan = self._serve(Priority.LIVE, max(budget - lent - (quarter if scores else 0), 1))
         if scores:
             plan += self._serve(Priority.SCORING, quarter if plan else max(budget - lent, 1))
         if not plan:
@@ -151,6 +158,7 @@ class Scheduler:
         return plan
 
     def _fill_live(self, budget: int) -> Plan:
+        """Spends a token budget on the common live rows. Beside a newcomer, large requests get a share."""
         admission, running = self._admission, self._admission.common[Priority.LIVE].running
         waiting = [request for request in admission.waiting if request.priority is Priority.LIVE]
         large = [request for request in (*waiting, *running.values()) if request.large]
@@ -162,7 +170,7 @@ class Scheduler:
         light = [sequence for sequence, request in running.items() if not _is_heavy(sequence, request)]
         plan, left = _continue(light, budget - share)
         while left > 0 and (admitted := admission.admit(Priority.LIVE, large_may_grow=False)):
-            if not running[admitted].large:  # a large one takes its turn at the rows, and its tokens below
+            if not running[admitted].large:  # a large request is admitted here, but served below
                 more, left = _continue([admitted], left)
                 plan += more
         planned = {*light, *(sequence for sequence, _ in plan)}
@@ -191,12 +199,12 @@ def _continue(running: Iterable[Sequence], budget: int) -> tuple[Plan, int]:
         count = length - sequence.num_computed
         if count > 1:
             count = min(count, budget)
-        elif not count and sequence.search:  # it has read the prompt, and its beams take its place
+        elif not count and sequence.search:  # the leader has read the prompt, so its beams run
             beams = sequence.search.uncomputed()[:budget]
             plan += [(beam, 1) for beam in beams]
             budget -= len(beams)
             continue
-        elif not count:  # a step is in flight. Its pick is the next to compute, unless it is the last
+        elif not count:  # its next token is still on the device. It is computed unless it ends the text
             if length + 1 >= sequence.max_length:
                 continue
             count = 1
@@ -205,7 +213,7 @@ def _continue(running: Iterable[Sequence], budget: int) -> tuple[Plan, int]:
     return plan, budget
 
 
-def _is_heavy(sequence: Sequence, request: Request) -> bool:
+def _is_heavy(sequence: Sequence, request: ScheduledRequest) -> bool:
     """Returns whether a sequence makes a step long. A lone stream that is decoding does not."""
     return request.wide or (request.long and sequence.num_computed < sequence.num_prompt)
 

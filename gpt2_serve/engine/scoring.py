@@ -8,8 +8,7 @@ import numpy as np
 
 from gpt2_serve.engine.batch import Floats, Ints
 from gpt2_serve.engine.model import Model
-from gpt2_serve.engine.scores import ENTROPY, LOGPROB, RANK, TOP, VARIANCE, WORD_START
-from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.engine.sequence import ENTROPY, LOGPROB, RANK, TOP, VARIANCE, WORD_START, Sequence
 from gpt2_serve.errors import device_failed
 
 logger = logging.getLogger(__name__)

@@ -1,20 +1,104 @@
-"""Tracks one sequence: a prompt, the tokens generated after it, and its place in the KV cache."""
+"""Tracks one sequence: a prompt, the tokens generated after it, and its place in the KV cache.
 
+It also holds what the sequence asked for besides tokens: log-probabilities and hidden states.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from gpt2_serve.engine.batch import Ints, blocks_for
-from gpt2_serve.engine.hidden_states import HiddenStates
+import numpy as np
+
+from gpt2_serve.engine.batch import BLOCK_SIZE, Floats, Ints, blocks_for
 from gpt2_serve.engine.processors import LogitsProcessor, MaskWork
-from gpt2_serve.engine.scores import ScoreTable
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.machine.shortage import shortage
 from gpt2_serve.messages import FinishReason
 from gpt2_serve.sampling_params import SamplingParams
 
-if TYPE_CHECKING:
-    from gpt2_serve.engine.beam_search import BeamSearch
+# The columns of a ScoreTable. From TOP on come pairs of an id and its log-probability, the likeliest first.
+# float32 holds ids and ranks exactly.
+LOGPROB, RANK, ENTROPY, WORD_START, VARIANCE, TOP = range(6)
+
+_NO_ROWS = np.empty((0, TOP), np.float32)
+
+
+class PositionScores(NamedTuple):
+    """One token's log-probability, and the top log-probabilities at its position."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (id, log-probability), most likely first
+    rank: int = 0  # from here on, only for a `detailed` sequence
+    entropy: float = 0.0
+    word_start: float = 0.0  # the log-probability of all the tokens that begin a word
+    variance: float = 0.0
+
+
+class ScoreTable(Mapping[int, PositionScores]):
+    """Maps consecutive positions to their scores. An object is made only for a position that is looked up."""
+
+    __slots__ = ("_array", "_count", "_detailed", "_end", "_first", "_num_top")
+
+    def __init__(self, end: int, num_top: int, detailed: bool) -> None:
+        """No position from `end` on will be scored."""
+        self._end, self._num_top, self._detailed = end, num_top, detailed
+        self._array: Floats = _NO_ROWS
+        self._first = self._count = 0
+
+    @property
+    def rows(self) -> Floats:
+        return self._array[: self._count]
+
+    def write(self, position: int, rows: Floats) -> None:
+        """Stores the scores from `position` on. The rows may have more top tokens than this table keeps."""
+        if not self._count:
+            width = min(TOP + 2 * self._num_top, rows.shape[1])
+            self._array, self._first = np.empty((self._end - position, width), np.float32), position
+        start = position - self._first
+        self._count = start + len(rows)
+        self._array[start : self._count] = rows[:, : self._array.shape[1]]
+
+    def clear(self) -> None:
+        self._array, self._first, self._count = _NO_ROWS, 0, 0
+
+    def __getitem__(self, position: int) -> PositionScores:
+        if not 0 <= position - self._first < self._count:
+            raise KeyError(position)
+        row = self._array[position - self._first].tolist()
+        top = tuple(zip(map(int, row[TOP::2]), row[TOP + 1 :: 2], strict=True))
+        if self._detailed:
+            return PositionScores(
+                row[LOGPROB], top, int(row[RANK]), row[ENTROPY], row[WORD_START], row[VARIANCE]
+            )
+        return PositionScores(row[LOGPROB], top)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self._first, self._first + self._count))
+
+    def __len__(self) -> int:
+        return self._count
+
+
+@dataclass(eq=False, slots=True)
+class HiddenStates:
+    """One layer's states for a prompt's positions from `first` up to `end`.
+
+    Layers are numbered as transformers' `hidden_states` are: 0 is the embeddings, i is the output of the i-th
+    layer, and the last has also been through the final norm.
+    """
+
+    layer: int
+    first: int
+    end: int
+    rows: Floats = field(init=False, default_factory=lambda: np.empty((0, 0), np.float32))
+
+    def write(self, position: int, rows: Floats) -> None:
+        """Stores the states from `position` on. A step that is run again writes the same ones."""
+        if not len(self.rows):  # only now, so that a sequence that waits holds no memory
+            self.rows = np.empty((self.end - self.first, rows.shape[1]), np.float32)
+        start = position - self.first
+        self.rows[start : start + len(rows)] = rows
 
 
 class Priority(IntEnum):
@@ -37,27 +121,29 @@ class Sequence:
     logprobs: int | None = None  # None scores no token; k scores each, with k top log-probabilities
     score_prompt: bool = False
     first_scored: int = 1  # the position from which a prompt is scored
-    following: list[int] = field(default_factory=list)  # at most one token after it: scored, and never read
+    following: list[int] = field(default_factory=list)  # at most one token after the prompt, only scored
     detailed: bool = False
     hidden_states: HiddenStates | None = None  # of its prompt, to be filled
     priority: Priority = Priority.LIVE
     cache_salt: str = ""  # goes into its block hashes, so that tenants share no prefix
     processors: tuple[LogitsProcessor, ...] = ()
     mask_work: MaskWork | None = None  # its request's, if a processor may be slow
-    search: "BeamSearch | None" = None  # of which it is a result or a beam
+    search: "BeamGroup | None" = None  # the beam search of which it is a result or a beam
 
     num_prompt: int = field(init=False)
     max_length: int = field(init=False)
-    num_reusable: int = field(init=False)  # prompt tokens that may be reused: it needs nothing of their rows
+    num_reusable: int = field(init=False)  # prompt tokens that may come from the prefix cache
     num_computed: int = 0  # tokens whose keys and values are in the cache, or are being computed
-    ticket: int = 0  # the place that it had in the waiting queue: a later one's is higher
-    pick: int = 0  # its place among the picks of its latest step
+    ticket: int = 0  # its request's order in the queue when it started
+    pick: int = 0  # its index among the tokens that its latest step picked
     num_reused: int = 0  # prompt tokens that came from the prefix cache
     blocks: list[int] = field(default_factory=list)  # its block table
     block_hashes: list[bytes] = field(default_factory=list)  # of its reusable tokens
     draft: list[int] = field(default_factory=list)  # guesses at its next tokens, for the coming step to check
     may_draft: bool = True
     next_mask: tuple[int, Ints | Exception] | None = None  # a position, and its mask or why it has none
+    # Set while the engine's thread works for this request alone, so a stuck engine can blame the request.
+    holds_engine: bool = False
     scores: ScoreTable = field(init=False)  # by the position of the token scored
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -97,12 +183,12 @@ class Sequence:
 
     @property
     def is_scheduled(self) -> bool:
-        """Whether the scheduler is given it. Of a beam search, it is given only the leader."""
+        """Whether it goes to the scheduler, which takes only the leader of a beam search."""
         return self is self.leader
 
     @property
     def num_rows(self) -> int:
-        """Its share of the batch."""
+        """The rows that it takes in a decode step."""
         return self.search.width if self.search else 1
 
     @property
@@ -119,3 +205,22 @@ class Sequence:
         del self.tokens[length:]
         self.num_computed = min(self.num_computed, length - 1)
         self.finish_reason = "stop"
+
+
+class BeamGroup:
+    """The sequences of one beam search, which are scheduled together. `BeamSearch` adds its rules."""
+
+    def __init__(self, leader: Sequence) -> None:
+        self.leader = leader  # it reads the prompt, and holds the blocks that the beams may come to need
+        self.width = leader.sampling.num_beams
+        self.beams: dict[Sequence, float] = {leader: 0.0}  # with their scores
+
+    @property
+    def num_blocks(self) -> int:
+        """The most blocks that it needs: the prompt's once, and the rest for each beam."""
+        leader = self.leader
+        own = blocks_for(leader.max_length) - leader.num_prompt // BLOCK_SIZE
+        return blocks_for(leader.num_prompt) + self.width * own
+
+    def uncomputed(self) -> list[Sequence]:
+        return [beam for beam in self.beams if beam.num_computed < len(beam.tokens)]

@@ -1,14 +1,14 @@
-"""Sizes an engine's weights, batch and KV cache for its device."""
+"""An engine's options, and the sizes of its weights, batch and KV cache on a device that it may share."""
 
+import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpt2_serve.engine.admission import NUM_RESERVES, most_live_rows, reserve_blocks
 from gpt2_serve.engine.batch import blocks_for
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.scheduler import Scheduler
-from gpt2_serve.engine.sharing import SharedDevice
 from gpt2_serve.errors import StartupError
 from gpt2_serve.machine.capacity import (
     LEAST_ROWS,
@@ -20,11 +20,14 @@ from gpt2_serve.machine.capacity import (
 )
 from gpt2_serve.models.config import ModelConfig
 
+if TYPE_CHECKING:  # it imports Numba, which a GPU machine need not have
+    from gpt2_serve.engine.kernels.cpu.command_buffer import Workspace
+
 CPU_STEP_TOKENS_PER_ROW = 4
 CPU_CACHE_BYTES_PER_ROW = 32 << 20
-LEAST_CPU_PART = 0.25  # of the cache, for each of many models. Its pages cost nothing until they are used
+LEAST_CPU_PART = 0.25  # of the cache, for each of many models. Unused pages cost nothing
 CPU_PREFIX_BYTES = 256 << 20  # an idle server keeps this much
-LEAST_PREFIX_TOKENS = 2048  # or this much of one context, if that is more
+LEAST_PREFIX_TOKENS = 2048  # it keeps at least this much of one context
 CUDA_CONTEXT_BYTES = 600 << 20  # what a process holds on a card that PyTorch does not count
 WORKING_BYTES = 1 << 30  # for activations, logits and one model's graphs
 LIBRARY_SHARE = 0.25  # of a GPU's free memory, for the cache of a process that may have models of its own
@@ -32,6 +35,53 @@ MAX_GRAPH_TOKENS = 8192  # a larger step takes so long that its launches do not 
 MAX_EDITS_PER_ROW = 2048  # on average, in a graph. A step with more runs eagerly
 LAUNCHES_BYTES = 2 << 20  # an allowance for the driver's record of one layer's launches, in all its graphs
 MAX_PREFIX_BLOCKS = 1 << 18  # 155 GB for GPT-2 small. Each costs the host some memory, whatever its size
+
+
+class FairLock:
+    """A reentrant lock that goes to a thread that is waiting, and not back to the one that released it."""
+
+    def __init__(self) -> None:
+        self._lock, self._next = threading.RLock(), threading.Lock()
+        self._local = threading.local()
+
+    def __enter__(self) -> None:
+        depth = getattr(self._local, "depth", 0)
+        if depth:
+            self._lock.acquire()
+        else:
+            with self._next:
+                self._lock.acquire()
+        self._local.depth = depth + 1
+
+    def __exit__(self, *_: object) -> None:
+        self._local.depth -= 1
+        self._lock.release()
+
+
+class SharedDevice:
+    """What several models' engines share in one process: the device, its threads, and a memory budget."""
+
+    def __init__(self, num_models: int, memory_bytes: int) -> None:
+        self.num_models = num_models
+        self.memory_bytes = memory_bytes  # for the weights and CUDA graphs of all that are loaded
+        # Held for a step on a CPU. A model warms up on the thread that loads it, between the others' steps.
+        self.lock = FairLock()
+        self._workspace: Workspace | None = None
+
+    def workspace(self, threads: int) -> "Workspace":
+        """Returns the CPU kernels' threads and buffers. The first call starts them."""
+        from gpt2_serve.engine.kernels.cpu.command_buffer import Workspace
+
+        self._workspace = self._workspace or Workspace(threads)
+        return self._workspace
+
+    def cache_share(self, model_bytes: int) -> float:
+        """Returns a model's part of the KV cache. The parts of the loaded ones sum to less than two."""
+        return min(max(model_bytes / self.memory_bytes, 1 / self.num_models), 1)
+
+    def close(self) -> None:
+        if self._workspace:
+            self._workspace.close()
 
 
 @dataclass(frozen=True)
@@ -52,7 +102,7 @@ class EngineOptions:
     speculation: bool = True
     # Not a setting. A server gives all that is left of its share of a GPU to the cache; a library does not.
     fill_device: bool = False
-    shared: SharedDevice | None = None  # nor is this. It is set where there are several models
+    shared: SharedDevice | None = None  # not a setting either. It is set where there are several models
 
 
 def build_engine(
@@ -118,7 +168,7 @@ def precision_on(device: str, kernels: str, setting: str) -> str:
 
 
 def model_bytes(config: ModelConfig, options: EngineOptions, device: str, kernels: str) -> int:
-    """Returns what one of several models counts for in their budget: its weights, and its CUDA graphs."""
+    """Returns a model's size in the shared memory budget: its weights, and its CUDA graphs."""
     precision = precision_on(device, kernels, options.precision)
     return weight_bytes(config, precision, kernels) + graph_bytes(config, options, device)
 

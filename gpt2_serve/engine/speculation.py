@@ -13,18 +13,18 @@ import numpy as np
 
 from gpt2_serve.engine.sequence import Sequence
 
-MAX_DRAFT_STEP_ROWS = 16  # in a step with drafts. Past this, a draft's row costs about what a sure one does
+MAX_DRAFT_STEP_ROWS = 16  # in a step with drafts. Past this, a drafted row costs as much as any other
 # How often the token after a match comes again, by the match's length, as GPT-2 continues WikiText.
 GREEDY_PRIOR = (0.3, 0.6, 0.8, 0.85, 0.85, 0.9, 0.9, 0.95)
 SAMPLED_PRIOR = (0.1, 0.3, 0.55, 0.6, 0.65, 0.65, 0.75, 0.85)
 LONGEST_MATCH = len(GREEDY_PRIOR)
 PRIOR_WEIGHT = 4  # guesses
-DECAY = 0.9  # what a guess weighs against the next of its kind
-ROW_MARGIN = 0.1  # tokens that a row must gain beyond its measured cost, which leaves out a long context
+DECAY = 0.9  # the weight of a guess, relative to the next one with the same length of match
+ROW_MARGIN = 0.1  # the extra tokens that a row must gain, since its cost is measured on a short context
 
 
 class _Lookup:
-    """Guesses one sequence's next tokens, and learns how often it is right. Unsent guesses teach it too."""
+    """Guesses one sequence's next tokens, and learns how often it is right. It learns without drafts too."""
 
     def __init__(self, sequence: Sequence) -> None:
         self._text = ""  # a character for each token, since Python searches strings quickly
@@ -71,12 +71,12 @@ class Speculator:
         self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
 
     def propose(self, sequences: list[Sequence]) -> None:
-        """Gives a decoding step the drafts that should raise its tokens a second the most, if any do."""
+        """Gives a decode step the drafts that maximize its expected tokens a second. There may be none."""
         for _, token, sequence in self._best_guesses(sequences, 0):
             sequence.draft.append(token)
 
     def expects_drafts(self, sequences: list[Sequence]) -> bool:
-        """Returns whether drafts should be worth a wait for these sequences' tokens, which are in flight."""
+        """Returns whether drafts are likely to repay a wait for these sequences' tokens in flight."""
         return bool(self._best_guesses(sequences, 1))
 
     def _best_guesses(self, sequences: list[Sequence], skipped: int) -> list[tuple[float, int, Sequence]]:
@@ -102,7 +102,7 @@ class Speculator:
 
 
 def verify_drafts(sequences: list[Sequence], picked: list[int]) -> list[list[int]]:
-    """Returns the tokens that each sequence gains: those picked, up to the first that its draft lacks."""
+    """Returns the tokens that each sequence gains: its picks, up to the first that is not its draft's."""
     picks, row = [], 0
     for sequence in sequences:
         draft, count = sequence.draft, 0
@@ -112,6 +112,6 @@ def verify_drafts(sequences: list[Sequence], picked: list[int]) -> list[list[int
         spoiled = bool(draft) and picked[row + count] < 0
         if spoiled:
             sequence.may_draft = False
-        picks.append(picked[row : row + count + (not spoiled)])
+        picks.append(picked[row : row + (count if spoiled else count + 1)])
         row += 1 + len(draft)
     return picks

@@ -1,28 +1,79 @@
-"""Lays out a plan as the arrays of one step, and names what a step gives back."""
+"""One step of the model: packs the scheduler's plan into arrays, and runs the layers on them.
 
-from collections.abc import Callable
+`pack` makes a `Step`. `EagerRunner`, or on a GPU a CUDA graph, turns it into a `Computed`.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
-from gpt2_serve.engine.batch import Batch, Floats, Ints, blocks_for
-from gpt2_serve.engine.hidden_states import Tap, tap_for
-from gpt2_serve.engine.row_table import RowTable
+from gpt2_serve.engine.batch import Batch, Floats, Ints, SamplingBatch, blocks_for
+from gpt2_serve.engine.kernels.interface import ScoringHead
+from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.scheduler import Plan
-from gpt2_serve.engine.scoring import Span, prompt_span
-from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.engine.scoring import Span, prompt_span, rows_of
+from gpt2_serve.engine.sequence import HiddenStates, Sequence
+
+
+class RowTable(dict[Sequence, int]):
+    """Keeps a row of an array for each running sequence, from step to step. It is written on first use."""
+
+    def __init__(self, width: int, dtype: DTypeLike, row_of: Callable[[Sequence], Collection[float]]) -> None:
+        """A row that is shorter than `width` is padded with zeros."""
+        self._array = np.zeros((1, width), dtype)
+        self._row_of = row_of
+        self._free = [0]
+
+    def gather(self, sequences: list[Sequence]) -> NDArray[Any]:
+        """Returns a new array of these sequences' rows."""
+        rows = np.fromiter(map(self.__getitem__, sequences), np.intp, len(sequences))
+        return self._array.take(rows, axis=0)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self:
+            self._free.append(self.pop(sequence))
+
+    def __missing__(self, sequence: Sequence) -> int:
+        values = self._row_of(sequence)
+        if not self._free:
+            self._free += range(len(self._array), 2 * len(self._array))
+            self._array = np.concatenate([self._array, self._array])
+        row = self[sequence] = self._free.pop()
+        self._array[row] = 0
+        self._array[row, : len(values)] = values
+        return row
+
+
+class Tap(NamedTuple):
+    """Consecutive rows of a step whose states a sequence wants."""
+
+    states: HiddenStates
+    position: int  # of the first
+    rows: Ints
+
+
+def _tap_for(states: HiddenStates, position: int, count: int, first_row: int) -> Tap:
+    """Finds the wanted rows among `count` that start at `position` of a prompt. There may be none."""
+    skipped = max(states.first - position, 0)
+    return Tap(states, position + skipped, np.arange(first_row + skipped, first_row + count, dtype=np.int32))
 
 
 class Step(NamedTuple):
+    """A plan, packed. A row *picks* if a new token is sampled from its logits."""
+
     plan: Plan
     sequences: list[Sequence]  # of the plan
     batch: Batch
-    picking: list[Sequence]  # those that gain a token
-    rows: Ints  # that pick: one for each of those, and one more for each token of a draft
-    scored: list[Span]  # prompt tokens
-    ending: list[Sequence]  # those that end with their prompt
+    picking: list[Sequence]  # those that get a new token
+    rows: Ints  # the rows that pick: one for each picking sequence, and one for each drafted token
+    scored: list[Span]  # the prompt tokens to score
+    ending: list[Sequence]  # those that generate nothing, and whose prompts end in this step
     has_drafts: bool
-    scores_picks: bool  # some that gain a token need log-probabilities, as beams do
+    scores_picks: bool  # a picking sequence needs log-probabilities, as a beam does
     has_beams: bool
     taps: list[Tap]  # rows whose hidden states are wanted
 
@@ -32,7 +83,7 @@ class Computed(NamedTuple):
 
     wait: Callable[[], Ints]  # returns a token for each row that picks
     logits: Any  # of the rows that pick
-    logits_of: Callable[[Ints], Any]  # computes those of rows that predict prompt tokens
+    logits_of: Callable[[Ints], Any]  # computes the logits of rows that predict prompt tokens
     # Scores such rows' tokens without storing their logits, where the kernels can.
     logprobs_of: Callable[[Ints, Ints], Floats] | None = None
 
@@ -69,7 +120,7 @@ def pack(plan: Plan, tables: RowTable) -> Step:
         starts.append(len(tokens))
         if sequence.score_prompt and (span := prompt_span(sequence, count, row)).tokens:
             scored.append(span)
-        if sequence.hidden_states and len((tap := tap_for(sequence.hidden_states, first, count, row)).rows):
+        if sequence.hidden_states and len((tap := _tap_for(sequence.hidden_states, first, count, row)).rows):
             taps.append(tap)
         if first + count == len(known) and sequence.max_tokens:
             picking.append(sequence)
@@ -88,3 +139,95 @@ def pack(plan: Plan, tables: RowTable) -> Step:
 
 def _ints(values: list[int]) -> Ints:
     return np.fromiter(values, np.int32, len(values))
+
+
+class _StateCollector:
+    """Sets a step's tapped rows aside as the layers run, and reads them once all have been launched."""
+
+    def __init__(self, model: Model[Any, Any, Any], taps: list[Tap]) -> None:
+        self._model = model
+        self._taps: dict[int, list[Tap]] = {}
+        for tap in taps:
+            self._taps.setdefault(tap.states.layer, []).append(tap)
+        self._taken: dict[int, Any] = {}
+        self.final_rows = self._rows(len(model.layers))  # the last layer must not skip these
+
+    def before_layer(self, layer: int, x: Any) -> None:
+        if layer in self._taps:
+            self._taken[layer] = self._model.kernels.take(x, self._rows(layer))
+
+    def finish(self, hidden: Any, outputs: Ints) -> None:
+        """Gives each sequence its states. `hidden` is what the last layer gave, for the rows `outputs`."""
+        model = self._model
+        if len(self.final_rows):
+            rows = np.searchsorted(outputs, self.final_rows).astype(np.int32)
+            self._taken[len(model.layers)] = model.final_norm(model.kernels.take(hidden, rows))
+        for layer, taps in self._taps.items():
+            found, start = model.kernels.read(self._taken.pop(layer))[:, : model.config.n_embd], 0
+            for states, position, rows in taps:
+                states.write(position, found[start : start + len(rows)])
+                start += len(rows)
+
+    def _rows(self, layer: int) -> Ints:
+        return np.concatenate([np.empty(0, np.int32), *(tap.rows for tap in self._taps.get(layer, ()))])
+
+
+class EagerRunner:
+    """Computes a step by calling each layer in turn: always on a CPU, and on a GPU where no graph fits it."""
+
+    def __init__(self, model: Model[Any, Any, Any], caches: list[Any], vocab_size: int) -> None:
+        self._model, self._caches, self._vocab_size = model, caches, vocab_size
+        self._forward = model.kernels.replayed(partial(model.forward, caches=caches))
+        self._scoring_head = model.head if isinstance(model.head, ScoringHead) else None
+
+    def run(self, step: Step, sampling: SamplingBatch, after_layer: Callable[[], None] | None) -> Computed:
+        """Runs the model, and picks the tokens. The last layer skips the rows that nobody reads."""
+        model, kernels = self._model, self._model.kernels
+        outputs = np.union1d(step.rows, rows_of(step.scored)) if step.scored else step.rows
+        collector = _StateCollector(model, step.taps) if step.taps else None
+        if collector:
+            outputs = np.union1d(outputs, collector.final_rows)
+        only = outputs if len(outputs) < len(step.batch.tokens) else None
+        prepared = kernels.prepare(step.batch)
+        if collector:
+            hidden = model.forward(prepared, self._caches, only, after_layer, collector.before_layer)
+            collector.finish(hidden, outputs)
+        elif only is None and not after_layer:
+            hidden = self._forward(prepared)
+        else:
+            hidden = model.forward(prepared, self._caches, only, after_layer)
+
+        def among_outputs(rows: Ints) -> Ints:
+            return np.searchsorted(outputs, rows).astype(np.int32)
+
+        def logits_of(rows: Ints) -> Any:
+            return model.logits(hidden, among_outputs(rows))
+
+        def logprobs_of(rows: Ints, tokens: Ints) -> Floats:
+            assert self._scoring_head
+            return self._scoring_head.logprobs(kernels.take(hidden, among_outputs(rows)), tokens)
+
+        if len(step.rows):
+            logits = logits_of(step.rows) if step.scored or collector else model.head(hidden)
+            tokens = kernels.sample(logits, sampling, self._vocab_size)
+        else:
+            kernels.finish()
+            logits, tokens = None, np.empty(0, np.int32)
+        return Computed(lambda: tokens, logits, logits_of, logprobs_of if self._scoring_head else None)
+
+
+def all_logits(model: Model[Any, Any, Any], tokens: list[int], cuts: Iterable[int] = ()) -> Floats:
+    """Runs a model with no scheduler, for checks. Returns the logits [len(tokens), V] after each token.
+
+    A new step starts at each of the `cuts`.
+    """
+    kernels, num_blocks = model.kernels, blocks_for(len(tokens))
+    caches = [kernels.cache(model.config, num_blocks) for _ in model.layers]
+    blocks = list(reversed(range(num_blocks)))
+    parts = []
+    for start, end in itertools.pairwise(sorted({0, *cuts, len(tokens)})):
+        sequence = Sequence(tokens, 0, num_computed=start, blocks=blocks)
+        batch = pack([(sequence, end - start)], block_tables(len(tokens))).batch
+        hidden = model.forward(kernels.prepare(batch), caches)
+        parts.append(kernels.read(model.logits(hidden, np.arange(end - start, dtype=np.int32))))
+    return (np.concatenate(parts) if len(parts) > 1 else parts[0])[:, : model.config.vocab_size]

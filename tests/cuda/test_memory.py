@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_leaves
 from gpt2_serve.engine import sizing
 from gpt2_serve.engine.kernels.cuda.cards import card_for
 from gpt2_serve.engine.kernels.cuda.graphs import StepGraphs
-from gpt2_serve.engine.sharing import SharedDevice
-from gpt2_serve.engine.sizing import EngineOptions
+from gpt2_serve.engine.sizing import EngineOptions, SharedDevice
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.services.generator import model_slot

@@ -11,8 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.engine.sharing import SharedDevice
-from gpt2_serve.engine.sizing import EngineOptions, graph_bytes
+from gpt2_serve.engine.sizing import EngineOptions, SharedDevice, graph_bytes
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda import DEVICE
 from tests.engine.alibi import alibi_checkpoint, plain_logits

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels.cuda import load
 from gpt2_serve.engine.kernels.cuda.cards import TENSOR_CORE_TILES, Tile, best_tile, card_for, grid_for
+from gpt2_serve.engine.kernels.interface import FoldedHead
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 import numba
 from numba.core.llvm_bindings import create_pass_builder
 
-from gpt2_serve.engine.kernels.cpu.target import Target
+from gpt2_serve.engine.kernels.cpu.host import CpuTarget
 from tests.engine.disk_cache import cached
 
 AVX512 = "+avx2", "+avx512f", "+avx512bw"
@@ -17,22 +17,22 @@ AVX512 = "+avx2", "+avx512f", "+avx512bw"
 
 class Processor(NamedTuple):
     name: str  # LLVM's
-    target: Target
+    target: CpuTarget
 
 
 PROCESSORS = [
-    Processor("haswell", Target.x86(["+avx2"])),
-    Processor("znver3", Target.x86(["+avx2"])),
-    Processor("alderlake", Target.x86(["+avx2", "+avxvnni"])),
-    Processor("skylake-avx512", Target.x86(AVX512)),
-    Processor("icelake-server", Target.x86([*AVX512, "+avx512vnni"])),
-    Processor("sapphirerapids", Target.x86([*AVX512, "+avx512vnni", "+amx-int8"])),
-    Processor("znver4", Target.x86([*AVX512, "+avx512vnni", "+sse4a"])),
-    Processor("znver5", Target.x86([*AVX512, "+avx512vnni", "+sse4a", "+avx512vp2intersect"])),
-    Processor("generic", Target.aarch64("plain")),
-    Processor("neoverse-n1", Target.aarch64("sdot")),
-    Processor("neoverse-v1", Target.aarch64("smmla")),
-    Processor("apple-m1", Target.aarch64("sdot")),
+    Processor("haswell", CpuTarget.x86(["+avx2"])),
+    Processor("znver3", CpuTarget.x86(["+avx2"])),
+    Processor("alderlake", CpuTarget.x86(["+avx2", "+avxvnni"])),
+    Processor("skylake-avx512", CpuTarget.x86(AVX512)),
+    Processor("icelake-server", CpuTarget.x86([*AVX512, "+avx512vnni"])),
+    Processor("sapphirerapids", CpuTarget.x86([*AVX512, "+avx512vnni", "+amx-int8"])),
+    Processor("znver4", CpuTarget.x86([*AVX512, "+avx512vnni", "+sse4a"])),
+    Processor("znver5", CpuTarget.x86([*AVX512, "+avx512vnni", "+sse4a", "+avx512vp2intersect"])),
+    Processor("generic", CpuTarget.aarch64("plain")),
+    Processor("neoverse-n1", CpuTarget.aarch64("sdot")),
+    Processor("neoverse-v1", CpuTarget.aarch64("smmla")),
+    Processor("apple-m1", CpuTarget.aarch64("sdot")),
 ]
 
 MULTIPLY = re.compile(r"(vfmadd\d+ps|vpdpwssd|vpdpbusd|vpmaddwd|fmla|sdot|smmla|smlal2?)\s")

@@ -8,9 +8,9 @@ import numpy as np
 from gpt2_serve.engine.kernels.cpu.host import TARGET
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.model import Model
-from gpt2_serve.engine.probe import all_logits
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
+from gpt2_serve.engine.step import all_logits
 from gpt2_serve.models.checkpoint import Checkpoint
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.sampling_params import SamplingParams

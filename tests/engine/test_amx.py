@@ -8,9 +8,8 @@ import pytest
 
 from gpt2_serve.engine.kernels.cpu import amx, kernels, matrix
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
-from gpt2_serve.engine.kernels.cpu.host import ARM, FEATURES, TARGET
+from gpt2_serve.engine.kernels.cpu.host import ARM, FEATURES, TARGET, CpuTarget
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
-from gpt2_serve.engine.kernels.cpu.target import Target
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
 from tests.engine import amx_model
@@ -19,10 +18,10 @@ from tests.engine.test_golden import GOLDEN, run_as
 from tests.engine.test_quantize import buffer_of, multiply, normal
 
 XEON = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vnni,+amx-tile,+amx-int8"
-WITH_AMX = Target.x86(XEON.split(","))
+WITH_AMX = CpuTarget.x86(XEON.split(","))
 ASSEMBLY = f"""
 from gpt2_serve.engine.kernels.cpu import amx, formats, host
-from gpt2_serve.engine.kernels.cpu.target import Target
+from gpt2_serve.engine.kernels.cpu.host import CpuTarget
 for precision in "int16", "int8":
     kernel = amx.amx_multiplier(formats.WeightFormat(precision, {WITH_AMX!r}))
     function = host.compiled(kernel.function)

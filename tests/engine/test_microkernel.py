@@ -12,7 +12,7 @@ from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET, compiled
 from gpt2_serve.engine.kernels.cpu.linear import multiplier
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, define_tile, pass_width
-from gpt2_serve.engine.kernels.cpu.tile_pass import Tile
+from gpt2_serve.engine.kernels.cpu.tile_pass import RegisterTile
 from tests.engine.assembly import PROCESSORS, Processor, assemble, assemble_once, hot_loops, spills
 
 KINDS = [
@@ -49,7 +49,7 @@ def loops_of(processor, tile):
 @pytest.mark.parametrize("processor", PROCESSORS, ids=lambda processor: processor.name)
 def test_no_inner_loop_spills_or_copies_a_vector(processor, precision, shape):
     format = WeightFormat(precision, processor.target)
-    loops = loops_of(processor, tile := Tile(format, **shape))
+    loops = loops_of(processor, tile := RegisterTile(format, **shape))
     passes = sum(tile.width // pass_width(tile, rows) for rows in range(1, MAX_ROWS + 1))
     assert len(loops) == passes * (2 if format.winograd else max(format.planes, 1) ** 2)
     instructions = [line for loop in loops for line in loop]
@@ -64,7 +64,7 @@ def test_no_inner_loop_spills_or_copies_a_vector(processor, precision, shape):
     "processor", [PROCESSORS[i] for i in (0, 3, -1)], ids=lambda processor: processor.name
 )
 def test_a_tile_too_tall_for_the_registers_would_be_found(processor, monkeypatch):
-    width = pass_width(tile := Tile(WeightFormat("float16", processor.target)), MAX_ROWS)
+    width = pass_width(tile := RegisterTile(WeightFormat("float16", processor.target)), MAX_ROWS)
     monkeypatch.setattr(microkernel, "pass_width", lambda tile, rows: width)
     monkeypatch.setattr(microkernel, "MAX_ROWS", MAX_ROWS + 2)
     assert any(map(spills, loops_of(processor, tile)))

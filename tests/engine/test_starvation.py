@@ -5,9 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2_serve.engine.beam_search import BeamSearch, NextTokens
-from gpt2_serve.engine.hidden_states import HiddenStates
 from gpt2_serve.engine.scheduler import Scheduler
-from gpt2_serve.engine.sequence import Priority, Sequence
+from gpt2_serve.engine.sequence import HiddenStates, Priority, Sequence
 from gpt2_serve.sampling_params import SamplingParams
 
 

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import SamplingParams
-from gpt2_serve.services.generator import delivery
-from gpt2_serve.services.generator.choice import Choice
-from gpt2_serve.services.generator.flush_clock import FlushClock
-from gpt2_serve.services.generator.stream import Stream
+from gpt2_serve.services.generator import stream as stream_module
+from gpt2_serve.services.generator.outputs import ChoiceOutput
+from gpt2_serve.services.generator.stream import Delivery, FlushClock, Stream
 
 PIECES = [b"a", b" b", b"\xf0\x9f", b"\x99", b"\x82", b"\xc3", b"\xa9", b"<end>"]
 END = len(PIECES) - 1
@@ -34,7 +33,7 @@ class Pieces:
 
 def choice_of(pieces, max_tokens, **options):
     sequence = Sequence([0], max_tokens, SamplingParams(**options), stop_ids=frozenset({END}))
-    return Choice(0, sequence, False, sequence.stop_ids, pieces)
+    return ChoiceOutput(0, sequence, False, sequence.stop_ids, pieces)
 
 
 def deliver(tokens, step_s, streams=1, shares_cores=False, incremental=True, **options):
@@ -46,7 +45,7 @@ def deliver(tokens, step_s, streams=1, shares_cores=False, incremental=True, **o
         choices = [choice_of(pieces, len(tokens), **options) for _ in range(streams)]
         opened = [Stream(None, [choice], incremental) for choice in choices]
         opened[0].receive = lambda chunks, finished: received.extend((now, chunk) for chunk in chunks)
-        sender = delivery.Delivery(FlushClock(shares_cores))
+        sender = Delivery(FlushClock(shares_cores))
         sender.add(opened)
         for count, token in enumerate(tokens, 1):
             now += step_s
@@ -58,7 +57,7 @@ def deliver(tokens, step_s, streams=1, shares_cores=False, incremental=True, **o
             await asyncio.sleep(0)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delivery, "time", SimpleNamespace(monotonic=lambda: now))
+        patch.setattr(stream_module, "time", SimpleNamespace(monotonic=lambda: now))
         asyncio.run(main())
     return received, pieces.reads
 
@@ -92,13 +91,13 @@ def test_on_a_cpu_messages_leave_the_cores_to_the_model(step_s, hold_s):
 
 def test_under_load_the_loop_is_woken_once_for_many_answers_and_none_is_left_behind(monkeypatch):
     now, wakes = 0.0, []
-    monkeypatch.setattr(delivery, "time", SimpleNamespace(monotonic=lambda: now))
-    monkeypatch.setattr(delivery, "_receive", lambda messages: wakes.append((now, len(messages))))
+    monkeypatch.setattr(stream_module, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(stream_module, "_receive", lambda messages: wakes.append((now, len(messages))))
 
     async def main():
         nonlocal now
         choices = [choice_of(Pieces(), 1) for _ in range(300)]
-        sender = delivery.Delivery(FlushClock(shares_cores=False))
+        sender = Delivery(FlushClock(shares_cores=False))
         sender.add([Stream(None, [choice], incremental=False) for choice in choices])
         for choice in choices:
             now += 0.001

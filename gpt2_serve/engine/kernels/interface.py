@@ -1,25 +1,25 @@
 """Defines what the model asks of a set of kernels.
 
 Each layer is built once from float32 weights, which the kernels copy and store in their own way. A set of
-kernels has three types of its own, which the model only passes along: its arrays, its form of a step's batch,
-and one layer's KV cache. Arrays may be wider than the model's sizes, with padding at the end.
+kernels has three types of its own, which the model only passes along: `Array`, `Prepared` (its form of
+a step's batch) and `LayerCache`. Arrays may be wider than the model's sizes, with padding at the end.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from gpt2_serve.engine.batch import Batch, Details, Floats, Ints, Logprobs, SamplingBatch, TopTokens
-from gpt2_serve.engine.head import FoldedHead
+from gpt2_serve.engine.batch import Batch, Details, Floats, Ints, RowLogprobs, SamplingBatch, TopTokens
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models.config import ModelConfig
 
 Array = TypeVar("Array")
-Step = TypeVar("Step")
-Cache = TypeVar("Cache")
-StepIn = TypeVar("StepIn", contravariant=True)
+Prepared = TypeVar("Prepared")
+LayerCache = TypeVar("LayerCache")
+PreparedIn = TypeVar("PreparedIn", contravariant=True)
 ArrayIn = TypeVar("ArrayIn", contravariant=True)
-CacheIn = TypeVar("CacheIn", contravariant=True)
+LayerCacheIn = TypeVar("LayerCacheIn", contravariant=True)
 
 FLOAT16_MAX = 65504
 
@@ -30,6 +30,15 @@ class LayerNorm(NamedTuple):
     gain: Floats
     bias: Floats
     epsilon: float
+
+
+@dataclass(frozen=True)
+class FoldedHead:
+    """logits = n @ weight + bias + n @ shift, where n is normalized with no gain or bias. See `fold_head`."""
+
+    weight: Floats  # [D, V]
+    bias: Floats  # [V]
+    shift: Floats  # [D]
 
 
 @runtime_checkable
@@ -45,15 +54,17 @@ class Linear(Protocol[Array]):
         """Returns activation(x @ weight + bias) + residual."""
 
 
-class Attention(Protocol[Array, StepIn, CacheIn]):
-    def __call__(self, qkv: Array, step: StepIn, cache: CacheIn, outputs: Ints | None = None) -> Array:
+class Attention(Protocol[Array, PreparedIn, LayerCacheIn]):
+    def __call__(
+        self, qkv: Array, step: PreparedIn, cache: LayerCacheIn, outputs: Ints | None = None
+    ) -> Array:
         """Takes [T, 3D], writes its keys and values to the cache, attends causally, and gives [T, D].
 
         With `outputs`, only those rows of the result are read, so the others need not be computed.
         """
 
 
-class Kernels(Protocol[Array, Step, Cache]):
+class Kernels(Protocol[Array, Prepared, LayerCache]):
     name: str
     device: str  # "cpu", or as in "cuda:0"
     precision: str
@@ -64,7 +75,7 @@ class Kernels(Protocol[Array, Step, Cache]):
         """Names the hardware and libraries that decide the last bits. It is empty if none do."""
         return ""
 
-    def embedding(self, tokens: Floats, positions: Floats | None) -> Callable[[Step], Array]:
+    def embedding(self, tokens: Floats, positions: Floats | None) -> Callable[[Prepared], Array]:
         """Builds the embedding layer from the tables [V, D] and [P, D]. ALiBi has no second table."""
 
     def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Unary[Array]: ...
@@ -81,7 +92,7 @@ class Kernels(Protocol[Array, Step, Cache]):
         """Joins two layers as x + down(up(x)). Kernels that fuse them override this."""
         return lambda x: down(up(x), residual=x)
 
-    def attention(self, config: ModelConfig, scale: float) -> Attention[Array, Step, Cache]:
+    def attention(self, config: ModelConfig, scale: float) -> Attention[Array, Prepared, LayerCache]:
         """Builds attention. With ALiBi's slopes, a head adds -slope x distance to its scaled scores."""
 
     def head(self, head: FoldedHead, epsilon: float) -> Unary[Array]:
@@ -90,15 +101,17 @@ class Kernels(Protocol[Array, Step, Cache]):
     def block_bytes(self, config: ModelConfig) -> int:
         """Returns the size of one block of one layer's cache."""
 
-    def cache(self, config: ModelConfig, num_blocks: int) -> Cache: ...
+    def cache(self, config: ModelConfig, num_blocks: int) -> LayerCache: ...
 
-    def copy_blocks(self, old: list[Cache], sources: list[int], new: list[Cache], targets: list[int]) -> None:
+    def copy_blocks(
+        self, old: list[LayerCache], sources: list[int], new: list[LayerCache], targets: list[int]
+    ) -> None:
         """Copies blocks in every layer, from one cache to another or the same. It reads before it writes."""
 
-    def prepare(self, batch: Batch) -> Step:
+    def prepare(self, batch: Batch) -> Prepared:
         """Does once what every layer needs of a batch."""
 
-    def replayed(self, forward: Callable[[Step], Array]) -> Callable[[Step], Array]:
+    def replayed(self, forward: Callable[[Prepared], Array]) -> Callable[[Prepared], Array]:
         """Returns `forward`, or a function that repeats its kernels without running its Python."""
 
     def take(self, x: Array, rows: Ints) -> Array:
@@ -118,7 +131,7 @@ class Kernels(Protocol[Array, Step, Cache]):
         As in transformers, the edits and masks apply to log-probabilities, which are over `width` logits.
         """
 
-    def logprobs(self, logits: Array, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
+    def logprobs(self, logits: Array, tokens: Ints, num_top: int, vocab_size: int) -> RowLogprobs:
         """Returns each row's log-probability of its token, and its top log-probabilities."""
 
     def details(self, logits: Array, tokens: Ints, marks: Floats, vocab_size: int) -> Details:

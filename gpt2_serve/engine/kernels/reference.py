@@ -21,13 +21,19 @@ from gpt2_serve.engine.batch import (
     Details,
     Floats,
     Ints,
-    Logprobs,
+    RowLogprobs,
     SamplingBatch,
     TopTokens,
 )
-from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
-from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Unary, check_float16_range
+from gpt2_serve.engine.kernels.interface import (
+    Attention,
+    FoldedHead,
+    Kernels,
+    Linear,
+    Unary,
+    check_float16_range,
+)
 from gpt2_serve.engine.torch_build import torch_platform
 from gpt2_serve.models.config import ModelConfig
 
@@ -186,7 +192,7 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
     ) -> TopTokens:
         return torch_sampling.top_tokens(logits[:, :width].log_softmax(dim=1)[:, :vocab_size], rows, num_top)
 
-    def logprobs(self, logits: Tensor, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
+    def logprobs(self, logits: Tensor, tokens: Ints, num_top: int, vocab_size: int) -> RowLogprobs:
         return torch_sampling.logprobs(logits[:, :vocab_size], tokens, num_top)
 
     def details(self, logits: Tensor, tokens: Ints, marks: Floats, vocab_size: int) -> Details:

@@ -9,7 +9,7 @@ from gpt2_serve.engine.batch import (
     Details,
     Floats,
     Ints,
-    Logprobs,
+    RowLogprobs,
     SamplingBatch,
     TopTokens,
 )
@@ -60,11 +60,11 @@ def top_tokens(logprobs: Tensor, rows: SamplingBatch, num_top: int) -> TopTokens
     return TopTokens(ids.int().cpu().numpy(), *torch.stack([scores, logprobs.gather(1, ids)]).cpu().numpy())
 
 
-def logprobs(logits: Tensor, tokens: Ints, num_top: int) -> Logprobs:
+def logprobs(logits: Tensor, tokens: Ints, num_top: int) -> RowLogprobs:
     table = logits.log_softmax(dim=1)
     chosen = table.gather(1, torch.from_numpy(tokens).to(logits.device).long()[:, None])[:, 0]
     ids = likeliest(logits, num_top)
-    return Logprobs(chosen.cpu().numpy(), ids.int().cpu().numpy(), table.gather(1, ids).cpu().numpy())
+    return RowLogprobs(chosen.cpu().numpy(), ids.int().cpu().numpy(), table.gather(1, ids).cpu().numpy())
 
 
 def likeliest(logits: Tensor, num_top: int) -> Tensor:

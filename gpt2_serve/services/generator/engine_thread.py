@@ -2,24 +2,21 @@
 
 import logging
 import queue
-import sys
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from gpt2_serve.engine.engine import Engine
-from gpt2_serve.engine.masker import Masker
-from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.engine.turns import Turns
+from gpt2_serve.engine.sequence import Priority
 from gpt2_serve.errors import LimitExceeded, Overloaded, ReplicaBroken, ReplicaLost
 from gpt2_serve.machine import heap
-from gpt2_serve.services.generator.delivery import Delivery
-from gpt2_serve.services.generator.flush_clock import FlushClock
-from gpt2_serve.services.generator.stream import Stream
+from gpt2_serve.services.generator.stream import Delivery, FlushClock, Stream
+
+QUEUED_COST = 16  # what a second of queued work counts as, beside more urgent work
+LARGE_COST = 8  # what a second of large requests counts as, beside a newcomer
 
 if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
     from gpt2_serve.settings import Settings
@@ -27,8 +24,54 @@ if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this withou
 logger = logging.getLogger(__name__)
 
 RELEASE_MEMORY_AFTER_S = 10
-# The parts of a step that work for one request, each with a local `sequence` of it. The rest serve them all.
-WORK_FOR_ONE = {work.__code__ for work in (Masker.mask, Delivery._each, Engine._advance_search)}
+
+
+class Turns:
+    """Decides which of several models' engines takes the next step.
+
+    Each has an equal share of the time, so a model with long steps does not crowd out one with short ones. An
+    engine with only queued work has a small share while another has more urgent work. An engine with only
+    large requests gives way to another's newcomer, as it would to its own.
+    """
+
+    def __init__(self) -> None:
+        self.busy: tuple[Engine, ...] = ()  # any thread may read it
+        self._spent: dict[Engine, float] = {}  # seconds, since all were last idle
+        self._cost = 1
+
+    def join(self, engine: Engine) -> None:
+        """Gives turns to an engine that has new work. It earns no credit for its idle time."""
+        if engine not in self.busy:
+            least = min((self._spent[other] for other in self.busy), default=0.0)
+            self._spent[engine] = max(self._spent.get(engine, 0.0), least)
+            self.busy += (engine,)
+
+    def next(self) -> Engine:
+        """Returns the engine that has had the least time, and tells it whether to keep its step short."""
+        engine, yields, self._cost = self.busy[0], False, 1
+        if len(self.busy) > 1:
+            engine = min(self.busy, key=self._spent.__getitem__)
+            yields = any(other.scheduler.urgency < engine.scheduler.urgency for other in self.busy)
+            if yields and engine.scheduler.urgency is Priority.QUEUED:
+                self._cost = QUEUED_COST
+            elif engine.scheduler.is_all_large() and any(e.scheduler.has_newcomer() for e in self.busy):
+                yields, self._cost = True, LARGE_COST
+        engine.scheduler.yields = yields
+        return engine
+
+    def charge(self, engine: Engine, seconds: float) -> None:
+        """Records the step that `next` gave out. An engine that is now idle leaves."""
+        self._spent[engine] += seconds * self._cost
+        if engine.idle:
+            self.leave(engine)
+
+    def leave(self, engine: Engine) -> None:
+        self.busy = tuple(other for other in self.busy if other is not engine)
+        if not self.busy:
+            self._spent.clear()
+
+    def forget(self, engine: Engine) -> None:
+        self._spent.pop(engine, None)
 
 
 class EngineThread:
@@ -38,8 +81,8 @@ class EngineThread:
         """With no clock, streams get every step's text."""
         self._settings = settings
         self._open: set[Stream] = set()
-        self._may_wait: set[Stream] = set()  # the open streams, but for those seen to have started whole
-        # For each kind of stream: rows and tokens, of which some have started.
+        self._may_wait: set[Stream] = set()  # the open streams that may still have waiting sequences
+        # For each kind of stream, an upper bound on its waiting rows and tokens.
         self._most_waiting: dict[Hashable, tuple[int, int]] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._step_began: float | None = None
@@ -48,7 +91,7 @@ class EngineThread:
         self._delivery = Delivery(clock)
         self._turns = Turns()
         self._paused: set[Engine] = set()
-        self._idle_since: dict[Engine, float] = {}  # of those that have yet to release memory
+        self._idle_since: dict[Engine, float] = {}  # for engines that have yet to release memory
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -93,12 +136,11 @@ class EngineThread:
     def check(self) -> None:
         """Raises if the engine has stopped or is stuck.
 
-        Its requests are then let go, to resume elsewhere. One that it is stuck on is refused instead.
+        Its requests then fail so that they resume on another replica. A request that caused it is refused.
         """
         began, limit = self._step_began, self._settings.stuck_after_s
         if not self.failure and began and time.monotonic() - began > limit:
-            culprit = self._working_for()
-            for stream in [s for s in self._open if any(each.sequence is culprit for each in s.outputs)]:
+            for stream in [s for s in self._open if any(each.sequence.holds_engine for each in s.outputs)]:
                 self._open.remove(stream)
                 stream.fail(LimitExceeded(f"This request held up the model for over {limit:g} seconds."))
             self.fail(f"The engine is stuck: a step has taken over {limit:g} seconds.")
@@ -127,7 +169,7 @@ class EngineThread:
         self._between_steps(hold)
 
     def resume(self, engine: Engine) -> None:
-        """Any thread may call it."""
+        """Lets a paused engine take steps again. Any thread may call it."""
         self._inbox.put(partial(self._resume, engine))
 
     def abandon(self, engine: Engine, reason: str) -> None:
@@ -159,14 +201,6 @@ class EngineThread:
         if not engine.idle:
             self._turns.join(engine)
 
-    def _working_for(self) -> Sequence | None:
-        """Reads from the thread's stack which request it is working for. So a step keeps no record."""
-        top = sys._current_frames().get(self._thread.ident or 0)
-        for frame, _ in traceback.walk_stack(top) if top else ():
-            if frame.f_code in WORK_FOR_ONE and (sequence := frame.f_locals.get("sequence")):
-                return cast(Sequence, sequence).leader
-        return None
-
     def _reserve_room(self, stream: Stream) -> Overloaded | None:
         """Counts a request as waiting, or returns its refusal. Only near a limit are the others recounted."""
         max_rows, max_tokens = self._settings.max_waiting_rows, self._settings.max_waiting_tokens
@@ -175,7 +209,7 @@ class EngineThread:
         if rows + more_rows > max_rows or tokens + more_tokens > max_tokens:
             rows, tokens = self._most_waiting[stream.kind] = self.waiting(stream.kind)
             full = rows and (rows + more_rows > max_rows or tokens + more_tokens > max_tokens)
-            # A model that has nothing waiting is not refused for another's crowd.
+            # A request is not refused when all the waiting work belongs to other models.
             rivals = (other for other in self._may_wait if other.kind == stream.kind)
             if full and not stream.accepted and any(other.engine is stream.engine for other in rivals):
                 return Overloaded(

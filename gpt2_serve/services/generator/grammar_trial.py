@@ -1,9 +1,10 @@
-"""Tries grammars out in a child process, where one that overflows the stack or never ends harms nothing.
+"""Translates and compiles a grammar in a child process, where a stack overflow or a hang harms nothing.
 
 This module is also that child's program, so it imports nothing that is slow to load.
 """
 
 import contextlib
+import json
 import os
 import pickle
 import re
@@ -17,19 +18,51 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from gpt2_serve.services.generator.translation.kinds import lark_of
-from gpt2_serve.services.generator.translation.rules import NO_MATCH
+from gpt2_serve.services.generator.translation.gbnf import is_gbnf, lark_of_gbnf
+from gpt2_serve.services.generator.translation.rules import NO_MATCH, portable
+from gpt2_serve.services.generator.translation.schemas import lark_of_schema
+
+LARK_SIGN = re.compile(r"^[ \t]*(?:%llguidance\b|[?!]?start\s*:)", re.M)
+# Comments, strings and special tokens are matched so that nothing inside them is.
+LARK_PIECE = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|<[^<>\s]+>|/((?:\\.|[^/\\])+)/([imslux]*)|(%json\s*)')
 
 MEMORY_BYTES = 2 << 30
 STACK_BYTES = 4 << 20  # half of a thread's on Linux, so that what passes here has room to spare there
 # These count work, not time, so a grammar fails or passes at any load. A state takes 1 to 2 KB.
 LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
-# Or else llguidance expands all the text that a grammar forces in one step, which may be gigabytes.
+# Without this, llguidance expands all the text that a grammar forces in one step, which may be gigabytes.
 NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 TOO_DEEP = "it is nested too deeply, or too large, to compile"
 
 
-class _Vocabulary:
+def lark_of(kind: str, source: str) -> str:
+    """Translates any kind of constraint to Lark. Raises ValueError if it is bad or cannot be enforced."""
+    if kind == "choice":
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, json.loads(source)))
+    if kind == "regex":
+        return f"start: /{portable(source)}/"
+    if kind == "json":
+        return lark_of_schema(json.loads(source))
+    return _lark_of_lark(source) if LARK_SIGN.search(source) and not is_gbnf(source) else lark_of_gbnf(source)
+
+
+def _lark_of_lark(source: str) -> str:
+    """Gives the regexes and schemas in a Lark grammar the meaning that they have by themselves."""
+    lark, end = "", 0
+    while piece := LARK_PIECE.search(source, end):
+        lark, end = lark + source[end : piece.start()], piece.end()
+        if piece[3]:
+            schema, end = json.JSONDecoder().raw_decode(source, end)
+            lark += f"%lark {{\n{lark_of_schema(schema)}\n}}"
+        elif piece[1]:
+            regex = f"(?{piece[2]}){piece[1]}" if piece[2] else piece[1]
+            lark += f"/{portable(regex, wide=lark.rstrip('( ').endswith('~'))}/"  # `~` bans what it matches
+        else:
+            lark += piece[0]
+    return lark + source[end:]
+
+
+class _TokenizerAdapter:
     """What llguidance needs of a tokenizer. It ends with an end-of-text token that no model has."""
 
     def __init__(self, tokens: list[bytes], special_ids: list[int]) -> None:
@@ -42,7 +75,7 @@ class _Vocabulary:
 
 
 def tokenizer_of(tokens: list[bytes], special_ids: list[int]) -> LLTokenizer:
-    return LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokens, special_ids)))
+    return LLTokenizer(llguidance.TokenizerWrapper(_TokenizerAdapter(tokens, special_ids)))
 
 
 def compile_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

@@ -20,8 +20,7 @@ from gpt2_serve.engine.batch import BLOCK_SIZE
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, padded_width
 from gpt2_serve.engine.kernels.cpu.host import INTEGER, LANES, WORDS, Kernel, compiled
 from gpt2_serve.engine.kernels.cpu.memory import at, floats, halves, ints, longs, prefetch, unpack
-from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
-from gpt2_serve.engine.kernels.cpu.tile import strips_tile
+from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, strips_tile
 from gpt2_serve.engine.kernels.cpu.vector import (
     exp,
     fma,

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from gpt2_serve.engine.kernels.cpu.arrays import aligned, padded_width
 from gpt2_serve.engine.kernels.cpu.host import Kernel
 from gpt2_serve.engine.kernels.cpu.thread_pool import LINE, ThreadPool
-from gpt2_serve.engine.kernels.cpu.weights import Weights
+from gpt2_serve.engine.kernels.cpu.weights import WeightStore
 
 Recording = tuple[bytes, int]
 
@@ -65,7 +65,7 @@ class Workspace:
 class CommandBuffer:
     def __init__(self, workspace: Workspace) -> None:
         self.pool, self._free = workspace.pool, workspace.free
-        self.weights = Weights()
+        self.weights = WeightStore()
         self.clear()
 
     def clear(self) -> None:

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL, padded_width
-from gpt2_serve.engine.kernels.cpu.target import Target
+from gpt2_serve.engine.kernels.cpu.host import CpuTarget
 
 RUN = 128  # float terms that are summed apart: one chain of thousands loses a digit to rounding
 GROUP = 4 * PANEL  # integer terms that share a scale. A row's last group may be a shorter multiple of PANEL
@@ -30,7 +30,7 @@ ITEMSIZES = {"float32": 4, "float16": 2, "int16": 2, "int8": 1}
 @dataclass(frozen=True)
 class WeightFormat:
     precision: str
-    target: Target
+    target: CpuTarget
 
     @cached_property
     def name(self) -> str:
@@ -89,7 +89,9 @@ class WeightFormat:
 
     @cached_property
     def header_bytes(self) -> int:
-        return 4 * PANEL * (self.integer + self.winograd)
+        if not self.integer:
+            return 0
+        return 4 * PANEL * (2 if self.winograd else 1)
 
     @cached_property
     def slab_bytes(self) -> int:

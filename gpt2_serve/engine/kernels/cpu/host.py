@@ -9,10 +9,10 @@ import mmap
 import os
 import platform
 import sys
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numba
 from numba.core import caching, codegen
@@ -20,7 +20,6 @@ from numba.core.runtime import rtsys
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from gpt2_serve.engine.batch import SAMPLING_COLUMNS
-from gpt2_serve.engine.kernels.cpu.target import Target
 from gpt2_serve.models.model_files import cache_folder, digest
 
 LANES = 16  # float32 values in a vector: one AVX-512 register, two of AVX2, four of NEON
@@ -35,15 +34,50 @@ SUPPORTED = ARM or {"+fma", "+f16c"} <= FEATURES
 _AT_HWCAP2, _HWCAP2_I8MM = 26, 1 << 13
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
+# The instructions that multiply integers and accumulate them. "plain" has only products of 16 bits.
+DotProduct = Literal["plain", "vnni", "sdot", "smmla"]
 
-def _find_target() -> tuple[Target, bool]:
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """The traits of a processor that decide which instructions and tile shapes the kernels use."""
+
+    arm: bool
+    lanes: int  # float32 values in one register
+    registers: int
+    dot_product: DotProduct
+    # For which tiles weights bypass the outer caches. It is measured on Zen 4 and Zen 5, and off elsewhere.
+    non_temporal: Literal["none", "one row", "all"] = "none"
+    amx: bool = False
+    winograd: bool = False  # it adds vectors on ports that cannot multiply. It is measured on Zen 5
+
+    @classmethod
+    def x86(cls, features: Collection[str]) -> "CpuTarget":
+        """Takes LLVM's names for the features, such as "+avx2"."""
+        if "+avx512bw" not in features:
+            return cls(
+                False, 8 if "+avx2" in features else 4, 16, "vnni" if "+avxvnni" in features else "plain"
+            )
+        if "+avx512vnni" not in features:
+            return cls(False, 16, 32, "plain")
+        if "+sse4a" in features:  # which only AMD has
+            zen5 = "+avx512vp2intersect" in features
+            return cls(False, 16, 32, "vnni", "all" if zen5 else "one row", winograd=zen5)
+        return cls(False, 16, 32, "vnni", amx="+amx-int8" in features)
+
+    @classmethod
+    def aarch64(cls, dot_product: DotProduct) -> "CpuTarget":
+        return cls(True, 4, 32, dot_product)
+
+
+def _find_target() -> tuple[CpuTarget, bool]:
     """Also returns whether the processor has AMX that the system does not let this process use."""
     linux, libc = sys.platform == "linux", ctypes.CDLL(None)
     if ARM:  # LLVM does not report all of an Arm processor's features
         if linux and libc.getauxval(ctypes.c_ulong(_AT_HWCAP2)) & _HWCAP2_I8MM:
-            return Target.aarch64("smmla"), False
-        return Target.aarch64("sdot" if __cpu_features__["ASIMDDP"] else "plain"), False
-    target = Target.x86(FEATURES)
+            return CpuTarget.aarch64("smmla"), False
+        return CpuTarget.aarch64("sdot" if __cpu_features__["ASIMDDP"] else "plain"), False
+    target = CpuTarget.x86(FEATURES)
     request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
     refused = target.amx and not (linux and libc.syscall(*request) == 0)
     return replace(target, amx=False) if refused else target, refused

@@ -13,23 +13,20 @@ from gpt2_serve.engine.batch import (
     Details,
     Floats,
     Ints,
-    Logprobs,
+    RowLogprobs,
     SamplingBatch,
     TopTokens,
 )
-from gpt2_serve.engine.head import FoldedHead
-from gpt2_serve.engine.kernels.cpu import attention, rowwise, sampling
+from gpt2_serve.engine.kernels.cpu import attention, logprobs, rowwise, sampling
 from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded, padded_width
 from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer, Pinned, Recording, Workspace
 from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
-from gpt2_serve.engine.kernels.cpu.head import Head
-from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, LANES, TARGET
+from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, LANES, TARGET, CpuTarget
 from gpt2_serve.engine.kernels.cpu.matrix import TASKS_PER_THREAD, Matrix
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.sampling import EDIT, PICK, WEIGH
-from gpt2_serve.engine.kernels.cpu.target import Target
-from gpt2_serve.engine.kernels.interface import Attention, Kernels, LayerNorm, Linear, Unary
+from gpt2_serve.engine.kernels.interface import Attention, FoldedHead, Kernels, LayerNorm, Linear, Unary
 from gpt2_serve.models.config import ModelConfig
 
 KeysAndValues = tuple[Pinned, Pinned]
@@ -38,6 +35,39 @@ CpuStep = int  # its number of rows. The rest of it is in an array at a fixed ad
 
 MAX_REPLAYED_ROWS = 32  # past this, Python is under a fiftieth of a step
 LEAST_SAMPLING_PARTS = 8  # of a row. A filter reads them all on one core, which would undo the gain of fewer
+
+
+class Head:
+    """The output head. It gives logits, or scores tokens without storing any."""
+
+    def __init__(
+        self, commands: CommandBuffer, normalize: Unary[Buffer], matrix: Matrix, head: FoldedHead
+    ) -> None:
+        self._commands, self._normalize, self._matrix = commands, normalize, matrix
+        self._shift, self._vocab_size = commands.keep(head.shift), len(head.bias)
+
+    def __call__(self, x: Buffer) -> Buffer:
+        normal, shifts = self._normalized(x)
+        return self._matrix(normal, shifts=shifts.address)
+
+    def logprobs(self, x: Buffer, tokens: Ints) -> Floats:
+        commands, (normal, shifts), found = self._commands, self._normalized(x), np.empty(x.rows, np.float32)
+        summaries, chosen = (
+            commands.buffer(x.rows, 2 * -(-self._vocab_size // logprobs.SPAN)),
+            commands.hold(found),
+        )
+        kept = summaries.address, summaries.width
+        rest = shifts.address, commands.hold(tokens), chosen, self._vocab_size
+        self._matrix.queue(normal, logprobs.SPAN, logprobs.summarize_sums, *kept, *rest)
+        commands.add(logprobs.subtract_log_sum, x.rows, *kept, chosen)
+        commands.run()
+        return found
+
+    def _normalized(self, x: Buffer) -> tuple[Buffer, Buffer]:
+        """Returns the normalized rows, and the shift of each one's logits."""
+        normal, shifts = self._normalize(x), self._commands.buffer(x.rows, 1)
+        self._commands.add(rowwise.dot, x.rows, normal.address, x.width, self._shift, shifts.address)
+        return normal, shifts
 
 
 class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
@@ -53,7 +83,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
     batch_invariant = True
 
     def __init__(
-        self, precision: str, threads: int = 1, shared: Workspace | None = None, target: Target = TARGET
+        self, precision: str, threads: int = 1, shared: Workspace | None = None, target: CpuTarget = TARGET
     ) -> None:
         """Starts `threads` of its own, unless it is one of several models that share a workspace."""
         self.precision = precision
@@ -212,9 +242,9 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         self.finish()
         return found
 
-    def logprobs(self, logits: Buffer, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
+    def logprobs(self, logits: Buffer, tokens: Ints, num_top: int, vocab_size: int) -> RowLogprobs:
         shape, scratch = (logits.rows, num_top), self.commands.buffer(logits.rows, logits.width)
-        found = Logprobs(
+        found = RowLogprobs(
             np.empty(logits.rows, np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32)
         )
         inputs = (

@@ -23,16 +23,15 @@ from gpt2_serve.engine.kernels.cpu.memory import (
     stack_floats,
     unpack,
 )
-from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
+from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, packed_tile
 from gpt2_serve.engine.kernels.cpu.quantize import ROUNDING_WORDS
 from gpt2_serve.engine.kernels.cpu.thread_pool import CLAIMED, FINISHED
-from gpt2_serve.engine.kernels.cpu.tile import packed_tile
-from gpt2_serve.engine.kernels.cpu.tile_pass import STREAM_DISTANCE, STRIPS, Tile
+from gpt2_serve.engine.kernels.cpu.tile_pass import STREAM_DISTANCE, STRIPS, RegisterTile
 from gpt2_serve.engine.kernels.cpu.vector import load, store
 
 BLOCK_ROWS = 144  # the most in one task
 
-_BLOCK_SIZE = BLOCK_ROWS * GROUP
+_SUMS_FLOATS = BLOCK_ROWS * GROUP
 
 # Fills sums [rows, columns] with bias + x @ panel, unless another thread finishes the task meanwhile. Takes
 # rows, depth, x, x_stride, panel, the first column in it, bias, sums, their stride, and the task's state.
@@ -59,7 +58,7 @@ def linear(arguments: Any, task: int, state: Any, done: Any, scratch: Any) -> No
             scratch[0] = 1
     column, block = task // blocks * columns, task % blocks
     first, count = block * all_rows // blocks, min(columns, width - column)
-    rows, sums = (block + 1) * all_rows // blocks - first, stack_floats(_BLOCK_SIZE)
+    rows, sums = (block + 1) * all_rows // blocks - first, stack_floats(_SUMS_FLOATS)
     for c in range(column, column + count, PANEL):
         operands = x + first * row_bytes, x_stride, weights + c // PANEL * panel_bytes, c % PANEL
         call(multiply, (rows, depth, *operands, at(floats(bias), c), at(sums, c - column), count, state))
@@ -76,7 +75,7 @@ def multiplier(format: WeightFormat, width: int) -> Kernel:
 
     x_stride is the bytes between the rows of float inputs, and between the groups of integer ones.
     """
-    tile = Tile(format, width=width)
+    tile = RegisterTile(format, width=width)
     run_tile, integer, record_bytes = packed_tile(tile), format.integer, format.record_bytes
     slab_depth, slab_bytes, slab_steps = format.slab_depth, format.slab_bytes, format.slab_steps
     header_bytes, column_bytes = format.header_bytes, format.terms * (1 if format.planes else format.itemsize)

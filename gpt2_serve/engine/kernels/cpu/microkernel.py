@@ -9,13 +9,21 @@ nor the registers' width changes a bit.
 Float weights meet float32 inputs in fused multiply-adds. An integer tile covers one group: its sum is exact
 whatever instruction makes it, and is then multiplied by the weights' scale and the inputs'. formats.py has
 the layouts of both operands.
+
+Numba code calls the function through `packed_tile` and `strips_tile`, whose strides count elements.
 """
 
+from typing import Any
+
 from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
+from gpt2_serve.engine.kernels.cpu.host import TARGET
 from gpt2_serve.engine.kernels.cpu.integer_passes import BytePass, MatrixPass, WinogradPass, WordPass
-from gpt2_serve.engine.kernels.cpu.tile_pass import I64, POINTER, FloatPass, Pass, Tile
+from gpt2_serve.engine.kernels.cpu.tile_pass import I64, POINTER, FloatPass, Pass, RegisterTile
 
 MAX_ROWS = 6
 
@@ -33,14 +41,16 @@ def kind_of_pass(format: WeightFormat) -> type[Pass]:
     return WinogradPass if format.winograd else WordPass if format.integer else FloatPass
 
 
-def pass_width(tile: Tile, rows: int) -> int:
+def pass_width(tile: RegisterTile, rows: int) -> int:
     """Returns the most columns for which the registers hold the sums, the weights, an input and a product."""
-    target, rows = tile.format.target, rows + rows % 2 * (kind_of_pass(tile.format) is MatrixPass)
+    target = tile.format.target
+    if kind_of_pass(tile.format) is MatrixPass:  # which takes rows in pairs
+        rows += rows % 2
     widths = (n * target.lanes for n in (8, 4, 2, 1) if (rows + 1) * n + 2 <= target.registers)
     return next(width for width in widths if width <= tile.width)
 
 
-def define_tile(module: ir.Module, tile: Tile) -> ir.Function:
+def define_tile(module: ir.Module, tile: RegisterTile) -> ir.Function:
     """Adds the function to a module, once. It is never inlined, so it compiles alike wherever it is used."""
     if tile.name in module.globals:
         return module.globals[tile.name]
@@ -66,3 +76,54 @@ def define_tile(module: ir.Module, tile: Tile) -> ir.Function:
     builder.position_at_end(done)
     builder.ret_void()
     return function
+
+
+def packed_tile(tile: RegisterTile) -> Any:
+    @intrinsic
+    def multiply(
+        _: Any, rows: Any, depth: Any, x: Any, start: Any, out: Any, w: Any, ahead: Any, scales: Any
+    ) -> Any:
+        """Multiplies by one slab, and prefetches the slab at `ahead` as it goes.
+
+        x, start, out and ahead are (pointer, stride). Only integer weights read `scales`.
+        """
+        operands = *map(_strided, (x, start, out)), w, _strided(ahead), scales
+        return types.void(types.intp, types.intp, *operands), _calling(tile)
+
+    return multiply
+
+
+@intrinsic
+def strips_tile(_: Any, rows: Any, depth: Any, x: Any, start: Any, out: Any, w: Any, ahead: Any) -> Any:
+    """Multiplies by four strips of float columns, and prefetches the four strips at `ahead` as it goes.
+
+    x, start and out are (pointer, stride), and w is (four pointers, stride).
+    """
+    tile = RegisterTile(WeightFormat(f"float{ahead.dtype.dtype.bitwidth}", TARGET), packed=False)
+    return types.void(types.intp, types.intp, *map(_strided, (x, start, out, w)), ahead), _calling(tile)
+
+
+def _strided(pair: Any) -> Any:
+    return types.Tuple((pair[0], types.intp))
+
+
+def _calling(tile: RegisterTile) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        arguments, itemsize = [], 1
+        for kind, value in _flattened(builder, signature.args, values):
+            if isinstance(kind, types.CPointer):
+                arguments.append(builder.bitcast(value, POINTER))
+                itemsize = kind.dtype.bitwidth // 8
+            else:  # a stride follows its pointer
+                arguments.append(builder.mul(value, I64(itemsize)))
+        builder.call(define_tile(builder.module, tile), arguments)
+
+    return emit
+
+
+def _flattened(builder: Any, kinds: Any, values: Any) -> Any:
+    for kind, value in zip(kinds, values, strict=True):
+        if isinstance(kind, types.BaseTuple):
+            yield from _flattened(builder, kind.types, cgutils.unpack_tuple(builder, value))
+        else:
+            yield kind, value

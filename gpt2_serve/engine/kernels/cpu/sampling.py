@@ -125,7 +125,7 @@ def top_tokens(arguments: Any, r: int) -> None:
 
 @operation
 def logprobs(arguments: Any, r: int) -> None:
-    """Fills row r of a Logprobs."""
+    """Fills row r of a RowLogprobs."""
     logits, stride, vocab_size, scratch, tokens, num_top, chosen, top_ids, top = unpack(arguments, 9)
     row, count = at(floats(scratch), r * stride), round_up(vocab_size)
     finite = _copy_row(at(floats(logits), r * stride), vocab_size, row)

@@ -21,7 +21,7 @@ STREAM_DISTANCE = 6144  # bytes that a tile fetches ahead, where it alone reads 
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     format: WeightFormat
     packed: bool = True  # one slab of a panel. Otherwise each strip of LANES columns has its own pointer
     width: int = PANEL  # or LANES, for one strip of a packed panel
@@ -48,7 +48,9 @@ class Pass(ABC):
 
     element: ir.Type  # of the sums
 
-    def __init__(self, builder: Any, tile: Tile, given: dict[str, Any], rows: int, columns: range) -> None:
+    def __init__(
+        self, builder: Any, tile: RegisterTile, given: dict[str, Any], rows: int, columns: range
+    ) -> None:
         self.builder, self.tile, self.format, self.target = builder, tile, tile.format, tile.format.target
         self.given, self.rows, self.columns = given, rows, columns
         self.floats, self.vector = (ir.VectorType(kind, self.target.lanes) for kind in (FLOAT, self.element))

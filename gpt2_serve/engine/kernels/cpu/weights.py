@@ -19,7 +19,7 @@ from gpt2_serve.models.model_files import cache_folder
 ARENA_BYTES = 256 << 20  # they double up to this size
 
 
-class Weights:
+class WeightStore:
     def __init__(self) -> None:
         self.mappings: list[mmap.mmap] = []  # whoever holds this list keeps every weight alive
         self._used: dict[mmap.mmap, int] = {}  # the bytes in use of each arena

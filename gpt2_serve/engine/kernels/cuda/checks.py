@@ -10,10 +10,10 @@ from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cuda.cards import Tile
 from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.model import Model
-from gpt2_serve.engine.probe import all_logits
 from gpt2_serve.engine.processors import processors_for
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.engine.step import all_logits
 from gpt2_serve.errors import device_failed
 from gpt2_serve.machine.shortage import NO_MEMORY, shortage
 from gpt2_serve.sampling_params import SamplingParams
@@ -46,7 +46,8 @@ def reference_of(model: Model[Any, Any, Any], vocab_size: int) -> Reference:
 def lack_of_memory(error: BaseException | None) -> str | None:
     """Returns the words that report a lack of memory, on the card or the host, in an error or its causes.
 
-    Such an error says nothing about the path that was being checked.
+    Such an error says nothing about the path that was being checked. A card's errors are not among the signs
+    of `shortage`, which would replace their text, and so lose the sizes that they give.
     """
     while error:
         if shortage(error) or re.search(f"out of memory|ALLOC_FAILED|{NO_MEMORY}", str(error)):

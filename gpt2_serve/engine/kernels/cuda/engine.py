@@ -14,8 +14,7 @@ from gpt2_serve.engine.kernels.cuda.checks import summary
 from gpt2_serve.engine.kernels.cuda.stream import CAPTURE_LOCK, empty_cache
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.engine.sharing import FairLock
-from gpt2_serve.engine.sizing import EngineOptions, gpu_cache_bytes, scheduler_for
+from gpt2_serve.engine.sizing import EngineOptions, FairLock, gpu_cache_bytes, scheduler_for
 from gpt2_serve.errors import device_failed
 
 logger = logging.getLogger(__name__)

@@ -18,15 +18,14 @@ from gpt2_serve.engine.batch import (
     Details,
     Floats,
     Ints,
-    Logprobs,
+    RowLogprobs,
     SamplingBatch,
     TopTokens,
 )
-from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import Card, best_tile, grid_for
-from gpt2_serve.engine.kernels.interface import Attention, Kernels, Linear, Unary
+from gpt2_serve.engine.kernels.interface import Attention, FoldedHead, Kernels, Linear, Unary
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 from gpt2_serve.models.config import ModelConfig
 
@@ -204,7 +203,7 @@ class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
         logprobs = logits[:, :vocab_size] - self.log_sum_exp(logits, width)
         return torch_sampling.top_tokens(logprobs, rows, num_top)
 
-    def logprobs(self, logits: Tensor, tokens: Ints, num_top: int, vocab_size: int) -> Logprobs:
+    def logprobs(self, logits: Tensor, tokens: Ints, num_top: int, vocab_size: int) -> RowLogprobs:
         sums = self.log_sum_exp(logits, vocab_size)
         parts = [logits.gather(1, self._put(tokens.astype(np.int64))[:, None]) - sums]
         if num_top:
@@ -212,7 +211,7 @@ class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
             # An id below 2**24 is exact as a float, and one copy then brings everything back.
             parts += logits.gather(1, ids) - sums, ids.float()
         found = self.read(torch.cat(parts, dim=1))
-        return Logprobs(found[:, 0], found[:, 1 + num_top :].astype(np.int32), found[:, 1 : 1 + num_top])
+        return RowLogprobs(found[:, 0], found[:, 1 + num_top :].astype(np.int32), found[:, 1 : 1 + num_top])
 
     def details_on_device(self, logits: Tensor, tokens: Tensor, marks: Tensor, vocab_size: int) -> Tensor:
         out = self._empty(len(logits), len(Details._fields))

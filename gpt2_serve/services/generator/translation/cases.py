@@ -113,7 +113,8 @@ class Cases:
         for index, own in enumerate(tags):
             alike = (untagged[key].union(*(holders[key, value] for value in own[key])) for key in own)
             rivals = [choices[each] for each in sorted(reduce(and_, alike, everyone)) if each != index]
-            yield from (case + [{"not": {"anyOf": rivals}}] * bool(rivals) for case in cases[index])
+            exclusion: Parts = [{"not": {"anyOf": rivals}}] if rivals else []
+            yield from (case + exclusion for case in cases[index])
 
     def _target(self, reference: str) -> Any:
         try:

@@ -5,8 +5,10 @@ and invents no key unless the schema asks for some.
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 from gpt2_serve.services.generator.translation.cases import (
@@ -19,9 +21,14 @@ from gpt2_serve.services.generator.translation.cases import (
     types_of,
 )
 from gpt2_serve.services.generator.translation.formats import FORMATS, PARTLY, URL
-from gpt2_serve.services.generator.translation.numbers import limit, numbers
-from gpt2_serve.services.generator.translation.regexes import other_than, portable
-from gpt2_serve.services.generator.translation.rules import NOTHING, Rules, can_match, repeated
+from gpt2_serve.services.generator.translation.rules import (
+    NOTHING,
+    Rules,
+    can_match,
+    other_than,
+    portable,
+    repeated,
+)
 
 COMMA, COLON = '", "', '": "'
 LEXEME = re.compile(r'"(?:\\.|[^"\\])*"|[,:] |[\[\]{}]|[^,\]}]+')
@@ -29,15 +36,19 @@ FEW_INTEGERS = 100  # a range of so many is as good as a list
 FEW_CASES = 100  # of more, the constants share a terminal, as the parser takes only 2,000 at one place
 PROOF_DEPTH = 3  # how deep in objects to look for the key that tells two choices apart
 
+DIGITS = 20  # on each side of the point, unless a bound needs more. Without a limit a float overflows
+EXACT_DIGITS = 15  # that a float keeps
+TOLERATED_DIGITS = 6  # before the point. With more, pydantic may find that a float is no multiple of 0.01
+
 
 def lark_of_schema(schema: Any) -> str:
     if not isinstance(schema, dict) or "x-guidance" in schema:
         raise ValueError("a schema must be a JSON object, with no x-guidance")
     json.dumps(schema, allow_nan=False)
-    return _Writer(schema).lark()
+    return _SchemaTranslator(schema).lark()
 
 
-class _Writer:
+class _SchemaTranslator:
     def __init__(self, root: dict[str, Any]) -> None:
         self._root, self._cases, self._rules = root, Cases(root), Rules()
         self._names: dict[str, str] = {}
@@ -77,7 +88,8 @@ class _Writer:
                 "a value may fit two choices of a oneOf, or the schema of a not. Use anyOf, or tell them "
                 "apart by type or by a required key with a const"
             )
-        yield from self._literals([None] * ("null" in types) + [True, False] * ("boolean" in types))
+        constants = ((None, "null"), (True, "boolean"), (False, "boolean"))
+        yield from self._literals([value for value, kind in constants if kind in types])
         if "integer" in types:
             yield from numbers(self._rules, parts, whole="number" not in types)
         if "string" in types:
@@ -110,7 +122,7 @@ class _Writer:
         rest = self._sequence([], self._value(schemas[prefix]), least, most, before=prefix)
         for index in reversed(range(prefix)):
             more = [f"{COMMA if index else ''} {self._value(schemas[index])} {rest}"]
-            rest = self._rules.rule(more + [NOTHING] * (index >= least))
+            rest = self._rules.rule(more if index < least else [*more, NOTHING])
         return rest
 
     def _members(self, parts: Parts) -> str:
@@ -163,7 +175,8 @@ class _Writer:
                 return repeated(
                     f"{COMMA} {further}", max(least - count, 0), None if most is None else most - count
                 )
-            return [f"{further} {rules.rule(ending(1))}"] + [NOTHING] * (least == 0)
+            some = f"{further} {rules.rule(ending(1))}"
+            return [some] if least else [some, NOTHING]
 
         # A rule for each place and each count so far. Counts from `enough` on are all alike.
         enough = max(least, 1) if most is None else most + 1
@@ -280,3 +293,96 @@ def _key_schemas(parts: Parts, key: str) -> list[Schema]:
 def _may_overlap(pattern: str | None, other: str) -> bool:
     both = [{"pattern": portable(pattern or "")}, {"pattern": portable(other, wide=True)}]
     return pattern == other or can_match(json.dumps({"type": "string", "allOf": both}))
+
+
+def numbers(rules: Rules, parts: Parts, whole: bool) -> list[str]:
+    """The alternatives for a valid number. llguidance rounds bounds to floats, so ranges are written here."""
+    steps = [Fraction(str(part["multipleOf"])) for part in parts if "multipleOf" in part]
+    if any(step <= 0 for step in steps):
+        raise ValueError("multipleOf must be above 0")
+    low, high = limit(parts, -1, whole), limit(parts, 1, whole)
+    bounds = [bound for bound in (low, high) if bound is not None]
+    if whole:
+        steps.append(Fraction(1))
+    if steps:
+        step = Fraction(math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps)))
+    else:  # 5e-324, the float above an exclusive 0, needs no further places
+        step = Fraction(1, 10 ** max([DIGITS, *(_places(bound) for bound in bounds if abs(bound) > 1e-300)]))
+    places = _places(step)
+    is_plain = step * 10**places == 1
+    needed = [len(str(int(bound))) + 1 for bound in bounds]
+    digits = max([DIGITS, *needed])
+    if steps and (places or not is_plain):  # validators divide floats
+        most = EXACT_DIGITS - places
+        digits = min(most, max([TOLERATED_DIGITS, *needed]) if step.denominator % 5 == 0 else most)
+        if (low or 0) >= 10**most or (high or 0) <= -(10**most):
+            raise ValueError(f"a number with multipleOf can have at most {EXACT_DIGITS} digits")
+    largest = Fraction(10) ** (digits if whole else min(digits, 308)) - step
+    first = math.ceil((-largest if low is None else max(low, -largest)) / step)
+    last = math.floor((largest if high is None else min(high, largest)) / step)
+    if first > last:
+        return []
+    if not is_plain:
+        kind = "number" if places else "integer"
+        found = {"minimum": first * step, "maximum": last * step, "multipleOf": step}
+        return rules.scalar({"type": kind} | {keyword: float(value) for keyword, value in found.items()})
+    options = [f"-({'|'.join(_decimals(max(-last, 1), -first, places))})"] if first < 0 else []
+    options += _decimals(max(first, 0), last, places) if last >= 0 else []
+    exponent = "" if bounds or steps else "([eE][+-]?[0-9]{1,2})?"
+    return [rules.terminal(f"/({'|'.join(options)}){exponent}/")]
+
+
+def limit(parts: Parts, sign: int, whole: bool) -> Fraction | None:
+    """The greatest valid number, or with a sign of -1 the least. It is still valid when read as a float."""
+    inclusive, exclusive = ("maximum", "exclusiveMaximum") if sign > 0 else ("minimum", "exclusiveMinimum")
+    limits = []
+    for part in parts:
+        for bound, excluded in ((part.get(inclusive), False), (part.get(exclusive), True)):
+            if bound is None:
+                continue
+            bound *= sign
+            if whole:  # validators differ on whether 1e23 is the float or the decimal
+                exact = min(Fraction(bound), Fraction(str(bound)))
+                limits.append(Fraction(math.ceil(exact) - 1 if excluded else math.floor(exact)))
+                continue
+            near = float(max(min(bound, 1e308), -1e308))
+            if near > bound or (excluded and near == bound):
+                near = math.nextafter(near, -math.inf)
+            shortest = Fraction(str(near))
+            limits.append(shortest if abs(near) < 2**53 else min(shortest, Fraction(near)))
+    return sign * min(limits) if limits else None
+
+
+def _places(number: Fraction) -> int:
+    return next(places for places in range(400) if 10**places % number.denominator == 0)
+
+
+def _decimals(first: int, last: int, places: int) -> Iterator[str]:
+    """Regexes for the numbers from `first` to `last`, which count units of the last place."""
+    while first <= last:
+        low = str(first).zfill(places + 1)
+        high = min(last, 10 ** len(low) - 1)
+        yield from _digits(low, str(high).zfill(len(low)), len(low) - places)
+        first = high + 1
+
+
+def _digits(low: str, high: str, before: int) -> Iterator[str]:
+    """Regexes for the digits from `low` to `high`, with `before` before the point. Final zeros may go."""
+    point = r"\." if before == 0 else ""
+    if before <= 0 and not low.strip("0"):
+        yield ""
+    if not low:
+        return
+    if not low.strip("0") and not high.strip("9"):
+        if before <= 0:
+            yield f"{point}[0-9]{{1,{len(low)}}}"
+        else:
+            yield f"[0-9]{{{before}}}" + (rf"(\.[0-9]{{1,{len(low) - before}}})?" if low[before:] else "")
+        return
+    zeros, nines = "0" * (len(low) - 1), "9" * (len(low) - 1)
+    rests: dict[tuple[str, str], str] = {}
+    for digit in map(str, range(int(low[0]), int(high[0]) + 1)):
+        rest = low[1:] if digit == low[0] else zeros, high[1:] if digit == high[0] else nines
+        rests[rest] = rests.get(rest, "") + digit
+    for (least, most), digits in rests.items():
+        yield from (f"{point}[{digits}]{rest}" for rest in _digits(least, most, before - 1))
