@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gpt2_serve.engine.model import Model
-from gpt2_serve.engine.probe import all_logits
+from gpt2_serve.engine.step import all_logits
 from gpt2_serve.text.vocabulary import load_vocabulary
 
 WINDOW = 512

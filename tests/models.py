@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from gpt2_serve.engine import probe
-from gpt2_serve.engine.hidden_states import HiddenStates
+from gpt2_serve.engine import step
 from gpt2_serve.engine.model import Model
-from gpt2_serve.engine.sequence import Priority, Sequence
+from gpt2_serve.engine.sequence import HiddenStates, Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
 from tests.oracle import checkpoint_of
 
@@ -29,7 +28,7 @@ def engine_of(oracle, kernels, **options):
 
 
 def all_logits(model, ids, cuts=()):
-    return torch.from_numpy(probe.all_logits(model, ids, cuts))
+    return torch.from_numpy(step.all_logits(model, ids, cuts))
 
 
 def random_ids(count, seed=0, vocab_size=TINY["vocab_size"]):

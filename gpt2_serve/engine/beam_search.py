@@ -19,7 +19,7 @@ from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import LOGPROB, TOP, BeamGroup, Sequence
 from gpt2_serve.engine.step import Step
 from gpt2_serve.errors import DeadEnd
-from gpt2_serve.messages import FinishReason
+from gpt2_serve.results import FinishReason
 
 
 class NextTokens(NamedTuple):

@@ -14,7 +14,7 @@ from gpt2_serve.engine.batch import BLOCK_SIZE, Floats, Ints, blocks_for
 from gpt2_serve.engine.processors import LogitsProcessor, MaskWork
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.machine.shortage import shortage
-from gpt2_serve.messages import FinishReason
+from gpt2_serve.results import FinishReason
 from gpt2_serve.sampling_params import SamplingParams
 
 # The columns of a ScoreTable. From TOP on come pairs of an id and its log-probability, the likeliest first.

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpt2_serve.engine.head import FoldedHead
 from gpt2_serve.engine.kernels.cuda.cards import Tile, best_tile, card_for, card_of
 from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
 from gpt2_serve.engine.kernels.cuda.stream import CudaStream
+from gpt2_serve.engine.kernels.interface import FoldedHead
 
 CANDIDATES = (
     Tile(16, 32, 128, warps=4, stages=5),

@@ -16,7 +16,7 @@ from tests.cuda import DEVICE
 
 # A bare CUDA image lacks the server's libraries. These modules need them, and the models do not.
 if not all(map(importlib.util.find_spec, ("pydantic_settings", "more_itertools"))):
-    for name in ("gpt2_serve.settings", "gpt2_serve.core.flows.forward", "more_itertools"):
+    for name in ("gpt2_serve.settings", "gpt2_serve.core.forward", "more_itertools"):
         sys.modules[name] = mock.MagicMock()
 
 from gpt2_serve.messages import EmbedBatch

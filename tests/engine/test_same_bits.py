@@ -82,7 +82,7 @@ def run(model, rows, threads=1, speculator=None, **options):
     ),
     budget=st.integers(1, 200),
     max_rows=st.integers(1, 14),
-    threads=st.integers(1, 7),
+    threads=st.integers(1, 7) | st.sampled_from([16, 17, 33]),
     shape=st.sampled_from(list(SHAPES)),
     precision=st.sampled_from(["float32", "float16", "int16", "int8"]),
 )

@@ -1,12 +1,15 @@
 """How the CPU kernels' threads go through a command buffer, and how they wait."""
 
-import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pytest
 
 from gpt2_serve.engine.kernels.cpu import rowwise, sampling, thread_pool
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
+from gpt2_serve.engine.kernels.cpu.memory import at
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
@@ -22,14 +25,50 @@ def test_an_operation_with_no_rows_does_not_end_the_command_buffer():
     np.testing.assert_array_equal(all_logits(model, [1, 2, 3]), expected)
 
 
-@pytest.mark.parametrize("pause_ns", [1, 50])
-def test_a_thread_spins_for_a_time_however_long_a_pause_takes(pause_ns, monkeypatch):
-    clock = itertools.count(0, pause_ns)
-    monkeypatch.setattr(thread_pool, "monotonic_ns", clock.__next__)
-    monkeypatch.setattr(thread_pool, "atomic_read", lambda done: 0)
-    monkeypatch.setattr(thread_pool, "pause", lambda: None)
-    assert thread_pool._stalled.py_func(None, 1, 1000)
-    assert 1000 < next(clock) <= 1100
+@numba.njit(nogil=True)
+def stalled(counter, goal, limit_ns):
+    return thread_pool._stalled(at(counter, 0), goal, limit_ns)
+
+
+@pytest.fixture
+def spin():
+    """Starts the compiled wait for a counter to reach 2. Its future gives the verdict and the time of it."""
+    counter = np.zeros(1, np.int32)
+    assert not stalled(counter, 0, 0)  # this compiles it
+
+    def start(limit_s):
+        return counter, pool.submit(lambda: (stalled(counter, 2, int(limit_s * 1e9)), time.monotonic()))
+
+    with ThreadPoolExecutor(1) as pool:
+        yield start
+        counter[0] = 2  # so that the thread ends even if the test has failed
+
+
+@pytest.mark.parametrize("limit_s", [0.001, 0.2])
+def test_a_thread_spins_until_its_limit_and_then_reports_a_stall(spin, limit_s):
+    began = time.monotonic()
+    _, waiting = spin(limit_s)
+    is_stalled, ended = waiting.result(30)
+    assert is_stalled
+    assert ended - began >= limit_s
+
+
+def test_a_spinning_thread_sees_another_finish_the_tasks(spin):
+    counter, waiting = spin(limit_s=600)
+    time.sleep(0.05)
+    assert not waiting.done()
+    counter[0] = 2
+    assert waiting.result(30)[0] is False
+
+
+def test_each_task_that_ends_starts_the_limit_again(spin):
+    counter, waiting = spin(limit_s=2)
+    time.sleep(0.3)
+    rose = time.monotonic()
+    counter[0] = 1
+    is_stalled, ended = waiting.result(30)
+    assert is_stalled
+    assert ended - rose >= 2
 
 
 @pytest.mark.parametrize("precision", ["int16", "float16"])

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from deployments.generator import Generator
-from gpt2_serve.core.flows.each_cached import cache_keys
+from gpt2_serve.core.per_text import cache_keys
 from gpt2_serve.engine.beam_search import BeamSearch
 from gpt2_serve.errors import GenerationFailed, LimitExceeded, Overloaded, ReplicaBroken, ReplicaLost
 from gpt2_serve.messages import Generation, Prompt
