@@ -7,7 +7,7 @@ http_options:
 
 controller_options:
   runtime_env:
-    env_vars: # gpt2_serve/cluster/ray_compat.py gives the reasons
+    env_vars: # gpt2_serve/cluster/options.py gives the reasons
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: deployments.proxy.middleware
       RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: deployments.controller.setup
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "120"

@@ -1,9 +1,10 @@
-"""What runs in Serve's controller."""
+"""What runs in Serve's controller: the optional patches to it, or a line that says why they are off."""
 
+import logging
 from typing import Any
 
+from gpt2_serve.cluster import ray_compat
 from gpt2_serve.cluster.options import IMPORT_PATH
-from gpt2_serve.cluster.ray_compat import check_args_first, edit_autoscaling_overrides, stop_proxies_last
 from gpt2_serve.cluster.secret_settings import refuse_secrets
 
 BUILDERS_KEYS = (
@@ -18,9 +19,11 @@ BUILDERS_KEYS = (
 
 def setup() -> None:
     """Runs as the controller starts. A Serve config names this function in the controller's environment."""
-    edit_autoscaling_overrides(IMPORT_PATH, completed)
-    check_args_first(IMPORT_PATH, refuse_secrets)
-    stop_proxies_last()
+    if notice := ray_compat.off_notice():
+        logging.getLogger("ray.serve").warning(notice)
+    ray_compat.edit_autoscaling_overrides(IMPORT_PATH, completed)
+    ray_compat.check_args_first(IMPORT_PATH, refuse_secrets)
+    ray_compat.stop_proxies_last()
 
 
 def completed(given: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:

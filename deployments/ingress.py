@@ -6,13 +6,13 @@ from fastapi import FastAPI
 from ray import serve
 
 from gpt2_serve.api.app import build_app
+from gpt2_serve.cluster import ray_compat
 from gpt2_serve.cluster.calls import Handle
 from gpt2_serve.cluster.clients import JobsClient, PipelineClient, connect
-from gpt2_serve.cluster.reply_pacing import PaceReplies
+from gpt2_serve.cluster.proxy_bodies import ATTACHED_BODY, PaceReplies
+from gpt2_serve.cluster.proxy_limits import NameStallTimeout
 from gpt2_serve.cluster.request_log import RequestLog
 from gpt2_serve.cluster.secret_settings import with_secret
-from gpt2_serve.cluster.small_bodies import use_attached_bodies
-from gpt2_serve.cluster.stall_timeout import NameStallTimeout
 from gpt2_serve.errors import StartupError
 from gpt2_serve.machine import heap
 from gpt2_serve.models.sources import tokenizer_source
@@ -47,7 +47,7 @@ class Ingress:
         self._api.add_middleware(PaceReplies)
         self._api.add_middleware(NameStallTimeout, seconds=settings.stall_timeout_s)
         self._api.add_middleware(RequestLog)
-        use_attached_bodies()
+        ray_compat.read_bodies_from_scope(ATTACHED_BODY)
         heap.freeze()
 
     async def drain(self, seconds: float) -> None:

@@ -2,17 +2,16 @@
 
 from starlette.middleware import Middleware
 
-from gpt2_serve.cluster.pacing import PaceBodies
-from gpt2_serve.cluster.ray_compat import parse_http_with
-from gpt2_serve.cluster.reply_pacing import ConfirmReplies
-from gpt2_serve.cluster.request_head import BoundedHeadProtocol, DropOddSteeringHeaders
-from gpt2_serve.cluster.small_bodies import AttachSmallBodies
-from gpt2_serve.cluster.stall_timeout import ApplyStallTimeout
+from gpt2_serve.cluster import ray_compat
+from gpt2_serve.cluster.proxy_bodies import AttachSmallBodies, ConfirmReplies, PaceBodies
+from gpt2_serve.cluster.proxy_limits import ApplyStallTimeout, DropOddSteeringHeaders, bound_request_heads
 
 
 def middleware() -> list[Middleware]:
     """Returns the proxy's middleware. A Serve config names this function in the controller's environment."""
-    parse_http_with(BoundedHeadProtocol)
+    bound_request_heads()
     # The last is outermost. None after ApplyStallTimeout may wrap `send`, by which that finds the socket.
-    kinds = ConfirmReplies, ApplyStallTimeout, PaceBodies, AttachSmallBodies, DropOddSteeringHeaders
-    return [Middleware(kind) for kind in kinds]
+    layers = [Middleware(ConfirmReplies), Middleware(ApplyStallTimeout), Middleware(PaceBodies)]
+    if ray_compat.enabled():  # only a patched ingress reads an attached body
+        layers.append(Middleware(AttachSmallBodies))
+    return [*layers, Middleware(DropOddSteeringHeaders)]

@@ -1,12 +1,12 @@
 """The Serve config that `gpt2-serve start` runs: a file's, or a default one."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from gpt2_serve.cluster.options import IMPORT_PATH
-from gpt2_serve.cluster.ray_compat import CONTROLLER_ENVIRONMENT
+from gpt2_serve.cluster.options import CONTROLLER_ENVIRONMENT, IMPORT_PATH
 from gpt2_serve.errors import StartupError
 
 
@@ -46,7 +46,7 @@ def read_serve_config(path: Path | None, host: str | None, port: int | None) -> 
 
 
 def _controller_options(given: dict[str, Any]) -> dict[str, Any]:
-    """Adds the variables that a config leaves out, as one written for an earlier release does."""
+    """Adds the controller's variables that a config leaves out, so that a short one needs none."""
     options: dict[str, Any] = given.get("controller_options") or {}
     environment = options.get("runtime_env") or {}
     variables = CONTROLLER_ENVIRONMENT | (environment.get("env_vars") or {})
@@ -55,6 +55,18 @@ def _controller_options(given: dict[str, Any]) -> dict[str, Any]:
 
 def our_applications(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [app for app in config["applications"] if app.get("import_path") == IMPORT_PATH]
+
+
+def partly_scaled_deployments(config: dict[str, Any]) -> list[str]:
+    """Returns the names of the deployments whose `autoscaling_config` leaves out a bound."""
+    names = []
+    for application in our_applications(config):
+        with contextlib.suppress(AttributeError, LookupError, TypeError):  # Serve will name the fault
+            for deployment in application["deployments"]:
+                given = deployment.get("autoscaling_config")
+                if given is not None and not {"min_replicas", "max_replicas"} <= given.keys():
+                    names.append(deployment["name"])
+    return names
 
 
 def our_application(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,14 +8,21 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from gpt2_serve.cli.serve_config import our_application, our_applications, read_serve_config
-from gpt2_serve.cli.stop_signals import StopSignals, stop_signals
+from gpt2_serve.cli.serve_config import (
+    our_application,
+    our_applications,
+    partly_scaled_deployments,
+    read_serve_config,
+)
 from gpt2_serve.cli.terminal import hide_download_bars
+from gpt2_serve.cluster import ray_compat
+from gpt2_serve.cluster.driver import Driver, Failed, Ready, running_driver
 from gpt2_serve.cluster.private_home import isolate
 from gpt2_serve.cluster.secret_settings import move_secrets_to_environment
-from gpt2_serve.cluster.supervisor import Driver, Failed, Ready, running_driver
 from gpt2_serve.errors import StartupError
 from gpt2_serve.machine.capacity import address_space
 from gpt2_serve.machine.home import provide_cache
@@ -32,6 +39,7 @@ from gpt2_serve.settings import (
 
 TRIES = 3  # at starting Ray, some of whose time-outs cannot be raised
 SHUTDOWN_S = 30  # after the drain, for the replicas to stop before they are killed
+ECHO_S = 0.1  # a wrapper such as `timeout` delivers one signal twice
 LEAST_ADDRESS_SPACE = 1536 << 20  # with less, Ray's processes abort or wait for ever
 
 
@@ -47,7 +55,13 @@ def run(config_path: Path | None, flags: dict[str, str], host: str | None, port:
     application = our_application(config)
     settings = load_settings(application.get("args") or {})
     exposure = exposure_warning(settings, str(config["http_options"]["host"]))
-    for warning in filter(None, [*environment_warnings(), *missing_model_warnings(settings), exposure]):
+    warnings = [
+        *environment_warnings(),
+        *missing_model_warnings(settings),
+        *_patch_warnings(config),
+        exposure,
+    ]
+    for warning in filter(None, warnings):
         print(f"warning: {warning}", file=sys.stderr)
     address = _free_address(config["http_options"]["host"], config["http_options"]["port"])
 
@@ -55,7 +69,7 @@ def run(config_path: Path | None, flags: dict[str, str], host: str | None, port:
     _fetch_model(settings)
     isolate()
     url = f"http://{address}{(application.get('route_prefix') or '').removesuffix('/')}"
-    with stop_signals() as signals:
+    with _stop_signals() as signals:
         for tries_left in reversed(range(TRIES)):
             with running_driver(config, application.get("name", "default")) as driver:
                 if _signalled(signals, driver):
@@ -69,6 +83,47 @@ def run(config_path: Path | None, flags: dict[str, str], host: str | None, port:
                 break
             _say(f"Trying again: {failure}")
     raise failure
+
+
+def _patch_warnings(config: dict[str, Any]) -> Iterator[str]:
+    """Says why the patches to Ray are off, if they are, and which part of the config then means less."""
+    if not (notice := ray_compat.off_notice()):
+        return
+    yield notice
+    for name in partly_scaled_deployments(config):
+        yield f"the autoscaling_config of {name} gets Serve's defaults for what it omits: 1 for each bound"
+
+
+class StopSignals:
+    """The signals that stop a server, as something that `select` can wait for."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def take(self) -> int:
+        """Returns the number of the signal that has come."""
+        time.sleep(ECHO_S)
+        return os.read(self._descriptor, 4096)[0]
+
+
+@contextlib.contextmanager
+def _stop_signals() -> Iterator[StopSignals]:
+    """The signals stay caught afterwards, so that a late one cannot change the exit status."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    earlier = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda *_: None)
+    try:
+        yield StopSignals(reading)
+    finally:
+        signal.set_wakeup_fd(earlier)
+        os.close(reading)
+        os.close(writing)
 
 
 def _announce(ready: Ready, url: str) -> None:

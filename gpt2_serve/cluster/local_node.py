@@ -1,10 +1,9 @@
 """Starts Ray on this machine, and ends it. `private_home.isolate` must have run before Ray was imported."""
 
 import contextlib
+import ipaddress
 import logging
 import os
-import socket
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,25 +11,45 @@ from typing import Any
 
 import ray
 
-from gpt2_serve.cluster import fork_server, ray_compat
+from gpt2_serve.cluster import ray_compat
+from gpt2_serve.errors import StartupError
 
 OBJECT_STORE_BYTES = 256 << 20  # it holds only what is in flight; the default is 30% of memory
+
+# On a local cluster, Ray's housekeeping takes its time from the generator's cores, so it looks less often.
+LOCAL_TUNING = {
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "30",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "15000",
+    "RAY_worker_niceness": "0",  # at its default of 15, any other program would starve the replicas
+}
+
+# On a busy machine, Ray's processes take longer to import their modules than it waits for them by default.
+START_TIMEOUT_S = 300  # for each step
+LONG_START_TIMEOUTS = {
+    "RAY_gcs_server_port_wait_time_s": str(START_TIMEOUT_S),
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(START_TIMEOUT_S),
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": str(START_TIMEOUT_S),
+    "RAY_agent_register_timeout_ms": str(START_TIMEOUT_S * 1000),
+    "RAY_worker_register_timeout_seconds": str(START_TIMEOUT_S),
+}
 
 
 @contextlib.contextmanager
 def local_node(fork_workers: bool = sys.platform == "linux", **options: Any) -> Iterator[Path]:
     """Yields the folder of Ray's logs. `options` are those of `ray.init`."""
-    for name, value in (ray_compat.LOCAL_TUNING | ray_compat.STARTING_PATIENCE).items():
+    _require_loopback()
+    for name, value in (LOCAL_TUNING | LONG_START_TIMEOUTS).items():
         os.environ.setdefault(name, value)
-    with contextlib.ExitStack() as cluster:
+    with contextlib.ExitStack() as node:
         with contextlib.ExitStack() as starting:
             if fork_workers:
-                variables = cluster.enter_context(fork_server.running(ray_compat.worker_launcher()))
-                starting.enter_context(ray_compat.launching_workers_with(fork_server.__file__, variables))
-            ports = [cluster.enter_context(_reserved_port()) for _ in ray_compat.AGENT_PORTS]
-            starting.enter_context(ray_compat.giving_agents(ports))
-            cluster.callback(ray.shutdown)
-            context = ray.init(
+                starting.enter_context(ray_compat.forking_workers(node))
+            starting.enter_context(ray_compat.not_waiting_for_agents(node))
+            node.callback(ray.shutdown)
+            context: Any = ray.init(
                 address="local",
                 object_store_memory=OBJECT_STORE_BYTES,
                 job_config=ray_compat.job_importing_from([*sys.path, os.curdir]),
@@ -38,30 +57,14 @@ def local_node(fork_workers: bool = sys.platform == "linux", **options: Any) -> 
                 logging_level=logging.ERROR,
                 **options,
             )
-        cluster.enter_context(_killed_if_we_die(ray_compat.agent_pids()))
-        yield ray_compat.logs_folder(context)
+        yield Path(context.address_info["session_dir"], "logs")
 
 
-@contextlib.contextmanager
-def _reserved_port() -> Iterator[int]:
-    """Linux gives a bound port to nobody who asks for a free one, but lets a server that names it listen."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        port: int = holder.getsockname()[1]
-        if sys.platform != "linux":
-            holder.close()
-        yield port
-
-
-@contextlib.contextmanager
-def _killed_if_we_die(pids: list[int]) -> Iterator[None]:
-    """Ray's head dies with this process, but its agents would spend a minute trying to report that."""
-    command = ["/bin/sh", "-c", 'read -r _; kill -KILL "$@"', "reaper", *map(str, pids)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
-    ) as reaper:
-        try:
-            yield
-        finally:
-            reaper.kill()
+def _require_loopback() -> None:
+    """Refuses a Ray that ignores the switch that `isolate` sets, as a later release might."""
+    address = ray.util.get_node_ip_address()
+    if not ipaddress.ip_address(address).is_loopback:
+        raise StartupError(
+            f"Ray {ray.__version__} would listen on {address}, and not on loopback alone: "
+            f"install Ray {ray_compat.TESTED_RAY}"
+        )

@@ -9,10 +9,13 @@ import os
 import site
 from pathlib import Path
 
-from gpt2_serve.cluster.ray_compat import keep_to_loopback
 from gpt2_serve.errors import StartupError
 from gpt2_serve.machine import home
 
+NO_USAGE_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",  # no such scheme, so the report fails before it connects
+}
 # The files that libraries look for in HOME, by the variable that names each instead.
 USERS_FILES = {
     "PGPASSFILE": ".pgpass",
@@ -36,12 +39,18 @@ def isolate() -> Path:
     try:
         private.mkdir(parents=True, exist_ok=True)
         private.chmod(0o700)
-        keep_to_loopback(private)
+        (private / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     except OSError as error:
         raise StartupError(
             f"{private} cannot be written: {error.strerror}. XDG_STATE_HOME moves it"
         ) from None
-    os.environ["HOME"] = str(private)
+    os.environ.update(
+        NO_USAGE_REPORTS,
+        HOME=str(private),
+        RAY_AUTH_MODE="token",  # each replica listens on every interface, and unpickles what it is sent
+        RAY_ADDRESS="local",  # always a new cluster, whatever `ray start` has left behind
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this makes the node's address 127.0.0.1
+    )
     return private
 
 

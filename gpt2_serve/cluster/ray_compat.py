@@ -1,160 +1,143 @@
-"""Every use of Ray's private APIs and undocumented switches. Check this file when Ray is upgraded.
+"""The patches: every use of Ray's private APIs. Each adds speed or polish, and the product works without it.
 
-Importing it does not import Ray, which reads its switches from the environment as it loads.
+They are on only with the tested Ray, and `GPT2_SERVE_RAY_PATCHES=0` turns them off there too. A function
+that is off runs the stand-in named above it, which uses Ray's public API or does nothing. To accept a new
+Ray, read each function against its source, change `TESTED_RAY`, and run the tests that start a cluster.
+
+Importing this module does not import Ray, which reads its switches from the environment as it loads.
 """
 
 import asyncio
 import contextlib
-import io
+import functools
+import importlib.metadata
 import logging
 import os
 import pickle
 import re
 import signal
 import socket
+import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from gpt2_serve.errors import StartupError
+from gpt2_serve.cluster import fork_server
+from gpt2_serve.errors import StartupError, quote
 
-# Serve's controller passes these on to the proxies. serve_config.yaml and k8s/base/rayservice.yaml repeat
-# them, and tests check that all agree. The manifest leaves out gRPC, which would not notice a silent node.
-CONTROLLER_ENVIRONMENT = {
-    # Lets the proxy close the connection of a client that stalls, and keep a reply to its reader's pace.
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.middleware",
-    # Lets an `autoscaling_config` name only what it changes, and streams finish when Serve shuts down.
-    # It also refuses a config with a secret in its `args` before Ray has logged them.
-    "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "deployments.controller.setup",
-    # At the defaults of 5 and 10, the controller kills a proxy that is only slow, on a busy machine.
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
-    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "30",
-    # A frozen replica would otherwise keep its requests, and its cores, for 5 more minutes.
-    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
-    # At its default of 0.1, the controller takes a twentieth of a core from the generator.
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-    # The proxy talks to the ingress as replicas talk to each other, which halves its cost per message.
-    "RAY_SERVE_PROXY_USE_GRPC": "1",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # the default, 4 MiB, is under our limits
-}
+if TYPE_CHECKING:
+    from ray.serve.schema import ApplicationStatusOverview
 
-# These cut what a message between replicas costs. They need handlers that never block their loop.
-REPLICA_ENVIRONMENT = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
-}
+TESTED_RAY = "2.61"
+SWITCH = "GPT2_SERVE_RAY_PATCHES"
 
-STEERING_HEADERS = {
-    b"x-request-id",
-    b"x-session-id",
-    b"serve-multiplexed-model-id",
-    b"x-request-timeout-seconds",
-    b"x-request-disconnect-disabled",
-}
-
-# For a replica that reserves no GPU, and must still see them all.
-SEE_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-
-# On a local cluster, Ray's housekeeping takes its time from the generator's cores, so it looks less often.
-LOCAL_TUNING = {
-    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
-    "LOG_NAME_UPDATE_INTERVAL_S": "30",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "RAY_task_events_report_interval_ms": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "15000",
-    "RAY_worker_niceness": "0",  # at its default of 15, any other program would starve the replicas
-}
-
-# A call costs a third to a half less over gRPC. But Serve's gRPC would not notice a machine that goes silent,
-# so clusters that may have several machines keep to actor calls.
-USE_GRPC = "RAY_SERVE_USE_GRPC_BY_DEFAULT"
-
-# On a busy machine, Ray's processes take longer to import their modules than it waits for them by default.
-PATIENCE_S = 300
-STARTING_PATIENCE = {
-    "RAY_gcs_server_port_wait_time_s": str(PATIENCE_S),
-    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(PATIENCE_S),
-    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": str(PATIENCE_S),
-    "RAY_agent_register_timeout_ms": str(PATIENCE_S * 1000),
-    "RAY_worker_register_timeout_seconds": str(PATIENCE_S),
-}
-AGENT_PORTS = (
-    "metrics_agent_port",
-    "metrics_export_port",
-    "runtime_env_agent_port",
-    "dashboard_agent_listen_port",
-)
-
-NO_USAGE_REPORTS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled:",  # no such scheme, so the report fails before it connects
-}
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def keep_to_loopback(home: Path) -> None:
-    """Sets the switches that keep a new Ray cluster off the network. `home` must become HOME."""
-    # Without this file, Ray asks the cloud providers' metadata addresses where it is running.
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    os.environ.update(
-        NO_USAGE_REPORTS,
-        RAY_AUTH_MODE="token",  # each replica listens on every interface, and unpickles what it is sent
-        RAY_ADDRESS="local",  # always a new cluster, whatever `ray start` has left behind
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this makes the node's address 127.0.0.1
-    )
+@functools.cache
+def off_notice() -> str | None:
+    """Returns a line for the log that says why the patches are off, or None if they are on."""
+    switch, version = os.environ.get(SWITCH) or "1", importlib.metadata.version("ray")
+    if switch not in ("0", "1"):
+        raise StartupError(f"{SWITCH} is {quote(switch)}, but must be 0 or 1")
+    if switch == "0":
+        return f"the optional patches to Ray are off, since {SWITCH} is 0"
+    if not re.fullmatch(rf"{re.escape(TESTED_RAY)}\.\d+", version):
+        return f"the optional patches to Ray are off, since they are for Ray {TESTED_RAY}, and not {version}"
+    return None
 
 
-def worker_launcher() -> str:
-    """Returns the script that a raylet runs to start a worker, which `fork_server.py` stands in for."""
+def enabled() -> bool:
+    return off_notice() is None
+
+
+def _do_nothing(*_: object, **__: object) -> None:
+    pass
+
+
+def _optional(
+    otherwise: Callable[..., Any] = _do_nothing,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Marks a patch. While the patches are off, `otherwise` is called in its place."""
+
+    def mark(patch: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(patch)
+        def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+            return (patch if enabled() else otherwise)(*arguments, **options)
+
+        return call
+
+    return mark
+
+
+# Starting a local node. `node` holds what must last as long as the node does.
+
+
+@_optional(otherwise=contextlib.nullcontext)
+@contextlib.contextmanager
+def forking_workers(node: contextlib.ExitStack) -> Iterator[None]:
+    """Makes a node that starts meanwhile fork its workers from `fork_server.py`, which is quicker."""
+    from unittest.mock import patch
+
+    from ray._private import ray_constants
     from ray._private.workers import setup_worker
 
-    return setup_worker.__file__
-
-
-@contextlib.contextmanager
-def launching_workers_with(script: str, variables: dict[str, str]) -> Iterator[None]:
-    """Makes a node that starts meanwhile run `script`, with these variables, to start its workers."""
-    from ray._private import ray_constants
-
+    variables = node.enter_context(fork_server.running(setup_worker.__file__))
     # Ray's spare workers would have no runtime environment, and so would never be used.
-    variables = variables | {"RAY_enable_worker_prestart": "0"}
-    earlier, launcher = set(os.environ), ray_constants.SETUP_WORKER_FILENAME
+    variables["RAY_enable_worker_prestart"] = "0"
+    added = variables.keys() - os.environ.keys()
     os.environ.update(variables)
-    ray_constants.SETUP_WORKER_FILENAME = script  # Ray joins it to a folder, which an absolute path replaces
     try:
-        yield
+        # Ray joins this name to a folder, which an absolute path replaces.
+        with patch.object(ray_constants, "SETUP_WORKER_FILENAME", fork_server.__file__):
+            yield
     finally:
-        ray_constants.SETUP_WORKER_FILENAME = launcher
-        for name in variables.keys() - earlier:
+        for name in added:
             del os.environ[name]
 
 
+@_optional(otherwise=contextlib.nullcontext)
 @contextlib.contextmanager
-def giving_agents(ports: list[int]) -> Iterator[None]:
-    """Gives these AGENT_PORTS to a node that starts meanwhile, and writes the files that announce them.
+def not_waiting_for_agents(node: contextlib.ExitStack) -> Iterator[None]:
+    """Chooses the agents' ports for a node that starts meanwhile, and writes the files that announce them.
 
-    The raylet aborts unless its agents write those files within 15 seconds, and no switch gives them longer.
+    The raylet aborts unless its agents write those files within 15 seconds, which a busy machine can miss.
+    No switch gives them longer.
     """
     from unittest.mock import patch
 
     from ray._private.node import Node
     from ray._raylet import persist_port  # type: ignore[attr-defined]
 
+    names = "metrics_agent", "metrics_export", "runtime_env_agent", "dashboard_agent_listen"
+    ports = {f"{name}_port": node.enter_context(_reserved_port()) for name in names}
     start = Node.start_raylet
 
-    def start_with_ports(node: Any, *arguments: Any, **options: Any) -> None:
-        for name, port in zip(AGENT_PORTS, ports, strict=True):
-            node._ray_params.update(**{name: port})
-            persist_port(node._session_dir, node._node_id, name, port)
-        start(node, *arguments, **options)
+    def start_with_ports(self: Any, *arguments: Any, **options: Any) -> None:
+        self._ray_params.update(**ports)
+        for name, port in ports.items():
+            persist_port(self._session_dir, self._node_id, name, port)
+        start(self, *arguments, **options)
 
     with patch.object(Node, "start_raylet", start_with_ports):
         yield
 
 
+@contextlib.contextmanager
+def _reserved_port() -> Iterator[int]:
+    """Linux gives a bound port to nobody who asks for a free one, but lets a server that names it listen."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port: int = holder.getsockname()[1]
+        if sys.platform != "linux":
+            holder.close()
+        yield port
+
+
+@_optional()
 def job_importing_from(folders: list[str]) -> Any:
     """Returns a JobConfig whose workers look for modules in this order. Ray puts the current folder first."""
     from ray.job_config import JobConfig
@@ -167,41 +150,21 @@ def job_importing_from(folders: list[str]) -> Any:
     return Ordered()
 
 
-def dead_core_process() -> str | None:
-    """Returns the name of a process that this one's node cannot do without, if one has ended."""
-    from ray._private import worker
-
-    node: Any = worker._global_node
-    names = {"gcs_server": "GCS", "raylet": "raylet"}
-    return next((names[kind] for kind, _ in node.dead_processes() if kind in names), None)
+# Serve's replicas
 
 
-def transport_environment() -> dict[str, str]:
-    """Returns how replicas call each other. A cluster that `start` or `serve run` made has one machine."""
-    import ray
-    from ray._common.usage.usage_lib import is_ray_init_cluster
-    from ray._private import worker
-
-    driver: Any = worker.global_worker
-    if USE_GRPC not in os.environ and ray.is_initialized() and is_ray_init_cluster(driver.gcs_client):
-        return {USE_GRPC: "1"}
-    return {}
-
-
-def on_kuberay() -> bool:
-    """Returns whether this is a KubeRay pod. Its cluster can grow after the graph is built."""
-    return "RAY_CLUSTER_NAME" in os.environ
-
-
+@_optional(otherwise=lambda handle, method: handle.options(method_name=method))
 def actor_call_handle(handle: Any, method: str) -> Any:
     """Returns a handle that never uses gRPC, where Serve retries a call that kills its replica for ever."""
     return handle.options(method_name=method, _by_reference=True)
 
 
+@_optional(otherwise=lambda handle: False)  # `options.reserving` then keeps replicas to actor calls
 def uses_grpc(handle: Any) -> bool:
     return not handle.handle_options._by_reference
 
 
+@_optional()
 def read_bodies_from_scope(key: str) -> None:
     """Makes this replica ask the proxy nothing about a request whose scope has its whole body at `key`.
 
@@ -228,94 +191,50 @@ def read_bodies_from_scope(key: str) -> None:
     StreamingHTTPRequest.receive_asgi_messages = property(source_of_messages)  # type: ignore[assignment, method-assign]
 
 
-def logs_folder(context: Any) -> Path:
-    """Returns the folder of a cluster's logs, given what `ray.init` returned."""
-    return Path(context.address_info["session_dir"], "logs")
+def _public_applications() -> dict[str, "ApplicationStatusOverview"]:
+    from ray import serve
+
+    return serve.status().applications
 
 
-def agent_pids() -> list[int]:
-    """Returns the ids of the agents of the node that this process started. They live as long as it does."""
-    from ray._private import worker
-
-    import psutil  # isort: skip  # Ray brings its own
-
-    node: Any = worker._global_node
-    children = psutil.Process(node.all_processes["raylet"][0].process.pid).children()
-    pids = []
-    for child in children:
-        with contextlib.suppress(psutil.Error):
-            if re.search(r"/ray/\S*agent\S*\.py|^ray::\w+Agent", " ".join(child.cmdline()[:3])):
-                pids.append(child.pid)
-    return pids
-
-
-def serve_run(config_file: str) -> None:
-    """Does `serve run --non-blocking` in this process, without its output."""
-    from ray.serve._private import api
-    from ray.serve.scripts import cli
-
-    api.HTTP_PROXY_TIMEOUT = PATIENCE_S  # type: ignore[attr-defined]
-    # The default, the current folder, may have a `deployments` package of its own.
-    ours = str(Path(__file__).parents[2])
-    with contextlib.redirect_stdout(io.StringIO()):
-        cli(["run", config_file, "--non-blocking", "--app-dir", ours], standalone_mode=False)
-
-
-def routed_applications() -> list[set[str]]:
-    """Returns the applications that each proxy has heard of."""
-    return _ask_proxies(lambda proxy: {endpoint.app_name for endpoint in list(proxy.proxy_router.endpoints)})
-
-
-def proxies_are_sending() -> bool:
-    """Returns whether any reply is under way, or waits in a buffer."""
-
-    def is_sending(proxy: Any) -> bool:
-        _, server = proxy._start_http_server_task.result()
-        buffered = (each.transport.get_write_buffer_size() for each in list(server.server_state.connections))
-        return bool(proxy.http_proxy._ongoing_requests) or any(buffered)
-
-    return any(_ask_proxies(is_sending))
-
-
-def _ask_proxies(question: Callable[[Any], Any]) -> list[Any]:
-    """Runs a function in each of Serve's own proxies. One that is dead, or is HAProxy, is left out."""
-    import ray
+@_optional(otherwise=_public_applications)
+def applications() -> dict[str, "ApplicationStatusOverview"]:
+    """Returns `serve.status().applications`, without the 0.1 s that it spends on validating every config."""
     from ray.serve.context import _get_global_client
+    from ray.serve.schema import ApplicationStatusOverview, DeploymentStatusOverview
+
+    def overview(deployment: dict[str, Any]) -> DeploymentStatusOverview:
+        states = Counter(replica["state"] for replica in deployment["replicas"])
+        return DeploymentStatusOverview(
+            deployment["status"], deployment["status_trigger"], states, deployment["message"]
+        )
 
     client: Any = _get_global_client()
-    answers = []
-    for proxy in ray.get(client._controller.get_proxies.remote()).values():
-        with contextlib.suppress(ray.exceptions.RayError):
-            answers.append(ray.get(proxy.__ray_call__.remote(question)))
-    return answers
+    return {
+        name: ApplicationStatusOverview(
+            application["status"],
+            application["message"],
+            application["last_deployed_time_s"],
+            {name: overview(deployment) for name, deployment in application["deployments"].items()},
+        )
+        for name, application in client.get_serve_details()["applications"].items()
+    }
 
 
-def application_details() -> dict[str, Any]:
-    """Returns each application's state as plain data. `serve.status` would spend 0.1 s parsing it."""
-    from ray.serve.context import _get_global_client
+@_optional()
+def first_value(key: str, make: Callable[[], str]) -> str | None:
+    """Returns the value that the cluster first stored under a key. With the patches off, returns None."""
+    from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
-    client: Any = _get_global_client()
-    return dict(client.get_serve_details()["applications"])
-
-
-def startup_error_in(status_message: str) -> str | None:
-    """Returns the message of a constructor's StartupError. Serve reports it only inside a traceback."""
-    found = re.search(r"StartupError: (.+)", status_message)
-    return found[1] if found else None
+    if _internal_kv_get(key, namespace="gpt2-serve") is None:
+        _internal_kv_put(key, make(), overwrite=False, namespace="gpt2-serve")
+    return str(_internal_kv_get(key, namespace="gpt2-serve").decode())
 
 
-def parse_http_with(protocol: type) -> None:
-    """Makes the proxy's uvicorn use this protocol. Serve gives it no choice but the default."""
-    from uvicorn.config import HTTP_PROTOCOLS
-
-    HTTP_PROTOCOLS["auto"] = f"{protocol.__module__}:{protocol.__name__}"
+# Serve's controller
 
 
-def steers_proxy(header: bytes) -> bool:
-    """Returns whether Serve's proxy decodes the header of this name, and acts on it."""
-    return header.replace(b"_", b"-") in STEERING_HEADERS
-
-
+@_optional()
 def edit_autoscaling_overrides(
     import_path: str, edit: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]
 ) -> None:
@@ -336,6 +255,7 @@ def edit_autoscaling_overrides(
     application_state.override_deployment_info = override_edited  # type: ignore[assignment]
 
 
+@_optional()
 def check_args_first(import_path: str, check: Callable[[dict[str, Any]], None]) -> None:
     """Makes this controller pass an application's `args` to `check`, before it stores or logs a config."""
     from ray.serve._private import controller
@@ -351,17 +271,7 @@ def check_args_first(import_path: str, check: Callable[[dict[str, Any]], None]) 
     controller.calculate_target_capacity_direction = checked  # type: ignore[assignment]
 
 
-def first_value(key: str, make: Callable[[], str]) -> str | None:
-    """Returns the value that the cluster first stored under a key, or None if this Ray has no such store."""
-    try:
-        from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
-    except ImportError:
-        return None
-    if _internal_kv_get(key, namespace="gpt2-serve") is None:
-        _internal_kv_put(key, make(), overwrite=False, namespace="gpt2-serve")
-    return str(_internal_kv_get(key, namespace="gpt2-serve").decode())
-
-
+@_optional()
 def stop_proxies_last() -> None:
     """Makes this controller keep its proxies until the replicas have drained. It would kill them first."""
     from ray.serve._private.deployment_state import DeploymentStateManager
@@ -383,19 +293,10 @@ def stop_proxies_last() -> None:
     ProxyStateManager.shutdown = stop_proxies_if_idle  # type: ignore[assignment, method-assign]
 
 
-def client_socket(send: Any) -> socket.socket | None:
-    """Returns a request's socket, given uvicorn's own `send`."""
-    connection: socket.socket | None = send.__self__.transport.get_extra_info("socket")
-    return connection
+# The driver of `--ray`
 
 
-def in_worker() -> bool:
-    """Returns whether this process runs actors or tasks. A driver does not."""
-    import ray
-
-    return ray.is_initialized() and bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
-
-
+@_optional(otherwise=lambda: "auto")  # which `ray.init` then resolves
 def running_cluster_address() -> str:
     """Returns the host:port that "auto" stands for."""
     from ray._private.services import get_ray_address_from_environment
@@ -406,6 +307,7 @@ def running_cluster_address() -> str:
         raise StartupError("no Ray cluster is running on this machine") from None
 
 
+@_optional()
 def check_cluster(address: str, timeout_s: int) -> None:
     """Raises unless a driver here can join. Alone, `ray.init` would take minutes to find that out."""
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
@@ -422,6 +324,7 @@ def check_cluster(address: str, timeout_s: int) -> None:
         )
 
 
+@_optional(otherwise=contextlib.nullcontext)
 @contextlib.contextmanager
 def quiet_driver() -> Iterator[None]:
     """Keeps Ray's logs and notices off the terminal of a driver that connects meanwhile."""
@@ -440,17 +343,13 @@ def quiet_driver() -> Iterator[None]:
 
     with (
         patch.object(worker, "connect", connect),
-        patch.object(worker, "print_to_stdstream", _ignore),  # it reports each worker that dies
+        patch.object(worker, "print_to_stdstream", _do_nothing),  # it reports each worker that dies
         patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),  # a C++ trace at SIGTERM
         patch.object(logger, "handlers", [each for each in logger.handlers if each.name != "console"]),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", module=r"ray\.")
         yield
-
-
-def _ignore(*_: object, **__: object) -> None:
-    pass
 
 
 @contextlib.contextmanager
@@ -477,11 +376,23 @@ def _muted() -> Iterator[None]:
         yield
 
 
+def _public_free_resources() -> list[dict[str, float]]:
+    """The public API gives only the cluster's sum, so each of several nodes is taken to be idle."""
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return nodes if len(nodes) > 1 else [ray.available_resources()]
+
+
+@_optional(otherwise=_public_free_resources)
 def free_resources() -> list[dict[str, float]]:
     """Returns what nothing has reserved on each live node."""
     from ray._private.state import available_resources_per_node
 
     return list(available_resources_per_node().values())
+
+
+# Not optional yet
 
 
 def bound_queues(context: Any, blocks: int) -> None:
@@ -527,3 +438,56 @@ def kill_map_actors(udf: type) -> None:
         if actor["State"] != "DEAD" and f"MapBatches({udf.__name__})" in actor["ActorClassName"]:
             with contextlib.suppress(ValueError, ray.exceptions.RayError):  # it has just ended
                 driver.core_worker.kill_actor(ray.ActorID.from_hex(actor["ActorID"]), True)
+
+
+def in_worker() -> bool:
+    """Returns whether this process runs actors or tasks. A driver does not."""
+    import ray
+
+    return ray.is_initialized() and bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+
+
+def application_details() -> dict[str, Any]:
+    """Returns each application's state as plain data. `serve.status` would spend 0.1 s parsing it."""
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    return dict(client.get_serve_details()["applications"])
+
+
+def startup_error_in(status_message: str) -> str | None:
+    """Returns the message of a constructor's StartupError. Serve reports it only inside a traceback."""
+    found = re.search(r"StartupError: (.+)", status_message)
+    return found[1] if found else None
+
+
+def on_kuberay() -> bool:
+    """Returns whether this is a KubeRay pod. Its cluster can grow after the graph is built."""
+    return "RAY_CLUSTER_NAME" in os.environ
+
+
+CONTROLLER_ENVIRONMENT = {
+    # Lets the proxy close the connection of a client that stalls, and keep a reply to its reader's pace.
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.middleware",
+    # Lets an `autoscaling_config` name only what it changes, and streams finish when Serve shuts down.
+    # It also refuses a config with a secret in its `args` before Ray has logged them.
+    "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "deployments.controller.setup",
+    # At the defaults of 5 and 10, the controller kills a proxy that is only slow, on a busy machine.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "30",
+    # A frozen replica would otherwise keep its requests, and its cores, for 5 more minutes.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    # At its default of 0.1, the controller takes a twentieth of a core from the generator.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    # The proxy talks to the ingress as replicas talk to each other, which halves its cost per message.
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # the default, 4 MiB, is under our limits
+}
+
+SEE_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+
+NO_USAGE_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",  # no such scheme, so the report fails before it connects
+}

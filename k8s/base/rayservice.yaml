@@ -17,7 +17,7 @@ spec:
     http_options:
       host: 0.0.0.0
       port: 8000
-    # gpt2_serve/cluster/ray_compat.py gives the reasons. No RAY_SERVE_PROXY_USE_GRPC: Serve's gRPC takes
+    # gpt2_serve/cluster/options.py gives the reasons. No RAY_SERVE_PROXY_USE_GRPC: Serve's gRPC takes
     # minutes to notice a node that has gone silent.
     controller_options:
       runtime_env:

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import yaml
 
-from gpt2_serve.cli.serve_config import IMPORT_PATH
+from gpt2_serve.cluster.options import IMPORT_PATH
 from tests.cli.test_start import refusal
 from tests.jobs import durability
 from tests.jobs.test_durability import MAX_TOKENS, PROMPTS, check_exactly_once, small_queue

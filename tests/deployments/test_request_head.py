@@ -8,7 +8,7 @@ import threading
 import pytest
 import uvicorn
 
-from gpt2_serve.cluster import request_head
+from gpt2_serve.cluster import proxy_limits
 from tests.loopback import wait_for
 
 GET = b"GET / HTTP/1.1\r\nHost: localhost\r\n"
@@ -25,9 +25,9 @@ async def answer(scope, receive, send):
 @pytest.fixture
 def connect(monkeypatch):
     """What is sent first has arrived before the server starts, so that it is never late."""
-    monkeypatch.setattr(request_head, "MOST_SECONDS", LIMIT_S)
+    monkeypatch.setattr(proxy_limits, "MOST_HEAD_SECONDS", LIMIT_S)
     options = {"loop": "asyncio", "log_config": None, "lifespan": "off", "timeout_keep_alive": 600}
-    server = uvicorn.Server(uvicorn.Config(answer, http=request_head.BoundedHeadProtocol, **options))
+    server = uvicorn.Server(uvicorn.Config(answer, http=proxy_limits.BoundedHeadProtocol, **options))
     listener = socket.create_server(("127.0.0.1", 0))
     thread = threading.Thread(target=server.run, args=([listener],))
     with listener, socket.create_connection(listener.getsockname(), timeout=30) as connection:
@@ -38,8 +38,8 @@ def connect(monkeypatch):
             return connection
 
         yield send_and_start
-    server.should_exit = True
-    thread.join()
+        server.should_exit = True
+        thread.join()
 
 
 def test_a_client_that_sends_nothing_is_closed(connect):

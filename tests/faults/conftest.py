@@ -14,6 +14,7 @@ from ray import serve
 
 from gpt2_serve.cli.serve_config import read_serve_config
 from gpt2_serve.cluster import local
+from gpt2_serve.cluster.local_node import OBJECT_STORE_BYTES
 from gpt2_serve.cluster.options import DEDICATED
 from tests.databases import empty_database
 from tests.loopback import ROOT, free_port, wait_for
@@ -64,7 +65,7 @@ class Cluster:
                 num_cpus=1,
                 num_gpus=0,
                 labels={DEDICATED: "true"},
-                object_store_memory=local.OBJECT_STORE_BYTES,
+                object_store_memory=OBJECT_STORE_BYTES,
                 dashboard_agent_listen_port=free_port(),
             )
             self._kill_worker = self._stack.enter_context(worker)

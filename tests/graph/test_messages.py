@@ -7,10 +7,13 @@ from http.client import HTTPResponse
 
 import psutil
 import ray
+from ray import serve
 
+from gpt2_serve.cluster import ray_compat
 from gpt2_serve.cluster.cache_client import FEW_KEYS
 from gpt2_serve.cluster.clients import FEW_TEXTS
-from gpt2_serve.cluster.small_bodies import MOST_BYTES
+from gpt2_serve.cluster.options import USE_GRPC
+from gpt2_serve.cluster.proxy_bodies import MOST_ATTACHED_BYTES
 from tests.loopback import open_request, wait_for
 from tests.ray_private import counting_calls_for_bodies
 
@@ -34,8 +37,17 @@ def test_only_a_large_or_late_body_is_fetched_from_the_proxy(graph):
         late.sendall(BODY)
         assert prompt_tokens(late) == 2
     with counting_calls_for_bodies() as calls:
-        assert prompt_tokens(open_request(graph.port, BODY.ljust(MOST_BYTES + 1))) == 2
+        assert prompt_tokens(open_request(graph.port, BODY.ljust(MOST_ATTACHED_BYTES + 1))) == 2
         assert calls() > 0
+
+
+def test_replicas_call_each_other_over_grpc(graph):
+    name = next(name for name in ray.util.list_named_actors() if "#Ingress#" in name)
+    assert ray.get(ray.get_actor(name).__ray_call__.remote(lambda _: os.getenv(USE_GRPC))) == "1"
+
+
+def test_the_quick_status_is_serves_own(graph):
+    assert ray_compat.applications() == serve.status().applications
 
 
 def test_short_prompts_need_no_tokenizer_and_get_the_same_tokens(complete):

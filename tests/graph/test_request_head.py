@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from gpt2_serve.cluster.request_head import MOST_BYTES
+from gpt2_serve.cluster.proxy_limits import MOST_HEAD_BYTES
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
 CHUNKED = b"POST /score HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\n"
@@ -28,7 +28,7 @@ def test_a_long_head_is_refused_before_it_ends(graph, unfinished):
 
 
 def test_a_head_at_the_limit_is_served(graph):
-    request = (HEALTH + b"X: ").ljust(MOST_BYTES - 4, b"a") + b"\r\n\r\n"
+    request = (HEALTH + b"X: ").ljust(MOST_HEAD_BYTES - 4, b"a") + b"\r\n\r\n"
     assert reply_to(graph, request).startswith(b"HTTP/1.1 200 ")
 
 

@@ -10,7 +10,7 @@ import httpx
 import yaml
 
 from gpt2_serve.cli.serve_config import read_serve_config
-from gpt2_serve.cluster.ray_compat import USE_GRPC
+from gpt2_serve.cluster.options import USE_GRPC
 from tests.loopback import ROOT, free_port, wait_for
 from tests.started import Server
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import httpx
 
-from gpt2_serve.cluster.ray_compat import NO_USAGE_REPORTS, STARTING_PATIENCE
+from gpt2_serve.cluster.local_node import LONG_START_TIMEOUTS
+from gpt2_serve.cluster.private_home import NO_USAGE_REPORTS
 from tests.k8s.cluster import kuberay
 from tests.k8s.cluster.pods import HOME
 from tests.k8s.manifests import container_of, render
@@ -33,7 +34,7 @@ THIS_MACHINE = {
     "GPT2_SERVE_MODEL": MODEL,
     "GPT2_SERVE_THREADS": "1",
     "RAY_worker_niceness": "0",
-    **STARTING_PATIENCE,
+    **LONG_START_TIMEOUTS,
 }
 # PostgreSQL will not run as root.
 POSTGRES = """unshare --map-user=nobody sh -ec '

@@ -12,7 +12,7 @@ import httpx
 
 PROMPTS = ("Once upon a time,", "The committee found that", "My favourite recipe is", "In the year 1850,")
 SHORT, LONG, BURST = 16, 1000, 8  # tokens, tokens and requests
-PATIENCE_S = 180
+REQUEST_TIMEOUT_S = 180
 
 
 def options(number, tokens):
@@ -48,7 +48,7 @@ class Traffic:
         self._pods = list(self._service.workers)
         for number, tokens in itertools.product(range(len(PROMPTS)), (SHORT, LONG)):
             body = {"prompt": PROMPTS[number], **options(number, tokens)}
-            reply = await self._send("POST", "/v1/completions", json=body, timeout=PATIENCE_S)
+            reply = await self._send("POST", "/v1/completions", json=body, timeout=REQUEST_TIMEOUT_S)
             self._texts[number, tokens] = reply.raise_for_status().json()["choices"][0]["text"]
 
     @contextlib.asynccontextmanager
@@ -76,7 +76,7 @@ class Traffic:
             self._requests.create_task(self._queue(LONG, event))
         for event in begun[BURST:]:
             self._requests.create_task(self._stream(LONG, event))
-        await asyncio.wait_for(asyncio.gather(*(event.wait() for event in begun)), PATIENCE_S)
+        await asyncio.wait_for(asyncio.gather(*(event.wait() for event in begun)), REQUEST_TIMEOUT_S)
 
     async def _every(self, seconds, request):
         while True:
@@ -99,7 +99,7 @@ class Traffic:
         url, text, outcome = self._url("/v1/completions"), "", "cut short"
         try:
             async with self._http.stream(
-                "POST", url, json=body, headers=self._headers, timeout=PATIENCE_S
+                "POST", url, json=body, headers=self._headers, timeout=REQUEST_TIMEOUT_S
             ) as reply:
                 async for line in reply.raise_for_status().aiter_lines():
                     if line == "data: [DONE]":
@@ -129,7 +129,7 @@ class Traffic:
         body = {"text": PROMPTS[number % len(PROMPTS)], **options(number, tokens)}
         body["skip_special_tokens"] = False
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(2 * PATIENCE_S):
+            async with asyncio.timeout(2 * REQUEST_TIMEOUT_S):
                 key = {"Idempotency-Key": str(number)}
                 reply = await self._insist("POST", "/add_prompt/", json=body, headers=key)
                 self._accepted += 1
