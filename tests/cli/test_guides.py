@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from tests.cli.running import invoke
 from tests.conftest import GPT2
 
-DOCS = Path(__file__).parents[2] / "docs"
+GUIDES = Path(__file__).parents[2] / "docs/guides.md"
 
 
 @pytest.fixture
@@ -22,8 +22,9 @@ def follow(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GPT2_SERVE_THREADS", "1")
 
-    def follow(page):
-        for language, code in re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.S):
+    def follow(heading):
+        (section,) = [part for part in GUIDES.read_text().split("\n## ") if part.startswith(heading)]
+        for language, code in re.findall(r"```(\w+)\n(.*?)```", section, re.S):
             if language == "python":
                 exec(code, {})
                 continue
@@ -51,7 +52,7 @@ def predictions(gpt2_oracle):
 
 
 def test_filtering_a_corpus(follow, predictions):
-    follow("filtering.md")
+    follow("Filtering a corpus")
     kept = pd.read_parquet("kept")
     assert kept["id"].tolist() == [1, 3, 4]
     ids, logprobs = predictions(kept["text"][0])
@@ -59,7 +60,7 @@ def test_filtering_a_corpus(follow, predictions):
 
 
 def test_a_reading_time_study(follow, predictions):
-    follow("reading-times.md")
+    follow("Surprisal for a reading-time study")
     bits = pd.read_csv("surprisal.csv")["surprisal_bits"].tolist()
     assert bits[:5] == bits[:4:-1]
     ids, logprobs = predictions("The old man the boat.")
