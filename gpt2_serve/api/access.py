@@ -4,19 +4,87 @@ Pure ASGI, since Starlette's BaseHTTPMiddleware would hide a client's disconnect
 """
 
 import hashlib
+import ipaddress
 import re
+import socket
+from collections.abc import Container
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gpt2_serve.api.errors import error_response
-from gpt2_serve.api.http import OWNER
-from gpt2_serve.api.rebinding import rebound_name
 from gpt2_serve.errors import HostRefused, OriginRefused, Overloaded, ServeError, Unauthorized, quote
+from gpt2_serve.messages import Caller
 from gpt2_serve.settings import Settings
 
 OPEN_PATHS = re.compile(r"/health|/openapi\.json|/(docs|playground)(/.*)?")
+OWNER = "gpt2_serve.owner"  # in the ASGI scope
+PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+
+
+def rebound_name(scope: Scope, headers: Headers, allowed: Container[str]) -> str | None:
+    """Returns the foreign name by which a browser has reached loopback directly, if it has.
+
+    That is DNS rebinding: a site points its own name at 127.0.0.1, to pass as this server's origin.
+    """
+    address, own_port = scope.get("server") or ("", None)
+    name, port = _split(headers.get("host", "localhost"))
+    if not _from_browser(headers) or not _is_loopback(address):
+        return None
+    if _is_own(name) or name in allowed or "*" in allowed:
+        return None
+    if _through_proxy(headers, other_port=port != str(own_port)):
+        return None
+    return name
+
+
+def _split(host: str) -> tuple[str, str]:
+    name, colon, port = host.lower().rpartition(":")
+    if not colon or "]" in port:
+        name, port = host.lower(), "80"
+    return name.strip("[]").removesuffix("."), port
+
+
+def _is_own(name: str) -> bool:
+    """No site controls where an address leads, or this machine's name, or one under localhost."""
+    machine = (own := socket.gethostname().lower()), f"{own}.local"
+    return _address(name) is not None or name.rpartition(".")[2] == "localhost" or name in machine
+
+
+def _is_loopback(text: str) -> bool:
+    address = _address(text.removeprefix("::ffff:"))
+    return address is not None and address.is_loopback
+
+
+def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(text)
+    except ValueError:
+        return None
+
+
+def _from_browser(headers: Headers) -> bool:
+    """A page can change its User-Agent, and its GET has no Origin. But it cannot remove Accept-Language.
+
+    Node's `fetch` sends that header too, and Sec-Fetch-Mode with no Sec-Fetch-Site, which no browser does.
+    """
+    if "origin" in headers or "sec-fetch-site" in headers:
+        return True
+    return "accept-language" in headers and "sec-fetch-mode" not in headers
+
+
+def _through_proxy(headers: Headers, other_port: bool) -> bool:
+    """Wants two of three signs, since a page can add a proxy's header to its own request."""
+    if headers.get("connection", "").lower() == "close":  # as nginx sends, and no browser
+        return True
+    # Browsers send Sec-Fetch-Site to a foreign name only over HTTPS, which something in between has ended.
+    origin = headers.get("origin")
+    https = origin.startswith("https:") if origin else "sec-fetch-site" in headers
+    marked = https or any(name in headers for name in PROXY_HEADERS)
+    reconnected = headers.get("connection") != "keep-alive"  # which a browser sends, and a page cannot change
+    return other_port + marked + reconnected >= 2
 
 
 def owner_of(key: bytes) -> str:
@@ -101,3 +169,15 @@ class Access:
         if owner is None:
             raise Unauthorized("The API key is not one of this server's.")
         return owner
+
+
+def caller_of(request: Request) -> Caller:
+    directives = {
+        directive.strip()
+        for directive in ",".join(request.headers.getlist("cache-control")).lower().split(",")
+    }
+    return Caller(
+        request.scope.get(OWNER, ""),
+        read_cache=not directives & {"no-cache", "no-store"},
+        write_cache="no-store" not in directives,
+    )

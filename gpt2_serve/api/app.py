@@ -1,32 +1,61 @@
 """Assembles the FastAPI application: the dialects, /health, and what holds for every route."""
 
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import FastAPI
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpt2_serve import __version__
 from gpt2_serve.api.access import OPEN_PATHS, Access
 from gpt2_serve.api.draining import Draining, OpenRequests
 from gpt2_serve.api.errors import handle_error
 from gpt2_serve.api.health import health_routes
-from gpt2_serve.api.http import FINGERPRINT_HEADER
 from gpt2_serve.api.huggingface.embed import embed_routes
 from gpt2_serve.api.huggingface.forward import PipelineService, forward_routes
 from gpt2_serve.api.huggingface.tgi import tgi_routes
 from gpt2_serve.api.huggingface.tokenize import tokenizer_routes
+from gpt2_serve.api.openai.completions import openai_routes
 from gpt2_serve.api.openai.embeddings import embeddings_routes
 from gpt2_serve.api.openai.models import model_routes
-from gpt2_serve.api.openai.routes import openai_routes
-from gpt2_serve.api.playground import playground_routes
+from gpt2_serve.api.pages import page_routes
 from gpt2_serve.api.queue.routes import queue_routes
-from gpt2_serve.api.route_path import RoutePath
+from gpt2_serve.api.replies import FINGERPRINT_HEADER
 from gpt2_serve.api.score import score_routes
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import ServeError
 
 EXPOSED_HEADERS = ("X-Cache", FINGERPRINT_HEADER, "X-Request-Id", "Retry-After", "X-Should-Retry", "Location")
+
+
+class RoutePath:
+    """Gives the application each path as its routes are written, with no route prefix or trailing slash.
+
+    It changes the scope in place, so that outer middleware sees what the router adds to it. A `Location` that
+    starts at the root gets the prefix back. `raw_path` stays as the client sent it.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        prefix = scope.get("root_path", "").removesuffix("/")
+        scope["root_path"] = ""
+        scope["path"] = scope["path"].removeprefix(prefix).removesuffix("/") or "/"
+
+        async def send_with_prefix(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                if headers.get("location", "").startswith("/"):
+                    headers["location"] = quote(prefix) + headers["location"]
+            await send(message)
+
+        await self._app(scope, receive, send_with_prefix if prefix else send)
 
 
 def build_app(models: Registry, pipeline: PipelineService, jobs: Any) -> FastAPI:
@@ -64,7 +93,7 @@ def build_app(models: Registry, pipeline: PipelineService, jobs: Any) -> FastAPI
         tgi_routes(models),
         forward_routes(models, pipeline),
         queue_routes(models, jobs),
-        playground_routes(),
+        page_routes(),
         health_routes(models),
     ):
         app.include_router(router)

@@ -1,14 +1,15 @@
 """Turns any failure into a reply, in the shape of the route's dialect."""
 
+from typing import Any
+
 from fastapi import Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 from typing_extensions import TypedDict
 
-from gpt2_serve.api.openai.reply import encode_error
 from gpt2_serve.errors import InternalError, MethodNotAllowed, NotFound, ServeError, quote
-from gpt2_serve.jobs.errors import StorageFull
+from gpt2_serve.jobs.records import StorageFull
 
 IN_TGI_SHAPE = "gpt2_serve.in_tgi_shape"  # in the ASGI scope, for a route that has several dialects
 TGI_ROUTES = {("POST", "/"), ("POST", "/generate"), ("POST", "/generate_stream"), ("GET", "/info")}
@@ -49,3 +50,26 @@ async def handle_error(request: Request, cause: Exception) -> JSONResponse:
     response = error_response(scope, MethodNotAllowed(f"{quote(scope['path'])} takes {allowed} requests."))
     response.headers["Allow"] = allowed
     return response
+
+
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorReply(TypedDict):
+    error: ErrorDetail
+
+
+ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorReply, "description": "The request is refused, or the server is busy (429)."},
+    "5XX": {"model": ErrorReply, "description": "A part of the server failed, or is not available."},
+}
+
+
+def encode_error(error: ServeError) -> ErrorReply:
+    kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
+    kind = "server_error" if error.status >= 500 else kind
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}

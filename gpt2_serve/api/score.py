@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from typing_extensions import TypedDict
 
+from gpt2_serve.api.access import caller_of
 from gpt2_serve.api.body import documented, read_body
-from gpt2_serve.api.http import caller_of
-from gpt2_serve.api.long_json import long_json_reply
-from gpt2_serve.api.openai.reply import ERRORS
+from gpt2_serve.api.errors import ERRORS
+from gpt2_serve.api.replies import long_json_reply
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.core.requests import ScoreBody
 from gpt2_serve.core.score import ScoredTexts

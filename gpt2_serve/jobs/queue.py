@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
@@ -23,13 +25,41 @@ from gpt2_serve.jobs.records import (
 )
 from gpt2_serve.jobs.runner import POLL_S, Model, Runner
 from gpt2_serve.jobs.store import batches, files, prompts, work
-from gpt2_serve.jobs.store.callers import CallerThreads
 from gpt2_serve.jobs.store.database import Database, Transaction
 from gpt2_serve.messages import Caller
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Stored = TypeVar("Stored", StoredPrompt, StoredBatch)
+
+
+SLOW_FAILURE_S = 1.0
+
+
+class CallerThreads:
+    """Runs callers' transactions. When a transaction times out, those waiting for a thread fail with it.
+
+    Each would otherwise take its own turn to wait for a locked database, and the last would wait for minutes.
+    """
+
+    def __init__(self, count: int, name: str) -> None:
+        self._threads = ThreadPoolExecutor(count, name)
+        self._timed_out = (0.0, "")  # when, and with what message
+
+    async def run(self, transaction: Callable[[], R]) -> R:
+        return await asyncio.wrap_future(self._threads.submit(self._run, transaction, time.monotonic()))
+
+    def _run(self, transaction: Callable[[], R], asked: float) -> R:
+        when, message = self._timed_out
+        if asked < when:
+            raise Unavailable(message)
+        began = time.monotonic()
+        try:
+            return transaction()
+        except Unavailable as error:
+            if time.monotonic() - began >= SLOW_FAILURE_S:
+                self._timed_out = time.monotonic(), error.message
+            raise
 
 
 class Queue:

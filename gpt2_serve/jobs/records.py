@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
+from gpt2_serve.errors import Overloaded
+
 CHUNK_BYTES = 1 << 20  # a file is stored, and travels, in pieces of about this size
 
 PromptStatus = Literal["queued", "running", "done", "failed"]
@@ -12,6 +14,17 @@ BatchStatus = Literal[
     "validating", "in_progress", "finalizing", "completed", "expired", "cancelling", "cancelled"
 ]
 Record = TypeVar("Record")
+
+
+class StorageFull(Overloaded):
+    """It lasts until something is deleted or expires, so a client should not try again at once."""
+
+
+class NotServed(Exception):
+    """This server lacks the model that some work was accepted for. Another may have it, so the work waits."""
+
+    def __init__(self, what_happened: str) -> None:
+        super().__init__(f"{what_happened} since this was accepted. Only a server with its files can run it.")
 
 
 def new_id(prefix: str) -> str:

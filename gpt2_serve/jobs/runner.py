@@ -16,9 +16,8 @@ from gpt2_serve.errors import (
     TimedOut,
     Unavailable,
 )
-from gpt2_serve.jobs.errors import NotServed
 from gpt2_serve.jobs.loops import log_unexpected, repeat
-from gpt2_serve.jobs.records import Finished, Outcome, Released, Work
+from gpt2_serve.jobs.records import Finished, NotServed, Outcome, Released, Work
 from gpt2_serve.jobs.store import results, work
 from gpt2_serve.jobs.store.database import Database
 

@@ -9,8 +9,8 @@ import pytest
 from fastapi import FastAPI
 from starlette.testclient import TestClient
 
-from gpt2_serve.api.playground import FOLDER, playground_routes
-from gpt2_serve.api.route_path import RoutePath
+from gpt2_serve.api.app import RoutePath
+from gpt2_serve.api.pages import PLAYGROUND, page_routes
 from gpt2_serve.errors import NotFound
 
 
@@ -19,13 +19,13 @@ def client():
     app = FastAPI(docs_url=None)
     app.add_middleware(RoutePath)
     mimetypes.add_type("text/plain", ".js")  # as on some machines
-    app.include_router(playground_routes())
+    app.include_router(page_routes())
     return TestClient(app)
 
 
 def test_every_file_is_served_under_a_policy_that_allows_only_this_server(client):
-    assets = [path for path in FOLDER.iterdir() if path.name != "index.html"]
-    for url, path in [("", FOLDER / "index.html"), *((f"/{path.name}", path) for path in assets)]:
+    assets = [path for path in PLAYGROUND.iterdir() if path.name != "index.html"]
+    for url, path in [("", PLAYGROUND / "index.html"), *((f"/{path.name}", path) for path in assets)]:
         reply = client.get(f"/playground{url}")
         assert reply.content == path.read_bytes()
         assert reply.headers["x-content-type-options"] == "nosniff"

@@ -7,8 +7,8 @@ import threading
 import openai
 import pytest
 
-from gpt2_serve.api.long_json import MESSAGE_BYTES, long_json_reply, with_lists
-from gpt2_serve.api.queue.batch_file import check_upload
+from gpt2_serve.api.queue.files import check_upload
+from gpt2_serve.api.replies import MESSAGE_BYTES, long_json_reply, with_lists
 from gpt2_serve.settings import load_settings
 from gpt2_serve.text.encoding import TextEncoder
 from tests.loopback import wait_for

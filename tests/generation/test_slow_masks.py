@@ -9,7 +9,7 @@ import pytest
 from gpt2_serve import LLM
 from gpt2_serve.engine import masker, processors
 from gpt2_serve.errors import LimitExceeded
-from gpt2_serve.services.generator.grammar_processor import GrammarProcessor
+from gpt2_serve.services.generator.grammars import GrammarProcessor
 
 WORDS = {"guided_regex": "( [a-z]{1,6}){4,30}", "max_tokens": 12, "seed": 1}
 LONGEST_TOKEN = 35496
@@ -72,7 +72,7 @@ def test_a_quick_grammar_waits_behind_no_crowd_of_slow_ones(llm, monkeypatch):
 @pytest.mark.parametrize("options", [{"n": 5}, {"num_beams": 4, "n": 2}])
 def test_masks_that_miss_their_steps_change_no_text(llm, monkeypatch, options):
     expected = texts(llm, **WORDS | options)
-    monkeypatch.setattr(masker, "PATIENCE_S", 0)
+    monkeypatch.setattr(masker, "MASK_WAIT_S", 0)
     assert texts(llm, **WORDS | options) == expected
     monkeypatch.setattr(masker, "SLOW_S", -1)
     assert texts(llm, **WORDS | options) == expected

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpt2_serve.api.queue.batch_file import check_file
+from gpt2_serve.api.queue.files import check_file
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.jobs.lines import read_lines, reply_line
 from gpt2_serve.settings import load_settings

@@ -10,8 +10,9 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import event, select
 
 from gpt2_serve.errors import StartupError, Unavailable
-from gpt2_serve.jobs.store import callers, prompts, tables, work
+from gpt2_serve.jobs.queue import CallerThreads
 from gpt2_serve.jobs.store import database as database_module
+from gpt2_serve.jobs.store import prompts, tables, work
 from gpt2_serve.jobs.store.database import VERSION_TABLE, Database
 from gpt2_serve.jobs.store.location import database_url
 from gpt2_serve.settings import load_settings
@@ -107,8 +108,8 @@ def test_a_writer_that_holds_the_lock_makes_others_give_up_but_not_readers(conne
 
 def test_a_crowd_does_not_take_turns_to_wait_for_a_locked_database(connect, monkeypatch):
     monkeypatch.setattr(database_module, "LOCK_WAIT_S", 0.2)
-    monkeypatch.setattr(callers, "SLOW_FAILURE_S", 0.1)
-    holder, other, threads, tries = connect(), connect(), callers.CallerThreads(2, "test"), []
+    monkeypatch.setattr("gpt2_serve.jobs.queue.SLOW_FAILURE_S", 0.1)
+    holder, other, threads, tries = connect(), connect(), CallerThreads(2, "test"), []
 
     async def crowd(count):
         calls = [threads.run(lambda: tries.append(1) or add(other)) for _ in range(count)]

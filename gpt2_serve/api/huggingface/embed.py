@@ -4,10 +4,10 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from gpt2_serve.api.access import caller_of
 from gpt2_serve.api.body import documented, read_body
-from gpt2_serve.api.http import caller_of, with_fingerprint
-from gpt2_serve.api.long_json import MatricesReply, long_json_reply
-from gpt2_serve.api.openai.reply import ERRORS
+from gpt2_serve.api.errors import ERRORS
+from gpt2_serve.api.replies import MatricesReply, long_json_reply, with_fingerprint
 from gpt2_serve.core.registry import Registry, embed_texts
 from gpt2_serve.core.requests import EmbedBody
 

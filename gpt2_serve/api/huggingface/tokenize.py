@@ -7,10 +7,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from gpt2_serve.api.body import documented, read_body_as
-from gpt2_serve.api.errors import IN_TGI_SHAPE
-from gpt2_serve.api.http import json_reply
-from gpt2_serve.api.long_json import long_json_reply
-from gpt2_serve.api.openai.reply import ERRORS
+from gpt2_serve.api.errors import ERRORS, IN_TGI_SHAPE
+from gpt2_serve.api.replies import json_reply, long_json_reply
 from gpt2_serve.core.fields import Body
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import InvalidRequest, check_limit, served_name

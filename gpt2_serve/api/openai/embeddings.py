@@ -9,10 +9,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, PlainValidator
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
+from gpt2_serve.api.access import caller_of
 from gpt2_serve.api.body import documented, read_body
-from gpt2_serve.api.http import caller_of, with_fingerprint
-from gpt2_serve.api.long_json import ITEMS_A_TURN, long_json_reply
-from gpt2_serve.api.openai.reply import ERRORS
+from gpt2_serve.api.errors import ERRORS
+from gpt2_serve.api.replies import ITEMS_A_TURN, long_json_reply, with_fingerprint
 from gpt2_serve.core.embed import EmbedRequest
 from gpt2_serve.core.fields import Body
 from gpt2_serve.core.per_text import CacheStatus

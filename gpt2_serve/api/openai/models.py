@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from gpt2_serve.api.openai.reply import ERRORS
+from gpt2_serve.api.errors import ERRORS
 from gpt2_serve.api.queue.parameters import TextFields, documented_query, read_query
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import served_name

@@ -1,4 +1,4 @@
-"""Encodes completions and errors in OpenAI's shapes."""
+"""Encodes completions and chat replies in OpenAI's shapes, whole or as events."""
 
 import time
 import uuid
@@ -9,11 +9,10 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from gpt2_serve.api.sse import event
-from gpt2_serve.core.complete import Completion
+from gpt2_serve.core.complete import Completion, prompt_logprobs
 from gpt2_serve.core.requests import StreamOptions
-from gpt2_serve.errors import ServeError
-from gpt2_serve.messages import Chunk, Update
-from gpt2_serve.results import Choice
+from gpt2_serve.messages import Chunk, TokenLogprob, Update
+from gpt2_serve.results import Choice, FinishReason, PromptLogprobs
 
 
 class PromptDetails(TypedDict):
@@ -35,29 +34,6 @@ class CompletionReply(TypedDict):
     system_fingerprint: str
     choices: list[Choice]
     usage: NotRequired[Usage | None]
-
-
-class ErrorDetail(TypedDict):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class ErrorReply(TypedDict):
-    error: ErrorDetail
-
-
-ERRORS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": ErrorReply, "description": "The request is refused, or the server is busy (429)."},
-    "5XX": {"model": ErrorReply, "description": "A part of the server failed, or is not available."},
-}
-
-
-def encode_error(error: ServeError) -> ErrorReply:
-    kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
-    kind = "server_error" if error.status >= 500 else kind
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def _encode_choice(choice: Choice) -> dict[str, Any]:
@@ -138,3 +114,87 @@ class ReplyWriter:
             "total_tokens": prompt + self._generated,
             "prompt_tokens_details": {"cached_tokens": self._cached},
         }
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float | None
+    bytes: list[int]
+
+
+class ContentLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ContentLogprob]
+    refusal: None
+
+
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str
+    refusal: None
+
+
+class MessageChoice(TypedDict):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+    token_ids: NotRequired[list[int]]
+
+
+class ChatReply(TypedDict):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    system_fingerprint: str
+    dropped_messages: int
+    choices: list[MessageChoice]
+    usage: Usage
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+
+
+class ChatWriter(ReplyWriter):
+    def __init__(self, completion: Completion, first: Update, model: str) -> None:
+        super().__init__(completion, first, model)
+        self._request = request = completion.request
+        self._head |= {
+            "id": f"chat{self._head['id']}",
+            "object": "chat.completion.chunk" if request.stream else "chat.completion",
+            "dropped_messages": completion.dropped_messages,
+        }
+
+    def lazy(self) -> dict[str, Any]:
+        reply = super().lazy()
+        if self._request.return_token_ids:
+            reply["prompt_token_ids"] = list(self._completion.prompts[0].ids)
+        if self._request.params.prompt_logprobs is not None:
+            reply["prompt_logprobs"] = prompt_logprobs(self._first.chunks[0])
+        return reply
+
+    def _choice(self, chunk: Chunk, is_first: bool) -> dict[str, Any]:
+        choice: dict[str, Any] = {"index": chunk.index}
+        if not self._request.stream:
+            choice["message"] = {"role": "assistant", "content": chunk.text, "refusal": None}
+        else:
+            choice["delta"] = ({"role": "assistant"} if is_first else {}) | {"content": chunk.text}
+        logprobs = None
+        if self._request.params.logprobs is not None:
+            logprobs = {"content": list(map(_content_logprob, chunk.logprobs)), "refusal": None}
+        choice |= {"logprobs": logprobs, "finish_reason": chunk.finish_reason}
+        return choice | {"token_ids": list(chunk.ids)} if self._request.return_token_ids else choice
+
+
+def _content_logprob(entry: TokenLogprob) -> ContentLogprob:
+    top = [_logprob(name, logprob) for _, name, logprob in entry.top]
+    return {**_logprob(entry.token, entry.logprob), "top_logprobs": top}
+
+
+def _logprob(name: str, logprob: float | None) -> TopLogprob:
+    spelt = name.startswith("bytes:\\x")  # it is part of a character
+    data = bytes.fromhex(name.removeprefix("bytes:").replace("\\x", "")) if spelt else name.encode()
+    return {"token": name, "logprob": logprob, "bytes": list(data)}

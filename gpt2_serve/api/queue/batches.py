@@ -8,10 +8,10 @@ from fastapi import APIRouter, Request
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
+from gpt2_serve.api.access import caller_of
 from gpt2_serve.api.body import documented, read_body
-from gpt2_serve.api.http import caller_of
-from gpt2_serve.api.queue.batch_file import Endpoint
 from gpt2_serve.api.queue.executors import EmbedderModel
+from gpt2_serve.api.queue.files import Endpoint
 from gpt2_serve.api.queue.model_keys import key_for
 from gpt2_serve.api.queue.parameters import (
     ListReply,

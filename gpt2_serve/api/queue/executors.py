@@ -9,20 +9,19 @@ import pydantic_core
 from pydantic import model_validator
 
 from gpt2_serve.api.body import by_size, check_fields
-from gpt2_serve.api.long_json import with_lists
+from gpt2_serve.api.errors import encode_error
+from gpt2_serve.api.openai.completions import start_completion
 from gpt2_serve.api.openai.embeddings import EmbeddingsBody, answer_embeddings
-from gpt2_serve.api.openai.reply import encode_error
-from gpt2_serve.api.openai.routes import start_completion
 from gpt2_serve.api.queue.model_keys import KIND, ModelFinder, digests_in
+from gpt2_serve.api.replies import with_lists
 from gpt2_serve.api.score import score_reply
 from gpt2_serve.core.fields import validate_fields
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.core.requests import ChatBody, CompletionBody, ScoreBody
 from gpt2_serve.core.validation import EVERY_OPTION, CompletionRequest
 from gpt2_serve.errors import InvalidRequest, ModelUnavailable, ServeError, Unavailable
-from gpt2_serve.jobs.errors import NotServed
 from gpt2_serve.jobs.lines import parse_stored, reply_line
-from gpt2_serve.jobs.records import Finished, Work
+from gpt2_serve.jobs.records import Finished, NotServed, Work
 from gpt2_serve.messages import Caller
 from gpt2_serve.settings import Settings
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from gpt2_serve.core.registry import Flows, Registry
 from gpt2_serve.errors import ModelNotFound, ModelUnavailable, check_limit, quote
-from gpt2_serve.jobs.errors import NotServed
+from gpt2_serve.jobs.records import NotServed
 from gpt2_serve.messages import ModelInfo
 from gpt2_serve.services.single_flight import SingleFlight
 

@@ -10,11 +10,12 @@ from fastapi import APIRouter, Header, Request, Response
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 from typing_extensions import TypedDict
 
+from gpt2_serve.api.access import caller_of
 from gpt2_serve.api.body import documented, read_body
-from gpt2_serve.api.http import caller_of, json_reply
 from gpt2_serve.api.queue.executors import StoredCompletion
 from gpt2_serve.api.queue.model_keys import key_for
 from gpt2_serve.api.queue.parameters import PageQuery, TextFields, documented_query, plausible_id, read_query
+from gpt2_serve.api.replies import json_reply
 from gpt2_serve.core.fields import sampling_field, validate_fields
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.core.requests import CompletionBody

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from fastapi import APIRouter, Request
 from typing_extensions import TypedDict
 
-from gpt2_serve.api.http import caller_of
-from gpt2_serve.api.openai.reply import ERRORS
+from gpt2_serve.api.access import caller_of
+from gpt2_serve.api.errors import ERRORS
 from gpt2_serve.api.queue.batches import batch_routes
 from gpt2_serve.api.queue.files import file_routes
 from gpt2_serve.api.queue.prompts import prompt_routes

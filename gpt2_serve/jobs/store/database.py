@@ -22,7 +22,7 @@ from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_random
 
 from gpt2_serve.errors import Overloaded, ShuttingDown, Unavailable
-from gpt2_serve.jobs.errors import StorageFull
+from gpt2_serve.jobs.records import StorageFull
 from gpt2_serve.jobs.store.tables import totals
 from gpt2_serve.settings import Settings
 

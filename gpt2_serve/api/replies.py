@@ -1,4 +1,4 @@
-"""Sends long JSON without holding the event loop, which every stream shares.
+"""Sends JSON. A long reply is encoded in turns, so as not to hold the event loop, which every stream shares.
 
 A thread would not help: the encoder keeps the interpreter's lock until it is done. Nor could it be cancelled.
 """
@@ -24,6 +24,19 @@ ITEMS_A_TURN = 32
 PART_BYTES = 32 << 10  # about as many are encoded at once
 MESSAGE_BYTES = 1 << 20  # and sent at once
 TURN_S = 0.005
+
+FINGERPRINT_HEADER = "X-System-Fingerprint"
+
+
+def json_reply(content: Any, cache: CacheStatus | None = None) -> Response:
+    headers = {"X-Cache": cache} if cache else {}
+    return Response(pydantic_core.to_json(content), headers=headers, media_type="application/json")
+
+
+def with_fingerprint(reply: Response, fingerprint: str) -> Response:
+    """The body of a reply of vectors has no field for it."""
+    reply.headers[FINGERPRINT_HEADER] = fingerprint
+    return reply
 
 
 async def long_json_reply(content: Any, cache: CacheStatus | None = None) -> Response:

@@ -4,11 +4,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from gpt2_serve.api.access import caller_of
 from gpt2_serve.api.body import documented, read_body
-from gpt2_serve.api.http import caller_of, json_reply
-from gpt2_serve.api.long_json import long_json_reply
-from gpt2_serve.api.openai.chat_reply import ChatReply, ChatWriter
-from gpt2_serve.api.openai.reply import ERRORS, CompletionReply, ReplyWriter, encode_error
+from gpt2_serve.api.errors import ERRORS, encode_error
+from gpt2_serve.api.openai.reply import ChatReply, ChatWriter, CompletionReply, ReplyWriter
+from gpt2_serve.api.replies import json_reply, long_json_reply
 from gpt2_serve.api.sse import EventStream
 from gpt2_serve.core.registry import Flows, Registry
 from gpt2_serve.core.requests import ChatBody, CompletionBody, StreamOptions

@@ -1,4 +1,4 @@
-"""Serves a page and its files, under a content security policy that allows no other host."""
+"""Serves the playground and /docs, under a content security policy that allows no other host."""
 
 import mimetypes
 from collections.abc import Sequence
@@ -23,9 +23,27 @@ POLICY = (
     "form-action 'none'",
     "frame-ancestors 'none'",
 )
+PLAYGROUND = Path(__file__).parent.parent / "playground"
+PLAYGROUND_RULES = (
+    "img-src 'self'",
+    # With these two, the browser refuses to parse any string as HTML.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+REFERENCE = Path(__file__).parent.parent / "reference"
+REFERENCE_RULES = ("img-src 'self' data:",)  # the style sheet holds its icons
+# Only its copy of npm's swagger-ui-dist is used, and none of its code is run. The page has the files' hashes.
+SWAGGER_UI = ("fastapi_swagger", "resources")
 
 
-def page_routes(
+def page_routes() -> APIRouter:
+    router = APIRouter()
+    router.include_router(_routes("/playground", "playground", PLAYGROUND, PLAYGROUND_RULES))
+    router.include_router(_routes("/docs", "API reference", REFERENCE, REFERENCE_RULES, [SWAGGER_UI]))
+    return router
+
+
+def _routes(
     path: str, title: str, folder: Path, rules: Sequence[str], packages: Sequence[tuple[str, str]] = ()
 ) -> APIRouter:
     """Returns routes over StaticFiles. A mount would give the request log no route pattern.
