@@ -2,10 +2,11 @@
 
 import asyncio
 import functools
+import inspect
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
@@ -17,15 +18,16 @@ from gpt2_serve.errors import Overloaded, ReplicaLost, ServeError, TimedOut, Una
 logger = logging.getLogger("ray.serve")
 
 Handle = DeploymentHandle[Any]
+Deployment = TypeVar("Deployment")
 
 
 def returning_errors(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     """Makes a deployment's method return a ServeError, since Ray would log a raised one as a crash."""
 
     @functools.wraps(method)
-    async def call(*arguments: Any) -> Any:
+    async def call(*arguments: Any, **keywords: Any) -> Any:
         try:
-            return await method(*arguments)
+            return await method(*arguments, **keywords)
         except ServeError as error:
             return error
 
@@ -62,17 +64,17 @@ class Method:
         self._deadline_s = deadline_s
         self._retries = retries
 
-    async def __call__(self, *arguments: Any) -> Any:
+    async def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         for _ in range(self._retries):
             try:
-                return await self._once(arguments)
+                return await self._once(arguments, keywords)
             except ReplicaLost:
                 logger.warning(f"A call is retried, since its {self._handle.deployment_name} replica died")
-        return await self._once(arguments)
+        return await self._once(arguments, keywords)
 
-    async def _once(self, arguments: tuple[Any, ...]) -> Any:
+    async def _once(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         async with calling(self._handle, self._deadline_s):
-            response: Any = self._handle.remote(*arguments)
+            response: Any = self._handle.remote(*arguments, **keywords)
             try:
                 result = await response
             except asyncio.CancelledError:
@@ -81,3 +83,39 @@ class Method:
         if isinstance(result, ServeError):
             raise result
         return result
+
+
+class RemoteService:
+    """Stands in for a service that is in another deployment. Cast it to the service's protocol.
+
+    `connect` takes a method's name, and returns the function that calls it.
+    """
+
+    def __init__(self, connect: Callable[[str], Callable[..., Awaitable[Any]]]) -> None:
+        self._connect = functools.cache(connect)
+
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._connect(name)
+
+
+def forwarding(protocol: type) -> Callable[[type[Deployment]], type[Deployment]]:
+    """Gives a deployment a protocol's coroutine methods, which call the service that its `service` returns.
+
+    Each call's first argument is for `service`, and says which model's is wanted.
+    """
+
+    def forward(name: str) -> Callable[..., Awaitable[Any]]:
+        async def call(self: Any, which: Any = None, *arguments: Any, **keywords: Any) -> Any:
+            return await getattr(self.service(which), name)(*arguments, **keywords)
+
+        call.__name__ = name
+        return returning_errors(call)
+
+    def extend(deployment: type[Deployment]) -> type[Deployment]:
+        for name, _ in inspect.getmembers(protocol, inspect.iscoroutinefunction):
+            setattr(deployment, name, forward(name))
+        return deployment
+
+    return extend

@@ -2,18 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, cast
 
 from ray.serve.metrics import Counter
 
 from gpt2_serve.cluster.cache_client import CacheClient
-from gpt2_serve.cluster.calls import Handle, Method
-from gpt2_serve.cluster.generator_client import GeneratorClient
-from gpt2_serve.cluster.generator_replicas import GeneratorReplicas
+from gpt2_serve.cluster.calls import Handle, Method, RemoteService
+from gpt2_serve.cluster.generator_client import GeneratorClient, GeneratorReplicas
 from gpt2_serve.cluster.on_demand import OnDemandClient
-from gpt2_serve.cluster.resume import ResumingGenerator
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import ModelChanged
 from gpt2_serve.messages import (
@@ -22,11 +20,10 @@ from gpt2_serve.messages import (
     Embedding,
     Encoded,
     PipelineRequest,
-    Tokens,
-    Truncation,
     WhichTokenizer,
 )
 from gpt2_serve.services.embedder import embedder_name
+from gpt2_serve.services.interface import TokenizerService
 from gpt2_serve.services.pipeline import pipeline_name
 from gpt2_serve.settings import Settings
 from gpt2_serve.text.vocabulary import Vocabulary
@@ -52,25 +49,26 @@ def connect(
         resumes.inc()
 
     replicas = GeneratorReplicas(generator, settings)
-    client_of = functools.cache(lambda name: GeneratorClient(replicas, settings.other_name(name)))
+    client_of = functools.cache(lambda name: GeneratorClient(replicas, settings.other_name(name), on_resume))
 
-    def tokenizer_of(name: str) -> TokenizerClient:
+    def tokenizer_of(name: str) -> TokenizerService:
         model, client = settings.other_name(name), client_of(name)
         own = None if model else vocabulary
-        return TokenizerClient(
+        remote = TokenizerClient(
             tokenizer, settings, lambda: WhichTokenizer(model, client.tokenizer_digest), own
         )
+        return cast(TokenizerService, remote)
 
     return Registry(
         settings,
         tokenizer_of,
-        lambda name: ResumingGenerator(client_of(name), settings, on_resume),
+        client_of,
         CacheClient(cache),
         EmbedderClient(embedder, settings),
     )
 
 
-class TokenizerClient:
+class TokenizerClient(RemoteService):
     """With a vocabulary, it encodes short prompts itself, which costs less than calling the Tokenizer."""
 
     def __init__(
@@ -82,47 +80,16 @@ class TokenizerClient:
     ) -> None:
         def method(name: str) -> Callable[..., Awaitable[Any]]:
             call = Method(handle, name, settings.call_timeout_s, settings.max_retries)
-            return lambda *arguments: call(which(), *arguments)
+            return lambda *arguments, **keywords: call(which(), *arguments, **keywords)
 
-        self._which, self._vocabulary = which, vocabulary
-        self._encode, self._tokenize = method("encode"), method("tokenize")
-        self._token_names, self._fewest_tokens = method("token_names"), method("fewest_tokens")
-        self._ids_to_tokens, self._decode, self._special_tokens = (
-            method("ids_to_tokens"),
-            method("decode"),
-            method("special_tokens"),
-        )
+        super().__init__(method)
+        self._which, self._vocabulary, self._encode = which, vocabulary, method("encode")
 
     async def encode(self, texts: list[str], keep: int, special: bool = True) -> list[Encoded]:
         is_short = len(texts) <= FEW_TEXTS and sum(map(len, texts)) <= FEW_CHARACTERS
         if is_short and self._vocabulary and self._which().digest in ("", self._vocabulary.digest):
             return [self._vocabulary.encode(text, keep, special) for text in texts]
         return cast(list[Encoded], await self._encode(texts, keep, special))
-
-    async def tokenize(
-        self,
-        texts: list[str],
-        special: bool,
-        with_spans: bool,
-        continuing: Container[int] = (),
-        truncation: Truncation | None = None,
-    ) -> list[Tokens]:
-        return cast(list[Tokens], await self._tokenize(texts, special, with_spans, continuing, truncation))
-
-    async def fewest_tokens(self, text: str, limit: int) -> int:
-        return cast(int, await self._fewest_tokens(text, limit))
-
-    async def ids_to_tokens(self, ids: list[int]) -> list[str]:
-        return cast(list[str], await self._ids_to_tokens(ids))
-
-    async def token_names(self, ids: list[int]) -> list[str]:
-        return cast(list[str], await self._token_names(ids))
-
-    async def decode(self, ids: list[int], skip_special: bool, param: str) -> str:
-        return cast(str, await self._decode(ids, skip_special, param))
-
-    async def special_tokens(self) -> dict[str, str | None]:
-        return cast(dict[str, str | None], await self._special_tokens())
 
 
 class EmbedderClient:
@@ -162,13 +129,9 @@ class PipelineClient:
         return cast(list[Any], await self._run(request))
 
 
-class JobsClient:
+class JobsClient(RemoteService):
     """Has Queue's methods. Each is safe to repeat, so a call outlives the replica that it reached."""
 
     def __init__(self, handle: Handle, settings: Settings) -> None:
-        self._call = Method(
-            handle, "call", settings.call_timeout_s + settings.max_wait_s, settings.max_retries
-        )
-
-    def __getattr__(self, operation: str) -> Callable[..., Awaitable[Any]]:
-        return partial(self._call, operation)
+        call = Method(handle, "call", settings.call_timeout_s + settings.max_wait_s, settings.max_retries)
+        super().__init__(lambda operation: partial(call, operation))

@@ -1,17 +1,19 @@
-"""Calls the generator, for one model."""
+"""Calls the generator for one model, and keeps track of the replicas that all models' clients share."""
 
 import asyncio
 import contextlib
 import contextvars
+import logging
 import time
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from gpt2_serve.cluster.calls import Method, calling
-from gpt2_serve.cluster.generator_replicas import GeneratorReplicas
-from gpt2_serve.cluster.ray_compat import uses_grpc
-from gpt2_serve.errors import ModelChanged, ServeError
+from gpt2_serve.cluster.calls import Handle, Method, calling
+from gpt2_serve.cluster.ray_compat import applications, uses_grpc
+from gpt2_serve.cluster.resume import Resumer
+from gpt2_serve.errors import ModelChanged, Overloaded, ServeError, Unavailable
 from gpt2_serve.messages import (
     Generation,
     ModelInfo,
@@ -23,25 +25,117 @@ from gpt2_serve.messages import (
     Update,
 )
 from gpt2_serve.sampling_params import Constraint
+from gpt2_serve.services.single_flight import SingleFlight
+from gpt2_serve.settings import Settings
 
 INFO_LIFETIME_S = 10.0
 
 Reply = TypeVar("Reply", Update, Scored, States)
 
 
+logger = logging.getLogger("ray.serve")
+
+CONTROLLER_DEADLINE_S = 0.5
+PING_DEADLINE_S = 3.0
+STATUS_LIFETIME_S = 1.0
+MODELS_DEADLINE_S = 2.0
+SERVING = ("RUNNING", "RECOVERING")  # a new controller has yet to hear from a recovering replica
+
+
+class GeneratorReplicas:
+    """Knows how many replicas the generator has, and how its models stand."""
+
+    def __init__(self, handle: Handle, settings: Settings) -> None:
+        self.handle = handle
+        self.settings = settings
+        self._statuses = Method(handle, "statuses", MODELS_DEADLINE_S)
+        self.ping = Method(handle, "ping", settings.call_timeout_s)
+        self._pings: SingleFlight[None] = SingleFlight()
+        self._thread = ThreadPoolExecutor(1, "ask-controller")  # the loop's own threads parse large bodies
+        self._question: asyncio.Future[int | None] | None = None
+        self._answer_due = 0.0
+        self._last_answer: int | None = None
+        self._count, self._count_until = 0, 0.0
+
+    async def statuses(self) -> dict[str, ModelStatus]:
+        """Asks one replica. With none, no model is loaded; and if it does not answer, nothing is known."""
+        try:
+            async with asyncio.timeout(MODELS_DEADLINE_S):
+                if not await self.count():
+                    return dict.fromkeys(self.settings.model_names, ModelStatus("not_loaded"))
+                return cast(dict[str, ModelStatus], await self._statuses())
+        except (ServeError, TimeoutError):
+            return {}
+
+    async def while_one_runs(self, call: Coroutine[Any, Any, Any]) -> Any:
+        """Work may take long, but the wait for a replica to exist may not."""
+        task, patience = asyncio.create_task(call), self.settings.call_timeout_s
+        try:
+            while not (await asyncio.wait([task], timeout=patience))[0]:
+                self._last_answer = None
+                if not await self.count(patience) and not task.done():
+                    raise Unavailable(f"No generator is running, after a wait of {patience:g} seconds.")
+            return task.result()
+        finally:
+            self._last_answer = None  # the call may have woken it
+            task.cancel()
+
+    async def count(self, ping_s: float = PING_DEADLINE_S) -> int:
+        """Asks Serve's controller, since a call would wake the generator. If that is silent, it calls."""
+        if time.monotonic() < self._count_until:
+            return self._count
+        count = await self._controllers_answer()
+        if count is None:
+            asleep = self._last_answer == 0 and not self.settings.min_replicas
+            count = max(self._count, 1) if not asleep and await self._answers_ping(ping_s) else 0
+        self._count, self._count_until = count, time.monotonic() + (STATUS_LIFETIME_S if count else 0)
+        return count
+
+    async def _controllers_answer(self) -> int | None:
+        """The question cannot be cancelled. So one is open at a time, and nobody waits for a late one."""
+        if self._question is None or self._question.done():
+            self._question = asyncio.get_running_loop().run_in_executor(self._thread, self._ask_controller)
+            self._answer_due = time.monotonic() + CONTROLLER_DEADLINE_S
+        question = self._question
+        await asyncio.wait([question], timeout=max(self._answer_due - time.monotonic(), 0))
+        return question.result() if question.done() else None
+
+    def _ask_controller(self) -> int | None:
+        try:
+            deployments = applications()[self.handle.app_name].deployments
+            states = deployments[self.handle.deployment_name].replica_states
+        except Exception as error:
+            logger.warning(f"Serve's controller did not answer: {type(error).__name__}: {error}")
+            return None
+        self._last_answer = sum(count for state, count in states.items() if state in SERVING)
+        return self._last_answer
+
+    async def _answers_ping(self, seconds: float) -> bool:
+        try:
+            async with asyncio.timeout(seconds):
+                await self._pings.run(None, self.ping)
+        except Overloaded:
+            return True
+        except (ServeError, TimeoutError):
+            return False
+        return True
+
+
 class GeneratorClient:
-    def __init__(self, replicas: GeneratorReplicas, model: str | None) -> None:
+    def __init__(self, replicas: GeneratorReplicas, model: str | None, on_resume: Callable[[], None]) -> None:
         """`model` is None for the default one, whose name a new configuration may be changing."""
         handle, settings = replicas.handle, replicas.settings
         self._replicas, self._handle, self._settings, self._model = replicas, handle, settings, model
-        self._describe = partial(Method(handle, "info", settings.work_timeout_s, settings.max_retries), model)
-        self._outline = partial(
-            Method(handle, "outline", settings.work_timeout_s, settings.max_retries), model
+
+        def method(name: str, retries: int = 0) -> Callable[..., Coroutine[Any, Any, Any]]:
+            return partial(Method(handle, name, settings.work_timeout_s, retries), model)
+
+        self._describe, self._outline = (
+            method("info", settings.max_retries),
+            method("outline", settings.max_retries),
         )
-        self._complete = partial(Method(handle, "complete", settings.work_timeout_s), model)
-        self._score = partial(Method(handle, "score", settings.work_timeout_s), model)
-        self._hidden_states = partial(Method(handle, "hidden_states", settings.work_timeout_s), model)
-        self._ping = Method(handle, "ping", settings.call_timeout_s)
+        self._complete, self._score, self._hidden_states = map(method, ("complete", "score", "hidden_states"))
+        self._resumer = Resumer(settings, replicas.ping, on_resume)
         self._stream = handle.options(method_name="stream", stream=True)
         self._info: ModelInfo | None = None
         self._info_until = 0.0
@@ -71,7 +165,18 @@ class GeneratorClient:
     async def num_replicas(self) -> int:
         return await self._replicas.count()
 
-    async def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
+    def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
+        return self._resumer.generate(partial(self._generate_once, incremental=incremental), generation)
+
+    async def score(self, scoring: Scoring) -> Scored:
+        return cast(Scored, await self._resumer.repeat(lambda part: self._reply(self._score(part)), scoring))
+
+    async def hidden_states(self, query: StatesQuery) -> States:
+        return cast(
+            States, await self._resumer.repeat(lambda part: self._reply(self._hidden_states(part)), query)
+        )
+
+    async def _generate_once(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
         if incremental:
             async with contextlib.aclosing(self._updates(generation, incremental)) as updates:
                 async for update in updates:
@@ -84,15 +189,6 @@ class GeneratorClient:
             parts = [part async for part in self._updates(generation, incremental)]
             chunks = tuple(chunk for part in parts for chunk in part.chunks)
             yield Update(parts[0].fingerprint, chunks, parts[0].cached_tokens)
-
-    async def score(self, scoring: Scoring) -> Scored:
-        return cast(Scored, await self._reply(self._score(scoring)))
-
-    async def hidden_states(self, query: StatesQuery) -> States:
-        return cast(States, await self._reply(self._hidden_states(query)))
-
-    async def ping(self) -> None:
-        await self._ping()
 
     async def _updates(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
         async def next_reply() -> Any:

@@ -8,8 +8,7 @@ import ray
 from ray import serve
 
 from gpt2_serve.cluster.calls import Handle, Method
-from gpt2_serve.cluster.options import COMMON, DRAIN_S, reserving, scaling
-from gpt2_serve.cluster.ray_compat import on_kuberay
+from gpt2_serve.cluster.options import COMMON, DRAIN_S, on_kuberay, reserving, scaling
 from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable
 from gpt2_serve.services.single_flight import SingleFlight
 from gpt2_serve.settings import Settings

@@ -1,6 +1,7 @@
 """Lets a request outlive its generator.
 
 A result depends on its request alone. So a whole reply is simply asked for again, and a stream is resumed
+from functools import partial
 from the ids that its client already has.
 
 When a process dies, nothing says which request killed it, if any did. So a request has few retries, and those
@@ -13,21 +14,15 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from typing import Protocol, Self, TypeVar
+from typing import Self, TypeVar
 
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailable
 from gpt2_serve.messages import (
     Generation,
-    ModelInfo,
-    ModelStatus,
-    Scored,
     Scoring,
-    States,
     StatesQuery,
     Update,
 )
-from gpt2_serve.sampling_params import Constraint
-from gpt2_serve.services.interface import GeneratorService
 from gpt2_serve.settings import Settings
 
 PAUSE_S = 0.25
@@ -37,44 +32,24 @@ Part = TypeVar("Part", Scoring, StatesQuery)
 Reply = TypeVar("Reply")
 
 
-class Replicas(GeneratorService, Protocol):
-    async def ping(self) -> None:
-        """Returns once a replica has answered."""
+class Resumer:
+    """`ping` returns once a replica has answered. `on_resume` hears of each request that lost one."""
 
+    def __init__(
+        self, settings: Settings, ping: Callable[[], Awaitable[None]], on_resume: Callable[[], None]
+    ) -> None:
+        self._recovery = partial(_Recovery, settings, ping, on_resume, asyncio.Lock())
 
-class ResumingGenerator:
-    def __init__(self, replicas: Replicas, settings: Settings, on_resume: Callable[[], None]) -> None:
-        self._replicas = replicas
-        self._settings = settings
-        self._on_resume = on_resume
-        self._last_try = asyncio.Lock()
-
-    async def info(self, background: bool = False) -> ModelInfo:
-        return await self._replicas.info(background)
-
-    async def outline(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
-        return await self._replicas.outline(constraint, owner)
-
-    async def statuses(self) -> dict[str, ModelStatus]:
-        return await self._replicas.statuses()
-
-    async def num_replicas(self) -> int:
-        return await self._replicas.num_replicas()
-
-    async def score(self, scoring: Scoring) -> Scored:
-        return await self._repeating(self._replicas.score, scoring)
-
-    async def hidden_states(self, query: StatesQuery) -> States:
-        return await self._repeating(self._replicas.hidden_states, query)
-
-    async def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
+    async def generate(
+        self, call: Callable[[Generation], AsyncGenerator[Update, None]], generation: Generation
+    ) -> AsyncGenerator[Update, None]:
         rows = len(generation.prompts) * generation.params.num_candidates
         delivered: list[list[int] | None] = [[] for _ in range(rows)]
         fingerprint = None
         async with self._recovery() as recovery:
             while any(ids is not None for ids in delivered):
                 try:
-                    async with aclosing(self._replicas.generate(generation, incremental)) as updates:
+                    async with aclosing(call(generation)) as updates:
                         async for update in updates:
                             if fingerprint not in (None, update.fingerprint):
                                 raise Unavailable("The replica died, and its replacement has another model.")
@@ -89,7 +64,7 @@ class ResumingGenerator:
                         generation, delivered=tuple(None if i is None else tuple(i) for i in delivered)
                     )
 
-    async def _repeating(self, call: Callable[[Part], Awaitable[Reply]], part: Part) -> Reply:
+    async def repeat(self, call: Callable[[Part], Awaitable[Reply]], part: Part) -> Reply:
         async with self._recovery() as recovery:
             while True:
                 try:
@@ -97,9 +72,6 @@ class ResumingGenerator:
                 except (ReplicaLost, Overloaded) as error:
                     await recovery.wait(error, part.accepted)
                     part = replace(part, accepted=True)
-
-    def _recovery(self) -> "_Recovery":
-        return _Recovery(self._settings, self._replicas.ping, self._on_resume, self._last_try)
 
 
 class _Recovery:

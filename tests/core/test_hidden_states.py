@@ -125,7 +125,7 @@ def test_a_query_outlives_its_generator(tiny_pool, monkeypatch):
     monkeypatch.setattr(resume, "PAUSE_S", 0)
     mortal, query = Mortal(tiny_pool), StatesQuery((np.arange(3, dtype=np.int32),), 1, "none")
     found = asyncio.run(
-        resume.ResumingGenerator(mortal, load_settings({}), lambda: None).hidden_states(query)
+        resume.Resumer(load_settings({}), mortal.ping, lambda: None).repeat(mortal.hidden_states, query)
     )
     assert (found.texts[0].shape, [query.accepted for query in mortal.queries]) == ((3, 12), [False, True])
 

@@ -1,7 +1,7 @@
 import asyncio
 import contextvars
 
-from gpt2_serve.cluster.coalescer import Coalescer
+from gpt2_serve.cluster.cache_client import Coalescer
 
 REQUEST = contextvars.ContextVar("request", default=None)
 

@@ -6,31 +6,33 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpt2_serve.cluster import generator_replicas
+from gpt2_serve.cluster import generator_client
 from gpt2_serve.errors import Unavailable
 from gpt2_serve.settings import load_settings
 
 
 @pytest.fixture
 def world(monkeypatch):
-    world = SimpleNamespace(questions=0, pings=0, replicas=[], alive=True, speaking=threading.Event())
+    world = SimpleNamespace(questions=0, pings=0, replicas={}, alive=True, speaking=threading.Event())
 
     def details():
         world.questions += 1
         world.speaking.wait()
-        return {"gpt2": {"deployments": {"Generator": {"replicas": world.replicas}}}}
+        return {
+            "gpt2": SimpleNamespace(deployments={"Generator": SimpleNamespace(replica_states=world.replicas)})
+        }
 
     async def ping():
         world.pings += 1
         if not world.alive:
             await asyncio.Event().wait()
 
-    monkeypatch.setattr(generator_replicas, "application_details", details)
-    monkeypatch.setattr(generator_replicas, "Method", lambda *_: ping)
-    monkeypatch.setattr(generator_replicas, "CONTROLLER_DEADLINE_S", 0.1)
-    monkeypatch.setattr(generator_replicas, "STATUS_LIFETIME_S", 0)
+    monkeypatch.setattr(generator_client, "applications", details)
+    monkeypatch.setattr(generator_client, "Method", lambda *_: ping)
+    monkeypatch.setattr(generator_client, "CONTROLLER_DEADLINE_S", 0.1)
+    monkeypatch.setattr(generator_client, "STATUS_LIFETIME_S", 0)
     handle = SimpleNamespace(app_name="gpt2", deployment_name="Generator")
-    world.client = lambda **args: generator_replicas.GeneratorReplicas(handle, load_settings(args))
+    world.client = lambda **args: generator_client.GeneratorReplicas(handle, load_settings(args))
     yield world
     world.speaking.set()
 
@@ -63,8 +65,8 @@ def test_a_generator_that_has_scaled_to_zero_is_not_woken_until_a_call_wakes_it(
 
 
 def test_replicas_count_if_they_run_or_a_new_controller_is_recovering_them(world, monkeypatch):
-    monkeypatch.setattr(generator_replicas, "CONTROLLER_DEADLINE_S", 60)
-    world.replicas = [{"state": state} for state in ("RECOVERING", "RUNNING", "STARTING", "STOPPING")]
+    monkeypatch.setattr(generator_client, "CONTROLLER_DEADLINE_S", 60)
+    world.replicas = dict.fromkeys(("RECOVERING", "RUNNING", "STARTING", "STOPPING"), 1)
     world.speaking.set()
     assert asyncio.run(world.client().count()) == 2
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2_serve.cluster import resume
-from gpt2_serve.cluster.resume import ResumingGenerator
+from gpt2_serve.cluster.resume import Resumer
 from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailable
 from gpt2_serve.messages import Generation, Prompt, Scoring, Update, join_chunks
@@ -79,10 +79,9 @@ def _no_pause():
 
 def collect(replicas, generation, **args):
     async def read():
-        generator = ResumingGenerator(replicas, load_settings(args), lambda: None)
-        return join_chunks(
-            [c async for update in generator.generate(generation, True) for c in update.chunks]
-        )
+        resumer = Resumer(load_settings(args), replicas.ping, lambda: None)
+        updates = resumer.generate(lambda rest: replicas.generate(rest, True), generation)
+        return join_chunks([chunk async for update in updates for chunk in update.chunks])
 
     return asyncio.run(read())
 
@@ -163,8 +162,8 @@ def test_a_request_that_kills_replicas_does_not_use_up_its_neighbours_retries(na
         replicas, lost = Poisoned(), asyncio.Barrier(3)
         pings = iter([lost.wait] * 3)  # all three come back together, after the first death
         replicas.ping = lambda: next(pings, lambda: asyncio.sleep(0.06))()
-        generator = ResumingGenerator(replicas, load_settings({}), lambda: None)
-        calls = [generator.score(Scoring((), cache_salt=name)) for name in names]
+        resumer = Resumer(load_settings({}), replicas.ping, lambda: None)
+        calls = [resumer.repeat(replicas.score, Scoring((), cache_salt=name)) for name in names]
         return dict(zip(names, await asyncio.gather(*calls, return_exceptions=True), strict=True))
 
     replies = asyncio.run(run())
@@ -185,8 +184,10 @@ def test_a_last_try_does_not_wait_for_the_end_of_a_long_one(monkeypatch):
             return "done"
 
         replicas.score = score
-        generator = ResumingGenerator(replicas, load_settings({}), lambda: None)
-        return await asyncio.gather(generator.score(Scoring(())), generator.score(Scoring(())))
+        resumer = Resumer(load_settings({}), replicas.ping, lambda: None)
+        return await asyncio.gather(
+            resumer.repeat(replicas.score, Scoring(())), resumer.repeat(replicas.score, Scoring(()))
+        )
 
     assert asyncio.run(asyncio.wait_for(run(), 30)) == ["done", "done"]
 
