@@ -1,7 +1,6 @@
 """Lets a request outlive its generator.
 
 A result depends on its request alone. So a whole reply is simply asked for again, and a stream is resumed
-from functools import partial
 from the ids that its client already has.
 
 When a process dies, nothing says which request killed it, if any did. So a request has few retries, and those
@@ -14,6 +13,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Self, TypeVar
 
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailable
