@@ -87,7 +87,7 @@ def _parts(value: Any) -> Iterator[bytes]:
             if _is_lazy(item):
                 yield from _parts(item)
             else:
-                yield (part := _list_encoder(type(item))([item, *islice(value, at_once - 1)])[1:-1])
+                yield (part := _list_encoder(item.__class__)([item, *islice(value, at_once - 1)])[1:-1])
                 at_once = max(min(2 * at_once, at_once * PART_BYTES // len(part)), 1)
         yield b"]"
 
