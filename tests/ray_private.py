@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from unittest.mock import patch
 
 import psutil
 import ray
@@ -10,6 +11,7 @@ from ray._private.parameter import RayParams
 from ray._raylet import IMPLICIT_RESOURCE_PREFIX, node_labels_match_selector
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.experimental import internal_kv
+from ray.serve._private import api
 from ray.serve._private.build_app import build_app
 from ray.serve.context import _get_global_client
 
@@ -46,6 +48,11 @@ def counting_calls_for_bodies():
         yield lambda: in_proxy(lambda http: len(http.calls))
     finally:
         in_proxy(lambda http: delattr(http, "receive_asgi_messages"))
+
+
+def giving_up_on_the_proxy_at_once():
+    """Returns a context in which starting Serve times out, as it does on a busy machine."""
+    return patch.object(api, "HTTP_PROXY_TIMEOUT", 0.001)
 
 
 def node_types_of(cluster):
