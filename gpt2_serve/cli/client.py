@@ -1,4 +1,7 @@
-"""Calls a server's public API, waits while it is busy, and puts its failures into words."""
+"""Calls a server's public API, waits while it is busy, and puts its failures into words.
+
+Replies are parsed into the types of results.py, as a model in this process gives them.
+"""
 
 import contextlib
 import functools
@@ -8,28 +11,43 @@ import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 import tenacity
 
-from gpt2_serve.cli.errors import Failure, Misuse, Outage, Refusal
-from gpt2_serve.cli.terminal import Notes
+from gpt2_serve.corpus.notices import Failure, Misuse, Notes
+from gpt2_serve.corpus.tasks import Options
+from gpt2_serve.errors import InvalidRequest, ServeError
+from gpt2_serve.results import Alternative, Answer, ChatChoice, Choice, TextScore, TokenScore, WordScore
 
 T = TypeVar("T")
 
 FIRST_WAIT_S, LONGEST_WAIT_S = 0.25, 30
 WORK_TIMEOUT = httpx.Timeout(3600, connect=10)  # a long text on a busy CPU takes many minutes
-LOOK_TIMEOUT = httpx.Timeout(20, connect=10)
+GET_TIMEOUT = httpx.Timeout(20, connect=10)
 BATCH_ROWS_LIFETIME_S = 5
 _WRONG_SHAPE = (LookupError, TypeError, ValueError, RecursionError)  # from reading another program's reply
 
 
-class Server:
-    """Calls one server over HTTP. Threads may share it."""
+class Outage(Failure):
+    """The server was there, and may come back."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+
+class Refusal(InvalidRequest):
+    """The server turned down one request, and may well take another."""
+
+    def __init__(self, message: str, code: str | None, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.code = code or "unknown"
+
+
+class ServerBackend:
+    def __init__(self, url: str, api_key: str | None, outage_wait_s: float = 0) -> None:
+        """A request is tried again for `outage_wait_s`, if the server goes away."""
+        self._outage_wait_s = outage_wait_s
         base = _base_url(url)
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
         key = (api_key or "").strip()
@@ -58,27 +76,41 @@ class Server:
         self._closed.set()
         self._http.close()
 
-    def look(self, path: str, read: Callable[[Any], T]) -> T:
-        """Sends a GET, once, and returns what `read` makes of the reply."""
-        with self._exchange(can_run_locally=False):
-            reply = self._http.get(path, timeout=LOOK_TIMEOUT)
-            if not reply.is_success:
-                raise self._failure(reply)
-            return read(reply.json())
+    def complete(self, request: Options) -> Future[Answer[Choice]]:
+        count = len(request["prompt"]) * request.get("n", 1)
+        return self._post("/v1/completions", request, count, _choices)
 
-    def post(self, path: str, body: dict[str, Any], read: Callable[[Any], T], patience_s: float = 0) -> T:
-        """Sends a POST, and returns what `read` makes of the reply. An outage is retried for `patience_s`."""
+    def chat(self, request: Options) -> Future[Answer[ChatChoice]]:
+        return self._post("/v1/chat/completions", request, request.get("n", 1), _chat_choices)
 
-        def attempt() -> T:
-            with self._exchange(), self._accepted(path, body) as reply:
-                data = json.loads(reply.read())
-                if path == "/embed":
-                    data = {"vectors": data, "system_fingerprint": reply.headers.get("X-System-Fingerprint")}
-                return read(data)
+    def score(self, request: Options) -> Future[Answer[TextScore]]:
+        texts = request.get("words") or request["input"]
+        return self._post("/score", request, len(texts), functools.partial(_scores, request.get("words")))
 
-        return self._patiently(attempt, patience_s)
+    def embed(self, request: Options) -> Future[Answer[Any]]:
+        return self._post("/embed", request, len(request["inputs"]), _vectors)
 
-    def fingerprint(self, model: str | None, embeds: bool, patience_s: float = 0) -> str:
+    def stream(self, request: Options, on_dropped: Callable[[], None]) -> Iterator[str]:
+        """Yields the pieces of one completion. Closing it hangs up, which stops the server's work."""
+        path = "/v1/chat/completions" if "messages" in request else "/v1/completions"
+        with self._exchange(), self._accepted(path, request | {"stream": True}) as reply:
+            for line in reply.iter_lines():
+                if line == "data: [DONE]":
+                    return
+                if line.startswith("data: "):
+                    event = json.loads(line.removeprefix("data: "))
+                    if "error" in event:
+                        raise Refusal(str(event["error"]["message"]), event["error"].get("code"))
+                    if event.get("dropped_messages"):
+                        on_dropped()
+                    for choice in event["choices"]:
+                        piece = choice["delta"]["content"] if "delta" in choice else choice["text"]
+                        if not isinstance(piece, str):
+                            raise TypeError
+                        yield piece
+        raise Outage(f"The server at {self.url} ended its reply early.")
+
+    def fingerprint(self, model: str | None, embeds: bool) -> str:
         def get(path: str) -> Any:
             with self._accepted(path, None) as reply:
                 return json.loads(reply.read())
@@ -88,47 +120,80 @@ class Server:
                 name = model or get("/v1/models")["data"][-1 if embeds else 0]["id"]
                 return str(get(f"/v1/models/{quote(name, safe='')}?load=true")["system_fingerprint"])
 
-        return self._patiently(attempt, patience_s)
+        return self._through_outages(attempt)
 
-    def _patiently(self, attempt: Callable[[], T], patience_s: float) -> T:
-        deadline = functools.cache(lambda: time.monotonic() + patience_s)  # counted from the first outage
+    def batch_rows(self) -> int:
+        """Asks again from time to time, since a server adds generators. A failure changes nothing."""
+        if time.monotonic() >= self._batch_rows_until:
+            with contextlib.suppress(ServeError):
+                self._batch_rows = self._get("/health", lambda reply: operator.index(reply["batch_rows"]))
+            self._batch_rows_until = time.monotonic() + BATCH_ROWS_LIFETIME_S
+        return self._batch_rows
+
+    def status(self) -> dict[str, str]:
+        """Returns the lines of `gpt2-serve status`. A route that fails hides no other's answer."""
+        lines = {"server": self.url}
+        try:
+            lines |= self._get("/health", _health_lines)
+        except Outage as outage:
+            lines["status"] = f"not ready: {outage}"
+        if lines["status"] == "ready":
+            try:
+                lines |= self._get("/v1/models", _model_lines)
+            except ServeError as failure:
+                lines["context"] = f"unknown: {failure}"
+        try:
+            lines["backlog"] = self._get("/queue", _backlog)
+        except ServeError as failure:
+            lines["backlog"] = f"unknown: {failure}"
+        return lines
+
+    def _get(self, path: str, read: Callable[[Any], T]) -> T:
+        """Sends a GET, once, and returns what `read` makes of the reply."""
+        with self._exchange(can_run_locally=False):
+            reply = self._http.get(path, timeout=GET_TIMEOUT)
+            if not reply.is_success:
+                raise self._failure(reply)
+            return read(reply.json())
+
+    def _post(
+        self, path: str, request: Options, count: int, parse: Callable[[httpx.Response], Answer[T]]
+    ) -> Future[Answer[T]]:
+        """Sends a request for `count` results. Its thread is a daemon, so that Ctrl-C waits for nothing."""
+        future: Future[Answer[T]] = Future()
+        future.set_running_or_notify_cancel()
+
+        def attempt() -> Answer[T]:
+            with self._exchange(), self._accepted(path, request) as reply:
+                reply.read()
+                answer = parse(reply)
+                if len(answer.results) != count:
+                    raise ValueError("a text has no result")
+                return answer
+
+        def send() -> None:
+            try:
+                future.set_result(self._through_outages(attempt))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=send, name="request", daemon=True).start()
+        return future
+
+    def _through_outages(self, attempt: Callable[[], T]) -> T:
+        wait_s = self._outage_wait_s
+        deadline = functools.cache(lambda: time.monotonic() + wait_s)  # counted from the first outage
 
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Outage),
             stop=lambda _: time.monotonic() >= deadline() or self._closed.is_set(),
             wait=lambda state: min(_backoff(state), deadline() - time.monotonic()),
             before_sleep=lambda state: self._notes.once(
-                "outage", f"{_outcome(state).exception()} Trying again for {patience_s:g} s."
+                "outage", f"{_outcome(state).exception()} Trying again for {wait_s:g} s."
             ),
             sleep=self._pause,
             reraise=True,
         )(attempt)
-
-    def stream(self, path: str, body: dict[str, Any], watch: Callable[[Any], None]) -> Iterator[str]:
-        """Yields the pieces of one completion. Closing it hangs up, which stops the server's work."""
-        with self._exchange(), self._accepted(path, body | {"stream": True}) as reply:
-            for line in reply.iter_lines():
-                if line == "data: [DONE]":
-                    return
-                if line.startswith("data: "):
-                    event = json.loads(line.removeprefix("data: "))
-                    if "error" in event:
-                        raise Refusal(str(event["error"]["message"]), event["error"].get("code"))
-                    watch(event)
-                    for choice in event["choices"]:
-                        piece = choice["delta"]["content"] if "delta" in choice else choice["text"]
-                        if not isinstance(piece, str):
-                            raise TypeError
-                        yield piece
-        raise Outage(f"The server at {self.url} ended its reply early.")
-
-    def batch_rows(self) -> int:
-        """Asks again from time to time, since a server adds generators. A failure changes nothing."""
-        if time.monotonic() >= self._batch_rows_until:
-            with contextlib.suppress(Failure):
-                self._batch_rows = self.look("/health", lambda reply: operator.index(reply["batch_rows"]))
-            self._batch_rows_until = time.monotonic() + BATCH_ROWS_LIFETIME_S
-        return self._batch_rows
 
     @contextlib.contextmanager
     def _accepted(self, path: str, body: dict[str, Any] | None) -> Iterator[httpx.Response]:
@@ -186,7 +251,7 @@ class Server:
         except _WRONG_SHAPE:
             raise Failure(f"{self.url} does not answer as gpt2-serve does. Check --url.") from None
 
-    def _failure(self, reply: httpx.Response) -> Failure:
+    def _failure(self, reply: httpx.Response) -> ServeError:
         status, route = reply.status_code, f"{self.url} answered {reply.url.path} with"
         try:
             error = reply.json()["error"]
@@ -204,6 +269,81 @@ class Server:
             return Outage(message)
         hint = " It may still be starting, or --url may be wrong." if status == 404 and code is None else ""
         return Failure(message + hint)
+
+
+def _choices(reply: httpx.Response) -> Answer[Choice]:
+    data = reply.json()
+    choices = [Choice(each["index"], each["text"], each["finish_reason"]) for each in data["choices"]]
+    return Answer(sorted(choices, key=lambda choice: choice.index), str(data.get("system_fingerprint")))
+
+
+def _chat_choices(reply: httpx.Response) -> Answer[ChatChoice]:
+    data = dict(reply.json())
+    dropped = data.get("dropped_messages", 0)
+    choices = [
+        ChatChoice(each["index"], each["message"]["content"], each["finish_reason"], dropped_messages=dropped)
+        for each in data["choices"]
+    ]
+    return Answer(choices, str(data.get("system_fingerprint")))
+
+
+def _scores(word_lists: list[list[str]] | None, reply: httpx.Response) -> Answer[TextScore]:
+    data, scores = reply.json(), []
+    for result in map(dict, data["results"]):
+        tokens = [
+            _parsed(
+                TokenScore,
+                token | {"top": token["top"] and [_parsed(Alternative, each) for each in token["top"]]},
+            )
+            for token in result.get("tokens", ())
+        ]
+        words = [_parsed(WordScore, word) for word in result.get("words", ())]
+        scores.append(_parsed(TextScore, result | {"tokens": tokens, "words": words}))
+    if word_lists and [len(score.words) for score in scores] != list(map(len, word_lists)):
+        raise ValueError("a word has no entry")
+    return Answer(scores, str(data.get("system_fingerprint")))
+
+
+def _vectors(reply: httpx.Response) -> Answer[Any]:
+    return Answer(list(map(_floats, reply.json())), str(reply.headers.get("X-System-Fingerprint")))
+
+
+def _floats(vector: list[Any]) -> list[Any]:
+    """With no pooling, there is a vector for each token."""
+    return list(map(_floats if vector and isinstance(vector[0], list) else float, vector))
+
+
+def _parsed(kind: Any, fields: dict[str, Any]) -> Any:
+    """Builds a dataclass. Fields that a later server has added are passed over."""
+    return kind(**{name: fields[name] for name in kind.__dataclass_fields__ if name in fields})
+
+
+def _health_lines(reply: Any) -> dict[str, str]:
+    return {
+        "status": "ready",
+        "version": reply["version"],
+        "model": reply["model"],
+        "device": reply["device"],
+        "kernels": reply["kernels"] + (", with CUDA graphs" if reply["cuda_graphs"] else ""),
+        "precision": reply["precision"],
+        "fingerprint": reply["system_fingerprint"],
+    }
+
+
+def _model_lines(reply: Any) -> dict[str, str]:
+    """Gives the default model's context, and a line for each model if there are several."""
+    cards = [card for card in reply["data"] if card.get("type") == "generation" and not card["alias_of"]]
+    lines = {"context": f"{reply['data'][0]['max_model_len']:,} tokens"}
+    for card in cards if len(cards) > 1 else ():
+        about = [card["error"] if card["status"] == "failed" else card["status"].replace("_", " ")]
+        if card["max_model_len"] and card["status"] != "failed":
+            about += card["precision"], f"{card['max_model_len']:,} tokens", card["system_fingerprint"]
+        lines[f"model {card['id']}"] = ", ".join(about)
+    return lines
+
+
+def _backlog(reply: Any) -> str:
+    return f"{reply['queued']:,} queued, {reply['running']:,} running"
 
 
 def _backoff(state: tenacity.RetryCallState) -> float:

@@ -1,127 +1,92 @@
 """The commands that send work, or look at a server. Each imports late, so that --help is quick."""
 
-from dataclasses import replace
+from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
-from gpt2_serve.cli.backend import Target
-from gpt2_serve.cli.constraint_flags import Choices, Grammar, JsonSchema, Regex, constraint_body
-from gpt2_serve.cli.errors import Misuse
-from gpt2_serve.cli.options import (
-    DEFAULT_URL,
-    ApiKey,
-    BaseModel,
-    ChatTemplate,
-    Column,
-    Concurrency,
-    Device,
-    Direction,
-    Encoding,
-    File,
-    FileColumn,
-    Files,
-    Form,
-    GenerationConfig,
-    Local,
-    MaxModelLen,
-    ModelName,
-    OutputForm,
-    OutputPath,
-    Overwrite,
-    Pooling,
-    Precision,
-    Ray,
-    Resume,
-    Sheet,
-    Text,
-    Tokenizer,
-    Url,
+from gpt2_serve.cli.flags import (
+    BackendFlags,
+    ConstraintFlags,
+    FileFlags,
+    LoadingFlags,
+    PromptingFlags,
+    ServerFlags,
+    given_flags,
 )
-from gpt2_serve.cli.sampling_flags import DEFAULT_MAX_TOKENS, sampling_body, with_sampling_flags
-from gpt2_serve.cli.terminal import FAILED, exit_status, tell
+from gpt2_serve.cli.sampling_flags import DEFAULT_MAX_TOKENS, SamplingFlags, sampling_options
+from gpt2_serve.cli.terminal import FAILED, exit_status
+from gpt2_serve.corpus.notices import Misuse, tell
+
+Text = Annotated[str | None, typer.Argument(help="Read from standard input if it is left out.")]
 
 
-@with_sampling_flags
+class Pooling(StrEnum):
+    pooler = "pooler"
+    cls = "cls"
+    mean = "mean"
+    last = "last"
+    none = "none"
+
+
+class Direction(StrEnum):
+    left = "left"
+    right = "right"
+
+
 def generate(
+    *,
     context: typer.Context,
     prompt: Text = None,
     interactive: Annotated[
         bool, typer.Option("--interactive", "-i", help="Ask for one prompt after another.")
     ] = False,
-    choices: Choices = None,
-    regex: Regex = None,
-    json_schema: JsonSchema = None,
-    grammar: Grammar = None,
+    sampling: SamplingFlags,
+    constraint: ConstraintFlags,
     chat: Annotated[bool, typer.Option("--chat", help="Hold a conversation, a line a message.")] = False,
     system: Annotated[str | None, typer.Option(help="The system message of --chat.")] = None,
-    file: File = None,
-    column: Column = None,
-    sheet: Sheet = None,
-    file_column: FileColumn = None,
-    input_format: Form = None,
-    encoding: Encoding = None,
-    output: OutputPath = None,
-    output_format: OutputForm = None,
-    resume: Resume = False,
-    overwrite: Overwrite = False,
-    concurrency: Concurrency = None,
-    local: Local = False,
-    ray: Ray = None,
-    model: ModelName = None,
-    tokenizer: Tokenizer = None,
-    base_model: BaseModel = None,
-    max_model_len: MaxModelLen = None,
-    device: Device = None,
-    precision: Precision = None,
-    chat_template: ChatTemplate = None,
-    generation_config: GenerationConfig = None,
-    url: Url = DEFAULT_URL,
-    api_key: ApiKey = None,
-    **flags: Any,
+    file_flags: FileFlags,
+    backend: BackendFlags,
+    loading: LoadingFlags,
+    prompting: PromptingFlags,
+    server: ServerFlags,
 ) -> None:
     """Continue a prompt, or each row of a file, or hold a conversation."""
-    from gpt2_serve.cli import run, single, tasks
+    from gpt2_serve.cli import display
+    from gpt2_serve.cli.dispatch import Dispatcher
+    from gpt2_serve.corpus.tasks import Generation
 
-    files = Files(
-        file or (),
-        column,
-        sheet,
-        file_column,
-        input_format,
-        encoding,
-        output,
-        output_format,
-        resume,
-        overwrite,
-        concurrency,
-    )
-    settings: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "base_model": base_model}
-    settings |= {"max_model_len": max_model_len, "device": device, "precision": precision}
-    settings |= {"chat_template": chat_template, "generation_config": generation_config}
-    target = Target(context, local, model, url, api_key, settings, ray)
-    with exit_status(abandon_threads=local):
-        options = sampling_body(flags) | constraint_body(choices, regex, json_schema, grammar) | target.fields
-        if (chat or interactive) and (files.as_rows or files.reading or resume or overwrite or ray):
+    with exit_status(abandon_threads=backend.local):
+        files = file_flags.options()
+        dispatcher = Dispatcher(context, backend, server, given_flags(loading, prompting))
+        options = sampling_options(sampling) | constraint.options() | dispatcher.options
+        if (chat or interactive) and (
+            files.as_rows or files.reading or files.resume or files.overwrite or backend.ray
+        ):
             mode = "--chat" if chat else "--interactive"
             raise Misuse(f"{mode} does not go with --file, --output or the options for them.")
         if chat:
-            with target.open() as backend:
-                single.chat(backend, tasks.chat(options), prompt, system)
+            if options.get("n", 1) > 1:
+                raise Misuse(
+                    "--chat goes on from one reply, and so does not go with -n. --best-of picks one."
+                )
+            with dispatcher.open_backend() as opened:
+                display.chat(opened, Generation(options), prompt, system)
             return
-        if system is not None or chat_template:
-            raise Misuse(f"{'--chat-template' if chat_template else '--system'} needs --chat.")
-        if "max_length" not in options and generation_config != "model":
+        if system is not None or prompting.chat_template:
+            raise Misuse(f"{'--chat-template' if prompting.chat_template else '--system'} needs --chat.")
+        if "max_length" not in options and prompting.generation_config != "model":
             options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
-        task = tasks.generation(options)
         if interactive:
-            with target.open() as backend:
-                single.prompt_by_prompt(backend, task, prompt)
+            with dispatcher.open_backend() as opened:
+                display.prompt_by_prompt(opened, Generation(options), prompt)
         else:
-            run.run(target, task, prompt, files, single.show_completion, needs_text=False)
+            files.check(prompt)
+            dispatcher.run(Generation(options), prompt, files, display.show_completion, needs_text=False)
 
 
 def score(
+    *,
     context: typer.Context,
     text: Text = None,
     words: Annotated[bool, typer.Option("--words", help="Give each word's surprisal, a row a word.")] = False,
@@ -167,68 +132,41 @@ def score(
         int | None,
         typer.Option(help="Tokens between a long text's windows.", show_default="half the context"),
     ] = None,
-    file: File = None,
-    column: Column = None,
-    sheet: Sheet = None,
-    file_column: FileColumn = None,
-    input_format: Form = None,
-    encoding: Encoding = None,
-    output: OutputPath = None,
-    output_format: OutputForm = None,
-    resume: Resume = False,
-    overwrite: Overwrite = False,
-    concurrency: Concurrency = None,
-    local: Local = False,
-    ray: Ray = None,
-    model: ModelName = None,
-    tokenizer: Tokenizer = None,
-    base_model: BaseModel = None,
-    max_model_len: MaxModelLen = None,
-    device: Device = None,
-    precision: Precision = None,
-    url: Url = DEFAULT_URL,
-    api_key: ApiKey = None,
+    file_flags: FileFlags,
+    backend: BackendFlags,
+    loading: LoadingFlags,
+    server: ServerFlags,
 ) -> None:
     """Say how likely a text is, or each row of a file."""
-    from gpt2_serve.cli import run, score_task, single
+    from gpt2_serve.cli import display
+    from gpt2_serve.cli.dispatch import Dispatcher
+    from gpt2_serve.corpus.tasks import Scoring
 
-    files = Files(
-        file or (),
-        column,
-        sheet,
-        file_column,
-        input_format,
-        encoding,
-        output,
-        output_format,
-        resume,
-        overwrite,
-        concurrency,
+    files = file_flags.options(
+        group_by=group_by or (), order_by=order_by or (), context_column=context_column, allow_gaps=allow_gaps
     )
-    files = replace(files, group_by=group_by or (), order_by=order_by or (), context_column=context_column)
-    files = replace(files, allow_gaps=allow_gaps)
     options: dict[str, Any] = {
         "bos": bos,
         "stride": stride,
         "truncate": truncate,
         "top": top,
         "separator": separator,
+        "attach_punctuation": attach_punctuation or None,
+        "bow_correction": bow_correction or None,
     }
-    options |= {"attach_punctuation": attach_punctuation or None, "bow_correction": bow_correction or None}
-    settings: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "base_model": base_model}
-    settings |= {"max_model_len": max_model_len, "device": device, "precision": precision}
-    target = Target(context, local, model, url, api_key, settings, ray)
-    with exit_status(abandon_threads=local):
+    with exit_status(abandon_threads=backend.local):
         files.check(text)
-        task = score_task.scoring(options | target.fields, words, tokens, files)
-        if (precision or "").strip().lower() == "int8" and "surprisal_bits" in task.fields:
+        dispatcher = Dispatcher(context, backend, server, given_flags(loading))
+        task = Scoring(options | dispatcher.options, words, tokens, files)
+        if (loading.precision or "").strip().lower() == "int8" and "surprisal_bits" in task.fields:
             tell(
                 "note: In int8, one word's surprisal can be off by a bit or more. The default is far closer."
             )
-        run.run(target, task, text, files, single.show_score)
+        dispatcher.run(task, text, files, display.show_score)
 
 
 def embed(
+    *,
     context: typer.Context,
     text: Text = None,
     layer: Annotated[
@@ -244,64 +182,41 @@ def embed(
     truncation_direction: Annotated[
         Direction | None, typer.Option(case_sensitive=False, help="The side to cut.", show_default="right")
     ] = None,
-    file: File = None,
-    column: Column = None,
-    sheet: Sheet = None,
-    file_column: FileColumn = None,
-    input_format: Form = None,
-    encoding: Encoding = None,
-    output: OutputPath = None,
-    output_format: OutputForm = None,
-    resume: Resume = False,
-    overwrite: Overwrite = False,
-    concurrency: Concurrency = None,
-    local: Local = False,
-    ray: Ray = None,
-    model: ModelName = None,
-    tokenizer: Tokenizer = None,
-    base_model: BaseModel = None,
-    max_model_len: MaxModelLen = None,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="cpu; auto for a GPT-2 or --ray")
-    ] = None,
-    precision: Precision = None,
-    url: Url = DEFAULT_URL,
-    api_key: ApiKey = None,
+    file_flags: FileFlags,
+    backend: BackendFlags,
+    loading: LoadingFlags,
+    server: ServerFlags,
 ) -> None:
     """Give the vector of a text, or of each row of a file."""
-    from gpt2_serve.cli import embed_target, run, single, tasks
+    from gpt2_serve.cli import display
+    from gpt2_serve.cli.dispatch import Dispatcher
+    from gpt2_serve.corpus.tasks import Embedding
 
-    files = Files(
-        file or (),
-        column,
-        sheet,
-        file_column,
-        input_format,
-        encoding,
-        output,
-        output_format,
-        resume,
-        overwrite,
-        concurrency,
-    )
-    options: dict[str, Any] = {"layer": layer, "pooling": pooling, "normalize": normalize}
-    options |= {"truncate": truncate or None, "truncation_direction": truncation_direction}
-    settings: dict[str, Any] = {"model": model, "tokenizer": tokenizer, "base_model": base_model}
-    settings |= {"max_model_len": max_model_len, "device": device, "precision": precision}
-    target = Target(context, local, model, url, api_key, settings, ray)
-    with exit_status(abandon_threads=local):
+    files = file_flags.options()
+    options: dict[str, Any] = {
+        "layer": layer,
+        "pooling": pooling and pooling.value,
+        "normalize": normalize,
+        "truncate": truncate or None,
+        "truncation_direction": truncation_direction and truncation_direction.value,
+    }
+    with exit_status(abandon_threads=backend.local):
         if truncation_direction and not truncate:
             raise Misuse("--truncation-direction needs --truncate.")
-        if local or ray is not None:
-            target, options = embed_target.choose_model(target, options)
-        run.run(target, tasks.embedding(options | target.fields), text, files, single.show_embedding)
+        files.check(text)
+        dispatcher = Dispatcher(context, backend, server, given_flags(loading))
+        if not dispatcher.uses_server:
+            options = dispatcher.choose_embedder(options)
+        dispatcher.run(Embedding(options | dispatcher.options), text, files, display.show_embedding)
 
 
-def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+def status(server: ServerFlags) -> None:
     """Show a server's models, device, kernels and backlog."""
-    from gpt2_serve.cli.client import Server
-    from gpt2_serve.cli.status import show_status
+    from gpt2_serve.cli.client import ServerBackend
+    from gpt2_serve.cli.display import show_pairs
 
-    with exit_status(), Server(url, api_key) as server:
-        if not show_status(server):
+    with exit_status(), ServerBackend(server.url, server.api_key) as backend:
+        lines = backend.status()
+        show_pairs(lines)
+        if lines["status"] != "ready":
             raise SystemExit(FAILED)

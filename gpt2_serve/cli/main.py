@@ -8,15 +8,7 @@ from typer.core import TyperCommand
 
 from gpt2_serve import __version__
 from gpt2_serve.cli import commands
-from gpt2_serve.cli.options import (
-    BaseModel,
-    ChatTemplate,
-    Device,
-    GenerationConfig,
-    MaxModelLen,
-    Precision,
-    Tokenizer,
-)
+from gpt2_serve.cli.flags import LoadingFlags, PromptingFlags, given_flags, with_groups
 from gpt2_serve.errors import StartupError
 
 # Plain help, since rich takes longer to load than all the rest, and cuts long option names.
@@ -39,13 +31,14 @@ class Command(TyperCommand):
         given: dict[str | None, str] = {}
         args, index = list(args), 0
         while index < len(args) and args[index] != "--":
-            if args[index] == "--ray" and "".join(args[index + 1 : index + 2] or "-").startswith("-"):
+            following = args[index + 1] if index + 1 < len(args) else None
+            if args[index] == "--ray" and (following is None or following.startswith("-")):
                 args[index] = "--ray=local"
             name, equals, value = args[index].partition("=")
             index += 1
             if option := valued.get(name):
                 if not equals:
-                    value, index = "".join(args[index : index + 1]), index + 1
+                    value, index = following or "", index + 1
                 if (
                     option.name in ONE_AT_A_TIME
                     and not option.multiple
@@ -70,8 +63,8 @@ def main(
     """A fast server for GPT-2 models."""
 
 
-@app.command(cls=Command)
 def start(
+    *,
     model: Annotated[
         list[str] | None,
         typer.Option(
@@ -80,13 +73,8 @@ def start(
             show_default="openai-community/gpt2",
         ),
     ] = None,
-    tokenizer: Tokenizer = None,
-    base_model: BaseModel = None,
-    max_model_len: MaxModelLen = None,
-    device: Device = None,
-    precision: Precision = None,
-    chat_template: ChatTemplate = None,
-    generation_config: GenerationConfig = None,
+    loading: LoadingFlags,
+    prompting: PromptingFlags,
     embedding_model: Annotated[
         str | None,
         typer.Option(help="A hub id or a folder.", show_default="sentence-transformers/all-MiniLM-L6-v2"),
@@ -113,15 +101,9 @@ def start(
     from gpt2_serve.cli.model_flags import model_settings
     from gpt2_serve.cli.start import run
 
-    flags = {
-        "tokenizer": tokenizer,
-        "base_model": base_model,
-        "max_model_len": max_model_len,
+    flags = given_flags(loading, prompting)
+    flags |= {
         "embedding_model": embedding_model,
-        "device": device,
-        "precision": precision,
-        "chat_template": chat_template,
-        "generation_config": generation_config,
         "task": task,
         "pipeline_model": pipeline_model,
         "workers": workers,
@@ -134,5 +116,5 @@ def start(
         raise typer.Exit(1) from None
 
 
-for command in (commands.generate, commands.score, commands.embed, commands.status):
-    app.command(cls=Command)(command)
+for command in (start, commands.generate, commands.score, commands.embed, commands.status):
+    app.command(cls=Command)(with_groups(command))

@@ -1,6 +1,6 @@
-"""Makes the flags of the sampling options from their declarations."""
+"""Makes the flags of the sampling options from their declarations in sampling_params.py."""
 
-import inspect
+import dataclasses
 import json
 import re
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gpt2_serve.cli.errors import Misuse
+from gpt2_serve.corpus.notices import Misuse
 from gpt2_serve.errors import quote
 from gpt2_serve.sampling_params import (
     OPTIONS,
@@ -67,18 +67,10 @@ _REPEATED: dict[Any, tuple[str, Callable[[list[str]], Any]]] = {
 }
 
 
-def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command a flag for each sampling option, after its third parameter, for its **flags."""
-    own = list(inspect.signature(command).parameters.values())[:-1]
-    flags = [_parameter(name, option) for name, option in OPTIONS.items() if option.has_flag]
-    command.__signature__ = inspect.Signature([*own[:3], *flags, *own[3:]])  # type: ignore[attr-defined]
-    return command
-
-
-def sampling_body(flags: dict[str, Any]) -> dict[str, Any]:
+def sampling_options(flags: Any) -> dict[str, Any]:
     """Returns the request's fields for the flags given. The server has defaults for the rest."""
     body = {}
-    for name, value in flags.items():
+    for name, value in vars(flags).items():
         if value is not None and value != []:
             kind = OPTIONS[name].type
             if kind in _REPEATED:
@@ -88,7 +80,7 @@ def sampling_body(flags: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
-def _parameter(name: str, option: Option) -> inspect.Parameter:
+def _flag(name: str, option: Option) -> Any:
     flag_name = name.replace("_", "-")
     names = [f"--{flag_name}", *([f"-{name}"] if len(name) == 1 else [])]
     if option.alias:
@@ -105,10 +97,10 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
         shown = str(DEFAULT_MAX_TOKENS)
     # The server checks the bounds. But a count that the command divides by must be checked here.
     least = 1 if option.bounds.get("ge") == 1 else None
-    flag = typer.Option(*names, help=meaning, show_default=shown, min=least)
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.POSITIONAL_OR_KEYWORD,
-        default=None,
-        annotation=Annotated[kind, flag],
-    )
+    return Annotated[kind, typer.Option(*names, help=meaning, show_default=shown, min=least)]
+
+
+SamplingFlags: Any = dataclasses.make_dataclass(
+    "SamplingFlags",
+    [(name, _flag(name, option), None) for name, option in OPTIONS.items() if option.has_flag],
+)

@@ -1,86 +1,19 @@
-"""Prints text that others wrote so that a terminal shows it and does not obey it, and ends a command."""
+"""Prepares the process for a command, and turns whatever ends it early into one line and an exit status."""
 
 import contextlib
 import io
 import logging
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator
-from typing import TextIO
+from collections.abc import Iterator
 
-from gpt2_serve.cli.errors import Failure, Misuse
-from gpt2_serve.errors import StartupError
+from gpt2_serve.corpus.notices import Misuse, RowsFailed, tell
+from gpt2_serve.errors import ServeError
 from gpt2_serve.machine.capacity import address_space
 from gpt2_serve.machine.home import provide_cache
 from gpt2_serve.machine.shortage import shortage
 
 FAILED, MISUSED, ROWS_FAILED, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 130, 141
-
-# Control characters but tab and newline, and those that reorder a line.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """The escapes are JSON's, so a line of JSON keeps its meaning."""
-    return _ACTIVE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-
-
-def write(text: str, stream: TextIO | None = None) -> None:
-    """A file or a pipe gets the exact text."""
-    stream = stream or sys.stdout
-    stream.write(printable(text) if stream.isatty() else text)
-    stream.flush()
-
-
-def tell(message: str) -> None:
-    """One line on standard error."""
-    sys.stderr.write(printable(message.replace("\n", " ")) + "\n")
-
-
-def hide_download_bars() -> None:
-    """Keeps them out of a log. A terminal still shows them."""
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
-
-class Notes:
-    """Tells of the first case of each kind, since a long run may meet thousands."""
-
-    def __init__(self, told: set[str] | None = None, file: str = "") -> None:
-        self._told = set() if told is None else told
-        self._file = file
-
-    def about(self, file: str) -> "Notes":
-        """Returns the notes for one of several files, which name it."""
-        return Notes(self._told, file)
-
-    def once(self, kind: str, message: str) -> None:
-        if kind not in self._told:
-            self._told.add(kind)
-            tell(f"note: {message}" if self._file in message else f"note: {self._file}: {message}")
-
-
-@contextlib.contextmanager
-def progress_bar(total: int, done: int, wanted: bool) -> Iterator[Callable[[int], None]]:
-    """Yields a function that shows how many rows are done."""
-    if not (wanted and sys.stderr.isatty()):
-        yield lambda done: None
-        return
-    from rich import console, progress
-
-    with progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        "rows, time left:",
-        progress.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
-        redirect_stdout=False,
-        refresh_per_second=4,
-        speed_estimate_period=300,  # rows arrive in bursts
-    ) as bar:
-        rows = bar.add_task("", total=total, completed=done)
-        yield lambda done: bar.update(rows, completed=done)
 
 
 @contextlib.contextmanager
@@ -108,7 +41,16 @@ def exit_status(abandon_threads: bool = False) -> Iterator[None]:
         if isinstance(error, OSError):
             _discard_output()
         tell(" ".join(["error:", cause, *getattr(error, "__notes__", ())]))
-        raise SystemExit(MISUSED if isinstance(error, Misuse) else FAILED) from None
+        status = (
+            MISUSED if isinstance(error, Misuse) else ROWS_FAILED if isinstance(error, RowsFailed) else FAILED
+        )
+        raise SystemExit(status) from None
+
+
+def hide_download_bars() -> None:
+    """Keeps them out of a log. A terminal still shows them."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _prepare_process() -> None:
@@ -128,7 +70,7 @@ def _cause(error: BaseException) -> str | None:
         return f"{found}."
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return str(error) if isinstance(error, Failure | StartupError | OSError) else None
+    return str(error) if isinstance(error, ServeError | OSError) else None
 
 
 def _is_no_shortage(record: logging.LogRecord) -> bool:

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import socket
+import warnings
 from collections.abc import Iterator
 
 from gpt2_serve.cluster import ray_compat
@@ -33,14 +34,34 @@ def connected(address: str | None) -> Iterator[None]:
         cluster: contextlib.AbstractContextManager[object] = local_node(include_dashboard=False)
     else:
         cluster = _joined(_reachable(address))
-    with ray_compat.quiet_driver(), cluster:
+    with ray_compat.quiet_driver(), _without_logs(), cluster:
         yield
+
+
+@contextlib.contextmanager
+def _without_logs() -> Iterator[None]:
+    """Keeps Ray Data's logs and warnings off the terminal. Its log file still gets them."""
+    import ray.data  # noqa: F401  (which sets up its logger)
+
+    logger = logging.getLogger("ray.data")
+    consoles = [each for each in logger.handlers if each.name == "console"]
+    for console in consoles:
+        logger.removeHandler(console)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"ray\.")
+            yield
+    finally:
+        for console in consoles:
+            logger.addHandler(console)
 
 
 def _reachable(address: str) -> str:
     """Returns the address as host:port, if a gRPC server listens there. Ray would try it for many minutes."""
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or ray_compat.running_cluster_address()
+        if address == "auto":  # this Ray does not tell, and finds the cluster itself
+            return address
     parts = re.fullmatch(r"\[?([^/\s]+?)\]?:([0-9]{1,5})", address)
     if not parts or int(parts[2]) > 65535:
         raise StartupError(

@@ -16,12 +16,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from gpt2_serve.errors import GenerationFailed, InvalidRequest, ServeError
+from gpt2_serve.errors import GenerationFailed, InternalError, InvalidRequest, ServeError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-REFUSALS = (InvalidRequest, GenerationFailed)  # of one request. Another may well be answered
+REFUSALS = (InvalidRequest, GenerationFailed, InternalError)  # of one request. Another may well be answered
 PROGRESS_INTERVAL_S = 0.5
 
 

@@ -1,4 +1,4 @@
-"""`Generate`, `Score` and `Embed`: callable classes for Ray Data's `map_batches`, with an LLM in each actor.
+"""`Generate`, `Score` and `Embed`: callable classes for Ray Data's `map_batches`, with a model in each actor.
 
     dataset.map_batches(Score, fn_constructor_kwargs={"model": "distilbert/distilgpt2"}, num_cpus=4)
 

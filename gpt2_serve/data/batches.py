@@ -1,13 +1,12 @@
 """Reads and extends a batch in any of Ray Data's formats: a dict of NumPy arrays, pandas, or Arrow."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from gpt2_serve.errors import InvalidRequest, quote
+from gpt2_serve.corpus.rows import find_column, unused_name
 
 Batch = Any
 
@@ -21,18 +20,7 @@ def read_column(batch: Batch, names: Sequence[str], option: str) -> list[Any]:
     columns = column_names(batch)
     if not columns:
         return []
-    found = [column for column in columns if str(column).casefold() in map(str.casefold, names)]
-    if len(names) == 1 and names[0] in columns:
-        found = list(names)
-    if len(found) != 1:
-        problem = (
-            f"has both {' and '.join(map(quote, found))}"
-            if found
-            else f"has no column named {' or '.join(map(quote, names))}"
-        )
-        listing = ", ".join(map(quote, columns))
-        raise InvalidRequest(f"The batch {problem}. Set {option} to one of its columns: {listing}.", option)
-    column = batch[found[0]]
+    column = batch[find_column(columns, names, option, "The batch")]
     if isinstance(batch, pa.Table):
         values = column.to_pylist()
     elif isinstance(batch, Mapping):
@@ -47,8 +35,8 @@ def with_columns(batch: Batch, rows: Sequence[int], results: Mapping[str, pa.Arr
 
     The results stay in Arrow in every format, since a NumPy array of nulls would have no type.
     """
-    taken = {str(name).casefold() for name in column_names(batch)}
-    results = {_unused_name(name, taken): column for name, column in results.items()}
+    taken = list(map(str, column_names(batch)))
+    results = {unused_name(name, taken): column for name, column in results.items()}
     repeats = len(set(rows)) < len(rows)
     if isinstance(batch, pa.Table):
         table = batch.take(list(rows)) if repeats else batch
@@ -66,8 +54,3 @@ def with_columns(batch: Batch, rows: Sequence[int], results: Mapping[str, pa.Arr
 
 def _take(column: Any, rows: Sequence[int]) -> Any:
     return column[list(rows)] if isinstance(column, np.ndarray) else [column[row] for row in rows]
-
-
-def _unused_name(name: str, taken: set[str]) -> str:
-    choices = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-    return next(choice for choice in choices if choice not in taken)

@@ -2,26 +2,34 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+import re
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
-from more_itertools import chunked
+from more_itertools import chunked, flatten
 
-from gpt2_serve.api.score import ScoreBody
-from gpt2_serve.core.in_process.inputs import body_of
-from gpt2_serve.corpus.cell_text import Failed, checked_text
-from gpt2_serve.data.actor_llm import ActorLLM, split_keywords
+from gpt2_serve.cluster.actor_resources import actor_settings
+from gpt2_serve.core.requests import CompletionBody, EmbedBody, ScoreBody
+from gpt2_serve.core.runtime import Runtime, local_settings
+from gpt2_serve.corpus.columns import arrow_type, field_column
+from gpt2_serve.corpus.rows import Failed, checked_text
+from gpt2_serve.corpus.runner import run_rows
+from gpt2_serve.corpus.tasks import Float32
 from gpt2_serve.data.batches import Batch, read_column, with_columns
-from gpt2_serve.data.columns import field_column, vector_column
-from gpt2_serve.data.rows import checked_seed, paired, run_rows
-from gpt2_serve.errors import InvalidRequest
-from gpt2_serve.models.sources import is_encoder
-from gpt2_serve.results import Choice, TextScore
+from gpt2_serve.errors import InvalidRequest, ServeError, StartupError
+from gpt2_serve.models.spec import is_encoder
+from gpt2_serve.results import Answer, Choice, TextScore
+from gpt2_serve.settings import Settings
 
 Model = str | os.PathLike[str] | None
 
 TEXT_COLUMNS = ("text", "prompt")
+INPUTS = ("prompt", "input", "inputs", "words")  # the fields of a request that the batch stands in for
+TEXTS_AT_ONCE = 1024  # to score or embed
 PROMPTS_AT_ONCE = 512  # twice what a GPU runs, so that a sequence that ends is replaced at the next step
 
 
@@ -40,14 +48,17 @@ class Generate:
         seed_column: str | None = None,
         **keywords: Any,
     ) -> None:
-        settings, self._options = split_keywords({"model": model, **keywords})
+        settings, self._options = _split_keywords({"model": model, **keywords})
         if seed_column is not None and "seed" in self._options:
             raise InvalidRequest("Give either seed or seed_column.", "seed_column")
         if "prompt_logprobs" in self._options:
             raise InvalidRequest("prompt_logprobs has no column. Use Score, with detail.", "prompt_logprobs")
+        if self._options.get("stream"):
+            raise InvalidRequest("stream has no column. Leave it out.", "stream")
         self._column, self._seed_column = column, seed_column
-        self._llm = ActorLLM(settings)
-        request = self._llm.check_generation(self._options)
+        self._runtime, self._body = _runtime_of(self, settings), CompletionBody.of(**self._options)
+        # If the shortest prompt cannot be continued with these options, none can.
+        request = self._runtime.start(self._body.model_copy(update={"prompt": ((0,),)})).request
         self._n = request.params.n
         self._fields = {"completion": "text", "finish_reason": "finish_reason"}  # of Choice, by column
         if request.params.logprobs is not None:
@@ -58,10 +69,10 @@ class Generate:
     def __call__(self, batch: Batch) -> Batch:
         texts = _texts(batch, self._column)
         if self._seed_column is None:
-            results = run_rows(self._generate, texts, 16, PROMPTS_AT_ONCE // 16)
+            results = _run(self._generate, texts, 16, PROMPTS_AT_ONCE, self._by_prompt)
         else:
-            seeds = [checked_seed(seed) for seed in read_column(batch, [self._seed_column], "seed_column")]
-            results = run_rows(self._generate_seeded, paired(texts, seeds), 1, PROMPTS_AT_ONCE)
+            seeds = [_checked_seed(seed) for seed in read_column(batch, [self._seed_column], "seed_column")]
+            results = _run(self._generate_seeded, _paired(texts, seeds), 1, PROMPTS_AT_ONCE, self._by_prompt)
         each = [[result] if isinstance(result, Failed) else result for result in results]
         rows = [row for row, choices in enumerate(each) for _ in choices]
         choices, errors = _split([choice for choices in each for choice in choices])
@@ -71,12 +82,16 @@ class Generate:
             columns = {"choice": pa.array(numbers, pa.int64()), **columns}
         return with_columns(batch, rows, columns | {"error": errors})
 
-    def _generate(self, texts: list[str], **seed: int) -> list[list[Choice]]:
-        return list(chunked(self._llm.generate(texts, progress=False, **self._options, **seed), self._n))
+    def _generate(self, texts: Sequence[str]) -> Future[Answer[Choice]]:
+        return self._runtime.complete(self._body.model_copy(update={"prompt": tuple(texts)}))
 
-    def _generate_seeded(self, rows: list[tuple[str, int]]) -> list[list[Choice]]:
+    def _generate_seeded(self, rows: Sequence[tuple[str, Any]]) -> Future[Answer[Choice]]:
         ((text, seed),) = rows
-        return self._generate([text], seed=seed)
+        body = CompletionBody.of(**self._options, seed=seed)
+        return self._runtime.complete(body.model_copy(update={"prompt": (text,)}))
+
+    def _by_prompt(self, choices: list[Choice]) -> Iterable[list[Choice]]:
+        return chunked(choices, self._n)
 
 
 class Score:
@@ -94,34 +109,33 @@ class Score:
         context_column: str | None = None,
         **keywords: Any,
     ) -> None:
-        settings, self._options = split_keywords({"model": model, **keywords})
+        settings, self._options = _split_keywords({"model": model, **keywords})
         if "context" in self._options and (
             context_column is not None or not isinstance(self._options["context"], str)
         ):
             raise InvalidRequest("Give either context, as one text for all, or context_column.", "context")
         self._column, self._context_column = column, context_column
-        self._llm = ActorLLM(settings)
-        self._score([""])
-        level = body_of(ScoreBody, self._options).level
-        unasked = {"none": ("tokens", "words"), "tokens": ("words",)}.get(level, ())
+        self._runtime, self._body = _runtime_of(self, settings), ScoreBody.of(**self._options, input="")
+        self._score([""]).result()
+        unasked = {"none": ("tokens", "words"), "tokens": ("words",)}.get(self._body.level, ())
         self._fields = [field.name for field in dataclasses.fields(TextScore) if field.name not in unasked]
 
     def __call__(self, batch: Batch) -> Batch:
         rows = _texts(batch, self._column)
         if self._context_column is None:
-            results = run_rows(self._score, rows, 1024, 2)
+            results = _run(self._score, rows, 64, TEXTS_AT_ONCE)
         else:
             cells = read_column(batch, [self._context_column], "context_column")
             contexts = [checked_text(cell, "The context", required=False) for cell in cells]
-            results = run_rows(self._score_in_context, paired(rows, contexts), 1024, 2)
+            results = _run(self._score_in_context, _paired(rows, contexts), 64, TEXTS_AT_ONCE)
         scores, errors = _split(results)
         columns = {name: field_column(scores, TextScore, name) for name in self._fields}
         return with_columns(batch, range(len(rows)), columns | {"error": errors})
 
-    def _score(self, texts: Sequence[str], **context: Any) -> list[TextScore]:
-        return self._llm.score(texts, progress=False, **self._options, **context)
+    def _score(self, texts: Sequence[str], **context: Any) -> Future[Answer[TextScore]]:
+        return self._runtime.score(self._body.model_copy(update={"input": tuple(texts), **context}))
 
-    def _score_in_context(self, rows: list[tuple[str, str]]) -> list[TextScore]:
+    def _score_in_context(self, rows: Sequence[tuple[str, str]]) -> Future[Answer[TextScore]]:
         texts, contexts = zip(*rows, strict=True)
         return self._score(texts, context=contexts)
 
@@ -134,7 +148,7 @@ class Embed:
     """
 
     def __init__(self, model: Model = None, *, column: str | None = None, **keywords: Any) -> None:
-        settings, self._options = split_keywords(keywords)
+        settings, self._options = _split_keywords(keywords)
         if model is not None:
             settings[
                 "embedding_model" if is_encoder(os.fspath(model), settings.get("revision")) else "model"
@@ -142,24 +156,99 @@ class Embed:
         if "revision" in settings and "model" not in settings:
             raise InvalidRequest("revision is for a GPT-2, and not for an encoder.", "revision")
         self._column = column
-        self._llm = ActorLLM(settings)
+        self._runtime = _runtime_of(self, settings)
         if "model" in settings:
-            self._options["model"] = self._llm.model_name
-        self._ndim = 2 if self._options.get("pooling") == "none" else 1
+            self._options["model"] = self._runtime.settings.names[0]
+        self._body = EmbedBody.of(**self._options, inputs="")
         try:
-            self._embed(["a"])
+            self._embed(["a"]).result()
         except InvalidRequest as error:
             if error.param not in (None, "inputs"):  # a vocabulary of characters may lack this one
                 raise
 
     def __call__(self, batch: Batch) -> Batch:
-        # Texts that are too long are common, and a small call wastes little when it is halved.
-        vectors, errors = _split(run_rows(self._embed, _texts(batch, self._column), 32, 16))
-        columns = {"embedding": vector_column(vectors, self._ndim), "error": errors}
-        return with_columns(batch, range(len(vectors)), columns)
+        # Texts that are too long are common, and a small request wastes little when it is halved.
+        vectors, errors = _split(_run(self._embed, _texts(batch, self._column), 32, TEXTS_AT_ONCE))
+        if self._body.pooling == "none":
+            by_token = [None if states is None else list(states) for states in vectors]
+            column = pa.array(by_token, arrow_type(list[list[Float32]]))
+        else:
+            column = pa.array(vectors, arrow_type(list[Float32]))
+        return with_columns(batch, range(len(vectors)), {"embedding": column, "error": errors})
 
-    def _embed(self, texts: list[str]) -> list[Any]:
-        return list(self._llm.embed(texts, progress=False, **self._options))
+    def _embed(self, texts: Sequence[str]) -> Future[Answer[Any]]:
+        return self._runtime.embed(self._body.model_copy(update={"inputs": tuple(texts)}))
+
+
+def _split_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the settings, and the rest, which are options. None stands for the default in both."""
+    given = {name: value for name, value in keywords.items() if value is not None and name != "progress"}
+    for name in given.keys() & INPUTS:
+        raise InvalidRequest(f"{name} comes from the batch. Name its column with column.", name)
+    settings = {name: given.pop(name) for name in list(given) if name in Settings.model_fields}
+    return settings, given
+
+
+def _runtime_of(stage: object, settings: Mapping[str, Any]) -> Runtime:
+    """Returns a runtime within the resources that Ray gave this actor, which ends when the stage does."""
+    runtime = Runtime(_within_resources(settings))
+    weakref.finalize(stage, runtime.begin_closing)
+    return runtime
+
+
+def _within_resources(settings: Mapping[str, Any]) -> dict[str, Any]:
+    implied = actor_settings()
+    if not implied:
+        return dict(settings)
+    device = local_settings({"device": settings.get("device", "auto")}).device
+    if device == "auto":
+        return implied | dict(settings) | {"device": implied["device"]}
+    if device == "cpu":
+        return implied | {"gpus_per_embedder": 0} | dict(settings)
+    if implied["device"] == "cpu":
+        raise StartupError(
+            f"device is {device}, but Ray gave this actor no GPU: pass num_gpus to map_batches"
+        )
+    return implied | dict(settings)
+
+
+def _run(
+    submit: Callable[[Sequence[Any]], Future[Answer[Any]]],
+    rows: Sequence[Any],
+    rows_per_request: int,
+    rows_at_once: int,
+    by_row: Callable[[list[Any]], Iterable[Any]] = iter,
+) -> list[Any]:
+    """Returns each row's result, or its `Failed`."""
+    batches = chunked((row for row in rows if not isinstance(row, Failed)), rows_per_request)
+    in_flight = rows_at_once // rows_per_request
+    with closing(
+        run_rows(submit, batches, lambda _, answer: by_row(answer.results), _refused, lambda: in_flight)
+    ) as found:
+        results = flatten(found)
+        return [row if isinstance(row, Failed) else next(results) for row in rows]
+
+
+def _refused(_: Any, refusal: ServeError) -> list[Failed]:
+    """The index in a message is the request's, and not the batch's."""
+    return [Failed(re.sub(r"\binputs\[0\]", "the text", refusal.message, count=1))]
+
+
+def _checked_seed(value: Any) -> Any:
+    """Returns a row's seed, whose type and range its request checks."""
+    if value is None:
+        return Failed("The seed is null.")
+    if isinstance(value, float) and value.is_integer():  # a null makes NumPy's integers floats
+        if abs(value) >= 2**53:
+            return Failed('The seed was rounded to a float. Use batch_format="pyarrow".')
+        return int(value)
+    return value
+
+
+def _paired(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    """Returns each row's two cells, or the first of them that failed."""
+    pairs = zip(first, second, strict=True)
+    return [next((cell for cell in pair if isinstance(cell, Failed)), pair) for pair in pairs]
 
 
 def _texts(batch: Batch, column: str | None) -> list[str | Failed]:

@@ -27,9 +27,8 @@ def answer(path: str, body: dict[str, Any]) -> Reply:
             return Reply(f"data: {json.dumps({'choices': choices})}\n\ndata: [DONE]\n\n".encode())
         return Reply({"choices": choices})
     if path == "/score":
-        return Reply(
-            {"results": [_score(words) for words in body.get("words") or map(str.split, body["input"])]}
-        )
+        texts = body.get("words") or map(str.split, body["input"])
+        return Reply({"results": [_score(words, "detail" in body) for words in texts]})
     if path == "/embed":
         return Reply([[len(text), 0.5] for text in body["inputs"]])
     if path == "/v1/models":
@@ -39,10 +38,17 @@ def answer(path: str, body: dict[str, Any]) -> Reply:
     return Reply(b"Not found", 404)
 
 
-def _score(words: list[str]) -> dict[str, Any]:
+def _score(words: list[str], detailed: bool) -> dict[str, Any]:
     entries = [
-        {"text": word, "num_tokens": len(word), "logprob": -1.0 - place, "surprisal_bits": 2.0}
-        for place, word in enumerate(words)
+        {
+            "text": word,
+            "start": 0,
+            "end": 0,
+            "num_tokens": len(word),
+            "logprob": -1.0 - place,
+            "surprisal_bits": 2.0,
+        }
+        for place, word in enumerate(words if detailed else ())
     ]
     logprob = -float(len("".join(words)))
     return {

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gpt2_serve.cli.compression import zstd
+from gpt2_serve.corpus.files import zstd
 from gpt2_serve.corpus.writing import workbook
 from tests.cli.running import csv_rows, failure, json_rows
 

@@ -43,7 +43,6 @@ def test_a_quoted_header_keeps_quoting_on(read):
     [
         ('1\t"Stop\tx\n2\tplain\n3\tno"\ty\n4\tok\tz\n', ['"Stop', "plain", 'no"', "ok"], "kept as text"),
         ('1\t"Stop\n2\tplain\tx\n3\tno"\ty\n', ['"Stop', "plain", 'no"'], "kept as text"),
-        ('1\tHe\tx\n2\tsaid\n3\t"no"\tx\n', ["He", "said", '"no"'], "kept as text"),
         ('1\t"Go\thome"\n2\tok\tx\n', ['"Go', "ok"], "kept as text"),
         ('1\t"He"\tx\n2\t"said"\tx\n', ["He", "said"], "as on line 2, are removed"),
         ('1\tHe\tx\n2\t"Yes, sir"\tx\n', ["He", "Yes, sir"], "as on line 3, are removed"),
@@ -56,6 +55,27 @@ def test_quotes_in_tsv_with_a_bare_header(read, rows, texts, note):
     sent, notes = read("a.tsv", "id\ttext\tnote\n" + rows)
     assert sent == texts
     assert note in notes
+
+
+@pytest.mark.parametrize("words", [["He", "said", '"no"'], ['"The cat"', '"It sat"', "Fine"]])
+def test_quotes_round_some_plain_cells_need_the_flag(read, words):
+    content = "id\ttext\n" + "".join(f"1\t{word}\n" for word in words)
+    sent, error = read("a.tsv", content)
+    assert (sent, "Give --quotes enclose" in error) == ([], True)
+    assert read("a.tsv", content, "--quotes", "text") == (words, "")
+    assert read("a.tsv", content, "--quotes", "enclose") == ([word.strip('"') for word in words], "")
+
+
+def test_the_flag_says_whether_lines_are_one_cell_or_several_rows(read):
+    content = 'id\ttext\tnote\n0\ta\tb\n1\t"Stop\n2\tno"\ty\n'
+    assert read("a.tsv", content, "--quotes", "text")[0] == ["a", '"Stop', 'no"']
+    assert read("a.tsv", content, "--quotes", "enclose")[0] == ["a", "Stop\n2\tno"]
+    assert "--quotes is for CSV or TSV" in read("a.jsonl", '{"text": "a"}', "--quotes", "text")[1]
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.parquet"])
+def test_an_empty_file_with_a_binary_name_is_said_to_be_empty(cli, save, name):
+    assert f"{name} is empty" in failure(cli("score", "-f", save(name, b"")))
 
 
 def test_empty_cells_past_the_header_need_company(read):
@@ -151,8 +171,12 @@ def test_an_accent_after_megabytes_of_ascii_is_found_in_little_memory(tmp_path, 
 def test_a_prompt_is_not_a_header(read, above):
     texts = [*above, "Summarize this, text", "Once upon a time, there was", "Dear Sir, I write", "Last one"]
     sent, notes = read("a.txt", "\n".join(texts))
-    assert sent == texts
-    assert f"Line {len(above) + 1} is read as a text" in notes
+    assert (sent, f"Line {len(above) + 1} of" in notes, "may be a header or a text" in notes) == (
+        [],
+        True,
+        True,
+    )
+    assert read("a.txt", "\n".join(texts), "--input-format", "text") == (texts, "")
 
 
 def test_a_spaced_header_above_numbers_is_a_header(read):

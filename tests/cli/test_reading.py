@@ -9,9 +9,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from gpt2_serve.cli.options import Files
+from gpt2_serve.corpus.files import FileOptions
 from gpt2_serve.corpus.reading.corpus import open_corpus
-from gpt2_serve.corpus.reading.rows import tidy
+from gpt2_serve.corpus.rows import tidy
 from tests.cli.running import csv_rows, failure, json_rows
 
 TEXTS = ["The café, it seems, was shut.", "She said “no”; it cost 5 €.", 'A "naïve" plan.']
@@ -212,7 +212,7 @@ def test_whatever_the_csv_module_writes_is_read_back(
     writer.writerows(row if text_first else row[::-1] for row in rows)
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(content.getvalue().encode(encoding))
-    with open_corpus(Files([path]), None) as corpus:
+    with open_corpus(FileOptions([path]), None) as corpus:
         assert [row.text for row in corpus.rows()] == texts
 
 

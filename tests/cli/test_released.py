@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from gpt2_serve.cli.run_records import receipt_path
+from gpt2_serve.corpus.journal import receipt_path
 from tests.cli.released.write import TEXTS, running_in
 from tests.cli.running import failure
 

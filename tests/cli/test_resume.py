@@ -12,8 +12,8 @@ import threading
 import pandas as pd
 import pytest
 
-from gpt2_serve.cli import asking
-from gpt2_serve.corpus.writing import layout
+from gpt2_serve.corpus import run as running
+from gpt2_serve.corpus.writing import writer as layout
 from tests.cli.running import COMMAND, failure, refusal
 from tests.cli.stand_in import Reply, answer
 from tests.loopback import wait_for
@@ -49,7 +49,7 @@ def model(server):
 @pytest.fixture
 def run(cli, model, save, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(asking, "BATCHES_PER_THREAD", 1)
+    monkeypatch.setattr(running, "BACKLOG", 1)
     save("in.csv", "id,text\n" + "".join(f"{number},{text}\n" for number, text in enumerate(TEXTS)))
 
     def run(name, *options, replies=None, command="generate"):
@@ -96,8 +96,8 @@ def test_a_write_may_be_cut_anywhere(run, tmp_path, name, rows):
 
 
 KILLED_AT_A_STEP = """
-import httpcore, multiprocessing.dummy, os, signal, sys
-from gpt2_serve.cli import client, run
+import httpcore, os, signal, sys
+from gpt2_serve.cli import client, dispatch, display
 from gpt2_serve.cli.main import app
 
 def count(event, arguments):

@@ -8,7 +8,7 @@ import threading
 import psutil
 import pytest
 
-from gpt2_serve.cli import asking, client
+from gpt2_serve.cli import client, dispatch
 from tests.cli.memory import peak_mb, write_table
 from tests.cli.running import COMMAND, failure, invoke, json_rows, refusal
 from tests.cli.stand_in import Reply, answer
@@ -96,7 +96,7 @@ def test_a_refused_option_ends_the_run(cli, server, texts):
 def test_it_backs_off_for_longer_each_time_and_as_long_as_it_is_asked(cli, server, texts, monkeypatch):
     pauses, arrivals = [], itertools.count()
     monkeypatch.setattr(client, "FIRST_WAIT_S", 1)
-    monkeypatch.setattr(client.Server, "_pause", lambda self, seconds: pauses.append(seconds))
+    monkeypatch.setattr(client.ServerBackend, "_pause", lambda self, seconds: pauses.append(seconds))
     busy = refusal("Busy.", 429, "overloaded", **{"Retry-After": "7"})
     server.answer = lambda path, body: busy if next(arrivals) < 8 else answer(path, body)
     result = cli("generate", "-f", texts, "--concurrency", 1)
@@ -134,7 +134,7 @@ def test_it_rides_out_a_restart_unless_the_model_changed(cli, server, texts, com
 
 
 def test_a_server_that_stays_away_leaves_whole_rows_and_their_count(cli, server, texts, monkeypatch):
-    monkeypatch.setattr(asking, "PATIENCE_S", 0.05)
+    monkeypatch.setattr(dispatch, "OUTAGE_WAIT_S", 0.05)
 
     def dying(path, body):
         if "row 32" not in body["prompt"]:

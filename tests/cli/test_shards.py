@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from ray import cloudpickle
 
-from gpt2_serve.cli import on_ray
+from gpt2_serve.data import shards as on_ray
 from gpt2_serve.errors import Unavailable
 from tests.cli.running import failure, invoke
 
@@ -44,7 +44,7 @@ class Cluster:
 def cluster(monkeypatch):
     cluster = Cluster()
     monkeypatch.setattr(on_ray, "connected", cluster.connected)
-    monkeypatch.setattr(on_ray, "map_shards", cluster.map_shards)
+    monkeypatch.setattr("gpt2_serve.cluster.shards.map_shards", cluster.map_shards)
     return cluster
 
 

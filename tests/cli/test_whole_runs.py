@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gpt2_serve.cli import asking
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.local import LocalBackend
+from gpt2_serve.corpus import run
+from gpt2_serve.corpus.local import LocalBackend
+from gpt2_serve.corpus.notices import Failure
 from gpt2_serve.data import Embed, Score
 from tests.cli.running import csv_rows, failure, invoke, json_rows
 from tests.models import tiny_model
@@ -28,10 +28,10 @@ def in_a_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def at_request(monkeypatch):
     """Calls a function before the request of that number. Each is sent only when the last is written."""
-    monkeypatch.setattr(asking, "BATCHES_PER_THREAD", 1)
-    monkeypatch.setattr(asking, "LEAST_CONCURRENCY", 1)
+    monkeypatch.setattr(run, "BACKLOG", 1)
+    monkeypatch.setattr(run, "LEAST_CONCURRENCY", 1)
     monkeypatch.setattr(LocalBackend, "batch_rows", lambda self: 1)
-    post = LocalBackend.post
+    submit = run.TaskRunner._submit
 
     def at_request(number, action):
         numbers = itertools.count(1)
@@ -39,9 +39,9 @@ def at_request(monkeypatch):
         def counted(*arguments):
             if next(numbers) == number:
                 action()
-            return post(*arguments)
+            return submit(*arguments)
 
-        monkeypatch.setattr(LocalBackend, "post", counted)
+        monkeypatch.setattr(run.TaskRunner, "_submit", counted)
 
     return at_request
 

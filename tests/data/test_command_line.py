@@ -8,9 +8,9 @@ import psutil
 import ray
 from ray.util import placement_group, remove_placement_group
 
-from gpt2_serve.cli import on_ray
-from gpt2_serve.cluster import actor_watch
+from gpt2_serve.cluster import shards
 from gpt2_serve.corpus.writing.folder import OutputFolder
+from gpt2_serve.data import shards as on_ray
 from tests.cli.running import invoke
 from tests.loopback import wait_for
 
@@ -34,13 +34,13 @@ def test_a_killed_worker_changes_no_row(two_nodes, tiny_folder, tmp_path, monkey
     def add_and_kill(folder, shard):
         if not killed:
             ours = psutil.Process().children(recursive=True)
-            killed.append(next(each for each in ours if "ShardWorker" in " ".join(each.cmdline())))
+            killed.append(next(each for each in ours if "ShardActor" in " ".join(each.cmdline())))
             killed[0].kill()
         starts.append(shard.start)
         add(folder, shard)
 
     monkeypatch.setattr(OutputFolder, "add", add_and_kill)
-    monkeypatch.setattr(actor_watch, "NOTE_AFTER_S", math.inf)  # a busy machine may be that slow
+    monkeypatch.setattr(shards, "NOTE_AFTER_S", math.inf)  # a busy machine may be that slow
     monkeypatch.setattr(on_ray, "connected", contextlib.nullcontext)  # this process has joined already
     result = invoke("", *command, "-o", tmp_path / "out", "--ray", two_nodes.address)
     local = invoke("", *command, "-o", tmp_path / "out.parquet", "--local", GPT2_SERVE_THREADS="1")

@@ -2,8 +2,7 @@
 
 import pytest
 
-from gpt2_serve.cluster.actor_pool import ActorPool, plan_pool
-from gpt2_serve.cluster.actor_settings import LEAST_CACHE_BYTES, settings_for
+from gpt2_serve.cluster.actor_resources import LEAST_CACHE_BYTES, ActorPool, plan_pool, settings_for
 from gpt2_serve.errors import StartupError
 
 GIB = 1 << 30

@@ -12,7 +12,7 @@ import pytest
 from ray.data.block import BlockAccessor
 
 from gpt2_serve import LLM, InvalidRequest, ServeError, StartupError
-from gpt2_serve.data import Embed, Generate, Score, actor_llm
+from gpt2_serve.data import Embed, Generate, Score
 from tests.services.hosted.encoders import save_tiny_encoder
 
 TEXTS = ["The cat sat.", "é🙂 hi", "Once upon a time, there was"]
@@ -154,16 +154,16 @@ def test_a_wrong_option_fails_the_constructor_by_name(tiny_folder, encoder, stag
     ("columns", "problem"), [(["body"], "has no column named"), (["text", "prompt"], "has both")]
 )
 def test_a_batch_with_no_clear_text_column_is_refused(stages, columns, problem):
-    with pytest.raises(InvalidRequest, match=f"{problem}.*Set column to one of its columns: '{columns[0]}'"):
+    with pytest.raises(InvalidRequest, match=f"{problem}.*Give column one of its columns: '{columns[0]}'"):
         stages["score"](dict.fromkeys(columns, np.array(["a"])))
 
 
 def test_an_actor_with_no_gpu_refuses_to_use_one(tiny_folder, monkeypatch):
-    monkeypatch.setattr(actor_llm, "actor_settings", lambda: {"threads": 1, "device": "cpu"})
+    monkeypatch.setattr("gpt2_serve.data.stages.actor_settings", lambda: {"threads": 1, "device": "cpu"})
     with pytest.raises(StartupError, match="pass num_gpus"):
         Score(tiny_folder, device="cuda")
 
 
 def test_importing_imports_no_ray():
-    script = "import sys, gpt2_serve.data, gpt2_serve.cluster.shards; print('ray' in sys.modules)"
+    script = "import sys, gpt2_serve.data, gpt2_serve.data.shards; print('ray' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 
-from gpt2_serve.cluster import actor_watch
+from gpt2_serve.cluster import shards
 from gpt2_serve.cluster.connection import connected
 from gpt2_serve.cluster.shards import map_shards
-from gpt2_serve.errors import StartupError
+from gpt2_serve.errors import LimitExceeded, StartupError
 from tests.loopback import ROOT, free_port, wait_for
 
 
@@ -93,30 +93,64 @@ def test_both_nodes_share_one_file_and_a_killed_worker_loses_and_doubles_nothing
     assert all(begun.count(str(each["number"])) == 1 for each in before)
 
 
-def test_a_failure_reaches_the_driver_as_itself_and_stops_the_work(two_nodes, tmp_path):
-    class Refusal(Exception):
-        def __init__(self, message, code):  # which pickle alone cannot call
-            super().__init__(message)
-            self.code = code
-
+def test_a_failure_reaches_the_driver_as_itself(two_nodes):
     def work(_):
-        try:  # the first to begin fails. Shard 0 may be queued behind others, which never end
-            (tmp_path / "begun").mkdir()
-        except FileExistsError:
-            (tmp_path / "begun" / str(os.getpid())).touch()
-            wait_for(lambda: False, seconds=600)
-        wait_for(lambda: any((tmp_path / "begun").iterdir()))
-        raise Refusal("no such option", 7)
+        raise LimitExceeded("Too many.", "top")
 
-    with pytest.raises(Refusal, match=r"^no such option$") as raised:
+    with pytest.raises(LimitExceeded, match=r"^Too many.$") as raised:
         list(map_shards([lambda: iter(range(1000))], lambda _: work, "cpu"))
-    assert (raised.type, raised.value.code) == (Refusal, 7)
-    wait_for(lambda: not any(psutil.pid_exists(int(file.name)) for file in (tmp_path / "begun").iterdir()))
+    assert (raised.type, raised.value.param) == (LimitExceeded, "top")
+
+
+BUSY = """
+import os, pathlib, sys, time
+from gpt2_serve.cluster.connection import connected
+
+def work(_):
+    try:  # the first to begin fails on request. Shard 0 may be queued behind others, which never end
+        (begun := pathlib.Path(folder, "begun")).mkdir()
+    except FileExistsError:
+        (begun / str(os.getpid())).touch()
+        time.sleep(600)
+    while not (begun.parent / "fail").exists():
+        time.sleep(0.1)
+    raise OSError("No room.")
+
+folder = sys.argv[2]
+try:
+    with connected(sys.argv[1]):
+        from gpt2_serve.cluster.shards import map_shards
+        list(map_shards([lambda: iter(range(1000))], lambda _: work, "cpu"))
+except (KeyboardInterrupt, OSError) as error:
+    print(type(error).__name__)
+"""
+
+
+@pytest.mark.parametrize("cause", ["KeyboardInterrupt", "OSError"])
+def test_ctrl_c_or_a_failure_stops_actors_that_are_busy(two_nodes, tmp_path, cause):
+    with subprocess.Popen(
+        [sys.executable, "-c", BUSY, two_nodes.address, tmp_path],
+        env=two_nodes.environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    ) as driver:
+        try:
+            wait_for(lambda: any(tmp_path.glob("begun/*")), seconds=300)
+            if cause == "OSError":
+                (tmp_path / "fail").touch()
+            else:
+                driver.send_signal(signal.SIGINT)
+            assert driver.communicate(timeout=120)[0] == f"{cause}\n"
+        finally:
+            driver.kill()
+    wait_for(lambda: not any(psutil.pid_exists(int(file.name)) for file in tmp_path.glob("begun/*")))
 
 
 JOIN = """
 import sys
-from gpt2_serve.cluster.shards import connected, map_shards
+from gpt2_serve.cluster.connection import connected
 from gpt2_serve.errors import StartupError
 
 def reader():
@@ -125,6 +159,7 @@ def reader():
 
 try:
     with connected(sys.argv[1]):
+        from gpt2_serve.cluster.shards import map_shards
         list(map_shards([reader], lambda settings: str, "auto"))
 except (FileNotFoundError, StartupError) as error:
     print(type(error).__name__, error)
@@ -162,21 +197,21 @@ def test_an_address_that_cannot_be_joined_is_refused(address, message):
 
 
 def test_an_actor_that_is_slow_to_give_a_result_is_not_given_up(two_nodes, tmp_path, monkeypatch):
-    """The watch's clock moves only when it is told to, and each move is over half of its patience."""
+    """The watch's clock moves only when it is told to, and each move is over half of the time allowed."""
     now, heard = [0.0], []
-    monkeypatch.setattr(actor_watch, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    hear = actor_watch.ActorWatch._heard
+    monkeypatch.setattr(shards, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
-    def hear_and_let_time_pass(watch):
-        hear(watch)
-        now[0] += 6
-        heard.append(True)
-        if len(heard) == 3:
-            (tmp_path / "go").touch()
+    def hear_and_let_time_pass(watchdog, name, value):
+        object.__setattr__(watchdog, name, value)
+        if name == "_heard_at":
+            now[0] += 6
+            heard.append(True)
+            if len(heard) == 4:
+                (tmp_path / "go").touch()
 
-    monkeypatch.setattr(actor_watch.ActorWatch, "_heard", hear_and_let_time_pass)
+    monkeypatch.setattr(shards._Watchdog, "__setattr__", hear_and_let_time_pass)
 
     def work(_):
         return wait_for((tmp_path / "go").exists)
 
-    assert list(map_shards([lambda: [0]], lambda _: work, "cpu", patience_s=10)) == [True]
+    assert list(map_shards([lambda: [0]], lambda _: work, "cpu", actor_wait_s=10)) == [True]

@@ -1,4 +1,4 @@
-"""Targets for what the command line reads. Each input gives a result, or a `Failure` that names its fault."""
+"""Targets for what the command line reads. Each input gives a result, or an error that names its fault."""
 
 import contextlib
 import csv
@@ -12,19 +12,18 @@ from unittest.mock import patch
 import httpx
 
 from gpt2_serve.api.sse import event
-from gpt2_serve.cli.client import Server
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.options import Files, InputFormat
-from gpt2_serve.cli.run_records import SHARD_JOURNAL, partial_folder, receipt_path
-from gpt2_serve.cli.tasks import generation
+from gpt2_serve.cli.client import ServerBackend
+from gpt2_serve.corpus.files import FileOptions, InputFormat, Quotes
+from gpt2_serve.corpus.journal import SHARD_JOURNAL, Run, partial_folder, receipt_path
 from gpt2_serve.corpus.reading.corpus import open_corpus
-from gpt2_serve.corpus.reading.rows import Row, tidy
+from gpt2_serve.corpus.rows import InputRow, Tally, tidy
+from gpt2_serve.corpus.tasks import Generation
 from gpt2_serve.corpus.writing.folder import OutputFolder
 from gpt2_serve.corpus.writing.formats import choose_format, writer_for
-from gpt2_serve.corpus.writing.journal import Run
-from gpt2_serve.corpus.writing.layout import Columns, Tally
-from gpt2_serve.corpus.writing.resumable import ResumableOutput
+from gpt2_serve.corpus.writing.output import ResumableFile
 from gpt2_serve.corpus.writing.text import TextWriter
+from gpt2_serve.corpus.writing.writer import Columns
+from gpt2_serve.errors import ServeError
 from tests.fuzz.targets import Target, lines
 
 FLAGS = {
@@ -35,6 +34,7 @@ FLAGS = {
     "context": {"context_column": "item"},
     "lines": {"input_format": InputFormat.text},
     "table": {"input_format": InputFormat.csv},
+    "quotes": {"quotes": Quotes.text},
     "utf-16": {"encoding": "utf-16"},
 }
 ENDINGS = ("csv", "tsv", "jsonl", "txt")
@@ -43,7 +43,7 @@ FORMATS = ("jsonl", "csv", "parquet", "xlsx")
 
 @contextlib.contextmanager
 def _quietly():
-    with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(Failure):
+    with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(ServeError):
         yield
 
 
@@ -56,13 +56,13 @@ def rows(folder):
         words = first.decode("latin-1").split()
         path = folder / f"rows.{next((word for word in words if word in ENDINGS), 'txt')}"
         path.write_bytes(content)
-        files = Files([path], **next((FLAGS[word] for word in words if word in FLAGS), {}))
-        with _quietly(), open_corpus(files, folder / "out") as corpus:
+        files = FileOptions([path], **next((FLAGS[word] for word in words if word in FLAGS), {}))
+        with _quietly(), open_corpus(files, folder / "out", typed=True) as corpus:
             found = [row for passage in corpus.passages() for row in passage]
             assert len(found) == corpus.num_rows
             assert all(row.error or row.text.strip() for row in found)
             form = choose_format(None, next((form for form in FORMATS if f"to-{form}" in words), None))
-            writer = writer_for(form, corpus, generation({}))
+            writer = writer_for(form, corpus, Generation({}))
             results = [(row, {"error": row.error} if row.error else {"completion": "a"}) for row in found]
             writer.assemble([writer.encode(results, Tally())], io.BytesIO())
 
@@ -90,7 +90,7 @@ def round_trips(folder):
 
     def check_file(name, content, expected):
         (folder / name).write_bytes(content.encode())
-        files = Files([folder / name], encoding="utf-8")
+        files = FileOptions([folder / name], encoding="utf-8")
         with _quietly(), open_corpus(files, folder / "out") as corpus:
             found = [row.text for row in corpus.rows()]
             assert found == expected, (content, found)
@@ -124,13 +124,13 @@ def replies(folder):
     def stream(status, content):
         nonlocal reply
         reply = httpx.Response(status, content=(content[i : i + 7] for i in range(0, len(content), 7)))
-        return list(server.stream("/v1/completions", {}, lambda _: None))
+        return list(server.stream({}, lambda: None))
 
     def check(data):
         status, _, content = data.partition(b"\n")
         try:
             pieces = stream(int(status) if status in (b"400", b"404", b"503") else 200, content)
-        except Failure:
+        except ServeError:
             pieces = []
         assert all(isinstance(piece, str) for piece in pieces)
         texts = content.decode(errors="replace").split("|")
@@ -141,7 +141,7 @@ def replies(folder):
     choices = [{"text": "a\u2028|é"}, {"delta": {"content": "b"}}]
     seeds = [lines(200, event({"choices": choices}), ": a comment", "data: [DONE]"), lines(200, event(error))]
     with (
-        Server("127.0.0.1", None) as server,
+        ServerBackend("127.0.0.1", None) as server,
         patch.object(server, "_http", httpx.Client(base_url=server.url, transport=transport)),
     ):
         yield Target(check, seeds + [lines(status, error) for status in (400, 404, 503)])
@@ -155,7 +155,7 @@ def journals(folder):
 
     def output():
         writer = TextWriter(Columns(["text"], {"error": "error"}), ".jsonl", "")
-        return contextlib.closing(ResumableOutput(writer, path, run, lambda: "model"))
+        return contextlib.closing(ResumableFile(writer, path, run, lambda: "model"))
 
     def check(data):
         kind, _, content = data.partition(b"\n")
@@ -180,7 +180,7 @@ def journals(folder):
     with patch.dict(os.environ, XDG_CACHE_HOME=str(folder)):
         with output() as first:
             for fields in ({}, {"error": "No."}, {}):
-                first.write([(Row(1, {"text": "a"}), fields)])
+                first.write([(InputRow(1, {"text": "a"}), fields)])
             seeds = [lines("journal", journal.read_bytes())]
             first.finish()
         written, finished_at = path.read_bytes(), path.stat().st_mtime_ns

@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.options import InputFormat
-from gpt2_serve.corpus.reading.rows import Row
+from gpt2_serve.corpus.files import InputFormat
+from gpt2_serve.corpus.notices import Failure
 from gpt2_serve.corpus.reading.source import Source
+from gpt2_serve.corpus.rows import InputRow
 from gpt2_serve.errors import quote
 
 BATCH_ROWS = 256
@@ -72,7 +72,9 @@ def describe(source: Source) -> tuple[pa.Schema, int]:
     return schema, num_rows
 
 
-def columnar_rows(source: Source, columns: list[str], constants: Mapping[str, str | None]) -> Iterator[Row]:
+def columnar_rows(
+    source: Source, columns: list[str], constants: Mapping[str, str | None]
+) -> Iterator[InputRow]:
     """Yields the rows, with their columns named as in `columns`. A row's `line` is its number."""
     line = 0
     with _opened(source) as (_, _, batches):
@@ -81,7 +83,7 @@ def columnar_rows(source: Source, columns: list[str], constants: Mapping[str, st
             block = Block(pa.record_batch([*batch.columns, *added], [*columns, *constants]))
             for index in range(len(batch)):
                 line += 1
-                yield Row(line, ArrowCells(block, index))
+                yield InputRow(line, ArrowCells(block, index))
 
 
 def column_parts(source: Source, index: int) -> Iterator[pa.Array]:

@@ -8,16 +8,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from gpt2_serve.cli.errors import Failure, Misuse
-from gpt2_serve.cli.options import Files, InputFormat
-from gpt2_serve.cli.run_records import runs_behind
-from gpt2_serve.cli.terminal import Notes, tell
+from gpt2_serve.corpus.files import FileOptions, InputFormat
+from gpt2_serve.corpus.journal import runs_behind
+from gpt2_serve.corpus.notices import Failure, Misuse, Notes, tell
 from gpt2_serve.corpus.reading.groups import check_groups, grouped
 from gpt2_serve.corpus.reading.paths import Found, find_files, may_be_copies
-from gpt2_serve.corpus.reading.rows import Passage, Row, fold
 from gpt2_serve.corpus.reading.source import Source, open_source
-from gpt2_serve.corpus.reading.table import Table, read_table, relabelled
-from gpt2_serve.corpus.reading.texts import Texts, text_names
+from gpt2_serve.corpus.reading.table import Table, Texts, read_table, relabelled, text_names
+from gpt2_serve.corpus.rows import InputRow, Passage, fold
 from gpt2_serve.errors import quote
 
 
@@ -33,9 +31,9 @@ class Corpus:
     def tables(self) -> list[Table]:
         return [part.table for part in self.parts]
 
-    def rows(self, skip: int = 0) -> Iterator[Row]:
+    def rows(self, skip: int = 0) -> Iterator[InputRow]:
         if self.text is not None:
-            yield Row(1, {"text": self.text}, text=self.text)
+            yield InputRow(1, {"text": self.text}, text=self.text)
         for part in self.parts:
             if skip < part.table.num_rows:
                 yield from islice(part, skip, None)
@@ -52,13 +50,10 @@ class Corpus:
         """Returns each file's name and a digest of its bytes."""
         if self.text is not None:
             return [["the text", hashlib.sha256(ascii(self.text).encode()).hexdigest()[:32]]]
-        found = []
-        for table in self.tables:
-            with table.source.file.open() as file:
-                digest = hashlib.file_digest(file, "sha256")
-            digest.update(ascii(table.constants).encode())
-            found.append([table.source.name, digest.hexdigest()[:32]])
-        return found
+        return [
+            [table.source.name, table.source.file.digest_with(ascii(table.constants).encode())[:32]]
+            for table in self.tables
+        ]
 
 
 def one_text(text: str) -> Corpus:
@@ -66,31 +61,38 @@ def one_text(text: str) -> Corpus:
 
 
 @contextlib.contextmanager
-def open_corpus(files: Files, output: Path | None) -> Iterator[Corpus]:
+def open_corpus(files: FileOptions, output: Path | None, typed: bool = False) -> Iterator[Corpus]:
+    """With `typed`, each table has the shapes of its values, which a Parquet output needs."""
     notes = Notes()
     found = find_files(files.paths, files.file_column, output, notes)
     several = len(found) > 1
     with contextlib.ExitStack() as stack:
         sources = (
-            stack.enter_context(open_source(path, files.encoding, output, notes.about(str(path) * several)))
+            stack.enter_context(
+                open_source(path, files.encoding, output, notes.about(str(path) if several else ""))
+            )
             for path, *_ in found
         )
-        parts = list(_parts(zip(sources, found, strict=True), files, several))
+        parts = list(_parts(zip(sources, found, strict=True), files, several, typed))
         if not parts:
             raise Failure(f"None of the {len(found):,} files has any rows.")
         if files.sheet is not None and all(part.table.format != InputFormat.xlsx for part in parts):
             raise Misuse("--sheet is for a workbook, and no --file is one.")
+        if files.quotes and all(part.table.format != InputFormat.csv for part in parts):
+            raise Misuse("--quotes is for CSV or TSV, and no --file is read as either.")
         columns = list(dict.fromkeys(chain.from_iterable(part.table.columns for part in parts)))
         scattered = bool(files.group_by) and check_groups(parts, files)
         yield Corpus(columns, sum(part.table.num_rows for part in parts), parts, scattered=scattered)
 
 
-def _parts(sources: Iterable[tuple[Source, Found]], files: Files, several: bool) -> Iterator[Texts]:
+def _parts(
+    sources: Iterable[tuple[Source, Found]], files: FileOptions, several: bool, typed: bool
+) -> Iterator[Texts]:
     spellings: dict[str, str] = {}  # each column is spelt as in the first file that has it
     empty = []
     neighbours = _Neighbours(files)
     for source, (_, constants, pattern) in sources:
-        table = read_table(source, files, text_names(files))
+        table = read_table(source, files, typed)
         if not table.num_rows:
             if not several:
                 raise Failure(f"{source.name} has no rows.")
@@ -115,19 +117,19 @@ def _parts(sources: Iterable[tuple[Source, Found]], files: Files, several: bool)
         constants = {name: value for name, value in constants.items() if fold(name) not in folded}
         if names or constants:
             table = relabelled(table, names, constants)
-        part = Texts(table, files, table.columns[: len(folded)], source.name * several)
+        part = Texts(table, files, table.columns[: len(folded)], source.name if several else "")
         if pattern:
             neighbours.check(part, pattern)
         yield part
     if empty:
-        more = f", and nor have {len(empty) - 1:,} more" * (len(empty) > 1)
+        more = f", and nor have {len(empty) - 1:,} more" if len(empty) > 1 else ""
         tell(f"note: {empty[0]} has no rows{more}.")
 
 
 class _Neighbours:
     """Refuses a file that a folder or a glob took, and that does not seem to belong with the others."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: FileOptions) -> None:
         self._text_names = set(map(fold, text_names(files)))
         self._first: dict[str, Texts] = {}  # by folder or glob
         self._names: dict[tuple[Any, ...], str] = {}  # by that, and content

@@ -3,18 +3,32 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Any
 
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.corpus.reading.quoting import Record
-from gpt2_serve.corpus.reading.rows import Row, fold, tidy, unused_name
+from gpt2_serve.corpus.notices import Failure
 from gpt2_serve.corpus.reading.source import Source
+from gpt2_serve.corpus.rows import InputRow, fold, tidy, unused_name
 from gpt2_serve.errors import quote
 
 NO_SEPARATOR = "\x1f"  # for one column, whose commas are the text's own
 
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
+
+
+@dataclass(slots=True)
+class Record:
+    line: int
+    cells: list[str]
+    written: list[str]  # its lines in the file
+    stray_quote: bool
+    values: list[Any] | None = None  # the cells with their types, in a workbook
+    faults: dict[int, str] = field(default_factory=dict)  # by cell, as in `InputRow`
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
 
 
 @dataclass(frozen=True)
@@ -58,7 +72,7 @@ def layouts(sample: Iterable[Record], separator: str, names: Collection[str]) ->
 
 
 class HeadedRows:
-    """Iterates over the rows below a header, any number of times."""
+    """Each call yields the rows below a header."""
 
     def __init__(
         self, source: Source, layout: Layout, names: Collection[str], records: Callable[[], Iterator[Record]]
@@ -85,7 +99,7 @@ class HeadedRows:
         # Some programs end every row with a separator. In a lone row, it is a cell pushed off the end.
         self._padded = {n for n, count in lengths.items() if 2 * (count - 1) > lengths.total() - 1}
 
-    def __iter__(self) -> Iterator[Row]:
+    def __call__(self) -> Iterator[InputRow]:
         names, separator = self._names, self._layout.separator
         for record in self._records():
             if self._is_header(record):
@@ -107,7 +121,7 @@ class HeadedRows:
             if record.values is not None:
                 named = dict(zip(names, record.values, strict=True))
             faults = {names[place]: fault for place, fault in record.faults.items()}
-            yield Row(record.line, {name: named[name] for name in kept}, error, faults)
+            yield InputRow(record.line, {name: named[name] for name in kept}, error, faults)
 
     @property
     def order(self) -> list[str]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.corpus.reading.rows import FENCE, Row
+from gpt2_serve.corpus.notices import Failure
 from gpt2_serve.corpus.reading.source import Source
+from gpt2_serve.corpus.rows import FENCE, InputRow
 from gpt2_serve.errors import quote
 
 MAX_DEPTH = 800  # Python can parse a row that is a little too deep for it to write out again
@@ -22,7 +22,7 @@ def is_json(source: Source) -> bool:
     return bool(re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', start))
 
 
-def json_rows(source: Source, column: str) -> Iterator[Row]:
+def json_rows(source: Source, column: str) -> Iterator[InputRow]:
     """Yields a row for each value. A bare string becomes a row with only `column`."""
     first = next((line.strip() for _, line in _lines(source)), "")
     if first == "{" or first.startswith("["):
@@ -32,7 +32,7 @@ def json_rows(source: Source, column: str) -> Iterator[Row]:
         try:
             yield _row(number, json.loads(_without_last_commas(line), strict=False), column, line)
         except (ValueError, RecursionError) as error:
-            yield Row(number, {}, f"The line is not JSON ({_cause(error)}): {quote(line.strip())}")
+            yield InputRow(number, {}, f"The line is not JSON ({_cause(error)}): {quote(line.strip())}")
 
 
 def _without_last_commas(line: str) -> str:
@@ -46,7 +46,7 @@ def _lines(source: Source) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _document(source: Source, column: str) -> Iterator[Row]:
+def _document(source: Source, column: str) -> Iterator[InputRow]:
     """Yields values that may span lines. Unlike the other formats, this holds the file's text in memory."""
     text = "".join("\n" if FENCE.fullmatch(line) else line for line in source.lines())
     decoder = json.JSONDecoder(strict=False)
@@ -63,14 +63,14 @@ def _document(source: Source, column: str) -> Iterator[Row]:
         yield _row(line, value, column, text[start:end])
 
 
-def _row(line: int, value: Any, column: str, written: str) -> Row:
+def _row(line: int, value: Any, column: str, written: str) -> InputRow:
     if written.count("[") + written.count("{") > MAX_DEPTH and _is_too_deep(value):
-        return Row(line, {}, f"The row is nested deeper than the limit of {MAX_DEPTH}.")
+        return InputRow(line, {}, f"The row is nested deeper than the limit of {MAX_DEPTH}.")
     if isinstance(value, dict):
-        return Row(line, value)
+        return InputRow(line, value)
     if isinstance(value, str):
-        return Row(line, {column: value})
-    return Row(line, {}, f"A row should be an object or a string, not {quote(value)}.")
+        return InputRow(line, {column: value})
+    return InputRow(line, {}, f"A row should be an object or a string, not {quote(value)}.")
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -1,20 +1,24 @@
-"""Finds the files that `--file` names: by path, in a folder, or by a glob."""
+"""Finds the files that `--file` names: by path, in a folder, or by a glob.
+
+A folder that the `datasets` library saved, or that was published for it, gives the files that it would load.
+"""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from gpt2_serve.cli.compression import endings
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.options import FORMAT_BY_ENDING, InputFormat
-from gpt2_serve.cli.run_records import PARTIAL, SHARD_JOURNAL, SUCCESS, unfinished_output, was_written_as
-from gpt2_serve.cli.terminal import Notes
-from gpt2_serve.corpus.reading.datasets import declared_files, is_left_over, is_metadata
+import yaml
+
+from gpt2_serve.corpus.files import FORMAT_BY_ENDING, InputFormat, endings
+from gpt2_serve.corpus.journal import PARTIAL, SHARD_JOURNAL, SUCCESS, unfinished_output, was_written_as
+from gpt2_serve.corpus.notices import Failure, Notes
+from gpt2_serve.corpus.rows import listing
 
 _NOT_DATA = (".", "_", "~$")  # hidden files, markers such as _SUCCESS, and Excel's lock files
 _ABOUT_THE_DATA = re.compile(
@@ -22,6 +26,15 @@ _ABOUT_THE_DATA = re.compile(
 )
 _WILDCARD = re.compile(r"[*?[]")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_METADATA = (
+    "dataset_info.json",
+    "dataset_infos.json",
+    "dataset_dict.json",
+    "dataset-metadata.json",
+    "datapackage.json",
+)
+_DIGITS = "[0-9]" * 5
+_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 
 
 class Found(NamedTuple):
@@ -73,7 +86,7 @@ def _matches(pattern: str, notes: Notes) -> Iterator[Path]:
     for path in map(Path, sorted(glob.glob(pattern, recursive=True), key=_natural)):
         if any(part.endswith(PARTIAL) for part in path.parts) or path.name.startswith("~$"):
             continue
-        if path.name in (SHARD_JOURNAL, SUCCESS) or is_metadata(path) or is_left_over(path):
+        if path.name in (SHARD_JOURNAL, SUCCESS) or _is_metadata(path) or _is_left_over(path):
             continue
         if pattern.endswith("*") and _ABOUT_THE_DATA.fullmatch(path.name):
             notes.once(
@@ -138,8 +151,8 @@ def _partitions(path: Path) -> dict[str, str | None]:
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Follows links, as a download cache has them, but to no folder twice."""
     seen.add(folder.resolve())
-    for path in declared_files(folder) or sorted(folder.iterdir()):
-        if path.name.startswith(_NOT_DATA) or path.name.endswith(PARTIAL) or is_metadata(path):
+    for path in _declared_files(folder) or sorted(folder.iterdir()):
+        if path.name.startswith(_NOT_DATA) or path.name.endswith(PARTIAL) or _is_metadata(path):
             continue
         if not path.is_dir():
             yield path
@@ -157,3 +170,68 @@ def _is_data(name: str) -> bool:
 def _natural(name: str) -> tuple[list[str | int], str]:
     """Sorts part-2 before part-10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name
+
+
+def _is_metadata(path: Path) -> bool:
+    """`map` and `filter` leave their own copies of the rows beside a dataset's, as cache files."""
+    if path.name == "state.json" or re.fullmatch(r"cache-\w+\.arrow", path.name):
+        return (path.parent / "dataset_info.json").exists()
+    return path.name in _METADATA
+
+
+def _is_left_over(path: Path) -> bool:
+    """A second save leaves those of the first one's shards and splits that it has no name for."""
+    if path.suffix == ".arrow" and _is_metadata(record := path.with_name("state.json")):
+        return path not in (_declared_files(record.parent) or ()) or _is_left_over(record.parent)
+    is_split = (path / "state.json").is_file() and (path.parent / "dataset_dict.json").is_file()
+    return is_split and path not in (_declared_files(path.parent) or ())
+
+
+def _declared_files(folder: Path) -> list[Path] | None:
+    """Returns the files or the splits that the folder says are its rows, if it says so."""
+    record = folder / "state.json"
+    try:
+        if record.exists() and _is_metadata(record):
+            return [folder / each["filename"] for each in json.loads(record.read_bytes())["_data_files"]]
+        if (record := folder / "dataset_dict.json").exists():
+            return sorted(folder / name for name in json.loads(record.read_bytes())["splits"])
+        record = folder / "README.md"
+        found = record.is_file() and _FRONT_MATTER.match(record.read_text("utf-8-sig", "replace"))
+        if found and re.search(r"(?ms)^configs:.*data_(files|dir)", found[1]):
+            return _of_the_default_config(folder, yaml.safe_load(found[1])["configs"])
+    except (LookupError, TypeError, ValueError, AttributeError, yaml.YAMLError):
+        raise Failure(
+            f"{record} does not say which files hold the rows. Give --file a glob of them."
+        ) from None
+    # With no configuration, the library takes files of this form and no others.
+    return sorted(folder.glob(f"data/*-{_DIGITS}-of-{_DIGITS}*.*")) if found else None
+
+
+def _of_the_default_config(folder: Path, configs: list[dict[str, Any]]) -> list[Path]:
+    """Configurations often share rows, so `load_dataset` too takes only one."""
+    default = [each for each in configs if each.get("default") or each["config_name"] == "default"] or configs
+    if len(default) > 1:
+        names = [str(each["config_name"]) for each in default]
+        raise Failure(
+            f"{folder} has several configurations: {listing(names)}. "
+            "Give --file the folder of one, or a glob of its files."
+        )
+    base = folder / default[0].get("data_dir", "")
+    patterns = _patterns(default[0].get("data_files", "**"))
+    # As in the library, a wildcard matches nothing hidden.
+    matched = [[base / name for name in glob.glob(each, root_dir=base, recursive=True)] for each in patterns]
+    if missing := [pattern for pattern, paths in zip(patterns, matched, strict=True) if not paths]:
+        raise Failure(
+            f"{folder / 'README.md'} lists {listing(missing)}, which no file matches. "
+            "Fetch the rest of the dataset, or give --file a glob of what is there."
+        )
+    return [path for paths in matched for path in paths if path.is_file()]
+
+
+def _patterns(data_files: Any) -> list[str]:
+    """The files are a pattern, a split with its `path`, or a list of either."""
+    if isinstance(data_files, str):
+        return [data_files]
+    if isinstance(data_files, dict):
+        return _patterns(data_files["path"])
+    return [pattern for each in data_files for pattern in _patterns(each)]

@@ -1,6 +1,7 @@
 """Opens a file or standard input so that it can be read many times, and decodes its lines."""
 
 import contextlib
+import hashlib
 import io
 import math
 import os
@@ -9,18 +10,15 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import charset_normalizer
 
-from gpt2_serve.cli.compression import DAMAGED, decompressed
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.options import InputFormat
-from gpt2_serve.cli.terminal import Notes
-from gpt2_serve.corpus.reading.unchanged import UnchangedFile
+from gpt2_serve.corpus.files import DAMAGED, InputFormat, decompressed
+from gpt2_serve.corpus.notices import Failure, Notes
 from gpt2_serve.errors import quote
 
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "mac_roman"]  # UTF-16 and UTF-32 with a byte-order mark
@@ -56,6 +54,7 @@ class Source:
         for signature, kind in _NOT_READ.items():
             if re.match(signature, start):
                 raise Failure(f"{name} is {kind}. Save its rows as CSV, JSON Lines or Parquet.")
+        self.is_empty = not start
         self.binary = next((form for signature, form in _BINARY.items() if re.match(signature, start)), None)
         if encoding or self.binary:
             self._encoding = encoding
@@ -199,3 +198,62 @@ def open_source(
             shutil.copyfileobj(file, copy)
         copy.flush()
         yield Source(name, Path(copy.name), encoding, notes or Notes())
+
+
+class UnchangedFile:
+    """Reads a file again and again, and stops if it is no longer the file that was first read."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self._name, self._path = name, path
+        self._status: tuple[int, ...] | None = None
+        self.digest = b""
+        self._hash: Any = None
+        self.open().close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_hash": None}  # which cannot be pickled
+
+    def digest_with(self, suffix: bytes) -> str:
+        """Returns the SHA-256 of the file's bytes and these, without reading the file again."""
+        longer = self._hash.copy()
+        longer.update(suffix)
+        return str(longer.hexdigest())
+
+    def open(self) -> io.BufferedReader:
+        """A file that was only touched since the last reading, or replaced by a copy, is still the same."""
+        file: io.BufferedReader = io.BufferedReader(_Watched(self._path, self._changed), 1 << 16)
+        found = os.fstat(file.fileno())
+        status = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        if status != self._status:
+            hashed = hashlib.file_digest(file, "sha256")
+            if self.digest not in (b"", hashed.digest()):
+                file.close()
+                raise self._changed()
+            self._status, self._hash, self.digest = status, hashed, hashed.digest()
+            file.seek(0)
+        return file
+
+    def _changed(self) -> Failure:
+        return Failure(
+            f"{self._name} has changed since the run began. Put it back as it was, or start again."
+        )
+
+
+class _Watched(io.FileIO):
+    """Gives no byte that was read after a write to the file."""
+
+    readall = io.RawIOBase.readall  # which goes through `readinto`
+
+    def __init__(self, path: Path, changed: Callable[[], Failure]) -> None:
+        super().__init__(path)
+        self._changed, self._opened_as = changed, self._stamp()
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer)
+        if self._stamp() != self._opened_as:
+            raise self._changed()
+        return count
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.fileno())
+        return status.st_size, status.st_mtime_ns

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 from more_itertools import chunked
 
-from gpt2_serve.cli.compression import zstd
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.corpus.reading.header import HeadedRows, Layout, best_layout, layouts
-from gpt2_serve.corpus.reading.quoting import Record
-from gpt2_serve.corpus.reading.rows import Row, fold, listing
+from gpt2_serve.corpus.files import zstd
+from gpt2_serve.corpus.notices import Failure
+from gpt2_serve.corpus.reading.header import HeadedRows, Layout, Record, best_layout, layouts
 from gpt2_serve.corpus.reading.sheets import RETYPE, Cell, Merged, open_sheets
 from gpt2_serve.corpus.reading.source import Source
+from gpt2_serve.corpus.rows import InputRow, fold, listing
 from gpt2_serve.errors import quote
 
 SAMPLE_ROWS = 100
@@ -52,13 +51,15 @@ def sheet_rows(source: Source, sheet: Grid, layout: Layout, names: Collection[st
     return HeadedRows(source, layout, names, partial(_records_below, source, sheet, layout.header.line))
 
 
-def sheet_texts(source: Source, sheet: Grid) -> Iterator[Row]:
+def sheet_texts(source: Source, sheet: Grid) -> Iterator[InputRow]:
     """Yields the rows of a sheet that has one column and no header."""
     for record in _records_below(source, sheet, 0):
         first, *others = record.values or [None]
         if others:
             raise Failure(f"{source.name} has several columns, and so does not go with --input-format text.")
-        yield Row(record.line, {"text": first}, faults={"text": record.faults[0]} if record.faults else {})
+        yield InputRow(
+            record.line, {"text": first}, faults={"text": record.faults[0]} if record.faults else {}
+        )
 
 
 def _read(source: Source, given: str | None) -> dict[str, Grid]:

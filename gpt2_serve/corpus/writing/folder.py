@@ -11,12 +11,18 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
-from gpt2_serve.cli.compression import zstd
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.run_records import PARTIAL, SHARD_JOURNAL, SUCCESS
-from gpt2_serve.cli.terminal import tell
-from gpt2_serve.corpus.writing.journal import Journal, Run, check_model, half_finished
-from gpt2_serve.corpus.writing.layout import Tally
+from gpt2_serve.corpus.files import zstd
+from gpt2_serve.corpus.journal import (
+    PARTIAL,
+    SHARD_JOURNAL,
+    SUCCESS,
+    Journal,
+    Run,
+    check_model,
+    half_finished,
+)
+from gpt2_serve.corpus.notices import Failure, tell
+from gpt2_serve.corpus.rows import Tally
 
 _UNFINISHED, _NEXT = "_unfinished", f"_next{PARTIAL}"
 _SHARD = re.compile(r"part-\d{12}\.[a-z0-9.]+")

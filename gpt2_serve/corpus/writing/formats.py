@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from gpt2_serve.cli.compression import endings
-from gpt2_serve.cli.errors import Misuse
-from gpt2_serve.cli.options import InputFormat
-from gpt2_serve.cli.tasks import Task
-from gpt2_serve.cli.terminal import tell
+from gpt2_serve.corpus.files import InputFormat, endings
+from gpt2_serve.corpus.notices import Misuse, tell
 from gpt2_serve.corpus.reading.corpus import Corpus
-from gpt2_serve.corpus.writing.layout import Writer, output_columns
+from gpt2_serve.corpus.tasks import Task
 from gpt2_serve.corpus.writing.text import SEPARATORS, TextWriter
+from gpt2_serve.corpus.writing.writer import Writer, output_columns
 from gpt2_serve.errors import quote
 
 _BINARY = (".parquet", ".xlsx")
@@ -27,6 +25,10 @@ _CHOICES = "jsonl, json, csv, tsv, parquet or xlsx. The first four may end in .g
 class Format(NamedTuple):
     ending: str  # empty if the input is to decide
     compression: str
+
+    @property
+    def is_typed(self) -> bool:
+        return self.ending == ".parquet"
 
     def __str__(self) -> str:
         return self.ending + self.compression
@@ -64,7 +66,7 @@ def _format_of(name: str) -> Format:
 
 
 def writer_for(form: Format, corpus: Corpus, task: Task) -> Writer:
-    columns = output_columns(corpus.columns, task.fields)
+    columns = output_columns(corpus.columns, list(task.fields))
     if form.ending == ".parquet":
         from gpt2_serve.corpus.writing.parquet import ParquetWriter
 

@@ -9,10 +9,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
 
-from gpt2_serve.cli.compression import BY_ENDING
-from gpt2_serve.cli.formula_guard import needs_guard
-from gpt2_serve.corpus.writing.layout import Columns, Results, Tally, Writer
-from gpt2_serve.corpus.writing.values import as_text, json_line, utf8
+from gpt2_serve.corpus.files import BY_ENDING
+from gpt2_serve.corpus.reading.delimited import needs_guard
+from gpt2_serve.corpus.rows import Results, Tally
+from gpt2_serve.corpus.writing.writer import Columns, Writer, as_text, json_line, utf8
 
 SEPARATORS = {".jsonl": None, ".json": None, ".csv": ",", ".tsv": "\t"}
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")

@@ -12,12 +12,10 @@ from typing import IO, Any
 import xlsxwriter
 from more_itertools import ichunked
 
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.terminal import tell
+from gpt2_serve.corpus.notices import Failure, tell
 from gpt2_serve.corpus.reading.corpus import Corpus
-from gpt2_serve.corpus.reading.rows import Row
-from gpt2_serve.corpus.writing.layout import Columns, Results, Tally, Writer
-from gpt2_serve.corpus.writing.values import as_text, utf8
+from gpt2_serve.corpus.rows import InputRow, Results, Tally
+from gpt2_serve.corpus.writing.writer import Columns, Writer, as_text, utf8
 from gpt2_serve.errors import quote
 
 MAX_ROWS, MAX_COLUMNS, MAX_CHARACTERS = 1_048_575, 16_384, 32_767  # of a sheet, below its header; of a cell
@@ -66,7 +64,7 @@ class WorkbookWriter(Writer):
             except xlsxwriter.exceptions.FileCreateError as error:
                 raise error.args[0] from None  # the OSError, such as a full disk
 
-    def _cells(self, row: Row, fields: dict[str, Any]) -> list[Any]:
+    def _cells(self, row: InputRow, fields: dict[str, Any]) -> list[Any]:
         cells = list(map(_cell, self.columns.values(row, fields)))
         for index, cell in enumerate(cells):
             # A spreadsheet counts in UTF-16.

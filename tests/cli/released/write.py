@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from gpt2_serve.cli import local, on_ray
-from gpt2_serve.cli.client import Server
-from gpt2_serve.cli.run_records import receipt_path
+from gpt2_serve.cli.client import ServerBackend
+from gpt2_serve.corpus.journal import receipt_path
+from gpt2_serve.data import shards
 from tests.cli.running import failure, invoke
 from tests.cli.stand_in import serving
 from tests.cli.test_resume import Model
@@ -30,9 +30,9 @@ def running_in(folder):
         server.answer, cluster = Model(), Cluster()
         patch.chdir(folder)
         patch.setenv("XDG_CACHE_HOME", cache)
-        patch.setattr(on_ray, "connected", cluster.connected)
-        patch.setattr(on_ray, "map_shards", cluster.map_shards)
-        patch.setattr(local, "LocalBackend", lambda _: Server(server.url, None))
+        patch.setattr(shards, "connected", cluster.connected)
+        patch.setattr("gpt2_serve.cluster.shards.map_shards", cluster.map_shards)
+        patch.setattr(shards, "LocalBackend", lambda _: ServerBackend(server.url, None))
 
         def run(output, *options):
             options += ("--ray",) if output == "shards" else ()

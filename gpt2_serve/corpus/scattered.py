@@ -6,18 +6,15 @@ The texts are gathered and scored first, and each row then looks up its word. Bo
 import contextlib
 import json
 import sqlite3
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from itertools import groupby
 from typing import Any
 
 from more_itertools import chunked
 
-from gpt2_serve.cli.asking import Asker
-from gpt2_serve.cli.tasks import Fields
 from gpt2_serve.corpus.reading.corpus import Corpus
 from gpt2_serve.corpus.reading.groups import grouped
-from gpt2_serve.corpus.reading.rows import Row
-from gpt2_serve.corpus.writing.layout import Results
+from gpt2_serve.corpus.rows import Fields, InputRow, Passage, Results
 
 ROWS_PER_WRITE = 1000
 
@@ -29,7 +26,11 @@ _ADD_WORD = (
 
 
 def scattered_results(
-    asker: Asker, corpus: Corpus, skip: int, store: str, show: Callable[[int], None]
+    score: Callable[[Iterable[Passage]], Generator[Results, None, None]],
+    corpus: Corpus,
+    skip: int,
+    store: str,
+    show: Callable[[int], None],
 ) -> Generator[Results, None, None]:
     """Yields the results of the rows after the first `skip`. Texts that `store` has are not scored again."""
     with contextlib.closing(sqlite3.connect(store)) as database:
@@ -45,7 +46,7 @@ def scattered_results(
         # A cursor that is left open keeps the file locked, even after its connection is closed.
         with (
             contextlib.closing(database.execute("SELECT * FROM words ORDER BY name")) as words,
-            contextlib.closing(asker.results(grouped(map(_word, words), ordered=True))) as found,
+            contextlib.closing(score(grouped(map(_word, words), ordered=True))) as found,
         ):
             for results in found:
                 by_word = groupby(results, lambda each: _key(each[0]))
@@ -57,24 +58,24 @@ def scattered_results(
             yield [(row, fields) for row in rows for fields in _scores(database, row)]
 
 
-def _key(row: Row) -> tuple[str, str]:
+def _key(row: InputRow) -> tuple[str, str]:
     return json.dumps(row.group), json.dumps(row.position)
 
 
-def _stored(row: Row) -> tuple[Any, ...]:
+def _stored(row: InputRow) -> tuple[Any, ...]:
     return *_key(row), None if row.error else json.dumps(row.text), row.line, json.dumps(row.file)
 
 
-def _word(stored: tuple[Any, ...]) -> Row:
+def _word(stored: tuple[Any, ...]) -> InputRow:
     group, position, word, line, file = stored
-    row = Row(
+    row = InputRow(
         line, {}, "It failed." if word is None else None, text=json.loads(word or '""'), file=json.loads(file)
     )
     row.group, row.position = tuple(json.loads(group)), tuple(json.loads(position))
     return row
 
 
-def _scores(database: sqlite3.Connection, row: Row) -> list[Fields]:
+def _scores(database: sqlite3.Connection, row: InputRow) -> list[Fields]:
     if row.error:
         return [{"error": row.error}]
     (stored,) = database.execute(

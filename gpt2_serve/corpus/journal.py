@@ -1,28 +1,36 @@
 """Records what a run is and how far it has come, so that `--resume` can go on with it.
 
 A journal is JSON Lines: the run, and then an entry for each piece of output. It is only ever appended to,
-so a kill can spoil no more than its last line.
+so a kill can spoil no more than its last line. A finished run leaves a receipt in the user's cache. By these
+records, and by its columns, the readers also tell a run's output from input.
 """
 
 import contextlib
 import fcntl
+import hashlib
 import json
-from collections.abc import Callable, Generator, Iterator
+import os
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any
 
-from gpt2_serve.cli.backend import Target
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.cli.options import Files
-from gpt2_serve.cli.run_records import are_counts, is_tally
-from gpt2_serve.cli.tasks import Task, given
-from gpt2_serve.corpus.reading.corpus import Corpus
-from gpt2_serve.corpus.writing.layout import Tally
+from gpt2_serve.corpus.notices import Failure
+from gpt2_serve.corpus.rows import Tally
+from gpt2_serve.models.model_files import cache_folder
 
 VERSION = 1
-AFRESH = "To start again, give --overwrite in place of --resume."
+_HOW_TO_START_AGAIN = "To start again, give --overwrite in place of --resume."
+
+
+PARTIAL = ".partial"  # ends the name of the folder that a half-finished output has beside it
+SHARD_JOURNAL, SUCCESS = "_journal", "_SUCCESS"  # readers of datasets pass over a leading underscore
+
+# Each command's results have one of these fields, and then `error`.
+_RESULT = re.compile(r"(finish_reason|perplexity|surprisal_bits|embedding)(_\d+)?")
+_ERROR = re.compile(r"error(_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -69,14 +77,6 @@ def _is_record(value: Any) -> bool:
     return False
 
 
-def describe_run(target: Target, task: Task, corpus: Corpus, files: Files, form: str) -> Run:
-    """Leaves out what changes no row, such as the server's address, or which name the model goes by."""
-    options = {"route": task.path, "format": form, **files.reading, **task.options, "fields": task.fields}
-    options |= task.cloze._asdict() if task.cloze else {}
-    options |= {"generation_config": target.settings.get("generation_config"), "model": None}
-    return Run(corpus.digests(), given(options))
-
-
 def check_model(recorded: str, model: str, output: Path, finished: Callable[[], Path | None]) -> None:
     """Refuses to go on with another model. `finished` then says where the rows so far can be read."""
     if model != recorded:
@@ -89,7 +89,7 @@ def check_model(recorded: str, model: str, output: Path, finished: Callable[[], 
 
 
 def cannot_resume(output: Path, reason: str) -> Failure:
-    return Failure(f"--resume cannot go on with {output}, since {reason}. {AFRESH}")
+    return Failure(f"--resume cannot go on with {output}, since {reason}. {_HOW_TO_START_AGAIN}")
 
 
 def half_finished(output: Path) -> Failure:
@@ -128,7 +128,7 @@ class Journal:
         try:
             for value, end in lines:
                 match value:
-                    case [first, second, *tally] if are_counts(first, second) and is_tally(tally):
+                    case [first, second, *tally] if _are_counts(first, second) and _is_tally(tally):
                         yield first, second, Tally(*tally)
                     case _:
                         break
@@ -160,3 +160,62 @@ class Journal:
                 end += len(line)
                 if line.endswith(b"\n"):
                     yield json.loads(line), end
+
+
+def runs_behind(columns: Iterable[str]) -> int:
+    """Returns how many runs have added their results to a table with these columns."""
+    runs, has_result = 0, False
+    for column in columns:
+        has_result |= bool(_RESULT.fullmatch(column))
+        if has_result and _ERROR.fullmatch(column):
+            runs, has_result = runs + 1, False
+    return runs
+
+
+def partial_folder(output: Path) -> Path:
+    return Path(f"{output.resolve()}{PARTIAL}")
+
+
+def receipt_path(output: Path) -> Path:
+    """A finished run leaves nothing beside its output. Its record is kept here, for a --resume too many."""
+    return cache_folder() / "finished" / hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:32]
+
+
+def read_receipt(output: Path) -> Any:
+    """Returns None if there is none, or it is damaged."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        match receipt := json.loads(receipt_path(output).read_bytes()):
+            case {"run": _, "file": _, "tally": list(tally)} if _is_tally(tally):
+                return receipt
+    return None
+
+
+def _is_tally(values: list[Any]) -> bool:
+    """The last count, of guarded cells, may be left out."""
+    return len(values) in (3, 4) and isinstance(values[2], str) and _are_counts(*values[:2], *values[3:])
+
+
+def _are_counts(*values: Any) -> bool:
+    return all(type(value) is int and 0 <= value < 1 << 63 for value in values)
+
+
+def stamp(output: Path) -> list[int]:
+    status = output.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+def unfinished_output(path: Path) -> Path | None:
+    """Returns the half-finished output that this file is, or is a shard of."""
+    if (path.parent / SHARD_JOURNAL).exists() and not (path.parent / SUCCESS).exists():
+        return path.parent
+    return path if os.path.isdir(partial_folder(path)) else None
+
+
+def was_written_as(path: Path, output: Path) -> bool:
+    """Returns whether an earlier run with this `--output` wrote the file."""
+    if path.parent.resolve() == output.resolve():
+        return (output / SHARD_JOURNAL).exists()
+    if path.resolve() != output.resolve():
+        return False
+    receipt = read_receipt(path)
+    return bool(unfinished_output(path) or (receipt and receipt["file"] == stamp(path)))

@@ -1,21 +1,23 @@
-"""One text at a time, with the result laid out for a person."""
+"""Answers one text at a time, and lays out the result for a person."""
 
 import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from gpt2_serve.cli.backend import Backend, Watch
-from gpt2_serve.cli.errors import Failure, Refusal
-from gpt2_serve.cli.tasks import Fields, Task
-from gpt2_serve.cli.terminal import Notes, printable, tell, write
+from gpt2_serve.corpus.notices import Failure, Notes, printable, tell, write
+from gpt2_serve.corpus.rows import Fields, InputRow
+from gpt2_serve.corpus.runner import REFUSALS
+from gpt2_serve.corpus.tasks import Backend, Options, Task
+from gpt2_serve.results import Answer, Result
 
 
 def show_completion(backend: Backend, task: Task, prompt: str) -> None:
     if task.options.get("n", 1) == 1:
-        _show_text(backend, task, task.body([prompt]), prompt)
+        _show_text(backend, task.options | {"prompt": [prompt]}, prompt)
         return
     for number, choice in enumerate(_answer(backend, task, prompt), 1):  # streams would be interleaved
         write(f"--- {number} ---\n")
@@ -33,27 +35,24 @@ def chat(backend: Backend, task: Task, first: str | None, system: str | None) ->
     messages = [{"role": "system", "content": system}] if system else []
     notes = Notes()
 
-    def watch(reply: Any) -> None:
-        if reply.get("dropped_messages"):
-            notes.once(
-                "dropped", "The chat has outgrown the model's context, so its oldest turns are left out."
-            )
+    def on_dropped() -> None:
+        notes.once("dropped", "The chat has outgrown the model's context, so its oldest turns are left out.")
 
     def answer(line: str) -> None:
         asked = {"role": "user", "content": line}
-        reply = _show_text(backend, task, task.body([*messages, asked]), "", watch)
+        reply = _show_text(backend, task.options | {"messages": [*messages, asked]}, "", on_dropped)
         messages.extend((asked, {"role": "assistant", "content": reply}))
 
     _each_line(task, first, "a message", answer)
 
 
 def _show_text(
-    backend: Backend, task: Task, body: dict[str, Any], prompt: str, watch: Watch = lambda _: None
+    backend: Backend, request: Options, prompt: str, on_dropped: Callable[[], None] = lambda: None
 ) -> str:
     """Shows one choice as it is made, and returns its text."""
     shown: list[str] = []
     try:
-        for piece in _pieces(backend, task, body, watch):
+        for piece in _pieces(backend, request, on_dropped):
             if not shown:
                 _show_prompt(prompt)
             shown.append(piece)
@@ -64,21 +63,22 @@ def _show_text(
     return "".join(shown)
 
 
-def _pieces(backend: Backend, task: Task, body: dict[str, Any], watch: Watch) -> Iterator[str]:
+def _pieces(backend: Backend, request: Options, on_dropped: Callable[[], None]) -> Iterator[str]:
     """Streams the text if it can be. The best of several, or of beams, is known only at the end."""
-    if body.get("best_of", 1) == 1 and body.get("num_beams", 1) == 1:
+    if request.get("best_of", 1) == 1 and request.get("num_beams", 1) == 1:
         try:
-            yield from backend.stream(task.path, body, watch)
+            yield from backend.stream(request, on_dropped)
             return
-        except Refusal as refusal:
+        except REFUSALS as refusal:
             if refusal.param != "num_beams":  # which a checkpoint's defaults may have set
                 raise
-
-    def read(reply: Any) -> Any:
-        watch(reply)
-        return task.read(reply)[0][0]["completion"]
-
-    yield backend.post(task.path, body, read)
+    if "messages" not in request:
+        yield _results(backend.complete(request))[0].text
+        return
+    (reply,) = _results(backend.chat(request))
+    if reply.dropped_messages:
+        on_dropped()
+    yield reply.text
 
 
 def _each_line(task: Task, first: str | None, what: str, answer: Callable[[str], None]) -> None:
@@ -93,7 +93,7 @@ def _each_line(task: Task, first: str | None, what: str, answer: Callable[[str],
         try:
             if prompt.strip():
                 answer(prompt)
-        except Refusal as refusal:
+        except REFUSALS as refusal:
             if not typed or task.blames_an_option(refusal):
                 raise
             tell(f"error: {refusal}")
@@ -133,7 +133,14 @@ def show_pairs(pairs: dict[str, str]) -> None:
 
 
 def _answer(backend: Backend, task: Task, text: str) -> list[Fields]:
-    return backend.post(task.path, task.body([text]), lambda reply: task.read(reply)[0])
+    return task.rows(_results(task.submit(backend, [[InputRow(1, {}, text=text)]])))[0]
+
+
+def _results(future: Future[Answer[Result]]) -> list[Result]:
+    try:
+        return future.result().results
+    finally:
+        future.cancel()  # after Ctrl-C
 
 
 def _show_prompt(prompt: str) -> None:

@@ -1,4 +1,4 @@
-"""`--ray`: cuts a corpus into shards, and runs them on Ray Data with an engine in each actor.
+"""`--ray`: cuts a corpus into shards, and runs them on Ray Data with a `ShardStage` in each actor.
 
 This machine reads the input and writes the output, so the other nodes need neither.
 """
@@ -13,22 +13,25 @@ from typing import Any, NamedTuple
 
 from more_itertools import constrained_batches, consume
 
-from gpt2_serve.cli.asking import Asker, characters
-from gpt2_serve.cli.backend import Target
-from gpt2_serve.cli.bulk import check_count, report, saying_what_is_kept
-from gpt2_serve.cli.compression import BY_ENDING
-from gpt2_serve.cli.errors import Failure, Misuse, as_failures
-from gpt2_serve.cli.options import Files
-from gpt2_serve.cli.tasks import Task
-from gpt2_serve.cli.terminal import progress_bar, tell
+from gpt2_serve.cluster.connection import connected
 from gpt2_serve.cluster.placement import MOST_THREADS
-from gpt2_serve.cluster.shards import connected, map_shards
+from gpt2_serve.corpus.files import BY_ENDING, FileOptions
+from gpt2_serve.corpus.local import LocalBackend
+from gpt2_serve.corpus.notices import Failure, Misuse, progress_bar, tell
 from gpt2_serve.corpus.reading.corpus import Corpus, open_corpus
-from gpt2_serve.corpus.reading.rows import Passage
+from gpt2_serve.corpus.rows import Passage, Tally
+from gpt2_serve.corpus.run import (
+    TaskRunner,
+    characters,
+    check_count,
+    describe_run,
+    report,
+    saying_what_is_kept,
+)
+from gpt2_serve.corpus.tasks import Task
 from gpt2_serve.corpus.writing.folder import OutputFolder, Written
 from gpt2_serve.corpus.writing.formats import choose_format, writer_for
-from gpt2_serve.corpus.writing.journal import describe_run
-from gpt2_serve.corpus.writing.layout import LONGEST_REPEATED, Tally, Writer, encoded
+from gpt2_serve.corpus.writing.writer import LONGEST_REPEATED, Writer, encoded
 from gpt2_serve.settings import SECRETS, load_settings
 
 # A shard's size depends on the input alone, so that another cluster can resume the run.
@@ -44,11 +47,10 @@ class Shard(NamedTuple):
 
 Reader = Callable[[], Iterator[Shard]]
 Weigh = Callable[[Passage], int]
-MakeWorker = Callable[[dict[str, Any]], Callable[[Shard], Written]]
 
 
-def run_on_ray(target: Target, task: Task, files: Files) -> None:
-    target.check()
+def run_on_ray(task: Task, files: FileOptions, flags: dict[str, Any], address: str | None) -> None:
+    """`flags` are the settings that the command was given. With no `address`, Ray starts on this machine."""
     path = files.destination
     if not (files.paths and path):
         raise Misuse("--ray needs --file, and a folder as --output.")
@@ -56,29 +58,24 @@ def run_on_ray(target: Target, task: Task, files: Files) -> None:
         raise Failure(f"{path} is a file. With --ray, --output names a folder.")
     form = choose_format(path, files.output_format)
     form = form._replace(ending=form.ending or (".jsonl" if form.compression else ".parquet"))
-    with as_failures():
-        settings = _settings(target.settings)
-    with open_corpus(files, path) as corpus:
+    # Other nodes do not have this machine's variables, so those go with the flags.
+    settings = load_settings({}, flags).model_dump(exclude_unset=True, exclude=set(SECRETS))
+    with open_corpus(files, path, form.is_typed) as corpus:
         if any(table.source.path.is_relative_to(path.resolve()) for table in corpus.tables):
             raise Failure(f"{path} holds some of the input. Write to another folder.")
         if corpus.scattered:
             raise Failure("--ray needs each text's rows together, in one file. Sort them, or use --local.")
         writer = writer_for(form, corpus, task)
-        folder = OutputFolder(path, str(form), describe_run(target, task, corpus, files, str(form)))
+        folder = OutputFolder(path, str(form), describe_run(task, corpus, files, form, flags))
         with contextlib.closing(folder), saying_what_is_kept(lambda: folder.kept(corpus.num_rows)):
             folder.begin(files.resume, files.overwrite)
             consume(corpus.rows(), NOTED_ROWS)
             weigh = partial(_weight, task, form.ending == ".parquet")
             readers = list(_readers(corpus, task, weigh, folder.finished)) or [_no_rows]
-            make_worker = partial(Worker, task, writer, files.concurrency)
-            shards = _run_shards(
-                None if target.ray == "local" else target.ray, readers, make_worker, settings
+            shards = _on_cluster(
+                address, readers, partial(ShardStage, task, writer, files.concurrency), settings
             )
-            with (
-                progress_bar(corpus.num_rows, folder.num_rows, True) as show,
-                contextlib.closing(shards),
-                as_failures(),
-            ):
+            with progress_bar(corpus.num_rows, folder.num_rows, True) as show, contextlib.closing(shards):
                 for shard in shards:
                     folder.add(shard)
                     show(folder.num_rows)
@@ -87,23 +84,23 @@ def run_on_ray(target: Target, task: Task, files: Files) -> None:
     report(tally, writer)
 
 
-def _settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """Returns the settings of the flags and of this machine's variables, which other nodes do not have."""
-    return load_settings({}, flags).model_dump(exclude_unset=True, exclude=set(SECRETS))
-
-
-def _run_shards(
-    address: str | None, readers: list[Reader], make_worker: MakeWorker, settings: dict[str, Any]
+def _on_cluster(
+    address: str | None,
+    readers: list[Reader],
+    make_stage: Callable[..., "ShardStage"],
+    settings: dict[str, Any],
 ) -> Generator[Written, None, None]:
     device, threads = settings.pop("device", "auto"), settings.pop("threads", None) or MOST_THREADS
-    patience_s = load_settings({}, settings).actor_wait_s
+    wait_s = load_settings({}, settings).actor_wait_s
     with connected(address):
+        from gpt2_serve.cluster.shards import map_shards  # only now, since Ray reads its switches as it loads
+
         yield from map_shards(
             readers,
-            lambda implied: make_worker(implied | settings),
+            lambda implied: make_stage(implied | settings),
             device,
             threads,
-            patience_s,
+            wait_s,
             lambda waiting: tell(f"note: {waiting}"),
         )
 
@@ -145,23 +142,21 @@ def _no_rows() -> Iterator[Shard]:
     yield Shard(0, ())
 
 
-class Worker:
+class ShardStage:
     """Turns shards into the content of their files, in one actor."""
 
     def __init__(self, task: Task, writer: Writer, concurrency: int | None, settings: dict[str, Any]) -> None:
-        from gpt2_serve.cli.local import LocalBackend
-
         self.backend = LocalBackend(settings)
-        self._asker, self._writer = Asker(self.backend, task, concurrency), writer
+        self._runner, self._writer = TaskRunner(self.backend, task, concurrency), writer
 
     def __call__(self, shard: Shard) -> Written:
         tally, content = Tally(), io.BytesIO()
 
         def chunks() -> Iterator[bytes]:
-            for results in self._asker.results(shard.passages):
+            for results in self._runner.results(shard.passages):
                 tally.add(Tally.of(results))
                 yield from encoded(self._writer, results, tally)
 
         with BY_ENDING[".zst"].write(content) as compressing:
             self._writer.assemble(chunks(), compressing)
-        return Written(shard.start, content.getvalue(), tally, self._asker.model())
+        return Written(shard.start, content.getvalue(), tally, self._runner.fingerprint())

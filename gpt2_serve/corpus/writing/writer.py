@@ -1,5 +1,8 @@
-"""Names the output's columns, and defines what a format must do to write them."""
+"""Defines what a format must do to write rows, names the output's columns, and turns cells into text."""
 
+import base64
+import datetime
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -8,35 +11,12 @@ from typing import IO, Any, Protocol
 
 from more_itertools import constrained_batches
 
-from gpt2_serve.cli.tasks import Fields
-from gpt2_serve.cli.terminal import Notes, tell
-from gpt2_serve.corpus.reading.rows import Row, fold, unused_name
-from gpt2_serve.corpus.writing.values import as_text
+from gpt2_serve.corpus.notices import Notes, tell
+from gpt2_serve.corpus.rows import Fields, InputRow, Results, Tally, fold, unused_name
 
 CHUNK_CHARACTERS = 4_000_000
 CHARACTERS_PER_ROW = 100  # beside its text
 LONGEST_REPEATED = 1000
-
-Results = list[tuple[Row, Fields]]  # a row of input may come several times
-
-
-@dataclass
-class Tally:
-    rows: int = 0  # of input
-    failed: int = 0
-    first_error: str = ""
-    guarded: int = 0  # cells of CSV that were kept from running as formulas
-
-    @classmethod
-    def of(cls, results: Results) -> "Tally":
-        errors = [f"{row.place}: {fields['error']}" for row, fields in results if "error" in fields]
-        return cls(len({id(row) for row, _ in results}), len(errors), errors[0] if errors else "")
-
-    def add(self, other: "Tally") -> None:
-        self.rows += other.rows
-        self.failed += other.failed
-        self.first_error = self.first_error or other.first_error
-        self.guarded += other.guarded
 
 
 @dataclass(frozen=True)
@@ -49,7 +29,7 @@ class Columns:
     def names(self) -> list[str]:
         return [*self.inputs, *self.results.values()]
 
-    def values(self, row: Row, fields: Fields) -> list[Any]:
+    def values(self, row: InputRow, fields: Fields) -> list[Any]:
         cells = [None if name in row.omitted else row.cells.get(name) for name in self.inputs]
         return [*cells, *map(fields.get, self.results)]
 
@@ -82,7 +62,7 @@ class Writer(Protocol):
 def encoded(writer: Writer, results: Results, tally: Tally) -> Iterator[bytes]:
     """Yields chunks of a bounded size."""
 
-    def size(result: tuple[Row, Fields]) -> int:
+    def size(result: tuple[InputRow, Fields]) -> int:
         return CHARACTERS_PER_ROW + len(result[0].text) + len(result[0].context)
 
     rows = _without_long_repeats(results, writer.longest_repeated, writer.columns.notes)
@@ -90,7 +70,7 @@ def encoded(writer: Writer, results: Results, tally: Tally) -> Iterator[bytes]:
         yield writer.encode(list(part), tally)
 
 
-def _without_long_repeats(results: Results, longest: int, notes: Notes) -> Iterator[tuple[Row, Fields]]:
+def _without_long_repeats(results: Results, longest: int, notes: Notes) -> Iterator[tuple[InputRow, Fields]]:
     """A book that was repeated for each of its words would take terabytes."""
     for _, run in groupby(results, lambda result: id(result[0])):
         (row, fields), *others = run
@@ -103,3 +83,34 @@ def _without_long_repeats(results: Results, longest: int, notes: Notes) -> Itera
             text, context = (each if len(each) <= longest else "" for each in (row.text, row.context))
             row = replace(row, omitted=long, text=text, context=context)
         yield from ((row, fields) for _, fields in others)
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+
+as_json = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
+_as_strict_json = json.JSONEncoder(ensure_ascii=False, default=_plain, allow_nan=False).encode
+
+
+def json_line(row: dict[str, Any]) -> str:
+    """JSON has no NaN, which becomes null, and no infinity, which becomes its name."""
+    try:
+        return _as_strict_json(row)
+    except ValueError:
+        return as_json(json.loads(as_json(row), parse_constant=lambda name: None if name == "NaN" else name))
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    return as_json(value) if isinstance(value, int | float | list | tuple | dict) else _plain(value)
+
+
+def utf8(text: str) -> bytes:
+    """A lone surrogate, which JSON can hold and UTF-8 cannot, becomes its escape."""
+    return text.encode(errors="backslashreplace")

@@ -1,4 +1,7 @@
-"""Builds Arrow columns from results. Their types come from the annotations, and never from the values."""
+"""Gives results their Arrow types, in Parquet and in `gpt2_serve.data`.
+
+A type comes from an annotation, and never from the values, so that it is the same in every batch.
+"""
 
 import dataclasses
 import itertools
@@ -7,24 +10,27 @@ import typing
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
 import pyarrow as pa
 
-SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+from gpt2_serve.corpus.tasks import Float32
+
+SCALARS: dict[Any, pa.DataType] = {
+    bool: pa.bool_(),
+    int: pa.int64(),
+    float: pa.float64(),
+    str: pa.string(),
+    Float32: pa.float32(),
+}
+
+
+def arrow_type(annotation: Any) -> pa.DataType:
+    return _column([], annotation).type
 
 
 def field_column(results: Sequence[Any], shape: type, field: str) -> pa.Array:
     """Returns one field of a dataclass's instances. It is null where the result is None."""
     values = [None if result is None else getattr(result, field) for result in results]
     return _column(values, typing.get_type_hints(shape)[field])
-
-
-def vector_column(arrays: Sequence[np.ndarray | None], ndim: int) -> pa.Array:
-    """Returns a list of float32 for each vector, or a list of such lists for each matrix."""
-    vector = pa.list_(pa.float32())
-    if ndim == 1:
-        return pa.array(arrays, vector)
-    return pa.array([None if array is None else list(array) for array in arrays], pa.list_(vector))
 
 
 def _column(values: list[Any], annotation: Any) -> pa.Array:

@@ -1,19 +1,21 @@
-"""Defines a row of input, normalizes its text, and matches column names."""
+"""Defines a row of input and its results, decides which cells hold a text, and matches column names.
+
+The command line and `gpt2_serve.data` share these rules.
+"""
 
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpt2_serve.cli.errors import Failure
-from gpt2_serve.errors import quote
+from gpt2_serve.errors import InvalidRequest, quote
 
 FENCE = re.compile(r"\s*```\w*\s*")  # round a table that was copied from Markdown
 
 
 @dataclass(slots=True)
-class Row:
+class InputRow:
     line: int
     cells: Mapping[str, Any]
     error: str | None = None  # why it is not sent
@@ -32,7 +34,56 @@ class Row:
         return f"line {self.line}" + (f" of {self.file}" if self.file else "")
 
 
-Passage = list[Row]  # the rows that make one text: a single one, or with --group-by one a word
+Passage = list[InputRow]  # the rows that make one text: a single one, or with --group-by one a word
+Fields = dict[str, Any]  # one row of results
+Results = list[tuple[InputRow, Fields]]  # a row of input may come several times
+
+
+def words_of(passage: Passage) -> list[str]:
+    words = {row.word_index: row.text for row in passage if not row.error}
+    return [words[index] for index in range(len(words))]
+
+
+@dataclass
+class Tally:
+    rows: int = 0  # of input
+    failed: int = 0
+    first_error: str = ""
+    guarded: int = 0  # cells of CSV that were kept from running as formulas
+
+    @classmethod
+    def of(cls, results: Results) -> "Tally":
+        errors = [f"{row.place}: {fields['error']}" for row, fields in results if "error" in fields]
+        return cls(len({id(row) for row, _ in results}), len(errors), errors[0] if errors else "")
+
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.failed += other.failed
+        self.first_error = self.first_error or other.first_error
+        self.guarded += other.guarded
+
+
+class Failed(NamedTuple):
+    """Stands in for a row, or for its result."""
+
+    reason: str
+
+
+def checked_text(value: Any, what: str = "The text", required: bool = True) -> str | Failed:
+    """Returns the text exactly. A number is none, since 007 or 1.50 would not be as it was typed."""
+    if isinstance(value, bytes):  # as some programs store text in Parquet
+        value = value.decode(errors="surrogateescape")
+    if value is None or (isinstance(value, float) and value != value):  # NaN is how pandas writes a gap
+        return Failed(f"{what} is null.") if required else ""
+    if not isinstance(value, str):
+        return Failed(f"{what} should be a string, but is {quote(value)}.")
+    if required and not value:
+        return Failed(f"{what} is empty.")
+    try:
+        value.encode()
+    except UnicodeError:
+        return Failed(f"{what} is not valid Unicode: it has a stray byte, or half of a surrogate pair.")
+    return value
 
 
 @dataclass(frozen=True)
@@ -45,7 +96,7 @@ class Field:
     def __str__(self) -> str:
         return ".".join((self.column, *self.keys))
 
-    def of(self, row: Row) -> Any:
+    def of(self, row: InputRow) -> Any:
         value = row.cells.get(self.column)
         for key in self.keys:
             if isinstance(value, dict):
@@ -68,11 +119,11 @@ def fold(name: str) -> str:
     return tidy(name).casefold()
 
 
-def find_column(columns: Sequence[str], names: Sequence[str], option: str, source: str) -> str:
+def find_column(columns: Sequence[Any], names: Sequence[str], option: str, source: str) -> Any:
     """Returns the one column that has one of these names, in any letter case."""
     if len(names) == 1 and names[0] in columns:
         return names[0]
-    found = [column for column in columns if fold(column) in map(fold, names)]
+    found = [column for column in columns if fold(str(column)) in map(fold, names)]
     if len(found) == 1:
         return found[0]
     problem = (
@@ -80,7 +131,7 @@ def find_column(columns: Sequence[str], names: Sequence[str], option: str, sourc
         if found
         else f"has no column named {' or '.join(map(quote, names))}"
     )
-    raise Failure(f"{source} {problem}. Give {option} one of its columns: {listing(columns)}.")
+    raise InvalidRequest(f"{source} {problem}. Give {option} one of its columns: {listing(columns)}.", option)
 
 
 def find_field(columns: Sequence[str], names: Sequence[str], option: str, source: str) -> Field:
