@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator
 
 from gpt2_serve.cluster import ray_compat
-from gpt2_serve.cluster.private_home import isolate
+from gpt2_serve.cluster.private_home import NO_USAGE_REPORTS, isolate
 from gpt2_serve.errors import StartupError, quote
 
 CONNECT_TIMEOUT_S = 5
@@ -26,7 +26,7 @@ def connected(address: str | None) -> Iterator[None]:
 
     Enter it on the main thread, before anything has imported Ray.
     """
-    os.environ.update(ray_compat.NO_USAGE_REPORTS)
+    os.environ.update(NO_USAGE_REPORTS)
     if address is None:
         isolate()
         from gpt2_serve.cluster.local_node import local_node

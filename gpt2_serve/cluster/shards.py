@@ -79,6 +79,7 @@ def map_shards(
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None)
         if isinstance(cause, ServeError | OSError):
+            cause.__notes__ = []  # Ray Data adds advice on settings that the user does not have
             raise cause from None
         reason = str(cause or error).strip().partition("\n")[0]
         raise Unavailable(f"Ray could not finish a shard: {reason}") from None

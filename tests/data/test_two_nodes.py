@@ -17,9 +17,11 @@ import ray
 
 from gpt2_serve.cluster import shards
 from gpt2_serve.cluster.connection import connected
+from gpt2_serve.cluster.local_node import OBJECT_STORE_BYTES
 from gpt2_serve.cluster.shards import map_shards
 from gpt2_serve.errors import LimitExceeded, StartupError
 from tests.loopback import ROOT, free_port, wait_for
+from tests.ray_private import worker_node
 
 
 def test_the_manuals_pipeline_gives_the_llms_bits(two_nodes, tiny_folder, llm, tmp_path, monkeypatch):
@@ -91,6 +93,25 @@ def test_both_nodes_share_one_file_and_a_killed_worker_loses_and_doubles_nothing
     }
     begun = log.read_text().split()
     assert all(begun.count(str(each["number"])) == 1 for each in before)
+
+
+def test_a_lost_node_loses_and_doubles_nothing(two_nodes, tmp_path):
+    """Until the third node is killed, only its actor works. So it dies with shards in hand."""
+
+    def work(number):
+        node = ray.get_runtime_context().get_node_id()
+        wait_for(lambda: node not in two_nodes.nodes or (tmp_path / "killed").exists(), seconds=600)
+        return number, bytes(1 << 20)
+
+    options = {"object_store_memory": OBJECT_STORE_BYTES, "dashboard_agent_listen_port": free_port()}
+    with worker_node(num_cpus=1, num_gpus=0, **options) as kill:
+        wait_for(lambda: ray.available_resources().get("CPU") == 3)
+        with closing(map_shards([lambda: range(40)], lambda _: work, "cpu")) as results:
+            before = list(itertools.islice(results, 3))
+            kill()
+            (tmp_path / "killed").touch()
+            assert sorted(number for number, _ in (*before, *results)) == list(range(40))
+    wait_for(lambda: ray.cluster_resources()["CPU"] == 2)
 
 
 def test_a_failure_reaches_the_driver_as_itself(two_nodes):

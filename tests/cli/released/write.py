@@ -17,8 +17,8 @@ from gpt2_serve.corpus.journal import receipt_path
 from gpt2_serve.data import shards
 from tests.cli.running import failure, invoke
 from tests.cli.stand_in import serving
-from tests.cli.test_resume import Model
 from tests.cli.test_shards import Cluster
+from tests.corpus.test_resume import Model
 
 TEXTS = [f"é {number}" if number != 3 else "" for number in range(70)]
 

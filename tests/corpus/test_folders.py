@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.cli.running import failure, json_rows
-from tests.cli.test_formats import CLEAN, parquet
+from tests.corpus.test_formats import CLEAN, parquet
 
 
 @pytest.fixture
