@@ -5,6 +5,7 @@ Nothing here imports the package outside a worker, so another checkout can be ti
 
 import contextlib
 import json
+import logging
 import os
 import subprocess
 import tempfile
@@ -159,7 +160,7 @@ def load_ray_data(model: str) -> Run:
 
     from gpt2_serve import data
 
-    ray.init(include_dashboard=False, log_to_driver=False, logging_level="error")
+    ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False
 
     def run(job: Job) -> Answers:
