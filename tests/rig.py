@@ -28,13 +28,39 @@ def client_of(app):
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://server")
 
 
+def cancelled_by_a_hang_up(app):
+    """Cancels a request whose client leaves before its reply has ended, as Serve's proxy does."""
+
+    async def run(scope, receive, send):
+        messages, replied = asyncio.Queue(1), asyncio.Event()
+
+        async def send_and_note(message):
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                replied.set()
+            await send(message)
+
+        async def listen():
+            while (message := await receive())["type"] != "http.disconnect":
+                await messages.put(message)
+            if not replied.is_set():
+                request.cancel()
+
+        request = asyncio.create_task(app(scope, messages.get, send_and_note))
+        listener = asyncio.create_task(listen())
+        await asyncio.wait([request])
+        listener.cancel()
+        if not request.cancelled():
+            request.result()
+
+    return run
+
+
 @contextlib.contextmanager
 def serving(app, queue, listener=None):
-    """Runs an application and its queue on loopback, in a thread. Yields the URL.
-
-    A stream does not stop here when its client leaves: only Ray tells the application of that.
-    """
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_keep_alive=600))
+    """Runs an application and its queue on loopback, in a thread. Yields the URL."""
+    server = uvicorn.Server(
+        uvicorn.Config(cancelled_by_a_hang_up(app), log_config=None, lifespan="off", timeout_keep_alive=600)
+    )
     listener = listener or socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 

@@ -31,6 +31,28 @@ def test_each_route_answers_as_it_does_at_the_root(app, prefix, headers):
         assert reply.is_success or reply.text == expected.text, path
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        ("/v1/completions", {"prompt": "a", "seed": 1}, "choices"),
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": "a"}], "seed": 1, "max_tokens": 4},
+            "choices",
+        ),
+        ("/score", {"input": "a b"}, "results"),
+        ("/embed", {"inputs": "a", "layer": 1}, 0),
+        ("/tokenize", {"prompt": "a b"}, "tokens"),
+        ("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 4}}, "generated_text"),
+    ],
+)
+def test_a_valid_request_has_the_same_result_as_at_the_root(app, path, body, field):
+    expected = TestClient(app, headers=KEY).post(path, json=body).json()[field]
+    assert (
+        TestClient(app, headers=KEY, root_path="/v1").post("/v1" + path, json=body).json()[field] == expected
+    )
+
+
 @pytest.mark.parametrize("path", ["/gpt2", "/gpt2/"])
 def test_the_prefix_itself_is_the_root(app, path):
     client = TestClient(app, root_path="/gpt2")
