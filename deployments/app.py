@@ -15,12 +15,11 @@ from deployments.pipeline import Pipeline
 from deployments.tokenizer import Tokenizer
 from gpt2_serve.cluster.autoscaling import generator_policy
 from gpt2_serve.cluster.on_demand import from_zero
-from gpt2_serve.cluster.options import COMMON, DRAIN_S, reserving, scaling
+from gpt2_serve.cluster.options import COMMON, DRAIN_S, SEE_ALL_GPUS, on_kuberay, reserving, scaling
 from gpt2_serve.cluster.placement import Placement, place_generator
-from gpt2_serve.cluster.ray_compat import SEE_ALL_GPUS, on_kuberay
 from gpt2_serve.cluster.secret_settings import refuse_secrets, without_secrets
 from gpt2_serve.cluster.shared_commits import sharing_commits
-from gpt2_serve.models.pinning import pinned
+from gpt2_serve.models.spec import pinned
 from gpt2_serve.services.hosted.task_names import task_of
 from gpt2_serve.settings import Settings, environment_warnings, load_settings, missing_model_warnings
 

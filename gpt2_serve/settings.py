@@ -29,7 +29,8 @@ from gpt2_serve.machine.home import expand_home
 
 ENV_PREFIX = "GPT2_SERVE_"
 SECRETS = ("api_keys", "database_url")  # never shown
-CLIENT_OPTIONS = ("url", "api_key")  # of the command line, which shares the prefix
+# Variables that share the prefix: two of the command line, and the switch for the patches to Ray.
+NOT_SETTINGS = ("url", "api_key", "ray_patches")
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Name = Annotated[str, Field(min_length=1)]
@@ -322,7 +323,7 @@ def environment_warnings() -> list[str]:
     return [
         f"{key} names no setting and is ignored{_suggestion(name)}"
         for key, name in sorted(names.items())
-        if name not in Settings.model_fields and name not in CLIENT_OPTIONS
+        if name not in Settings.model_fields and name not in NOT_SETTINGS
     ]
 
 

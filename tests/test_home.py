@@ -15,7 +15,7 @@ from gpt2_serve.cli.terminal import exit_status
 from gpt2_serve.cluster.private_home import USERS_FILES, isolate
 from gpt2_serve.jobs.store.location import database_url
 from gpt2_serve.machine import home
-from gpt2_serve.models.model_files import cache_folder
+from gpt2_serve.machine.home import cache_folder
 from gpt2_serve.settings import load_settings
 
 NO_ACCOUNT = """

@@ -25,7 +25,7 @@ from gpt2_serve.machine import heap
 from gpt2_serve.machine.home import provide_cache
 from gpt2_serve.machine.shortage import naming_shortages
 from gpt2_serve.messages import Caller, WhichTokenizer
-from gpt2_serve.models.pinning import pinned
+from gpt2_serve.models.spec import pinned
 from gpt2_serve.results import Answer, Choice, TextScore
 from gpt2_serve.services.cache import Cache
 from gpt2_serve.services.embedder import Embedder
@@ -66,8 +66,10 @@ class LocalServices:
         of = self._tokenizer.of
 
         def which(name: str) -> WhichTokenizer:
-            info = pool.slots[name].info if name in pool.slots else None
-            return WhichTokenizer(self._settings.other_name(name), info.tokenizer_digest if info else "")
+            info = pool.infos.get(name)
+            return WhichTokenizer(
+                self._settings.name_unless_default(name), info.tokenizer_digest if info else ""
+            )
 
         generator = generator or partial(Generator, pool)
         return Registry(

@@ -57,3 +57,8 @@ def stand_in_home() -> Path:
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o077:
         raise StartupError(f"no home folder can be written, and {folder} is not this user's alone: set HOME")
     return folder
+
+
+def cache_folder(root: str | None = None) -> Path:
+    """Returns the folder for what can be computed again, under `root` or else in the user's cache."""
+    return Path(root or xdg_folder("XDG_CACHE_HOME"), "gpt2-serve")

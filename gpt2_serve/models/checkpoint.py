@@ -1,23 +1,68 @@
 """Opens a GPT-2 in whichever format it was saved. No weight is read until the model asks for it."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models.config import read_config
+from gpt2_serve.models.config import POSITIONS, ModelConfig, Shape, options_in, parse_config
+from gpt2_serve.models.fingerprint import FileVersions
 from gpt2_serve.models.formats import lora, nanogpt, pretrained, zero_transformer
-from gpt2_serve.models.formats.base import POSITIONS, Checkpoint, Reader, Stored, Weights
-from gpt2_serve.models.formats.lora_config import LoraConfig
-from gpt2_serve.models.formats.nanogpt_options import read_options
-from gpt2_serve.models.formats.prefixes import without_prefix
-from gpt2_serve.models.formats.state_dict import read_state_dict
-from gpt2_serve.models.generation_config import options_in
 from gpt2_serve.models.model_files import read_json
 from gpt2_serve.models.saved_model import ADAPTER_CONFIG, SavedModel, find_model
-
-__all__ = ["Checkpoint", "Reader", "check_configs", "open_checkpoint", "read_checkpoint"]
+from gpt2_serve.models.state_dict import (
+    LazyTensor,
+    ModelWeights,
+    check_shape,
+    missing_weight,
+    read_state_dict,
+    without_prefix,
+)
+from gpt2_serve.models.weight_files import raise_if_out_of_memory, summary_of
 
 GENERATION_CONFIG = "generation_config.json"
 MAX_ALIBI_CONTEXT = 16_384  # to which `max_model_len` may extend a model with no position embedding
+
+Reader = Callable[[], ArrayLike]  # returns a new copy of one weight at each call
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: str
+    config: ModelConfig
+    readers: dict[str, Reader]  # lazy, so that one tensor is in memory at a time
+    files: tuple[Path, ...] = ()
+    config_json: dict[str, Any] = field(default_factory=dict)  # as transformers would save it
+    generation_json: dict[str, Any] = field(default_factory=dict)  # its options for generating
+    versions: FileVersions = field(default_factory=FileVersions)  # of the files, as they were opened
+
+    def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
+        """Returns a float32 copy of a weight, which must have the given shape."""
+        if name not in self.readers:
+            raise missing_weight(self.source, name)
+        try:
+            return self._as_float32(name, np.asarray(self.readers[name]()), shape)
+        except StartupError:
+            raise
+        except Exception as error:  # as from merging an adapter that is not floating point
+            raise_if_out_of_memory(f"model {self.source!r}", error)
+            raise StartupError(
+                f"model {self.source!r}: {name} cannot be read ({summary_of(error)})"
+            ) from error
+
+    def _as_float32(self, name: str, tensor: np.ndarray, shape: Shape) -> NDArray[np.float32]:
+        check_shape(self.source, name, tensor.shape, shape)
+        if tensor.dtype.kind != "f":
+            raise StartupError(f"model {self.source!r}: {name} is {tensor.dtype}, not floating point")
+        with np.errstate(over="ignore", invalid="ignore"):
+            weight: NDArray[np.float32] = np.require(tensor, np.float32, ["C", "W"])
+            if not np.isfinite(weight.sum()):
+                raise StartupError(f"model {self.source!r}: {name} holds NaN or infinity")
+        return weight
 
 
 def open_checkpoint(
@@ -42,8 +87,9 @@ def _read(model: SavedModel, max_model_len: int | None) -> Checkpoint:
     weights, files = _read_whole(whole, adapted=model.base is not None), whole.weights
     weights.check(whole.source)
     if model.base:
-        config = LoraConfig(model.folder / ADAPTER_CONFIG)
-        weights = lora.merge(model.source, weights, config, read_state_dict(model).tensors)
+        config = lora.LoraConfig(model.folder / ADAPTER_CONFIG)
+        adapter = read_state_dict(model.weights, model.versions)
+        weights = lora.merge(model.source, weights, config, adapter.tensors)
         weights.check(model.source)
         files = (*files, *model.weights, model.folder / ADAPTER_CONFIG)
     if max_model_len:
@@ -59,31 +105,32 @@ def _read(model: SavedModel, max_model_len: int | None) -> Checkpoint:
 def check_configs(model: SavedModel) -> None:
     """Raises for what a model's configs show, before any weights are downloaded."""
     if model.base:
-        LoraConfig(model.folder / ADAPTER_CONFIG)
+        lora.LoraConfig(model.folder / ADAPTER_CONFIG)
         model = model.base
     if model.has("config.json"):
         try:
-            read_config(model.folder)
+            parse_config(read_json(model.folder / "config.json"), model.folder / "config.json")
         except StartupError:
-            if not model.loose_names:  # which may describe themselves
+            if not model.candidate_names:  # which may describe themselves
                 raise
 
 
-def _read_whole(model: SavedModel, adapted: bool) -> Weights:
-    saved = read_state_dict(model)
-    tensors, is_usual = without_prefix(model, saved.tensors)
+def _read_whole(model: SavedModel, adapted: bool) -> ModelWeights:
+    """Chooses the format of a model that is no adapter, by the names and shapes of its weights."""
+    saved = read_state_dict(model.weights, model.versions)
+    tensors, was_wrapped = without_prefix(model.source, saved.tensors, model.is_pretrained)
     has_alibi = zero_transformer.SLOPES in tensors
     if not has_alibi and not nanogpt.has_layout(tensors):
         # What save_pretrained() wrote is read as transformers reads it. Other weights may be another model's.
-        return pretrained.read(model, tensors, strict=not (is_usual and model.is_pretrained))
+        return pretrained.read(model, tensors, strict=was_wrapped or not model.is_pretrained)
     if adapted:
         raise StartupError(f"base model {model.source!r} must be in transformers' format")
     if has_alibi:
         return zero_transformer.read(model.source, tensors, model.weights[0])
-    return nanogpt.read(model.source, tensors, *read_options(model, saved))
+    return nanogpt.read(model, saved, tensors)
 
 
-def _with_context(source: str, weights: Weights, context: int) -> Weights:
+def _with_context(source: str, weights: ModelWeights, context: int) -> ModelWeights:
     config, tensors = weights.config, weights.tensors
     if config.alibi_slopes:
         if context > (limit := max(MAX_ALIBI_CONTEXT, config.n_positions)):
@@ -94,7 +141,9 @@ def _with_context(source: str, weights: Weights, context: int) -> Weights:
         )
     else:
         table = tensors[POSITIONS]
-        tensors = tensors | {POSITIONS: Stored((context, config.n_embd), lambda: table()[:context].copy())}
+        tensors = tensors | {
+            POSITIONS: LazyTensor((context, config.n_embd), lambda: table()[:context].copy())
+        }
     aliases = weights.config_json.keys() & {"n_ctx", "max_position_embeddings"}
     described = weights.config_json | dict.fromkeys(("n_positions", *sorted(aliases)), context)
-    return Weights(replace(config, n_positions=context), tensors, described)
+    return ModelWeights(replace(config, n_positions=context), tensors, described)

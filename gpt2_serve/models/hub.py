@@ -67,7 +67,11 @@ def resolve_branches_with(agree: Agree) -> None:
 
 
 def resolve(repository: str, revision: str | None, retry: bool = True) -> str:
-    """Returns the commit that a revision names. If the hub fails, it is the one that it last named."""
+    """Returns the commit that a revision names. If the hub fails, it is the one that it last named.
+
+    The client's own `resolve_revision` has no time limit, does not use the cache after a 429, and takes a
+    mirror's word for a commit whose files it may lack.
+    """
     revision = revision or constants.DEFAULT_REVISION
     if is_commit(revision):
         return revision

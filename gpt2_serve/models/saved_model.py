@@ -10,9 +10,16 @@ from pathlib import Path
 
 from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.models import model_files
-from gpt2_serve.models.file_versions import FileVersions
-from gpt2_serve.models.outlines import may_hold_model, weight_shapes
+from gpt2_serve.models.fingerprint import FileVersions
+from gpt2_serve.models.state_dict import may_hold_model, weight_shapes
 from gpt2_serve.models.weight_files import check_weight_file, other_format
+
+CONFIG_FILES = ["config.json", "generation_config.json", "adapter_config.json"]
+WEIGHT_FORMATS = (("model", ".safetensors"), ("pytorch_model", ".bin"))  # transformers' names, the best first
+# In the adapter's own folder, the adapter would be applied again.
+MERGE_FIRST = (
+    "merge the adapter with merge_and_unload(), and save that in a new folder with save_pretrained()"
+)
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -23,9 +30,7 @@ VOCABULARY_FILES = (
 )
 CHARACTERS = "meta.pkl"  # nanoGPT's character-level vocabulary
 
-_PRETRAINED = [
-    stem + suffix + end for stem, suffix in model_files.WEIGHT_FORMATS for end in ("", ".index.json")
-]
+_PRETRAINED = [stem + suffix + end for stem, suffix in WEIGHT_FORMATS for end in ("", ".index.json")]
 _INDEXES = "*.index*.json"
 _SHARD = re.compile(r"(.*\D|)\d+-of-(\d{1,9})(\..+)")
 _TRAINER_STATE = re.compile(r"(training_args|train|val)\.bin|optimizer|optim[._-]|scheduler|scaler|rng_state")
@@ -46,14 +51,14 @@ class SavedModel:
 
     def __post_init__(self) -> None:
         indexes = (name for name in _PRETRAINED if name.endswith(".json"))
-        self._note(self.folder / name for name in (*model_files.CONFIG_FILES, *indexes))
+        self._note(self.folder / name for name in (*CONFIG_FILES, *indexes))
 
     def _note(self, paths: Iterable[Path]) -> None:
         if not self.commit:  # whose files arrive one by one, and never change
             self.versions.note(paths)
 
     @property
-    def home(self) -> str:
+    def origin(self) -> str:
         """The hub id or the folder, from which other files are fetched."""
         return self.source if self.commit else str(self.folder)
 
@@ -61,7 +66,7 @@ class SavedModel:
         return (self.folder / name).is_file()
 
     def fetch(self, patterns: list[str]) -> None:
-        model_files.fetch(self.home, self.commit, patterns)
+        model_files.fetch(self.origin, self.commit, patterns)
 
     @cached_property
     def is_adapter(self) -> bool:
@@ -107,7 +112,7 @@ class SavedModel:
         return f"name its file, such as {self.folder / name}"
 
     @cached_property
-    def loose_names(self) -> list[str]:
+    def candidate_names(self) -> list[str]:
         """The files that may hold the weights, unless those are under transformers' own names."""
         if self.file:
             return [] if self.file.name in _PRETRAINED else [self.file.name]
@@ -142,14 +147,14 @@ class SavedModel:
 
     @cached_property
     def _names(self) -> list[str]:
-        return model_files.file_names(self.home, self.commit)
+        return model_files.file_names(self.origin, self.commit)
 
     def _indexes(self) -> dict[Path, tuple[Path, ...]]:
         self._note(paths := sorted(self.folder.glob(_INDEXES)))
         indexes = {}
         for path in paths:
             try:
-                indexes[path] = model_files.shards(path)
+                indexes[path] = _shards_in(path)
             except StartupError:
                 if path == self.file:  # any other may be an index of something else
                     raise
@@ -168,14 +173,14 @@ class SavedModel:
             return (path,)  # as of epoch 2 of 9
         if len(files) < int(own[2]):
             raise StartupError(
-                f"{self.home} has only {len(files)} of the {int(own[2])} shards of {path.name}"
+                f"{self.origin} has only {len(files)} of the {int(own[2])} shards of {path.name}"
             )
         return files
 
-    def _loose_weights(self) -> tuple[Path, ...]:
+    def _candidate_weights(self) -> tuple[Path, ...]:
         """Returns the files of the only model that is saved under names of its own."""
         models: list[tuple[Path, ...]] = []
-        for path in (self.folder / name for name in self.loose_names):
+        for path in (self.folder / name for name in self.candidate_names):
             if not any(path in files for files in models):
                 models.append(self._with_shards(path))
         if len(models) != 1:
@@ -192,12 +197,12 @@ class SavedModel:
                     return (self.folder / name,)
             if other := self.whole_name:
                 raise StartupError(f"{self._no_adapter()}. For the whole model, {self.how_to_name(other)}")
-        elif files := model_files.pretrained_weights(self.home, self.commit):
+        elif files := pretrained_weights(self.origin, self.commit):
             return files
-        if len(self.loose_names) > 1:
+        if len(self.candidate_names) > 1:
             self.fetch([_INDEXES])
-        self.fetch([glob.escape(path.name) for path in self._loose_weights()])
-        return self._loose_weights()  # only now can a hub model's shards be told from its epochs
+        self.fetch([glob.escape(path.name) for path in self._candidate_weights()])
+        return self._candidate_weights()  # only now can a hub model's shards be told from its epochs
 
     def _no_adapter(self) -> str:
         return f"model {self.source!r} has an {ADAPTER_CONFIG}, but no {' or '.join(ADAPTER_WEIGHTS)}"
@@ -208,14 +213,14 @@ class SavedModel:
             listed = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
             remedy = f"to choose one, {self.how_to_name(names[0])}"
             return StartupError(f"{model} holds {len(names)} files of weights ({listed}): {remedy}")
-        if below := model_files.in_subfolder(self.source, self.folder):
+        if below := _in_subfolder(self.source, self.folder):
             return below
         if self.is_adapter:
             return StartupError(self._no_adapter())
         if other := next(filter(other_format, self._names), None):
             return StartupError(f"{model} has no weights that load. {other} is {other_format(other)}")
         if not self.has("config.json"):
-            return model_files.no_config(self.source, self.folder)
+            return no_config(self.source, self.folder)
         return StartupError(f"{model} has no model.safetensors, pytorch_model.bin or other file of weights")
 
 
@@ -238,7 +243,7 @@ def find_model(
         raise StartupError(f"{error}. Name the base of adapter {source!r} with --base-model") from error
     if found.is_adapter:
         whole = None if found.file else found.whole_name
-        if not whole or os.path.realpath(found.home) != os.path.realpath(model.home):
+        if not whole or os.path.realpath(found.origin) != os.path.realpath(model.origin):
             raise StartupError(
                 f"the base of adapter {source!r} is an adapter, {name!r}: name a whole model with "
                 "--base-model" + (f". For the one beside it, {found.how_to_name(whole)}" if whole else "")
@@ -260,7 +265,7 @@ def locate(
             model = SavedModel(source, path.parent, versions=versions)
             return replace(model, ignores_adapter=bool(model.whole_name))
         return SavedModel(source, path.parent, file=_weights_for(path), versions=versions)
-    folder = model_files.fetch(source, revision, model_files.CONFIG_FILES, role)
+    folder = model_files.fetch(source, revision, CONFIG_FILES, role)
     return SavedModel(source, folder, model_files.commit_of(source, folder), versions=versions)
 
 
@@ -275,3 +280,47 @@ def _weights_for(path: Path) -> Path | None:
     if path.name != ADAPTER_CONFIG:
         return path
     return next(filter(Path.is_file, map(path.with_name, ADAPTER_WEIGHTS)), None)
+
+
+def pretrained_weights(source: str, revision: str | None) -> tuple[Path, ...]:
+    """Returns the weight files under transformers' names, in one format: a repository often holds several."""
+    for stem, suffix in WEIGHT_FORMATS:
+        whole, index = stem + suffix, f"{stem}{suffix}.index.json"
+        folder = model_files.fetch(source, revision, [whole, index, f"{stem}-*{suffix}"])
+        if (folder / whole).is_file():
+            return (folder / whole,)
+        if files := _shards_in(folder / index):
+            if missing := [glob.escape(path.name) for path in files if not os.path.isfile(path)]:
+                model_files.fetch(source, revision, missing)  # they may have any names
+            return files
+    return ()
+
+
+def _shards_in(index: Path) -> tuple[Path, ...]:
+    """Returns the files that an index names. A missing index names none."""
+    names = model_files.read_json(index).get("weight_map") or {}
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise StartupError(f"{index} must map each weight to a file, in its weight_map")
+    return tuple(index.parent / name for name in sorted(set(names.values())))
+
+
+def no_config(source: str, folder: Path) -> StartupError:
+    return _in_subfolder(source, folder) or StartupError(
+        f"model {source!r} has no config.json: save the model with save_pretrained()"
+    )
+
+
+def _in_subfolder(source: str, folder: Path) -> StartupError | None:
+    """Names the subfolder to serve, where a Trainer or PEFT has saved a model one level down."""
+    checkpoints = sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
+    if checkpoints:
+        return StartupError(
+            f"model {source!r} holds only training checkpoints: "
+            f"set the model to one of them, such as {checkpoints[-1]}"
+        )
+    if adapters := sorted(folder.glob("*/adapter_config.json")):
+        return StartupError(
+            f"model {source!r} holds only named adapters: "
+            f"set the model to one of them, such as {adapters[0].parent}"
+        )
+    return None

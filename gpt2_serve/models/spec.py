@@ -1,14 +1,25 @@
-"""Says where a configured model's files and its tokenizer are."""
+"""Works out what a model's settings mean.
+
+`pinned` runs once, where the application is built. It writes all that can never change into the settings:
+each branch's commit, and whether a hub model has its own tokenizer. That names no path in a cache, so it
+holds on any machine. `resolve` gives the `ModelSpec` that one load reads from. It runs where the files are,
+and at each load, since a folder may have been saved over, or may not have existed at the start.
+"""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from threading import Lock
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.models import model_files
-from gpt2_serve.models.outlines import outline, read_pickle, weight_shapes
-from gpt2_serve.models.saved_model import CHARACTERS, VOCABULARY_FILES, SavedModel, find_model
+from gpt2_serve.models.checkpoint import check_configs
+from gpt2_serve.models.pickles import unpickle
+from gpt2_serve.models.saved_model import CHARACTERS, VOCABULARY_FILES, SavedModel, find_model, locate
+from gpt2_serve.models.state_dict import saved_dict, weight_shapes
 from gpt2_serve.models.weight_files import ignoring_damage
 
 if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
@@ -18,27 +29,180 @@ GPT2_TOKENIZER, NEOX_TOKENIZER = "openai-community/gpt2", "EleutherAI/gpt-neox-2
 GPT2_SIZES = range(50_257, 51_200 + 1)  # its vocabulary, padded at most to a multiple of 1,024
 END_OF_TEXT = "<|endoftext|>"
 SETTINGS_FILES = ("tokenizer_config.json", "added_tokens.json")
+PINNING_THREADS = 16
 
 
-def saved_model(settings: "Settings") -> SavedModel:
-    return find_model(settings.model, settings.revision, settings.base_model, settings.base_revision)
+class Source(NamedTuple):
+    name: str  # a hub id or a path
+    revision: str | None = None
 
 
-def tokenizer_source(settings: "Settings", model: SavedModel | None = None) -> tuple[str, str | None]:
-    """Returns where the model's tokenizer is, and at which revision. `model` saves finding it again."""
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that decides what one load of a model reads."""
+
+    model: SavedModel  # with its base, if it is an adapter
+    max_model_len: int | None
+    tokenizer: Source
+    tokenizer_is_named: bool  # by the settings, and not found beside the model
+    chat_template: str | None
+    applies_generation_config: bool
+
+
+def resolve(settings: "Settings") -> ModelSpec:
+    """Raises for any fault in the configs. It downloads weights only if nothing else shows the tokenizer."""
+    model = find_model(settings.model, settings.revision, settings.base_model, settings.base_revision)
+    with model.versions.unchanged():
+        check_configs(model)
+        tokenizer = _named_tokenizer(settings) or _found_tokenizer(settings, model)
+    return ModelSpec(
+        model=model,
+        max_model_len=settings.max_model_len,
+        tokenizer=tokenizer,
+        tokenizer_is_named=bool(settings.tokenizer),
+        chat_template=settings.chat_template,
+        applies_generation_config=settings.generation_config == "model",
+    )
+
+
+def tokenizer_source(settings: "Settings") -> Source:
+    """As `resolve(settings).tokenizer`, for a process that only tokenizes, and may lack the model."""
+    if named := _named_tokenizer(settings):
+        return named
+    model = find_model(settings.model, settings.revision, settings.base_model, settings.base_revision)
+    return _found_tokenizer(settings, model)
+
+
+def is_encoder(source: str, revision: str | None = None) -> bool:
+    """Returns whether a model is one to embed with: not a GPT-2, or one that sentence-transformers wraps."""
+    source = os.path.expanduser(source)
+    if os.path.isfile(source):
+        return False
+    folder = model_files.fetch(source, revision, ["config.json", "modules.json"])
+    kind = model_files.read_json(folder / "config.json").get("model_type", "gpt2")
+    return kind != "gpt2" or (folder / "modules.json").is_file()
+
+
+def pinned(settings: "Settings", wait_for_hub: bool = False) -> "Settings":
+    """Returns the settings with a commit for each hub revision, so that all replicas load the same files.
+
+    What cannot be resolved at the first attempt is left for the first replica that loads it.
+    With `wait_for_hub`, an outage that hides the default model's commits is first waited out.
+    """
+    commits = _Commits()
+    if wait_for_hub:
+        with suppress(StartupError):  # the replicas may have a copy
+            model_files.waiting_for_hub(lambda: _pin_or_raise(settings, commits))
+    with ThreadPoolExecutor(PINNING_THREADS, "pin") as pool:
+        default, *others = pool.map(
+            lambda name: _pins(settings.for_model(name), commits), settings.model_names
+        )
+    entries = zip(settings.models.items(), others, strict=True)
+    models = {name: entry.model_copy(update=pins) for (name, entry), pins in entries}
+    return settings.model_copy(update={**default, "models": models})
+
+
+class _Commits:
+    """Resolves each revision once, so that models with one base or tokenizer get the same commit."""
+
+    def __init__(self) -> None:
+        self._found: dict[Source, str | None] = {}
+        self._locks: dict[Source, Lock] = {}
+        self.outages: dict[Source, StartupError] = {}
+        self.optional: set[Source] = set()  # pinned in case they are needed, so never waited for
+
+    def of(self, name: str, revision: str | None) -> str | None:
+        """Returns the commit, or None for a path or if the hub names none."""
+        if not model_files.is_on_hub(name):
+            return None
+        from gpt2_serve.models import hub
+
+        source = Source(name, revision)
+        with self._locks.setdefault(source, Lock()):
+            if source not in self._found:
+                self._found[source] = None
+                try:
+                    with model_files.hub_errors(name, revision, "model"):
+                        self._found[source] = hub.resolve(name, revision, retry=False)
+                except StartupError as error:
+                    if model_files.is_outage(error):
+                        self.outages[source] = error
+            return self._found[source]
+
+    def forget_outages(self) -> None:
+        while self.outages:
+            del self._found[self.outages.popitem()[0]]
+
+
+def _pin_or_raise(settings: "Settings", commits: _Commits) -> None:
+    commits.forget_outages()
+    _pins(settings, commits)
+    for source, error in commits.outages.items():
+        if source not in commits.optional:
+            raise error
+
+
+def _pins(settings: "Settings", commits: _Commits) -> dict[str, str]:
+    """Returns what can be fixed for one model, by the name of its setting."""
+    commit = commits.of(settings.model, settings.revision)
+    pins = {"revision": commit}
     if settings.tokenizer:
-        return settings.tokenizer, settings.tokenizer_revision
-    return _own_tokenizer(model or saved_model(settings)) or (GPT2_TOKENIZER, settings.tokenizer_revision)
+        pins["tokenizer_revision"] = commits.of(settings.tokenizer, settings.tokenizer_revision)
+    if settings.base_model and settings.base_revision:
+        pins["base_revision"] = commits.of(settings.base_model, settings.base_revision)
+    with suppress(Exception):  # loading the model says what is wrong
+        model = _with_configs(settings, commit)
+        if settings.base_model or model.is_adapter:
+            pins["base_revision"] = commits.of(
+                *model.base_source(settings.base_model, settings.base_revision)
+            )
+        elif not settings.tokenizer and _may_use_gpt2_tokenizer(model):
+            commits.optional.add(Source(GPT2_TOKENIZER, settings.tokenizer_revision))
+            pins["tokenizer_revision"] = commits.of(GPT2_TOKENIZER, settings.tokenizer_revision)
+        elif not settings.tokenizer and _is_transformers_repository(model) and commit != settings.revision:
+            model.fetch([CHARACTERS])
+            if not model.has(CHARACTERS):  # which must fit the model exactly, unless the settings name it
+                pins |= {"tokenizer": model.source, "tokenizer_revision": commit}
+    return {name: value for name, value in pins.items() if value}
 
 
-def _own_tokenizer(model: SavedModel) -> tuple[str, str | None] | None:
+def _with_configs(settings: "Settings", commit: str | None) -> SavedModel:
+    """Finds a model's configs. For a revision that was a commit already, only the cache is looked in."""
+    if commit and commit == settings.revision:
+        from gpt2_serve.models import hub
+
+        return SavedModel(settings.model, hub.snapshot(settings.model, commit), commit)
+    if not commit and model_files.is_on_hub(settings.model):
+        raise StartupError(f"model {settings.model!r} has no known commit")
+    return locate(settings.model, commit)
+
+
+def _may_use_gpt2_tokenizer(model: SavedModel) -> bool:
+    if model.commit:  # only its weights could say for sure
+        config = model_files.read_json(model.folder / "config.json")
+        return model.folder.is_dir() and (not config or "block_size" in config)
+    return _own_tokenizer(model) is None
+
+
+def _named_tokenizer(settings: "Settings") -> Source | None:
+    return Source(settings.tokenizer, settings.tokenizer_revision) if settings.tokenizer else None
+
+
+def _found_tokenizer(settings: "Settings", model: SavedModel) -> Source:
+    return _own_tokenizer(model) or Source(GPT2_TOKENIZER, settings.tokenizer_revision)
+
+
+def _is_transformers_repository(model: SavedModel) -> bool:
+    """Says whether this is a whole hub model that transformers saved, which always has its own tokenizer."""
+    if not model.commit or model.base:
+        return False
+    return "model_type" in model_files.read_json(model.folder / "config.json")
+
+
+def _own_tokenizer(model: SavedModel) -> Source | None:
     """Returns the tokenizer that was saved with a model, or None if the model means GPT-2's."""
-    own = model.home, model.commit
-    if (
-        model.commit
-        and not model.base
-        and "model_type" in model_files.read_json(model.folder / "config.json")
-    ):
+    own = Source(model.origin, model.commit)
+    if _is_transformers_repository(model):
         return own
     model.fetch([*VOCABULARY_FILES, *SETTINGS_FILES, CHARACTERS])
     if model.base:
@@ -47,7 +211,7 @@ def _own_tokenizer(model: SavedModel) -> tuple[str, str | None] | None:
     if files - {"vocab.txt"}:  # which alone may be any list of words
         return own
     config = model_files.read_json(model.folder / "config.json")
-    if config and "block_size" not in config and not model.loose_names:
+    if config and "block_size" not in config and not model.candidate_names:
         return own if files else _characters_or_own(model, config.get("vocab_size"))
     if model.commit and model.has(CHARACTERS):  # its weights take long to download
         return _characters_or_own(model, config.get("vocab_size"))
@@ -56,11 +220,9 @@ def _own_tokenizer(model: SavedModel) -> tuple[str, str | None] | None:
     def shape_of(ending: str) -> tuple[int, ...]:
         return next((shape for name, shape in shapes.items() if name.endswith(ending)), ())
 
-    size, qkv = (
-        next(iter(shape_of("wte.weight") or shape_of("lm_head.weight")), None),
-        shape_of("c_attn.weight"),
-    )
-    if size and len(qkv) == 2 and qkv[0] == 3 * qkv[1]:
+    embedding, qkv = shape_of("wte.weight") or shape_of("lm_head.weight"), shape_of("c_attn.weight")
+    size = embedding[0] if embedding else None
+    if size and len(qkv) == 2 and qkv[0] == 3 * qkv[1]:  # [out, in], as nanoGPT saves it
         return _nanogpt_tokenizer(model, size)
     if files:
         return own
@@ -72,16 +234,16 @@ def _own_tokenizer(model: SavedModel) -> tuple[str, str | None] | None:
     return _characters_or_own(model, size)
 
 
-def _characters_or_own(model: SavedModel, size: Any) -> tuple[str, str | None] | None:
+def _characters_or_own(model: SavedModel, size: Any) -> Source | None:
     if not model.has(CHARACTERS):
-        return model.home, model.commit  # loading it says what is missing
+        return Source(model.origin, model.commit)  # loading it says what is missing
     path = model.folder / CHARACTERS
-    return None if size in GPT2_SIZES and _characters_in(path) != size else (str(path), None)
+    return None if size in GPT2_SIZES and _characters_in(path) != size else Source(str(path))
 
 
-def _nanogpt_tokenizer(model: SavedModel, size: int) -> tuple[str, str | None] | None:
+def _nanogpt_tokenizer(model: SavedModel, size: int) -> Source | None:
     """Chooses as nanoGPT's sample.py does: the dataset's characters, or else GPT-2's tokens."""
-    training = outline(model.weights[0]).get("config")
+    training = saved_dict(model.weights[0]).get("config")
     dataset = training.get("dataset") if isinstance(training, dict) else None
     within = Path("data", dataset if isinstance(dataset, str) else "DATASET", CHARACTERS)
     above = (model.folder, *model.folder.absolute().parents, *model.weights[0].resolve().parents)
@@ -89,13 +251,13 @@ def _nanogpt_tokenizer(model: SavedModel, size: int) -> tuple[str, str | None] |
     found = [path for path in places if os.path.isfile(path)]
     for path in found:
         if _characters_in(path) == size:
-            return str(path), None
+            return Source(str(path))
     if model.has("vocab.txt") and not found:
-        return model.home, model.commit
+        return Source(model.origin, model.commit)
     if size in GPT2_SIZES:
         return None
     if found:
-        return str(found[0]), None  # opening the model says why it does not fit
+        return Source(str(found[0]))  # opening the model says why it does not fit
     remedy = f"put its {CHARACTERS} beside it, or name that, as in --tokenizer {within}"
     raise StartupError(
         f"model {model.source!r} has {size} tokens, so its vocabulary is not GPT-2's: "
@@ -104,12 +266,12 @@ def _nanogpt_tokenizer(model: SavedModel, size: int) -> tuple[str, str | None] |
 
 
 def _characters_in(path: Path) -> int | None:
-    with ignoring_damage(path):
-        return int(max(read_pickle(path)["stoi"].values())) + 1
+    with ignoring_damage(path), path.open("rb") as file:
+        return int(max(unpickle(file)["stoi"].values())) + 1
     return None
 
 
-def _adapters_tokenizer(adapter: SavedModel, base: SavedModel) -> tuple[str, str | None] | None:
+def _adapters_tokenizer(adapter: SavedModel, base: SavedModel) -> Source | None:
     """Returns the base's tokenizer for an adapter with no vocabulary, unless that would lose its tokens."""
     named = _named_tokens(adapter) - {END_OF_TEXT}
     if named and (lost := named - _known_tokens(base)):
@@ -148,20 +310,3 @@ def _token_texts(value: Any) -> list[str]:
         elif isinstance(each, list):
             values += each
     return [each for each in values if each and isinstance(each, str)]
-
-
-def may_use_gpt2_tokenizer(model: SavedModel) -> bool:
-    if model.commit:  # only its weights could say for sure
-        config = model_files.read_json(model.folder / "config.json")
-        return model.folder.is_dir() and (not config or "block_size" in config)
-    return _own_tokenizer(model) is None
-
-
-def is_encoder(source: str, revision: str | None = None) -> bool:
-    """Returns whether a model is one to embed with: not a GPT-2, or one that sentence-transformers wraps."""
-    source = os.path.expanduser(source)
-    if os.path.isfile(source):
-        return False
-    folder = model_files.fetch(source, revision, ["config.json", "modules.json"])
-    kind = model_files.read_json(folder / "config.json").get("model_type", "gpt2")
-    return kind != "gpt2" or (folder / "modules.json").is_file()

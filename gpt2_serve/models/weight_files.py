@@ -1,13 +1,26 @@
-"""Tells the format of a file of weights from its first bytes, and names what is no such file."""
+"""Reads safetensors, PyTorch's and llm.c's files: first an index of the tensors, and then one at a time.
 
+It says what a file is if it is none of those. No file is mapped: a trainer writes over its checkpoint, and
+reading a mapped file past its end kills the process. PyTorch is not needed, and takes seconds to import.
+"""
+
+import json
+import math
+import operator
 import pickle
+import struct
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
 
 from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.machine.shortage import shortage
+from gpt2_serve.models.pickles import Stub, unpickle
 
 WHAT_LOADS = (
     "what loads is a GPT-2 saved by save_pretrained(), a state dict beside its config.json, "
@@ -47,6 +60,230 @@ _SIGNATURES = {
     b"\x89hdf": _OTHER_SUFFIXES[".h5"],
     b"\x1f\x8b": ("a gzip archive", _UNPACK),
 }
+
+# By PyTorch's name for each type: its storage's class, its name in safetensors, and what NumPy reads it as.
+_TYPES = {
+    "float32": ("torch.FloatStorage", "F32", "<f4"),
+    "float16": ("torch.HalfStorage", "F16", "<f2"),
+    "float64": ("torch.DoubleStorage", "F64", "<f8"),
+    "bfloat16": ("torch.BFloat16Storage", "BF16", "<u2"),
+    "float8_e4m3fn": (None, "F8_E4M3", "u1"),
+    "float8_e4m3fnuz": (None, "F8_E4M3FNUZ", "u1"),
+    "float8_e5m2": (None, "F8_E5M2", "u1"),
+    "float8_e5m2fnuz": (None, "F8_E5M2FNUZ", "u1"),
+    "complex64": ("torch.ComplexFloatStorage", "C64", "<c8"),
+    "complex128": ("torch.ComplexDoubleStorage", None, "<c16"),
+    "bool": ("torch.BoolStorage", "BOOL", "b1"),
+    "uint8": ("torch.ByteStorage", "U8", "u1"),
+    "int8": ("torch.CharStorage", "I8", "i1"),
+    "int16": ("torch.ShortStorage", "I16", "<i2"),
+    "int32": ("torch.IntStorage", "I32", "<i4"),
+    "int64": ("torch.LongStorage", "I64", "<i8"),
+}
+_NUMPY_TYPES = {name: np.dtype(code) for name, (_, _, code) in _TYPES.items()}
+_STORAGE_TYPES = {storage: name for name, (storage, _, _) in _TYPES.items() if storage}
+_STORAGE_TYPES["torch.storage.UntypedStorage"] = "uint8"
+_SAFETENSORS_TYPES = {theirs: name for name, (_, theirs, _) in _TYPES.items() if theirs}
+_LLM_C_TYPES = {3: "float32", 5: "bfloat16"}  # by the format's version
+_LLM_C_HEADER = struct.Struct("<4x7I992x")
+_LOCAL_HEADER = struct.Struct("<26x2H")  # of a zip's member. It ends with the lengths of two more fields
+_LONGEST_HEADER = 1 << 27
+
+
+class View(NamedTuple):
+    """Where a tensor lies in its storage. All counts are of items."""
+
+    dtype: str
+    storage: str  # its key
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Place(NamedTuple):
+    """Where a storage lies, in bytes."""
+
+    start: int
+    end: int
+    member: str | None = None  # of the zip archive, if it is compressed. Or else it lies in the file itself
+
+
+class FileIndex(NamedTuple):
+    saved: Any  # what was saved, with a `View` or a `Stub` for all but plain values
+    places: dict[str, Place]  # by the key of each storage
+
+
+def read_index(path: Path) -> FileIndex:
+    """Reads all of a file but its tensors."""
+    read = {
+        "safetensors": _safetensors_index,
+        "zip": _zip_index,
+        "pickle": _legacy_index,
+        "llm.c": _llm_c_index,
+    }
+    return read[check_weight_file(path)](path)
+
+
+def view_of(value: Any) -> View | None:
+    """Returns the tensor that a value of `FileIndex.saved` stands for, if it is a plain one."""
+    if not isinstance(value, Stub):
+        return value if isinstance(value, View) else None
+    function, arguments = str(value.name), value.arguments
+    match function.removeprefix("torch._utils."):
+        case (
+            "_rebuild_parameter" | "_rebuild_parameter_with_state" | "_rebuild_device_tensor_from_cpu_tensor"
+        ):
+            return view_of(arguments[0])
+        case "torch._tensor._rebuild_from_type_v2":  # a tensor that has attributes
+            rebuild, kind, own_arguments, _ = arguments
+            is_plain = kind.name in ("torch.Tensor", "torch.nn.parameter.Parameter")
+            return view_of(rebuild(*own_arguments)) if is_plain else None
+        case "_rebuild_tensor_v2":
+            storage_class = arguments[0][1].name
+            dtype, flags = _STORAGE_TYPES.get(storage_class, storage_class), arguments[6:]
+        case "_rebuild_tensor_v3":  # of a type that has no storage class
+            dtype, flags = arguments[6].name.removeprefix("torch."), arguments[7:]
+        case _:
+            return None
+    if any(flags):  # they negate or conjugate the values
+        return None
+    (_, _, key, *_), offset, shape, strides = arguments[:4]
+    return View(dtype, key, offset, _sizes(shape), _sizes(strides))
+
+
+def read_tensor(path: Path, index: FileIndex, view: View) -> np.ndarray:
+    """Reads one tensor, as float32 if it is floating point. An optimizer's state beside it is never read."""
+    if view.dtype not in _NUMPY_TYPES:
+        raise StartupError(f"{path} holds a weight of type {quote(view.dtype)}, which is not supported")
+    dtype, (start, end, member) = _NUMPY_TYPES[view.dtype], index.places[view.storage]
+    strides = [stride * dtype.itemsize for stride in view.strides]
+    size = dtype.itemsize + sum((n - 1) * stride for n, stride in zip(view.shape, strides, strict=True))
+    first = start + view.offset * dtype.itemsize
+    if not start <= first < first + size <= end:
+        raise ValueError("it lies outside its storage")
+    with ExitStack() as stack:
+        source = stack.enter_context(zipfile.ZipFile(path)).open(member) if member else path.open("rb")
+        file = stack.enter_context(source)
+        file.seek(first)
+        content = np.empty(size, np.uint8)
+        if file.readinto(content) != size:  # type: ignore[attr-defined]
+            raise ValueError("it is cut short")
+    array = np.ndarray(view.shape, dtype, content, strides=strides)  # which checks that it fits
+    if view.dtype == "bfloat16":
+        return np.asarray(np.left_shift(array, 16, dtype=np.uint32)).view(np.float32)
+    if view.dtype.startswith("float8"):
+        import torch  # NumPy has no such type
+
+        values = torch.arange(256, dtype=torch.uint8, device="cpu").view(getattr(torch, view.dtype))
+        return np.asarray(values.float().numpy()[array])
+    with np.errstate(over="ignore"):  # the caller names a weight that is not finite
+        return array.astype(np.float32, copy=False) if dtype.kind == "f" else array
+
+
+def _safetensors_index(path: Path) -> FileIndex:
+    """Reads the header. The library would map the file to do so, even where it is told not to."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)))
+        first = file.tell()
+    header.pop("__metadata__", None)
+    index, last = FileIndex({}, {}), first
+    for name, each in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        dtype, shape = _SAFETENSORS_TYPES.get(each["dtype"], each["dtype"]), _sizes(each["shape"])
+        start, end = (first + offset for offset in _sizes(each["data_offsets"]))
+        fits = dtype not in _NUMPY_TYPES or end - start == math.prod(shape) * _NUMPY_TYPES[dtype].itemsize
+        if start != last or not fits:
+            raise ValueError(f"its header misplaces {quote(name)}")
+        index.saved[name] = View(dtype, name, 0, shape, _strides(shape))
+        index.places[name], last = Place(start, end), end
+    if last != path.stat().st_size:
+        raise ValueError("its size is not what its header implies")
+    return index
+
+
+def _zip_index(path: Path) -> FileIndex:
+    """Reads what `torch.save` writes: an archive of one pickle, and of each storage that it refers to."""
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+            raise StartupError(
+                f"{path} was saved on a big-endian machine: load it here with PyTorch, and save it again"
+            )
+        places = {name.removeprefix("data/"): _place_of(member, file) for name, member in members.items()}
+        with archive.open(members["data.pkl"]) as pickled:
+            return FileIndex(unpickle(pickled), places)
+
+
+def _place_of(member: zipfile.ZipInfo, file: IO[bytes]) -> Place:
+    if member.compress_type != zipfile.ZIP_STORED:
+        return Place(0, member.file_size, member.filename)
+    file.seek(member.header_offset)
+    lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+    return Place(start, start + member.file_size)
+
+
+def _legacy_index(path: Path) -> FileIndex:
+    """Reads PyTorch's format from before it used zip: five pickles, and then each storage after its count."""
+    storages: dict[str, Any] = {}
+    with path.open("rb") as file:
+        if unpickle(file) != LEGACY_MAGIC:
+            raise StartupError(
+                f"{path} is damaged, or is not a pickle that torch.save() writes: {WHAT_LOADS}"
+            )
+        _version, _system, saved, keys = (unpickle(file, storages) for _ in range(4))
+        end = file.tell()
+    places = {}
+    for key in keys:
+        _, storage_class, _, _, count, *_ = storages[key]
+        if storage_class.name not in _STORAGE_TYPES:
+            raise StartupError(f"{path} holds a {quote(storage_class.name)}, which is not supported")
+        start = end + 8
+        end = start + count * _NUMPY_TYPES[_STORAGE_TYPES[storage_class.name]].itemsize
+        places[key] = Place(start, end)
+    if end > path.stat().st_size:
+        raise ValueError("it is cut short")
+    return FileIndex(saved, places)
+
+
+def _llm_c_index(path: Path) -> FileIndex:
+    """Describes llm.c's file as nanoGPT would save it. After its header come the weights, kind by kind."""
+    with path.open("rb") as file:
+        version, context, tokens, layers, heads, width, rows = _LLM_C_HEADER.unpack(
+            file.read(_LLM_C_HEADER.size)
+        )
+    if version not in _LLM_C_TYPES:
+        raise StartupError(f"{path} is an llm.c file of version {version}, and only versions 3 and 5 load")
+    dtype, size = _LLM_C_TYPES[version], path.stat().st_size
+    items = (rows + context + 2 + layers * (12 * width + 13)) * width
+    if not width or tokens > rows or size != _LLM_C_HEADER.size + items * _NUMPY_TYPES[dtype].itemsize:
+        raise damaged(path, "its size is not what its llm.c header implies")
+    block: dict[str, tuple[int, ...]] = {
+        "ln_1": (width,),
+        "attn.c_attn": (3 * width, width),
+        "attn.c_proj": (width, width),
+    }
+    block |= {"ln_2": (width,), "mlp.c_fc": (4 * width, width), "mlp.c_proj": (width, 4 * width)}
+    shapes: dict[str, tuple[int, ...]] = {"wte.weight": (rows, width), "wpe.weight": (context, width)}
+    for module, shape in block.items():
+        for part, own in (("weight", shape), ("bias", shape[:1])):
+            shapes |= {f"h.{layer}.{module}.{part}": own for layer in range(layers)}
+    shapes |= {"ln_f.weight": (width,), "ln_f.bias": (width,)}
+    views, offset = {}, 0
+    for name, shape in shapes.items():
+        views[name] = View(dtype, "", offset, shape, _strides(shape))
+        offset += math.prod(shape)
+    # llm.c never scores the padding.
+    views["wte.weight"] = views["wte.weight"]._replace(shape=(tokens, width))
+    model_args = {"n_layer": layers, "n_head": heads, "activation_function": "gelu_new"}
+    return FileIndex({"model": views, "model_args": model_args}, {"": Place(_LLM_C_HEADER.size, size)})
+
+
+def _sizes(values: Any) -> tuple[int, ...]:
+    return tuple(map(operator.index, values))
+
+
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(accumulate(shape[:0:-1], operator.mul, initial=1))[::-1][: len(shape)]
 
 
 def check_weight_file(path: Path) -> str:
@@ -107,7 +344,7 @@ def damaged(path: Path, cause: str) -> StartupError:
     return StartupError(f"{path} is damaged ({cause}): download or save it again")
 
 
-def cause(error: Exception) -> str:
+def summary_of(error: Exception) -> str:
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:120]}"
 

@@ -1,1 +1,1 @@
-"""Text to ids and back: the vocabulary, incremental decoding and stop strings. Imports no torch."""
+"""Text to ids and back: the vocabulary, encoding, chat templates and detokenizing. Imports no torch."""

@@ -1,28 +1,99 @@
 """Converts a checkpoint's tokenizer files, with transformers, to one definition that `tokenizers` loads.
 
-This file also runs as a script, in a child process, so it imports nothing from the package.
+Each is converted once, and kept on disk, so later loads need no transformers. This file also runs as a
+script, in a child process, so it imports nothing from the package.
 """
 
+import contextlib
+import hashlib
 import json
+import os
 import pickle
+import subprocess
 import sys
 import tempfile
+import uuid
+from collections.abc import Iterable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 END_OF_TEXT = "<|endoftext|>"
 SENTENCEPIECE_FILES = ["spiece.model", "tokenizer.model", "sentencepiece.bpe.model"]
-GENERIC_CLASS, BYTES_CLASS = "TokenizersBackend", "ByT5Tokenizer"
+GENERIC_CLASS, GPT2_CLASS, BYTES_CLASS = "TokenizersBackend", "GPT2Tokenizer", "ByT5Tokenizer"
 # A tokenizer that is rebuilt must give its class's ids for these, and for a sample of its own vocabulary.
 PROBES = [
     "Hello, World! It's 3.14 (or so); don't e-mail me@example.com.",
     "  Déjà vu,\tnai\u0308ve\r\n\nStraße  x\u00a0y\u200bz ",
     "今天天气很好，我们去公园。吾輩は猫である。ｶﾞＡ１ 안녕하세요 Привет 🙂",
 ]
+CHILD_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def converted(files: dict[str, bytes], cache: Path) -> dict[str, Any]:
+    """Returns what `convert` gives for these files, parsed. Raises ValueError for its error."""
+    entry = cache / _entry_name(files)
+    cached = _read_entry(entry)
+    line = cached or (convert if "transformers" in sys.modules else _convert_in_child)(files)
+    result: dict[str, Any] = json.loads(line)
+    if "error" in result:
+        raise ValueError(result["error"])
+    if not cached:
+        _write_entry(entry, line)
+    return result
+
+
+def _entry_name(files: dict[str, bytes]) -> str:
+    """Names the entry by a digest of all that can change the result."""
+    names = repr([*files, version("transformers"), version("tokenizers")]).encode()
+    return digest_of([names, Path(__file__).read_bytes(), *files.values()])
+
+
+def digest_of(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+def _read_entry(entry: Path) -> bytes | None:
+    """Returns the entry's content, unless it is missing or fails the checksum on its first line."""
+    try:
+        checksum, _, line = entry.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    return line if checksum == digest_of([line]).encode() else None
+
+
+def _write_entry(entry: Path, line: bytes) -> None:
+    """Writes the entry atomically, if the folder allows. Several replicas may start at once."""
+    partial = entry.with_suffix(f".{uuid.uuid4().hex}")
+    with contextlib.suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(digest_of([line]).encode() + b"\n" + line)
+            partial.replace(entry)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _convert_in_child(files: dict[str, bytes]) -> bytes:
+    """Converts in another process, so that this one is spared the memory of transformers and torch."""
+    # The child finds libraries where this process does, but for the current folder and the main script's,
+    # where a user's tokenize.py or transformers.py would hide one. -P leaves out its own script's folder.
+    users = {os.path.realpath(folder) for folder in (".", os.path.dirname(sys.argv[0]) if sys.argv else ".")}
+    path = [folder for folder in map(os.path.realpath, sys.path) if folder not in users]
+    child = subprocess.run(
+        [sys.executable, "-P", __file__],
+        input=pickle.dumps(files),
+        capture_output=True,
+        env=os.environ | CHILD_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(path)},
+    )
+    if child.returncode:
+        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ValueError(f"the process that converts it ended with status {child.returncode}: {cause}")
+    return child.stdout.rpartition(b"\n")[2]  # a library may have printed before it
 
 
 def convert(files: dict[str, bytes]) -> bytes:
-    """Returns a line of JSON with the `tokenizer` and its `named_tokens`, or with an `error`."""
+    """Returns a line of JSON with the `tokenizer`, its `named_tokens` and `class`, or with an `error`."""
     try:
         result = _convert(files)
     except Exception as error:  # the libraries raise nothing more specific
@@ -73,7 +144,8 @@ def _convert(files: dict[str, bytes]) -> dict[str, Any]:
     for role in ("bos_token", "eos_token", "unk_token"):
         token = getattr(loaded, role)
         named[role] = default if token in (None, "", END_OF_TEXT) else token
-    return {"tokenizer": json.dumps(definition), "named_tokens": named | {"pad_token": loaded.pad_token}}
+    named["pad_token"] = loaded.pad_token
+    return {"tokenizer": json.dumps(definition), "named_tokens": named, "class": type(loaded).__name__}
 
 
 def _parse(files: dict[str, bytes]) -> dict[str, Any]:
@@ -123,9 +195,7 @@ def _class_name(parsed: dict[str, Any]) -> str:
         raise ValueError(f"its class, {name}, is not part of transformers, and no code is run from a model")
     reads = set(getattr(found, "vocab_files_names", {}).values())
     if "merges.txt" in parsed:
-        # A byte-level vocabulary is read as GPT-2's: queued work depends on its ids, whatever class is named.
-        is_byte_level = "Ġ" in parsed["vocab.json"] and "a</w>" not in parsed["vocab.json"]
-        return name if "merges.txt" in reads and not is_byte_level else "GPT2Tokenizer"
+        return name if "merges.txt" in reads else GPT2_CLASS
     if name == BYTES_CLASS or reads & parsed.keys():
         return name
     if "spiece.model" in parsed:

@@ -17,7 +17,7 @@ from tokenizers import Encoding, Tokenizer, models, normalizers, pre_tokenizers,
 
 from gpt2_serve.errors import InvalidRequest, Unavailable, quote
 from gpt2_serve.messages import Tokens
-from gpt2_serve.text.token_bytes import ByteRuns, is_byte_level
+from gpt2_serve.text.token_bytes import ByteRuns
 
 # SentencePiece puts a space before a text. This private-use character takes that space, and is then removed.
 STAND_IN = "\U000f0000"
@@ -48,7 +48,6 @@ class TextEncoder:
         """Replaces the tokenizer's post-processor, which may trim offsets, with one that only opens a text.
 
         What closes a text, such as [SEP] or </s>, is in no prompt: a model would stop there, or start anew.
-        But a byte-level tokenizer closes a text only if it was set to, as for a dialogue, so that is kept.
         """
         self._tokenizer = tokenizer
         self.opening, self.closing = _ids_round_a_text(tokenizer)
@@ -56,7 +55,6 @@ class TextEncoder:
         tokenizer.post_processor = (
             processors.TemplateProcessing("opening $A", special_tokens=[opening]) if self.opening else None
         )
-        self._closes_prompts = bool(self.closing) and is_byte_level(tokenizer)
         self._boundary = _boundary(tokenizer)
         added = tokenizer.get_added_tokens_decoder().values()
         self._swallows_spaces = any(token.lstrip or token.rstrip for token in added)
@@ -158,7 +156,7 @@ class TextEncoder:
         ]
 
     def join(self, pieces: Iterable[Tokens], special: bool, with_spans: bool = False) -> Tokens:
-        """Joins a text's pieces. `special` adds the tokens that go round a prompt, with empty spans.
+        """Joins a text's pieces. `special` adds the tokens that open a prompt, with empty spans.
 
         Raises InvalidRequest if the vocabulary cannot spell the text.
         """
@@ -175,8 +173,6 @@ class TextEncoder:
             is_written = self._has_words and parts[0].ids[: len(self.opening)].tolist() == self.opening
             if not is_written:
                 parts.insert(0, _added_tokens(self.opening, with_spans))
-        if special and self._closes_prompts:
-            parts.append(_added_tokens(self.closing, with_spans))
         return Tokens(*map(np.concatenate, zip(*parts, strict=True)))
 
     def enclose(self, tokens: Tokens, with_spans: bool) -> Tokens:

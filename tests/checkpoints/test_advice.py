@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import GPT2ForSequenceClassification, PreTrainedTokenizerFast
 
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models.formats.lora_config import MERGEABLE
+from gpt2_serve.models.formats.lora import MERGEABLE
 from gpt2_serve.services.hosted.runner import TokenizedInput
 from gpt2_serve.services.hosted.tasks import PIPELINES
 from tests.checkpoints.saved import IDS, assert_computes

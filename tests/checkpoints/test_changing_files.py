@@ -18,10 +18,10 @@ from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models import checkpoint, model_files
-from gpt2_serve.models.formats.base import shapes
+from gpt2_serve.models import checkpoint, fingerprint, spec
+from gpt2_serve.models.config import shapes
 from gpt2_serve.models.spec import tokenizer_source
-from gpt2_serve.services.generator import opening
+from gpt2_serve.services.generator import load
 from gpt2_serve.services.hosted.runner import TokenizedInput
 from gpt2_serve.services.hosted.tasks import PIPELINES
 from gpt2_serve.settings import Settings
@@ -53,7 +53,7 @@ def save_all(kind, folder, seed):
 def loaded(folder, pause):
     """Returns all that a load takes from the files. It calls `pause` between its steps."""
     base = str(folder / "base") if (folder / "base").exists() else None
-    opened = opening.open_model(Settings(model=str(folder / "model"), base_model=base))
+    opened = load.open_model(spec.resolve(Settings(model=str(folder / "model"), base_model=base)))
     found, weights = opened.checkpoint, []
     for index, (name, shape) in enumerate(shapes(found.config)):
         if index in (0, 1, 20):
@@ -90,9 +90,10 @@ def test_files_that_change_at_any_step_give_no_blend(kind, write, tmp_path, monk
         return lambda *arguments: (pause(), function(*arguments))[1]
 
     steps = {
-        opening: ("saved_model", "read_checkpoint", "load_vocabulary", "load_chat_template"),
+        spec: ("find_model", "check_configs", "_own_tokenizer"),
+        load: ("read_checkpoint", "load_vocabulary", "load_chat_template"),
         checkpoint: ("read_state_dict",),
-        model_files: ("_file_digest",),
+        fingerprint: ("_file_digest",),
     }
     for module, names in steps.items():
         for name in names:
@@ -188,6 +189,6 @@ def test_too_little_memory_is_not_called_damage(tmp_path):
 def test_too_little_memory_does_not_choose_another_tokenizer(error, tmp_path, monkeypatch):
     path = saved.save_nanogpt(saved.nanogpt_state(2), tmp_path)
     path.with_name("meta.pkl").write_bytes(pickle.dumps({"stoi": {"a": 0, "b": 1}}))
-    monkeypatch.setattr("gpt2_serve.models.outlines.check_memo", Mock(side_effect=error))
+    monkeypatch.setattr("gpt2_serve.models.pickles._check_memo", Mock(side_effect=error))
     with pytest.raises(StartupError, match="cannot be read: there is too little memory"):
         tokenizer_source(Settings(model=str(path)))

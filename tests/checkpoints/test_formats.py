@@ -17,9 +17,9 @@ from transformers import GPT2DoubleHeadsModel, GPT2ForSequenceClassification, GP
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models.checkpoint import MAX_ALIBI_CONTEXT, open_checkpoint
 from gpt2_serve.models.config import ModelConfig
-from gpt2_serve.models.outlines import outline
-from gpt2_serve.models.spec import tokenizer_source
-from gpt2_serve.services.generator.opening import prefetch
+from gpt2_serve.models.spec import resolve, tokenizer_source
+from gpt2_serve.models.state_dict import saved_dict
+from gpt2_serve.services.generator.load import open_model
 from gpt2_serve.settings import Settings
 from tests.checkpoints import saved
 from tests.checkpoints.saved import IDS, assert_computes
@@ -209,24 +209,24 @@ def test_a_file_that_cannot_load_gets_one_line(cause, base, tmp_path):
     assert cause in refusal(tmp_path / "model.pt")
 
 
-def test_an_outline_runs_no_code(tmp_path):
+def test_a_look_into_a_pickle_runs_no_code(tmp_path):
     class Payload:
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
     torch.save({"model": Payload(), "model_args": {"n_head": 2}}, tmp_path / "ckpt.pt")
-    assert outline(tmp_path / "ckpt.pt")["model_args"] == {"n_head": 2}
+    assert saved_dict(tmp_path / "ckpt.pt")["model_args"] == {"n_head": 2}
     assert "more than plain tensors" in refusal(tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
-def test_prefetch_finds_missing_weights_and_a_missing_tokenizer(base, tmp_path):
+def test_opening_finds_missing_weights_and_a_missing_tokenizer(base, tmp_path):
     shutil.copytree(base[1], tmp_path, dirs_exist_ok=True)
     with pytest.raises(StartupError, match="has no tokenizer"):
-        prefetch(Settings(model=str(tmp_path)))
+        open_model(resolve(Settings(model=str(tmp_path))))
     (tmp_path / "config.json").write_text(json.dumps(base[0].config.to_dict() | {"n_layer": 3}))
     with pytest.raises(StartupError, match=r"no weight named h\.2"):
-        prefetch(Settings(model=str(tmp_path)))
+        open_model(resolve(Settings(model=str(tmp_path))))
 
 
 @pytest.mark.filterwarnings("ignore:Detected pickle protocol")
@@ -252,6 +252,34 @@ def test_metadata_beside_the_weights_is_ignored_and_never_run(zipped, protocol, 
     for name, tensor in state.items():
         assert readers[name.removeprefix("transformer.")]().tolist() == tensor.tolist()
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float64"])
+def test_a_pickles_rarer_tensors_have_the_values_that_pytorch_gives_them(zipped, dtype, base, tmp_path):
+    state = {name: tensor.to(getattr(torch, dtype)) for name, tensor in base[0].state_dict().items()}
+    state["transformer.wpe.weight"] = torch.randn(13, 20).to(getattr(torch, dtype))[1:, 2:18].T
+    state["transformer.wte.weight"].note = "an attribute"
+    content = {"model": state, "spectrum": torch.ones(3, dtype=torch.complex64)}
+    torch.save(content, tmp_path / "last.pt", _use_new_zipfile_serialization=zipped)
+    shutil.copy(base[1] / "config.json", tmp_path)
+    readers = open_checkpoint(str(tmp_path)).readers
+    for name, tensor in state.items():
+        assert readers[name.removeprefix("transformer.")]().tolist() == tensor.float().tolist()
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("name", ["transformer.wpe.weight", "transformer.h.0.gate"])
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.to_sparse, torch.Tensor._neg_view, lambda tensor: tensor.as_subclass(Subclass)]
+)
+def test_a_tensor_that_is_more_than_its_stored_values_is_refused(name, change, base, tmp_path):
+    torch.save(base[0].state_dict() | {name: change(torch.ones(16, 12))}, tmp_path / "last.pt")
+    shutil.copy(base[1] / "config.json", tmp_path)
+    assert "more than plain tensors" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize("dropped", ["ln|norm", "attn|mlp", "key|c_fc|ln_f"])

@@ -16,15 +16,15 @@ from huggingface_hub import constants, hf_api, hf_hub_download, snapshot_downloa
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from gpt2_serve.cluster.ray_compat import startup_error_in
+from gpt2_serve.cluster.local import startup_error_in
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models import hub as client
 from gpt2_serve.models import model_files
 from gpt2_serve.models.checkpoint import open_checkpoint
-from gpt2_serve.models.pinning import pinned
-from gpt2_serve.models.spec import GPT2_TOKENIZER, tokenizer_source
+from gpt2_serve.models.spec import GPT2_TOKENIZER, pinned, resolve, tokenizer_source
+from gpt2_serve.services.generator.load import open_model
+from gpt2_serve.services.hosted.encoder import fetch_checkpoint
 from gpt2_serve.services.hosted.pretrained import fetch_model
-from gpt2_serve.services.hosted.sentence_checkpoint import fetch_checkpoint
 from gpt2_serve.settings import Settings
 from tests.checkpoints import saved
 from tests.checkpoints.mock_hub import DROP, SILENCE, MockHub
@@ -192,6 +192,23 @@ def test_pinned_settings_name_commits_and_outlast_a_push(hub, base, adapter, tmp
     assert tokenizer_source(settings.for_model("lora")) == (BASE, first)
 
 
+def test_a_hub_models_own_tokenizer_is_pinned_unless_it_must_be_fitted_to_the_weights(hub, base, tmp_path):
+    settings = pinned(Settings(model=BASE))
+    assert (settings.tokenizer, settings.tokenizer_revision) == (BASE, hub.heads[BASE])
+    assert resolve(settings).tokenizer == resolve(Settings(model=BASE)).tokenizer
+    assert not asked(hub, ".safetensors")
+
+    (shutil.copytree(base[1], tmp_path / "letters") / "meta.pkl").touch()
+    hub.push("someone/letters", tmp_path / "letters")
+    assert not resolve(pinned(Settings(model="someone/letters"))).tokenizer_is_named
+
+
+def test_a_fault_in_a_hub_models_tokenizer_shows_before_its_weights_are_downloaded(hub):
+    with pytest.raises(StartupError, match="has no tokenizer"):
+        open_model(resolve(Settings(model=BASE)))
+    assert not asked(hub, ".safetensors")
+
+
 def test_pinning_asks_nothing_about_folders_and_commits(hub, base):
     settings = Settings(model=str(base[1]), models={"fixed": {"model": BASE, "revision": "c" * 40}})
     assert (pinned(settings), hub.requests) == (settings, [])
@@ -268,7 +285,7 @@ def test_a_download_fails_rather_than_pause_for_minutes(hub, part, headers):
 
 def test_a_short_pause_is_made_and_so_is_any_in_another_librarys_download(hub):
     hub.faults["/tree/"], hub.fault_headers = [429], {"Retry-After": "3"}
-    model_files.find_config(BASE, None)
+    model_files.fetch(BASE, None, ["config.json"])
     hub.faults["/"], hub.fault_headers = [429, 429], {"Retry-After": "3600"}
     hf_hub_download(BASE, "model.safetensors")
     assert [call.args for call in hub.sleep.call_args_list] == [(4,), (3601,)]

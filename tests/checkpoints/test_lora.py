@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models.checkpoint import open_checkpoint
-from gpt2_serve.models.formats.low_rank import add_product
+from gpt2_serve.models.formats.lora import add_product
 from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services.hosted.pretrained import fetch_model
 from gpt2_serve.settings import Settings

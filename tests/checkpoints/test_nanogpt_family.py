@@ -9,8 +9,8 @@ from torch import nn
 from transformers import GPT2Config
 
 from gpt2_serve.models.checkpoint import open_checkpoint
-from gpt2_serve.models.spec import GPT2_TOKENIZER
-from gpt2_serve.services.generator.opening import prefetch
+from gpt2_serve.models.spec import GPT2_TOKENIZER, resolve
+from gpt2_serve.services.generator.load import open_model
 from gpt2_serve.settings import Settings
 from tests.checkpoints.saved import IDS, assert_computes
 from tests.checkpoints.test_formats import refusal, tokenizer_of
@@ -161,4 +161,4 @@ def test_build_nanogpt_and_llm_c_take_gpt2s_tokenizer(tmp_path):
     state = trained("gelu_new", ["gelu"], 50304)[1]
     torch.save({"model": state, "config": GPTConfig(**SIZES)}, path := tmp_path / "model_05000.pt")
     assert tokenizer_of(path) == tokenizer_of(save_llm_c(state, tmp_path / "gpt2.bin")) == GPT2_TOKENIZER
-    prefetch(Settings(model=str(path)))
+    open_model(resolve(Settings(model=str(path))))

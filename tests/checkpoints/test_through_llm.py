@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from gpt2_serve import LLM, StartupError
-from gpt2_serve.services.generator.opening import open_model
+from gpt2_serve.models.spec import resolve
+from gpt2_serve.services.generator.load import open_model
 from gpt2_serve.settings import Settings
 from tests.checkpoints import saved
 from tests.checkpoints.test_lora import save_adapter
@@ -47,11 +48,11 @@ def test_nanogpt_with_its_datasets_characters(tokenizer, tmp_path):
     assert_scores(lambda ids: saved.nanogpt_logits(state, ids), TEXT[:15], path)
     saved.save_nanogpt(saved.nanogpt_state(vocab_size=7), path.parent)
     with pytest.raises(StartupError, match=r"has 8 characters, but .* has 7"):
-        open_model(Settings(model=str(path)))
+        open_model(resolve(Settings(model=str(path))))
     saved.save_nanogpt(saved.nanogpt_state(vocab_size=9), path.parent)
     with pytest.raises(StartupError, match=r"has 8 characters, but .* has 9"):
-        open_model(Settings(model=str(path)))
-    assert open_model(Settings(model=str(path), tokenizer=tokenizer)).vocabulary.size == 8
+        open_model(resolve(Settings(model=str(path))))
+    assert open_model(resolve(Settings(model=str(path), tokenizer=tokenizer))).vocabulary.size == 8
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft.*")

@@ -9,7 +9,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from deployments.app import build
 from gpt2_serve.cli.serve_config import default_config
-from gpt2_serve.cluster.ray_compat import CONTROLLER_ENVIRONMENT
+from gpt2_serve.cluster.options import CONTROLLER_ENVIRONMENT
 from tests.loopback import ROOT
 from tests.ray_private import autoscaling_of, deployments_of
 

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from gpt2_serve.engine import load
-from gpt2_serve.engine.head import SLICE_ROWS, fold_head
 from gpt2_serve.engine.kernels import reference
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, padded
 from gpt2_serve.engine.kernels.cpu.command_buffer import CommandBuffer, Workspace
@@ -21,10 +20,12 @@ from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import TARGET
 from gpt2_serve.engine.kernels.cpu.packing import pack
 from gpt2_serve.engine.load import load_engine, pick_device
+from gpt2_serve.engine.model import SLICE_ROWS, fold_head
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models import model_files
+from gpt2_serve.machine.home import cache_folder
+from gpt2_serve.models import fingerprint
 from gpt2_serve.sampling_params import SamplingParams
 from tests.models import checkpoint_of, oracle_greedy
 
@@ -198,23 +199,23 @@ def test_folding_the_head_in_slices_changes_no_bit():
 
 
 def test_a_large_files_digest_is_kept_until_the_file_changes(tmp_path, monkeypatch):
-    path, reads, file_digest = tmp_path / "weights", [], model_files.hashlib.file_digest
+    path, reads, file_digest = tmp_path / "weights", [], fingerprint.hashlib.file_digest
 
     def digest():
         reads.clear()
-        return model_files.digest([path]), len(reads)
+        return fingerprint.digest([path]), len(reads)
 
-    monkeypatch.setattr(model_files.hashlib, "file_digest", lambda *a: reads.append(1) or file_digest(*a))
+    monkeypatch.setattr(fingerprint.hashlib, "file_digest", lambda *a: reads.append(1) or file_digest(*a))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(model_files, "LARGE_FILE_BYTES", 1)
-    monkeypatch.setattr(model_files, "SETTLED_S", 3600)
+    monkeypatch.setattr(fingerprint, "LARGE_FILE_BYTES", 1)
+    monkeypatch.setattr(fingerprint, "SETTLED_S", 3600)
     path.write_bytes(b"first")
     first, _ = digest()
     assert digest() == (first, 1)  # it is too new to trust its timestamps
-    monkeypatch.setattr(model_files, "SETTLED_S", -3600)
+    monkeypatch.setattr(fingerprint, "SETTLED_S", -3600)
     assert [digest(), digest()] == [(first, 1), (first, 0)]
 
-    (note,) = (model_files.cache_folder() / "digests").iterdir()
+    (note,) = (cache_folder() / "digests").iterdir()
     note.write_bytes(note.read_bytes()[:-9])
     assert [digest(), digest()] == [(first, 1), (first, 0)]
 

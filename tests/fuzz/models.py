@@ -14,11 +14,9 @@ from safetensors.torch import save
 
 from gpt2_serve.errors import InvalidRequest, StartupError
 from gpt2_serve.models.checkpoint import read_checkpoint
-from gpt2_serve.models.config import ModelConfig
-from gpt2_serve.models.formats.base import shapes
-from gpt2_serve.models.generation_config import read_defaults
+from gpt2_serve.models.config import ModelConfig, read_defaults, shapes
 from gpt2_serve.models.saved_model import find_model
-from gpt2_serve.models.spec import GPT2_TOKENIZER, may_use_gpt2_tokenizer
+from gpt2_serve.models.spec import GPT2_TOKENIZER, _own_tokenizer
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.text.chat_files import load_chat_template
 from gpt2_serve.text.chat_template import TRANSCRIPT, render
@@ -88,7 +86,7 @@ def _replacing(folder, files, use):
 def _open(folder):
     base = str(folder.with_name("whole")) if folder.name == "adapter" else None  # never the file's own
     with contextlib.suppress(StartupError):
-        may_use_gpt2_tokenizer(find_model(str(folder), base=base))
+        _own_tokenizer(find_model(str(folder), base=base))
     with contextlib.suppress(StartupError):
         checkpoint = read_checkpoint(find_model(str(folder), base=base))
         for name, shape in shapes(config := checkpoint.config):

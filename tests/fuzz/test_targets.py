@@ -1,14 +1,15 @@
 """Runs each fuzz target on its seeds, and on the inputs that have shown a fault. It needs no atheris."""
 
 import contextlib
+import io
 import pickle
 import random
 import tracemalloc
 
 import pytest
 
-from gpt2_serve.models.outlines import read_pickle
-from gpt2_serve.text.characters import read_characters
+from gpt2_serve.models.pickles import unpickle
+from gpt2_serve.text.vocabulary import read_characters
 from tests.fuzz import routes
 from tests.fuzz.findings import FINDINGS
 from tests.fuzz.mutator import JsonMutator
@@ -52,7 +53,7 @@ def test_findings(open_target, name, data):
 @pytest.mark.parametrize(
     "read",
     [
-        read_pickle,
+        lambda path: unpickle(io.BytesIO(path.read_bytes())),
         lambda path: read_characters(path.read_bytes()),
     ],
 )

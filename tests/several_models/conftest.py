@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from gpt2_serve.core.in_process.services import LocalServices
+from gpt2_serve.core.runtime import LocalServices
 from gpt2_serve.engine.sizing import weight_bytes
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.services.generator.model_pool import ModelPool

@@ -26,7 +26,7 @@ def impatient(monkeypatch):
     for name in ("POLL_S", "BUSY_S", "FIRST_RETRY_S"):
         monkeypatch.setattr(runner, name, 0.02)
     monkeypatch.setattr(housekeeper, "PERIOD_S", 0.05)
-    monkeypatch.setattr(residency, "PATIENCE_S", 0.01)
+    monkeypatch.setattr(residency, "IDLE_WAIT_S", 0.01)
     monkeypatch.setattr(model_pool, "FIRST_REQUEST_S", 0)
 
 

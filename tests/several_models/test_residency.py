@@ -8,12 +8,12 @@ import pytest
 
 from gpt2_serve.errors import ModelUnavailable, Overloaded, StartupError, TimedOut
 from gpt2_serve.services.generator import residency
-from gpt2_serve.services.generator.residency import Opening, Residency, Tenant
+from gpt2_serve.services.generator.residency import PendingLoad, Residency
 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(residency, "PATIENCE_S", 0.01)
+    monkeypatch.setattr(residency, "IDLE_WAIT_S", 0.01)
     monkeypatch.setattr(residency, "DRAIN_S", 0.01)
 
 
@@ -30,7 +30,7 @@ class Model:
         self.may_open.wait()
         if "open" in self.faults:
             raise self.faults["open"]
-        return Opening(self.size, self.load)
+        return PendingLoad(self.size, self.load)
 
     def load(self):
         if "load" in self.faults:
@@ -48,11 +48,20 @@ class Model:
         self.draining = draining
 
 
+class Loader:
+    def __init__(self, models):
+        self.prepare = lambda name: models[name].open()
+        self.unload = lambda name: models[name].unload()
+        self.can_pause = lambda name: models[name].can_pause
+        self.pause = lambda name: models[name].pause()
+        self.set_draining = lambda name, draining: models[name].set_draining(draining)
+
+
 class Rig(Residency):
     def __init__(self, budget, max_waiting=100, timeout_s=10, **sizes):
         self.memory = {}
         self.models = {name: Model(name, size, self.memory) for name, size in sizes.items()}
-        super().__init__([Tenant(*pair) for pair in self.models.items()], budget, max_waiting, timeout_s)
+        super().__init__(Loader(self.models), sizes, budget, max_waiting, timeout_s)
 
     async def use(self, *names):
         for name in names:
@@ -129,10 +138,10 @@ async def test_busy_models_that_can_pause_take_turns_but_only_two_are_paused_for
     last = await rig.blocked("d")
     rig.release(*rig.memory)
     await last
-    for tenant in rig.tenants.values():
-        if tenant.users:
-            rig.release(tenant.name)
-    await until(lambda: not any(tenant.paused_at for tenant in rig.tenants.values()))
+    for slot in rig.slots.values():
+        if slot.users:
+            rig.release(slot.name)
+    await until(lambda: not any(slot.paused_at for slot in rig.slots.values()))
     assert len(rig.memory) <= 1
 
 
@@ -142,7 +151,7 @@ async def test_a_model_that_fails_to_pause_is_drained():
     rig.models["a"].can_pause, rig.models["a"].faults = True, {"pause": None}
     await rig.acquire("a")
     other = await rig.blocked("b")
-    await until(lambda: not rig.models["a"].can_pause and rig.tenants["a"].status == "loaded")
+    await until(lambda: not rig.models["a"].can_pause and rig.slots["a"].status == "loaded")
     rig.release("a")
     await other
 
@@ -154,7 +163,7 @@ async def test_a_drain_ends_when_the_request_that_caused_it_leaves():
     leaving, staying = await rig.blocked("b"), await rig.blocked("a")
     leaving.cancel()
     await staying
-    assert (len(rig.tenants["a"].users), rig.tenants["b"].status) == (2, "not_loaded")
+    assert (len(rig.slots["a"].users), rig.slots["b"].status) == (2, "not_loaded")
 
 
 @in_a_loop
@@ -190,7 +199,7 @@ async def test_a_slow_download_holds_up_no_other_model():
     rig.models["slow"].may_open.clear()
     slow = await rig.blocked("slow")
     await rig.use("b")
-    assert rig.tenants["slow"].status == "loading"
+    assert rig.slots["slow"].status == "loading"
     rig.models["slow"].may_open.set()
     await slow
 
@@ -203,13 +212,13 @@ async def test_a_model_that_fails_evicts_none_is_not_tried_again_at_once_and_can
     for _ in range(3):
         with pytest.raises(ModelUnavailable, match="The model bad could not be loaded: no config"):
             await rig.acquire("bad")
-    assert (set(rig.memory), rig.models["bad"].opens, rig.tenants["bad"].status) == ({"a"}, 1, "failed")
-    rig.models["bad"].faults, rig.tenants["bad"].failed_at = {"load": MemoryError("none left")}, -99
+    assert (set(rig.memory), rig.models["bad"].opens, rig.slots["bad"].status) == ({"a"}, 1, "failed")
+    rig.models["bad"].faults, rig.slots["bad"].failed_at = {"load": MemoryError("none left")}, -99
     with pytest.raises(ModelUnavailable, match="too little memory"):
         await rig.acquire("bad")
-    rig.models["bad"].faults, rig.tenants["bad"].failed_at = {}, -99
+    rig.models["bad"].faults, rig.slots["bad"].failed_at = {}, -99
     await rig.use("a", "bad")
-    assert rig.tenants["bad"].status == "loaded"
+    assert rig.slots["bad"].status == "loaded"
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -238,4 +247,4 @@ def test_with_any_traffic_and_hang_ups_the_budget_holds_and_every_request_is_ser
         await asyncio.wait_for(asyncio.gather(*(client() for _ in range(12))), 30)
 
     asyncio.run(main())
-    assert [(tenant.users, tenant.waiters) for tenant in rig.tenants.values()] == [([], {})] * 6
+    assert [(slot.users, slot.waiters) for slot in rig.slots.values()] == [([], {})] * 6

@@ -15,9 +15,10 @@ from gpt2_serve.engine.kernels.cpu import weights
 from gpt2_serve.errors import Overloaded
 from gpt2_serve.messages import Generation, Prompt
 from gpt2_serve.sampling_params import SamplingParams
-from gpt2_serve.services.generator import flush_clock, model_pool, model_slot, residency
+from gpt2_serve.services.generator import model_pool, residency
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.model_pool import ModelPool
+from gpt2_serve.services.generator.stream import FlushClock
 from tests.cli.running import invoke
 from tests.loopback import wait_for
 from tests.models import oracle_states, relative_error
@@ -29,7 +30,7 @@ GREEDY = {"prompt": "Hello", "max_tokens": 12, "temperature": 0, "ignore_eos": T
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(residency, "PATIENCE_S", 0.01)
+    monkeypatch.setattr(residency, "IDLE_WAIT_S", 0.01)
     monkeypatch.setattr(residency, "DRAIN_S", 0.005)
     monkeypatch.setattr(model_pool, "FIRST_REQUEST_S", 0)
 
@@ -171,9 +172,11 @@ def test_the_tokenizer_routes_take_the_pipelines_model_by_name(folders, tmp_path
 
 
 def test_a_stream_goes_on_while_another_model_loads_and_is_never_evicted(folders, monkeypatch):
-    loading, may_load, load = threading.Event(), threading.Event(), model_slot.load
-    monkeypatch.setattr(model_slot, "load", lambda *given: (loading.set(), may_load.wait(), load(*given))[-1])
     pool = ModelPool(settings_of(folders, model_memory_bytes=2 * ONE_MODEL), serving=False)
+    loading, may_load, load = threading.Event(), threading.Event(), model_pool.load_model
+    monkeypatch.setattr(
+        model_pool, "load_model", lambda *given: (loading.set(), may_load.wait(), load(*given))[-1]
+    )
     generation = Generation((Prompt((1,)),), SamplingParams(max_tokens=50, ignore_eos=True))
 
     async def tokens(name):
@@ -188,10 +191,10 @@ def test_a_stream_goes_on_while_another_model_loads_and_is_never_evicted(folders
         await anext(unread)
         may_load.set()
         assert [await other, await tokens("c"), await tokens("d")] == [50] * 3
-        assert not pool.residency.tenants["a"].events["eviction"]
+        assert not pool.residency.slots["a"].events["eviction"]
         await unread.aclose()
         assert [await tokens(name) for name in "bca"] == [50] * 3
-        assert pool.residency.tenants["a"].events["eviction"] == 1
+        assert pool.residency.slots["a"].events["eviction"] == 1
 
     try:
         asyncio.run(asyncio.wait_for(main(), 30))
@@ -224,7 +227,7 @@ def test_a_model_that_cannot_be_swapped_to_disk_is_loaded_again(folders, expecte
     ) as llm:
         for name in "baba":
             assert llm.generate(**GREEDY, model=name)[0].text == expected[name][1]
-        assert llm._runtime._pool.slots["b"].loaded is None
+        assert "b" not in llm._runtime._pool.loaded
         assert llm._runtime._pool.stats()["generated"] == 4 * 12
 
 
@@ -262,9 +265,7 @@ def test_a_long_request_is_paused_for_another_model_and_ends_as_it_would_alone(
         engine.step = lambda: type(engine).step(engine) if engine.counters.steps < before + 9 else []
         long = asyncio.create_task(ask("a", **options))
         await asyncio.to_thread(wait_for, lambda: engine.counters.steps == before + 9)
-        monkeypatch.setattr(
-            flush_clock.FlushClock, "may_wake", lambda _, __, open_sequences: not open_sequences
-        )
+        monkeypatch.setattr(FlushClock, "may_wake", lambda _, __, open_sequences: not open_sequences)
         await ask("b")  # though no later step comes to send its reply
         monkeypatch.undo()
         async with pool.using("b"):

@@ -7,7 +7,7 @@ import pytest
 
 from gpt2_serve.engine.scheduler import Scheduler
 from gpt2_serve.engine.sequence import Priority, Sequence
-from gpt2_serve.engine.turns import LARGE_COST, QUEUED_COST, Turns
+from gpt2_serve.services.generator.engine_thread import LARGE_COST, QUEUED_COST, Turns
 
 
 class Engine(SimpleNamespace):

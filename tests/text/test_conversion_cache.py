@@ -12,7 +12,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 import gpt2_serve
 from gpt2_serve.errors import StartupError
-from gpt2_serve.text import conversion, conversion_cache
+from gpt2_serve.text import conversion
 from gpt2_serve.text.vocabulary import load_vocabulary
 from tests.prose import PROSE
 
@@ -66,7 +66,7 @@ def test_a_changed_file_or_library_is_converted_again(folder, convert, monkeypat
     assert (ids(folder), convert.call_count) == (plain, 1)
     (folder / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
     assert ids(folder) != plain
-    monkeypatch.setattr(conversion_cache, "version", lambda name: "99")
+    monkeypatch.setattr(conversion, "version", lambda name: "99")
     ids(folder)
     assert convert.call_count == 3
 

@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 
 from gpt2_serve.errors import InvalidRequest, StartupError
 from gpt2_serve.text.chat_files import load_chat_template
+from gpt2_serve.text.conversion import digest_of
 from gpt2_serve.text.detokenizing import Spacing
 from gpt2_serve.text.encoding import Piece
 from gpt2_serve.text.token_bytes import TokenBytes
@@ -107,17 +108,33 @@ def test_gpt_neoxs_runs_of_spaces_are_text_even_at_gpt2s_end_of_text_id(tmp_path
     assert TokenBytes(vocabulary.tokenizer).join(tokens.ids.tolist()).decode() == "é" + text[2:]
 
 
-def test_a_byte_level_tokenizer_closes_its_prompts_and_is_gpt2s_whatever_class_is_named(tmp_path):
-    pieces = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    trained = ByteLevelBPETokenizer({piece: i for i, piece in enumerate(pieces)}, [])
-    trained.save_model(str(tmp_path))
+def byte_level(*special):
+    pieces = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    return ByteLevelBPETokenizer({piece: i for i, piece in enumerate(pieces)}, [])
+
+
+def digest_of_files(vocabulary):
+    names = repr([path.name for path in vocabulary.files]).encode()
+    return digest_of([names, *(path.read_bytes() for path in vocabulary.files)])
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "GPT2TokenizerFast", "RobertaTokenizer", "Qwen2Tokenizer"])
+def test_a_byte_level_vocabulary_is_read_by_the_class_that_is_named(name, tmp_path):
+    byte_level("<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>").save_model(str(tmp_path))
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": name})
+    oracle, vocabulary = AutoTokenizer.from_pretrained(tmp_path), load_vocabulary(str(tmp_path))
+    assert ids_of(tmp_path, special=True) + vocabulary.encoder.closing == oracle.encode(TEXT)
+    assert (vocabulary.digest == digest_of_files(vocabulary)) == name.startswith("GPT2")
+
+
+def test_what_a_byte_level_tokenizer_puts_after_a_text_is_in_no_prompt(tmp_path):
+    trained = byte_level(end := "<|endoftext|>")
     expected = trained.encode(TEXT).ids
-    for name in ("RobertaTokenizer", "CLIPTokenizer"):
-        write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": name})
-        assert ids_of(tmp_path, special=True) == expected
-    trained.post_processor = processors.TemplateProcessing(f"$A {pieces[0]}", special_tokens=[(pieces[0], 0)])
+    trained.post_processor = processors.TemplateProcessing(f"$A {end}", special_tokens=[(end, 0)])
     trained.save(str(tmp_path / "tokenizer.json"))
-    assert (ids_of(tmp_path), ids_of(tmp_path, special=True)) == (expected, [*expected, 0])
+    vocabulary = load_vocabulary(str(tmp_path))
+    assert (ids_of(tmp_path, special=True), vocabulary.encoder.closing) == (expected, [0])
+    assert vocabulary.digest != digest_of_files(vocabulary)
 
 
 def test_an_added_tokens_json_counts_beside_a_tokenizer_json(tmp_path, gpt2_vocabulary):

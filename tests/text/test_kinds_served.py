@@ -6,9 +6,9 @@ from typing import NamedTuple
 import pytest
 
 from gpt2_serve import LLM
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.flows.forward import continue_texts
+from gpt2_serve.core.forward import continue_texts
 from gpt2_serve.errors import InvalidRequest
+from gpt2_serve.messages import Caller
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
 from tests.models import oracle_greedy, oracle_logits, oracle_states, relative_error, tiny_model

@@ -3,10 +3,18 @@
 import re
 
 from gpt2_serve.errors import StartupError, quote
-from gpt2_serve.models.config import OTHER_HEADS, not_a_language_model, parse_config, quantized
-from gpt2_serve.models.formats.base import EMBEDDING, HEAD, Stored, Weights, refuse_unknown, shapes
+from gpt2_serve.models.config import (
+    EMBEDDING,
+    HEAD,
+    OTHER_HEADS,
+    not_a_language_model,
+    parse_config,
+    quantized,
+    shapes,
+)
 from gpt2_serve.models.model_files import read_json
 from gpt2_serve.models.saved_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SavedModel
+from gpt2_serve.models.state_dict import LazyTensor, ModelWeights, refuse_unknown
 from gpt2_serve.models.weight_files import WHAT_LOADS
 
 FIRST_NORM = "h.0.ln_1.weight"
@@ -15,7 +23,7 @@ _UNUSED = re.compile(r"h\.\d+\.attn\.(masked_)?bias|(multiple_choice_head|v_head
 _SCALE = re.compile(r"\.(weight_scale(_inv)?|scale_weight|qweight|SCB|absmax)$")  # of quantized weights
 
 
-def read(model: SavedModel, tensors: dict[str, Stored], strict: bool) -> Weights:
+def read(model: SavedModel, tensors: dict[str, LazyTensor], strict: bool) -> ModelWeights:
     """With `strict`, a tensor that GPT-2 does not have is refused."""
     _check_names(model, tensors)
     path = model.folder / "config.json"
@@ -27,7 +35,7 @@ def read(model: SavedModel, tensors: dict[str, Stored], strict: bool) -> Weights
                 raise not_a_language_model(f"model {model.source!r} has the head of a {architecture}", task)
     if config.tie_word_embeddings and HEAD in tensors:  # safetensors' save_model keeps one of a tied pair
         tensors = {EMBEDDING: tensors[HEAD]} | tensors
-    weights = Weights(config, tensors, raw)
+    weights = ModelWeights(config, tensors, raw)
     if strict:
         weights.check(model.source)
         unknown = tensors.keys() - dict(shapes(config)).keys()
@@ -47,7 +55,7 @@ def _for_lora(model: SavedModel) -> str:
     )
 
 
-def _check_names(model: SavedModel, tensors: dict[str, Stored]) -> None:
+def _check_names(model: SavedModel, tensors: dict[str, LazyTensor]) -> None:
     """Says what the tensors are, if they are not a GPT-2's or have no config."""
     found = f"model {model.source!r}"
     if any(".lora_" in name for name in tensors):

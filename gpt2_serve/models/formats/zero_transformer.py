@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models.config import parse_config
-from gpt2_serve.models.formats.base import EMBEDDING, Stored, Weights
+from gpt2_serve.models.config import EMBEDDING, parse_config
 from gpt2_serve.models.formats.nanogpt import from_linear_layers, zeros
+from gpt2_serve.models.state_dict import LazyTensor, ModelWeights
 
 SLOPES = "blocks.0.attn.slopes"
 _MODULES = {
@@ -21,15 +21,15 @@ _MODULES = {
 }
 
 
-def read(source: str, tensors: dict[str, Stored], path: Path) -> Weights:
+def read(source: str, tensors: dict[str, LazyTensor], path: Path) -> ModelWeights:
     rest = dict(tensors)
 
-    def take(name: str, dimensions: int) -> Stored:
+    def take(name: str, dimensions: int) -> LazyTensor:
         if name not in rest or len(rest[name].shape) != dimensions:
             raise StartupError(f"model {source!r} has no {dimensions}-dimensional weight named {name}")
         return rest.pop(name)
 
-    def layer_of(block: str, module: str, dimensions: int) -> tuple[Stored, Stored]:
+    def layer_of(block: str, module: str, dimensions: int) -> tuple[LazyTensor, LazyTensor]:
         """Takes a weight and its bias, which is zero if no block has one there."""
         weight = take(f"{block}{module}.weight", dimensions)
         has_bias = any(name.endswith(f"{module}.bias") for name in tensors)
@@ -61,8 +61,8 @@ def read(source: str, tensors: dict[str, Stored], path: Path) -> Weights:
     return from_linear_layers(source, config, rest | renamed, "ZeRO-transformer model", extras)
 
 
-def _stacked(source: str, parts: list[Stored]) -> Stored:
+def _stacked(source: str, parts: list[LazyTensor]) -> LazyTensor:
     if len({part.shape for part in parts}) != 1:
         raise StartupError(f"model {source!r}: its query, key and value differ in shape")
     rows, *others = parts[0].shape
-    return Stored((len(parts) * rows, *others), lambda: np.concatenate([part() for part in parts]))
+    return LazyTensor((len(parts) * rows, *others), lambda: np.concatenate([part() for part in parts]))

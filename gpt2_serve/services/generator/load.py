@@ -1,54 +1,129 @@
-"""Loads all that a generator needs, and names what it computes with a fingerprint."""
+"""Loads one model, in two steps.
+
+`open_model` reads all but the weights, so that most faults show before any memory is needed. `load_model`
+then builds a warm engine, and names what it computes with a fingerprint.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, fields, replace
-from typing import TYPE_CHECKING
+from dataclasses import astuple, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
-from gpt2_serve.engine.sharing import SharedDevice
 from gpt2_serve.engine.sizing import EngineOptions, usable_vocabulary
-from gpt2_serve.messages import ModelInfo
-from gpt2_serve.models.fingerprint import fingerprint
-from gpt2_serve.models.generation_config import read_defaults
-from gpt2_serve.services.generator.loaded_model import LoadedModel
-from gpt2_serve.services.generator.opening import OpenedModel
+from gpt2_serve.errors import StartupError
+from gpt2_serve.messages import ChatTemplate, Generation, ModelInfo, Scoring, StatesQuery
+from gpt2_serve.models.checkpoint import Checkpoint, read_checkpoint
+from gpt2_serve.models.config import read_defaults
+from gpt2_serve.models.fingerprint import digest, fingerprint
+from gpt2_serve.models.spec import ModelSpec
+from gpt2_serve.services.generator.outputs import GrammarFor, PooledText, ScoringWindow, choices_of
+from gpt2_serve.services.generator.stream import Stream
+from gpt2_serve.text.chat_files import load_chat_template
 from gpt2_serve.text.token_bytes import TokenBytes
+from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary, local_files
 
-if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
-    from gpt2_serve.settings import Settings
+if TYPE_CHECKING:  # it needs Numba, and `scripts/check-gpu` runs this without
+    from gpt2_serve.engine.kernels.cpu.weights import WeightStore
 
 # The first two convert and run the tokenizer. The others make a chat's prompt and a grammar's masks.
 LIBRARIES = ("transformers", "tokenizers", "jinja2", "llguidance")
 
 
-def load(
-    settings: "Settings", opened: OpenedModel, fill_device: bool, shared: SharedDevice | None
-) -> LoadedModel:
+class OpenedModel(NamedTuple):
+    spec: ModelSpec
+    checkpoint: Checkpoint
+    vocabulary: Vocabulary
+    template: ChatTemplate
+
+    def digest(self) -> str:
+        """Hashes the weights and the tokenizer. Queued work is stored under it, so it must never change."""
+        files = (*self.checkpoint.files, *self.vocabulary.files)
+        with self.checkpoint.versions.unchanged(files):
+            return digest(files)
+
+
+class LoadedModel:
+    """A warm engine with its description. It makes the streams of its requests."""
+
+    def __init__(self, engine: Engine, info: ModelInfo, vocabulary: Vocabulary, tokens: TokenBytes) -> None:
+        self.engine, self.info, self.vocabulary = engine, info, vocabulary
+        self._tokens = tokens
+
+    @property
+    def weights(self) -> "WeightStore | None":
+        """The weights, if they can be swapped to disk, as only those of the CPU's own kernels can."""
+        commands = getattr(self.engine.kernels, "commands", None)
+        return commands.weights if commands else None
+
+    def open(self, generation: Generation, incremental: bool, grammar: GrammarFor | None = None) -> Stream:
+        """Makes a request's stream. Nothing runs until it is admitted, and it must always be closed."""
+        choices = choices_of(generation, self.info, self._tokens, grammar)
+        return Stream(self.engine, choices, incremental, accepted=bool(generation.delivered))
+
+    def open_scoring(self, scoring: Scoring) -> tuple[Stream, list[ScoringWindow]]:
+        """As `open`. When the stream has ended, the windows hold their scores."""
+        windows = [
+            ScoringWindow(i, scoring, self.engine.scorer.word_starts) for i in range(len(scoring.windows))
+        ]
+        return Stream(self.engine, windows, incremental=False, accepted=scoring.accepted), windows
+
+    def open_states(self, query: StatesQuery) -> tuple[Stream, list[PooledText]]:
+        """As `open`. When the stream has ended, the texts hold their hidden states."""
+        texts = [PooledText(i, query) for i in range(len(query.texts))]
+        return Stream(self.engine, texts, incremental=False, accepted=query.accepted), texts
+
+    def clear_cache(self) -> None:
+        """Frees the KV cache of a model that has no request."""
+        self.engine.scheduler.pool.clear()
+        self.engine.release_memory()
+
+
+def open_model(spec: ModelSpec) -> OpenedModel:
+    """Downloads the model's files if need be, and checks them."""
+    with spec.model.versions.unchanged():
+        # A hub model's weights take long to download, so a fault in its tokenizer must show before that.
+        tokenizer = _open_tokenizer(spec) if spec.model.commit else None
+        checkpoint = read_checkpoint(spec.model, spec.max_model_len)
+        vocabulary, template = tokenizer or _open_tokenizer(spec)
+    size = checkpoint.config.vocab_size
+    # Any run's meta.pkl may lie near a checkpoint, so only one that is named may leave ids as padding.
+    fits = vocabulary.size <= size if spec.tokenizer_is_named else vocabulary.size == size
+    if vocabulary.files[0].suffix == ".pkl" and not fits:
+        raise StartupError(
+            f"{vocabulary.files[0]} has {vocabulary.size} characters, but model {checkpoint.source!r} has "
+            f"{size}: name the meta.pkl that it was trained with, with --tokenizer"
+        )
+    return OpenedModel(spec, checkpoint, vocabulary, template)
+
+
+def _open_tokenizer(spec: ModelSpec) -> tuple[Vocabulary, ChatTemplate]:
+    source, revision = spec.tokenizer
+    spec.model.versions.note(local_files(source))
+    vocabulary = load_vocabulary(source, revision)
+    return vocabulary, load_chat_template(spec.chat_template, source, vocabulary)
+
+
+def load_model(opened: OpenedModel, options: EngineOptions) -> LoadedModel:
     """Returns when the model is warm."""
-    options = replace(engine_options(settings), fill_device=fill_device, shared=shared)
     with ThreadPoolExecutor(1, "digest") as pool:  # weights that are new here are hashed as they load
         hashing = pool.submit(opened.digest)
         engine = load_engine(opened.checkpoint, options, opened.vocabulary.size)
     try:
-        return _describe(opened, engine, outline(settings, opened, hashing.result()))
+        return _with_engine(opened, engine, describe(opened, hashing.result()))
     except BaseException:
         engine.close()
         raise
 
 
-def engine_options(settings: "Settings") -> EngineOptions:
-    return EngineOptions(**settings.model_dump(include={field.name for field in fields(EngineOptions)}))
-
-
-def outline(settings: "Settings", opened: OpenedModel, model_digest: str) -> ModelInfo:
+def describe(opened: OpenedModel, model_digest: str) -> ModelInfo:
     """Describes a model from its files. All that depends on how it runs is left blank."""
-    checkpoint, vocabulary, template = opened
+    spec, checkpoint, vocabulary, template = opened
     config, configs = checkpoint.config, (checkpoint.config_json, checkpoint.generation_json)
     vocab_size = usable_vocabulary(config, vocabulary.size)
     end_ids = vocabulary.end_of_text_ids(configs, vocab_size)
     defaults, unapplied = read_defaults(
-        checkpoint.generation_json, settings.generation_config == "model", vocab_size, config.n_positions
+        checkpoint.generation_json, spec.applies_generation_config, vocab_size, config.n_positions
     )
     known_bos = vocabulary.bos_id is not None and vocabulary.bos_id < vocab_size
     return ModelInfo(
@@ -74,8 +149,8 @@ def outline(settings: "Settings", opened: OpenedModel, model_digest: str) -> Mod
     )
 
 
-def _describe(opened: OpenedModel, engine: Engine, info: ModelInfo) -> LoadedModel:
-    checkpoint, vocabulary, template = opened
+def _with_engine(opened: OpenedModel, engine: Engine, info: ModelInfo) -> LoadedModel:
+    _, checkpoint, vocabulary, template = opened
     kernels, tokens = engine.kernels, TokenBytes(vocabulary.tokenizer)
     begins_word = [tokens.begins_word(token) for token in range(checkpoint.config.vocab_size)]
     if any(begins_word):

@@ -1,33 +1,41 @@
-"""Holds all of a generator's models, the thread that steps them, and the budget that they share."""
+"""Holds all of a generator's models, the thread that steps them, and the budget that they share.
+
+`Residency` decides when a model comes or goes. The pool carries that out, on the threads of `Residency`.
+"""
 
 import asyncio
+import logging
 import sys
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from gpt2_serve.engine.engine import Counters
 from gpt2_serve.engine.load import pick_device
-from gpt2_serve.engine.sharing import SharedDevice
-from gpt2_serve.engine.sizing import default_model_memory
-from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable
+from gpt2_serve.engine.sizing import EngineOptions, SharedDevice, default_model_memory, model_bytes
+from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable, device_failed
+from gpt2_serve.machine import heap
 from gpt2_serve.machine.shortage import naming_shortages
 from gpt2_serve.messages import ModelInfo, ModelStatus
+from gpt2_serve.models.config import ModelConfig
+from gpt2_serve.models.spec import resolve
 from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.services.generator.engine_thread import EngineThread
-from gpt2_serve.services.generator.flush_clock import FlushClock
-from gpt2_serve.services.generator.load import load
-from gpt2_serve.services.generator.loaded_model import LoadedModel
-from gpt2_serve.services.generator.model_slot import Host, ModelSlot
-from gpt2_serve.services.generator.opening import open_model
-from gpt2_serve.services.generator.request import GrammarFor
-from gpt2_serve.services.generator.residency import Residency, State, Tenant
+from gpt2_serve.services.generator.load import LoadedModel, OpenedModel, describe, load_model, open_model
+from gpt2_serve.services.generator.outputs import GrammarFor
+from gpt2_serve.services.generator.residency import PendingLoad, Residency
+from gpt2_serve.services.generator.stream import FlushClock
 from gpt2_serve.text.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # they need llguidance and pydantic, and `scripts/check-gpu` runs this without
     from gpt2_serve.services.generator.grammars import Grammars
     from gpt2_serve.settings import Settings
+
+logger = logging.getLogger("ray.serve")
 
 FIRST_REQUEST_S = 0.25  # a model that was loaded to be described stays this long, for the request that asked
 KEPT_VOCABULARIES = 8  # whose grammars, and the processes that try them, are kept
@@ -41,35 +49,49 @@ class ModelPool:
         Unless `serving`, the readers are in this process and may want the GPU too. Streams then get every
         step's text, and a KV cache takes no more than the batch can fill.
         """
-        self.settings, self.default_name = settings, settings.names[0]
+        self.settings, self._serving = settings, serving
+        self.default_name = name = settings.names[0]
+        self._own_settings = {name: settings} | {each: settings.for_model(each) for each in settings.models}
         self._grammars: dict[object, Grammars] = {}  # the latest used is last
         self._shared, self.memory_bytes = None, settings.model_memory_bytes or sys.maxsize
         if settings.models:
             default_bytes = default_model_memory(pick_device(settings.device), settings.gpus_per_replica)
             self.memory_bytes = settings.model_memory_bytes or default_bytes
             self._shared = SharedDevice(len(settings.model_names), self.memory_bytes)
-        default = load(settings, open_model(settings), serving, self._shared)
-        self.default_info = default.info
+
+        default = load_model(open_model(resolve(settings)), self._engine_options(name))
+        self.default_info = default.info  # the others run on the same device and kernels
+        self.loaded = {name: default}  # a model stays here while its weights are swapped out
+        self.infos = {name: default.info}  # from each model's last load
+        self._closed_counters = {each: Counters() for each in self._own_settings}  # of its earlier engines
+        self._cannot_swap: set[str] = set()  # the models whose last swap to disk failed
+        self._changing = {each: threading.Lock() for each in self._own_settings}
+        # One model is built or closed at a time, since building takes more memory than the result.
+        self._building = threading.Lock()
+        self._stopped = False
+
         clock = FlushClock(shares_cores=default.info.device == "cpu") if serving else None
         self.thread = EngineThread(settings, clock)
-        self._host = host = Host(self.thread, self._shared, serving, default.info)
-        self.slots = {self.default_name: ModelSlot(settings, host, default)}
-        self.slots |= {name: ModelSlot(settings.for_model(name), host) for name in settings.models}
-        tenants = [Tenant(name, slot) for name, slot in self.slots.items()]
+        self.residency = Residency(
+            self, self._own_settings, self.memory_bytes, settings.max_waiting_rows, settings.work_timeout_s
+        )
         try:
-            tenants[0].size = min(self.slots[self.default_name].size(), self.memory_bytes)
+            self.residency.note_loaded(name, self._size(name, default.engine.model.config))
         except StartupError:
             self.stop()
             raise
-        tenants[0].state, tenants[0].events["load"] = State.LOADED, 1
-        self.residency = Residency(
-            tenants, self.memory_bytes, settings.max_waiting_rows, settings.work_timeout_s
-        )
 
     @property
     def default(self) -> LoadedModel:
         """The default model, as it is at the start."""
         return self._loaded(self.default_name)
+
+    @property
+    def slots(self) -> dict[str, SimpleNamespace]:  # until its last callers use `loaded` and `counters`
+        return {
+            name: SimpleNamespace(loaded=self.loaded.get(name), counters=partial(self.counters, name))
+            for name in self._own_settings
+        }
 
     @asynccontextmanager
     async def using(self, name: str, background: bool = False, tokens: int = 0) -> AsyncIterator[LoadedModel]:
@@ -82,7 +104,7 @@ class ModelPool:
 
     async def info(self, name: str, background: bool = False) -> ModelInfo:
         """Describes a model. Only one that has never been loaded is loaded for that."""
-        if info := self.slots[self._known(name)].info:
+        if info := self.infos.get(self._known(name)):
             return info
         await self.residency.acquire(name, background)
         asyncio.get_running_loop().call_later(FIRST_REQUEST_S, self.residency.release, name, background)
@@ -90,11 +112,10 @@ class ModelPool:
 
     async def outline(self, name: str, constraint: Constraint | None, owner: str) -> ModelInfo:
         """Describes a model, and compiles any constraint for it, without loading it."""
-        slot = self.slots[self._known(name)]
-        if slot.info and not constraint:
-            return slot.info
+        if (known := self.infos.get(self._known(name))) and not constraint:
+            return known
         try:
-            info, vocabulary = await asyncio.to_thread(slot.outline)
+            info, vocabulary = await asyncio.to_thread(self._describe, name)
         except StartupError as error:
             raise ModelUnavailable(f"The model {name} could not be loaded: {error}", "model") from None
         if constraint:
@@ -116,37 +137,154 @@ class ModelPool:
 
     def statuses(self) -> dict[str, ModelStatus]:
         return {
-            name: ModelStatus.of(tenant.status, self.slots[name].info, tenant.failure)
-            for name, tenant in self.residency.tenants.items()
+            name: ModelStatus.of(slot.status, self.infos.get(name), slot.failure)
+            for name, slot in self.residency.slots.items()
         }
+
+    def counters(self, name: str) -> Counters:
+        """Returns a model's totals, over all of its loads."""
+        closed, model = self._closed_counters[name], self.loaded.get(name)
+        return closed + model.engine.counters if model else closed
 
     def stats(self) -> dict[str, int]:
         """Sums the figures of all the models."""
-        counters = sum((slot.counters() for slot in self.slots.values()), Counters())
-        schedulers = [model.engine.scheduler for slot in self.slots.values() if (model := slot.loaded)]
+        counters = sum(map(self.counters, self._own_settings), Counters())
+        schedulers = [model.engine.scheduler for model in self.loaded.copy().values()]  # threads change it
         return asdict(counters) | {
-            "evictions": sum(tenant.events["eviction"] for tenant in self.residency.tenants.values()),
+            "evictions": sum(slot.events["eviction"] for slot in self.residency.slots.values()),
             "running_rows": sum(each.num_running for each in schedulers),
             "used_blocks": sum(each.num_blocks - each.num_free_blocks for each in schedulers),
         }
 
     def stop(self) -> None:
         """Returns once the current step or load has ended, and the threads and the memory are free."""
-        self._host.closed = True
+        self._stopped = True
         self.thread.stop()
         for grammars in self._grammars.values():
             grammars.close()
-        for slot in self.slots.values():
-            slot.close()
+        for name, changing in self._changing.items():
+            with changing:
+                self._close(name)
         if self._shared:
             self._shared.close()
 
+    # `Residency` calls the next five, which its `Loader` describes.
+
+    def prepare(self, name: str) -> PendingLoad:
+        if model := self.loaded.get(name):
+            return PendingLoad(self._size(name, model.engine.model.config), partial(self._swap_in, name))
+        opened = open_model(resolve(self._own_settings[name]))
+        return PendingLoad(self._size(name, opened.checkpoint.config), partial(self._load, name, opened))
+
+    def unload(self, name: str) -> None:
+        with self._changing[name]:
+            if model := self.loaded.get(name):
+                self.thread.release(model.engine)
+                if self._swap_out(name, model):
+                    model.clear_cache()
+                else:
+                    self._close(name)
+        heap.trim()
+
+    def can_pause(self, name: str) -> bool:
+        model = self.loaded.get(name)
+        return bool(model and model.weights) and name not in self._cannot_swap
+
+    def pause(self, name: str) -> bool:
+        with self._changing[name]:
+            if model := self.loaded.get(name):
+                self.thread.pause(model.engine)
+                if not self._swap_out(name, model):
+                    self.thread.resume(model.engine)
+                    return False
+        return True
+
+    def set_draining(self, name: str, draining: bool) -> None:
+        if model := self.loaded.get(name):
+            model.engine.scheduler.draining = draining
+
+    def _load(self, name: str, opened: OpenedModel) -> None:
+        with self._changing[name], self._building:
+            if self._stopped:
+                return
+            try:
+                self.loaded[name] = model = load_model(opened, self._engine_options(name))
+            except Exception as error:
+                if isinstance(error.__cause__, RuntimeError) and device_failed(error.__cause__):
+                    self.thread.fail(f"The GPU failed while {name} was loading.")
+                raise
+            finally:
+                heap.trim()
+            self.infos[name] = model.info
+        logger.info(f"Loaded {name}, in {model.info.precision}")
+        if logger.hasHandlers():  # or Python would print them in the user's program
+            for warning in model.info.warnings:
+                logger.warning(f"{name}: {warning}")
+
+    def _swap_out(self, name: str, model: LoadedModel) -> bool:
+        """Returns False if the weights cannot be kept on disk. The next load then reads the checkpoint."""
+        if not model.weights:
+            return False
+        try:
+            model.weights.swap_out()
+        except OSError as error:
+            logger.warning(f"{name} cannot be swapped to disk: {error}")
+            self._cannot_swap.add(name)
+            return False
+        self._cannot_swap.discard(name)
+        return True
+
+    def _swap_in(self, name: str) -> None:
+        with self._changing[name]:
+            if (model := self.loaded.get(name)) and model.weights:
+                try:
+                    model.weights.swap_in()
+                except OSError as error:
+                    self.thread.abandon(model.engine, f"The model's swap file failed: {error}")
+                    self._close(name)
+                    raise
+                self.thread.resume(model.engine)
+
+    def _close(self, name: str) -> None:
+        if model := self.loaded.pop(name, None):
+            self._closed_counters[name] += model.engine.counters
+            with self._building:
+                model.engine.close()
+
+    def _describe(self, name: str) -> tuple[ModelInfo, Vocabulary]:
+        if model := self.loaded.get(name):
+            return model.info, model.vocabulary
+        opened = open_model(resolve(self._own_settings[name]))
+        return describe(opened, opened.digest()), opened.vocabulary
+
+    def _engine_options(self, name: str) -> EngineOptions:
+        given = self._own_settings[name].model_dump(include={field.name for field in fields(EngineOptions)})
+        return EngineOptions(**given, fill_device=self._serving, shared=self._shared)
+
+    def _size(self, name: str, config: ModelConfig) -> int:
+        limit = self.settings.model_memory_bytes
+        return budgeted_bytes(name, config, self._engine_options(name), self.default_info, limit)
+
     def _known(self, name: str) -> str:
-        if name not in self.slots:  # while a new configuration rolls out
+        if name not in self._own_settings:  # while a new configuration rolls out
             raise Unavailable(f"This generator does not have the model {name}. Try again shortly.")
         return name
 
     def _loaded(self, name: str) -> LoadedModel:
-        if model := self.slots[name].loaded:
+        if model := self.loaded.get(name):
             return model
         raise ModelUnavailable(f"The model {name} is closed.")
+
+
+def budgeted_bytes(
+    name: str, config: ModelConfig, options: EngineOptions, like: ModelInfo, limit: int | None
+) -> int:
+    """Returns what a model counts for in the budget, on the device and kernels of `like`, or refuses it."""
+    size = model_bytes(config, options, like.device, like.kernels)
+    if limit and size > limit:
+        parts = "weights and CUDA graphs" if like.cuda_graphs else "weights"
+        raise StartupError(
+            f"the {parts} of {name} take {size} bytes, but model_memory_bytes is {limit:d}. "
+            "Raise it, or choose a smaller precision"
+        )
+    return size

@@ -14,7 +14,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -26,8 +26,8 @@ from gpt2_serve.messages import ModelState
 
 logger = logging.getLogger("ray.serve")
 
-PATIENCE_S = 1.0  # a request waits this long for a model to fall idle, before one is drained
-QUEUED_PATIENCE_S = 30.0
+IDLE_WAIT_S = 1.0  # a request waits this long for a model to fall idle, before one is drained
+QUEUED_IDLE_WAIT_S = 30.0
 TURN_PER_LOAD = 2  # a model is not drained within this many times as long as it took to load
 # A model that is draining takes a request with up to this many tokens, if it has one so many times as large.
 PASSING_TOKENS, PASSING_RATIO = 2048, 4
@@ -36,7 +36,9 @@ MOST_PAUSED = 2  # beside the one that is to come back, since each keeps a KV ca
 RETRY_AFTER_S = 5.0  # until then, a model that could not load fails its requests at once
 
 
-class Opening(NamedTuple):
+class PendingLoad(NamedTuple):
+    """A model that is ready to load, once there is room."""
+
     size: int  # in bytes
     load: Callable[[], None]
 
@@ -48,29 +50,30 @@ class Use(NamedTuple):
     tokens: int = 0
 
     @property
-    def patience_s(self) -> float:
-        return QUEUED_PATIENCE_S if self.background else PATIENCE_S
+    def idle_wait_s(self) -> float:
+        return QUEUED_IDLE_WAIT_S if self.background else IDLE_WAIT_S
 
 
 class Wait(NamedTuple):
     use: Use
-    patience_ends: float
+    idle_wait_ends: float
 
 
-class Loadable(Protocol):
-    @property
-    def can_pause(self) -> bool: ...
+class Loader(Protocol):
+    """Moves models in and out of memory, by name."""
 
-    def open(self) -> Opening:
+    def prepare(self, name: str) -> PendingLoad:
         """Does all that needs no room, such as downloading. It may block, and so may the load."""
 
-    def unload(self) -> None:
+    def unload(self, name: str) -> None:
         """Frees the memory. It may block."""
 
-    def pause(self) -> bool:
+    def can_pause(self, name: str) -> bool: ...
+
+    def pause(self, name: str) -> bool:
         """Frees the weights' memory, and holds the requests until the next load. False if it could not."""
 
-    def set_draining(self, draining: bool) -> None: ...
+    def set_draining(self, name: str, draining: bool) -> None: ...
 
 
 class State(Enum):
@@ -83,11 +86,12 @@ class State(Enum):
 
 
 @dataclass(eq=False)
-class Tenant:
+class Slot:
+    """One model's state in the budget, with the requests that use it or wait for it."""
+
     name: str
-    model: Loadable
     state: State = State.CLOSED
-    opening: Opening | None = None
+    pending: PendingLoad | None = None
     size: int = 0
     users: list[Use] = field(default_factory=list)
     # Each waiting request. Its result is why the model failed, or None.
@@ -113,14 +117,16 @@ class Tenant:
         return bool(self.waiters or self.users)
 
     @property
-    def patience_ends(self) -> float:
-        paused = [self.paused_at + use.patience_s for use in self.users] if self.paused_at else []
-        return min([wait.patience_ends for wait in self.waiters.values()] + paused)
+    def idle_wait_ends(self) -> float:
+        paused = [self.paused_at + use.idle_wait_s for use in self.users] if self.paused_at else []
+        return min([wait.idle_wait_ends for wait in self.waiters.values()] + paused)
 
     def takes(self, use: Use) -> bool:
-        """Returns whether a new request may start. Each that passes is smaller, so a drain still ends."""
-        if self.state is not State.LOADED or not self.draining:
-            return self.state is State.LOADED
+        """Returns whether a new request may start. During a drain only smaller ones do, so it still ends."""
+        if self.state is not State.LOADED:
+            return False
+        if not self.draining:
+            return True
         largest = max((user.tokens for user in self.users), default=0)
         return not use.background and 0 < use.tokens <= min(largest // PASSING_RATIO, PASSING_TOKENS)
 
@@ -134,38 +140,48 @@ class Tenant:
 
 
 class Residency:
-    def __init__(self, tenants: list[Tenant], budget: int, max_waiting: int, timeout_s: float) -> None:
-        self.tenants = {tenant.name: tenant for tenant in tenants}
+    def __init__(
+        self, loader: Loader, names: Iterable[str], budget: int, max_waiting: int, timeout_s: float
+    ) -> None:
+        self._loader = loader
+        self.slots = {name: Slot(name) for name in names}
+        self.tenants = self.slots  # until its last caller uses `slots`
         self._budget, self._max_waiting, self._timeout_s = budget, max_waiting, timeout_s
         self._waiting: Counter[object] = Counter()  # live and queued requests apart: in all, and by model
         self._timer: asyncio.TimerHandle | None = None
 
+    def note_loaded(self, name: str, size: int) -> None:
+        """Counts a model that was loaded before any request."""
+        slot = self.slots[name]
+        slot.state, slot.size = State.LOADED, min(size, self._budget)
+        slot.events["load"] += 1
+
     async def acquire(self, name: str, background: bool = False, tokens: int = 0) -> None:
         """Returns once the model is loaded, for a request of so many tokens. `release` takes the same."""
-        tenant, now, use = self.tenants[name], time.monotonic(), Use(background, tokens)
-        if tenant.takes(use):
-            tenant.users.append(use)
+        slot, now, use = self.slots[name], time.monotonic(), Use(background, tokens)
+        if slot.takes(use):
+            slot.users.append(use)
             return
-        if tenant.failure and now < tenant.failed_at + RETRY_AFTER_S:
-            raise ModelUnavailable(tenant.failure, "model")
+        if slot.failure and now < slot.failed_at + RETRY_AFTER_S:
+            raise ModelUnavailable(slot.failure, "model")
         kind, own = background, (background, name)
-        # Past the limit, a model may still have its share of it, so that another's crowd does it no harm.
-        if min(self._waiting[kind], self._waiting[own] * len(self.tenants)) >= self._max_waiting:
+        # Past the limit, a model may still have its share of it, so a busy one cannot lock out the rest.
+        if min(self._waiting[kind], self._waiting[own] * len(self.slots)) >= self._max_waiting:
             raise Overloaded(
                 f"The server is busy: {self._waiting[kind]} requests are waiting for their models to load. "
                 "Try again shortly."
             )
         waiter: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        tenant.waiters[waiter] = Wait(use, now + use.patience_s)
+        slot.waiters[waiter] = Wait(use, now + use.idle_wait_s)
         self._waiting.update((kind, own))
         try:
             self._plan()
             async with asyncio.timeout(self._timeout_s):
                 failure = await waiter
         except (asyncio.CancelledError, TimeoutError) as error:
-            tenant.waiters.pop(waiter, None)
+            slot.waiters.pop(waiter, None)
             if waiter.done() and not waiter.cancelled() and not waiter.result():  # it was let in just then
-                tenant.users.remove(use)
+                slot.users.remove(use)
             self._plan()
             if isinstance(error, TimeoutError):
                 raise TimedOut(
@@ -179,138 +195,144 @@ class Residency:
             raise ModelUnavailable(failure, "model")
 
     def release(self, name: str, background: bool = False, tokens: int = 0) -> None:
-        tenant = self.tenants[name]
-        tenant.users.remove(Use(background, tokens))
-        tenant.used_at = time.monotonic()
-        if not tenant.users and (self._waiting[False] or self._waiting[True] or self._paused()):
+        slot = self.slots[name]
+        slot.users.remove(Use(background, tokens))
+        slot.used_at = time.monotonic()
+        if not slot.users and (self._waiting[False] or self._waiting[True] or self._paused()):
             self._plan()
 
     def _plan(self) -> None:
         """Starts whatever can start now. It runs after every change."""
         if self._timer:
             self._timer.cancel()
-        tenants = self.tenants.values()
-        for tenant in tenants:
-            if tenant.state is State.OPEN and not tenant.is_wanted:
-                tenant.state, tenant.opening = State.CLOSED, None
-            if tenant.state is State.CLOSED and (tenant.waiters or (tenant.users and tenant.paused_at)):
-                self._start(tenant, State.OPENING, self._open)
-            elif tenant.state is State.CLOSED and tenant.paused_at:  # its requests have left
-                self._start(tenant, State.UNLOADING, self._unload)
+        slots = self.slots.values()
+        for slot in slots:
+            if slot.state is State.OPEN and not slot.is_wanted:
+                slot.state, slot.pending = State.CLOSED, None
+            if slot.state is State.CLOSED and (slot.waiters or (slot.users and slot.paused_at)):
+                self._start(slot, State.OPENING, self._open)
+            elif slot.state is State.CLOSED and slot.paused_at:  # its requests have left
+                self._start(slot, State.UNLOADING, self._unload)
 
-        drained: list[Tenant] = []
-        for tenant in sorted((t for t in tenants if t.state is State.OPEN), key=lambda t: t.patience_ends):
-            lacking = tenant.size + sum(other.held_bytes for other in tenants) - self._budget
+        drained: list[Slot] = []
+        for slot in sorted((s for s in slots if s.state is State.OPEN), key=lambda s: s.idle_wait_ends):
+            lacking = slot.size + sum(other.held_bytes for other in slots) - self._budget
             if lacking > 0:
-                drained = self._make_room(lacking, tenant)
+                drained = self._make_room(lacking, slot)
                 break  # smaller ones do not pass it, or it might never fit
-            self._start(tenant, State.LOADING, self._load)
+            self._start(slot, State.LOADING, self._load)
 
-        for tenant in tenants:
-            if tenant.draining != (tenant in drained):
-                tenant.draining_since = None if tenant.draining else time.monotonic()
-                tenant.model.set_draining(tenant.draining)
-            if tenant.state is State.LOADED and not tenant.draining:
-                self._let_in(tenant)
+        for slot in slots:
+            if slot.draining != (slot in drained):
+                slot.draining_since = None if slot.draining else time.monotonic()
+                self._loader.set_draining(slot.name, slot.draining)
+            if slot.state is State.LOADED and not slot.draining:
+                self._let_in(slot)
 
-    def _make_room(self, lacking: int, coming: Tenant) -> list[Tenant]:
+    def _make_room(self, lacking: int, coming: Slot) -> list[Slot]:
         """Evicts idle models, if that frees enough. Or else it returns those that should be drained."""
-        lacking -= sum(t.size for t in self.tenants.values() if t.state is State.UNLOADING)
-        loaded = [tenant for tenant in self.tenants.values() if tenant.state is State.LOADED]
-        idle = sorted((t for t in loaded if not t.users), key=lambda t: (not t.draining, t.used_at))
-        if sum(tenant.size for tenant in idle) >= lacking:
-            for tenant in _enough(idle, lacking):
-                self._evict(tenant)
+        lacking -= sum(s.size for s in self.slots.values() if s.state is State.UNLOADING)
+        loaded = [slot for slot in self.slots.values() if slot.state is State.LOADED]
+        idle = sorted((s for s in loaded if not s.users), key=lambda s: (not s.draining, s.used_at))
+        if sum(slot.size for slot in idle) >= lacking:
+            for slot in _enough(idle, lacking):
+                self._evict(slot)
             return []
-        chosen = _enough(sorted(loaded, key=lambda tenant: tenant.turn_ends_at), lacking)
+        chosen = _enough(sorted(loaded, key=lambda slot: slot.turn_ends_at), lacking)
         now, later = time.monotonic(), asyncio.get_running_loop().call_later
-        if (wait_s := max([coming.patience_ends, *(tenant.turn_ends_at for tenant in chosen)]) - now) > 0:
+        if (wait_s := max([coming.idle_wait_ends, *(slot.turn_ends_at for slot in chosen)]) - now) > 0:
             self._timer = later(wait_s, self._plan)
             return []
-        busy = [tenant for tenant in chosen if tenant.users]
-        paused = [tenant for tenant in self._paused() if tenant is not coming]
-        if busy and len(busy + paused) <= MOST_PAUSED and all(tenant.model.can_pause for tenant in busy):
-            if (wait_s := max(tenant.draining_since or now for tenant in busy) + DRAIN_S - now) > 0:
+        busy = [slot for slot in chosen if slot.users]
+        paused = [slot for slot in self._paused() if slot is not coming]
+        if (
+            busy
+            and len(busy + paused) <= MOST_PAUSED
+            and all(self._loader.can_pause(slot.name) for slot in busy)
+        ):
+            if (wait_s := max(slot.draining_since or now for slot in busy) + DRAIN_S - now) > 0:
                 self._timer = later(wait_s, self._plan)
             else:
-                for tenant in chosen:
-                    self._evict(tenant)
+                for slot in chosen:
+                    self._evict(slot)
         return chosen
 
-    def _evict(self, tenant: Tenant) -> None:
-        tenant.events["eviction"] += 1
-        tenant.paused_at = time.monotonic() if tenant.users else None
-        self._start(tenant, State.UNLOADING, self._pause if tenant.users else self._unload)
+    def _evict(self, slot: Slot) -> None:
+        slot.events["eviction"] += 1
+        slot.paused_at = time.monotonic() if slot.users else None
+        self._start(slot, State.UNLOADING, self._pause if slot.users else self._unload)
 
-    def _paused(self) -> list[Tenant]:
-        return [tenant for tenant in self.tenants.values() if tenant.paused_at]
+    def _paused(self) -> list[Slot]:
+        return [slot for slot in self.slots.values() if slot.paused_at]
 
-    def _let_in(self, tenant: Tenant, failure: str | None = None) -> None:
-        waiters, tenant.waiters = tenant.waiters, {}
+    def _let_in(self, slot: Slot, failure: str | None = None) -> None:
+        waiters, slot.waiters = slot.waiters, {}
         for waiter, wait in waiters.items():
             if not waiter.cancelled():
-                tenant.users += [] if failure else [wait.use]
+                if not failure:
+                    slot.users.append(wait.use)
                 waiter.set_result(failure)
 
-    def _start(self, tenant: Tenant, during: State, work: Callable[[Tenant], State]) -> None:
+    def _start(self, slot: Slot, during: State, work: Callable[[Slot], State]) -> None:
         """Does slow work on a thread that nothing waits for, since a download may never end."""
 
         def run() -> None:
             after, failure = State.CLOSED, None
             try:
-                after = work(tenant)
+                after = work(slot)
             except Exception as error:
                 expected = isinstance(error, StartupError)
-                failure = f"The model {tenant.name} could not be loaded: {cause_of(error)}"
+                failure = f"The model {slot.name} could not be loaded: {cause_of(error)}"
                 if logger.hasHandlers():  # with no log, the caller would be told twice
                     logger.error(failure, exc_info=not expected)
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._finish, tenant, after, failure)
+                loop.call_soon_threadsafe(self._finish, slot, after, failure)
 
-        tenant.state, loop = during, asyncio.get_running_loop()
+        slot.state, loop = during, asyncio.get_running_loop()
         threading.Thread(target=run, name="models", daemon=True).start()
 
-    def _finish(self, tenant: Tenant, state: State, failure: str | None) -> None:
-        has_loaded = tenant.state is State.LOADING
-        tenant.state, tenant.failure = state, failure
+    def _finish(self, slot: Slot, state: State, failure: str | None) -> None:
+        has_loaded = slot.state is State.LOADING
+        slot.state, slot.failure = state, failure
         if failure or state is State.LOADED:
-            tenant.paused_at = None
+            slot.paused_at = None
         if failure:
-            tenant.opening, tenant.failed_at = None, time.monotonic()
-            tenant.events["failure"] += 1
-            self._let_in(tenant, failure)
+            slot.pending, slot.failed_at = None, time.monotonic()
+            slot.events["failure"] += 1
+            self._let_in(slot, failure)
         elif state is State.LOADED:
-            tenant.events["load"] += has_loaded
-            self._let_in(tenant)  # before another model can take its place
+            if has_loaded:  # and has not just failed to pause
+                slot.events["load"] += 1
+            self._let_in(slot)  # before another model can take its place
         self._plan()
 
-    def _open(self, tenant: Tenant) -> State:
-        tenant.opening = tenant.model.open()
-        tenant.size = min(tenant.opening.size, self._budget)  # one that is larger has the memory to itself
+    def _open(self, slot: Slot) -> State:
+        slot.pending = self._loader.prepare(slot.name)
+        slot.size = min(slot.pending.size, self._budget)  # one that is larger has the memory to itself
         return State.OPEN
 
-    def _load(self, tenant: Tenant) -> State:
-        opening, tenant.opening, began = tenant.opening, None, time.monotonic()
-        assert opening
-        opening.load()
-        tenant.used_at = now = time.monotonic()
-        tenant.turn_ends_at = now + max(PATIENCE_S, TURN_PER_LOAD * (now - began))
+    def _load(self, slot: Slot) -> State:
+        pending, slot.pending, began = slot.pending, None, time.monotonic()
+        assert pending
+        pending.load()
+        slot.used_at = now = time.monotonic()
+        slot.turn_ends_at = now + max(IDLE_WAIT_S, TURN_PER_LOAD * (now - began))
         return State.LOADED
 
-    def _unload(self, tenant: Tenant) -> State:
-        tenant.paused_at = None
-        tenant.model.unload()
+    def _unload(self, slot: Slot) -> State:
+        slot.paused_at = None
+        self._loader.unload(slot.name)
         return State.CLOSED
 
-    def _pause(self, tenant: Tenant) -> State:
-        return State.CLOSED if tenant.model.pause() else State.LOADED
+    def _pause(self, slot: Slot) -> State:
+        return State.CLOSED if self._loader.pause(slot.name) else State.LOADED
 
 
-def _enough(tenants: list[Tenant], lacking: int) -> list[Tenant]:
-    """Returns the first of the tenants, as many as hold that many bytes."""
+def _enough(slots: list[Slot], lacking: int) -> list[Slot]:
+    """Returns the first of the models, as many as hold that many bytes."""
     chosen = []
-    for tenant in tenants:
+    for slot in slots:
         if lacking > 0:
-            chosen.append(tenant)
-            lacking -= tenant.size
+            chosen.append(slot)
+            lacking -= slot.size
     return chosen

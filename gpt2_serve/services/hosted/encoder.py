@@ -5,7 +5,9 @@ neighbours. Here the other modules run on one text at a time, and on the CPU no 
 """
 
 import hashlib
+import json
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,21 +17,29 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 from torch import Tensor, nn
 
 from gpt2_serve.engine.torch_build import torch_platform
-from gpt2_serve.errors import InternalError, InvalidRequest, ServeError, StartupError, too_long
+from gpt2_serve.errors import InternalError, InvalidRequest, ServeError, StartupError, quote, too_long
 from gpt2_serve.machine.shortage import shortage
 from gpt2_serve.messages import EmbedBatch, EmbedderInfo, Embedding, PoolingConfig
-from gpt2_serve.models.fingerprint import fingerprint
-from gpt2_serve.models.model_files import digest
+from gpt2_serve.models.fingerprint import digest, fingerprint
+from gpt2_serve.models.model_files import commit_of, fetch, read_json
 from gpt2_serve.services.hosted import pretrained
-from gpt2_serve.services.hosted.long_inputs import LongInputs
 from gpt2_serve.services.hosted.runner import TokenizedInput
-from gpt2_serve.services.hosted.sentence_checkpoint import fetch_checkpoint
 from gpt2_serve.services.hosted.torch_state import one_thread, quiet_loading
 from gpt2_serve.services.token_counts import AtLeast
 
 POOLER = PoolingConfig(("pooler",), dense=False, normalize=False)
 VECTOR = "sentence_embedding"  # its key among the features that the modules pass along
 LIBRARIES = ("sentence-transformers", "transformers", "tokenizers")
+
+AFTER_POOLING = ("Dense", "LayerNorm", "Dropout", "Normalize")
+# The Transformer module's options that may have any value. Others name a tokenizer elsewhere, or go straight
+# to from_pretrained, where they could ask for code from the hub or for unsafe unpickling.
+FREE_OPTIONS = ("max_seq_length", "do_lower_case", "unpad_inputs", "query_length", "document_length")
+DEFAULT_OPTIONS = {
+    "transformer_task": "feature-extraction",
+    "module_output_name": "token_embeddings",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+}
 
 
 class EncoderInput(NamedTuple):
@@ -84,7 +94,7 @@ class SentenceEncoder:
 
     def _set_up_tokenizer(self, source: str, loaded: Any) -> None:
         self._tokenizer = pretrained.thread_safe_tokenizer(source, loaded.tokenizer)
-        self._long_inputs = LongInputs(self._tokenizer)
+        self._long_inputs = pretrained.LongInputs(self._tokenizer)
         self._max_tokens = pretrained.max_input_tokens(self._model, loaded.tokenizer)
         special = self._tokenizer.encode(pretrained.PROBE).special_tokens_mask
         self._num_opening, self._num_closing = special.index(0), special[::-1].index(0)
@@ -178,3 +188,51 @@ def _digest(folder: Path, files: list[Path]) -> str:
     """Hashes each file with its place. Queued work is stored under the result, so it must never change."""
     each = sorted((os.path.relpath(file, folder), digest([file])) for file in set(files))
     return hashlib.blake2b(ascii(each).encode(), digest_size=16).hexdigest()
+
+
+def fetch_checkpoint(source: str, revision: str | None = None) -> tuple[Path, list[Path]]:
+    """Downloads a checkpoint, and checks its files before sentence-transformers acts on them.
+
+    Returns the folder to load, and every file that can change a vector.
+    """
+    folder = fetch(source, revision, pretrained.SMALL_FILES)
+    commit = commit_of(source, folder)
+    modules = _read_modules(folder) if (folder / "modules.json").is_file() else [("Transformer", "")]
+    subfolders = [path for _, path in modules if path]
+    if subfolders:  # the weights at the root are fetched below, in one format
+        fetch(source, commit, [f"{path}/*" for path in subfolders])
+    encoder_path = modules[0][1]
+    encoder_folder, files = pretrained.fetch_model(
+        str(folder / encoder_path) if encoder_path else source, commit
+    )
+
+    for file in encoder_folder.glob("sentence_*_config.json"):
+        for name, value in read_json(file).items():
+            if value and name not in FREE_OPTIONS and value != DEFAULT_OPTIONS.get(name):
+                raise StartupError(f"{file.name} sets {name} to {quote(value)}, which is not supported")
+    for path in (path for kind, path in modules if kind == "Dense"):
+        # The library would import anything under torch, and use Tanh in the place of anything else.
+        name = read_json(folder / path / "config.json").get("activation_function", "torch.nn.Tanh")
+        if not name.startswith("torch.nn."):
+            raise StartupError(f"the activation_function {quote(name)} of {path} is not supported")
+
+    files += sorted(file for path in subfolders for file in (folder / path).glob("*.*"))
+    return folder, files + sorted(folder.glob("*.json"))
+
+
+def _read_modules(folder: Path) -> list[tuple[str, str]]:
+    """Returns the class name and the path of each module. Only the library's own classes are allowed."""
+    modules = json.loads((folder / "modules.json").read_bytes())
+    kinds = [module["type"] for module in modules]
+    own = [re.fullmatch(r"sentence_transformers\.(?:\w+\.)*(\w+)", kind) for kind in kinds]
+    names = [match[1] if match else "" for match in own]
+    if names[:2] != ["Transformer", "Pooling"] or not set(names[2:]) <= set(AFTER_POOLING):
+        listed = ", ".join(name or kind for name, kind in zip(names, kinds, strict=True))
+        raise StartupError(
+            f"modules.json lists {listed}, but only sentence-transformers' own Transformer, then its "
+            f"Pooling, then any of {', '.join(AFTER_POOLING)} are supported"
+        )
+    paths = [module["path"] for module in modules]
+    if any(Path(path).is_absolute() or ".." in Path(path).parts for path in paths):
+        raise StartupError("modules.json names a path outside the model's folder")
+    return list(zip(names, paths, strict=True))

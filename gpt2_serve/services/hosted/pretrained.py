@@ -1,6 +1,7 @@
-"""What the encoder and the pipeline share: a transformers model's files, its checks, and its device."""
+"""What the encoder and the pipeline share: a transformers model's files, its inputs, and its device."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,18 @@ from torch import nn
 
 from gpt2_serve.engine.torch_build import torch_finds
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models.model_files import commit_of, fetch, find_config, find_weights
+from gpt2_serve.models.model_files import commit_of, fetch
+from gpt2_serve.models.saved_model import (
+    ADAPTER_CONFIG,
+    CONFIG_FILES,
+    MERGE_FIRST,
+    no_config,
+    pretrained_weights,
+)
 from gpt2_serve.services.hosted.matmul import BATCHED_TYPES, is_batch_invariant, use_fixed_order
 from gpt2_serve.services.hosted.torch_state import one_thread
+from gpt2_serve.services.token_counts import LONG_TEXT, AtLeast
+from gpt2_serve.text.encoding import WINDOW, TextEncoder
 
 SMALL_FILES = ["*.json", "*.txt", "*.model"]  # configurations and vocabularies
 CHUNK_TOKENS = {"cpu": 512, "cuda": 16_384}
@@ -25,10 +35,19 @@ PROBE = "Seven or eight short words, and then a few more, are enough to try a mo
 
 def fetch_model(source: str, revision: str | None) -> tuple[Path, list[Path]]:
     """Downloads a model's configuration, tokenizer and weights. Returns their folder, and the files."""
-    commit = commit_of(source, find_config(source, revision))
-    folder = fetch(source, commit, SMALL_FILES)
+    folder = fetch(source, revision, CONFIG_FILES)
+    if (folder / ADAPTER_CONFIG).is_file():  # transformers would apply it only where PEFT is installed
+        raise StartupError(f"model {source!r} has an {ADAPTER_CONFIG}: {MERGE_FIRST}")
+    if not (folder / "config.json").is_file():
+        raise no_config(source, folder)
+    commit = commit_of(source, folder)
+    fetch(source, commit, SMALL_FILES)
     small = sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern))
-    return folder, [*find_weights(source, commit), *small]
+    if not (weights := pretrained_weights(source, commit)):
+        raise StartupError(
+            f"model {source!r} has no model.safetensors or pytorch_model.bin, whole or in shards"
+        )
+    return folder, [*weights, *small]
 
 
 def check_weights(source: str, model: Any, missing: Iterable[str], needs_pooler: bool) -> None:
@@ -61,6 +80,31 @@ def max_input_tokens(model: Any, tokenizer: Any) -> int:
     if limit >= NO_LIMIT:
         raise StartupError("the model states no longest input: set model_max_length in its tokenizer")
     return limit
+
+
+class LongInputs:
+    """Spares a tokenizer the megabytes of a text that its model will never read."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def _encoder(self) -> TextEncoder:
+        return TextEncoder(Tokenizer.from_str(self._tokenizer.to_str()))  # a copy, since this changes it
+
+    def fewest_tokens(self, text: str, limit: int) -> AtLeast:
+        return AtLeast(self._encoder.fewest_tokens(text, limit) if len(text) > LONG_TEXT else 0)
+
+    def enough_of(self, text: str, limit: int, keep_end: bool) -> str:
+        """Returns a start or an end of the text that has more of its tokens than the limit, or else all."""
+        if len(text) <= LONG_TEXT:
+            return text
+        pieces, count = list(self._encoder.cut(text, WINDOW)), 0
+        for piece in pieces[:0:-1] if keep_end else pieces[:-1]:
+            count += len(self._encoder.encode([piece])[0].ids)
+            if count > limit:
+                return text[piece.start :] if keep_end else text[: piece.start + len(piece.text)]
+        return text
 
 
 class Placement:

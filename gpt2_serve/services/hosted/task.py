@@ -22,9 +22,8 @@ from transformers.pipelines import check_task
 
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, ServeError, quote
 from gpt2_serve.messages import Input
-from gpt2_serve.models.file_versions import FileVersions
+from gpt2_serve.models.fingerprint import FileVersions
 from gpt2_serve.services.hosted import pretrained
-from gpt2_serve.services.hosted.long_inputs import LongInputs
 from gpt2_serve.services.hosted.runner import TokenizedInput
 from gpt2_serve.services.hosted.torch_state import one_thread, quiet_loading
 
@@ -76,7 +75,7 @@ class TaskPipeline:
         self._max_tokens = tokenizer.model_max_length = pretrained.max_input_tokens(model, tokenizer)
         tokenizer.padding_side = "right"  # on the left, it would move every token's position
         self._counter = self._set_up_tokenizer(source, tokenizer)
-        self._long_inputs = LongInputs(self._counter)
+        self._long_inputs = pretrained.LongInputs(self._counter)
 
         self._placement = pretrained.Placement(model, self._counter, on_gpu)
         self.chunk_tokens, self.max_padding = self._placement.chunk_tokens, self._placement.max_padding

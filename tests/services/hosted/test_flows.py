@@ -6,11 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from gpt2_serve.cluster.clients import EmbedderClient
-from gpt2_serve.core.caller import Caller
-from gpt2_serve.core.flows.embed import EmbedFlow, EmbedRequest
-from gpt2_serve.core.flows.forward import continue_texts
+from gpt2_serve.core.embed import EmbedFlow, EmbedRequest
+from gpt2_serve.core.forward import continue_texts
 from gpt2_serve.errors import LimitExceeded, ModelChanged, Unavailable
-from gpt2_serve.messages import Chunk, EmbedderInfo, Embedding, Encoded, PoolingConfig, Update
+from gpt2_serve.messages import Caller, Chunk, EmbedderInfo, Embedding, Encoded, PoolingConfig, Update
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.cache import ENTRY_OVERHEAD, Cache
 from gpt2_serve.settings import Settings

@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from gpt2_serve.services.hosted.long_inputs import LongInputs
+from gpt2_serve.services.hosted.pretrained import LongInputs
 from tests.prose import PROSE
 from tests.text.kinds import CHINESE, WORDPIECES
 
