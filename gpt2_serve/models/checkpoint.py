@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models.config import POSITIONS, ModelConfig, Shape, options_in, parse_config
-from gpt2_serve.models.fingerprint import FileVersions
+from gpt2_serve.models.file_versions import FileVersions
 from gpt2_serve.models.formats import lora, nanogpt, pretrained, zero_transformer
 from gpt2_serve.models.model_files import read_json
 from gpt2_serve.models.saved_model import ADAPTER_CONFIG, SavedModel, find_model

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.models import model_files
-from gpt2_serve.models.fingerprint import FileVersions
+from gpt2_serve.models.file_versions import FileVersions
 from gpt2_serve.models.state_dict import may_hold_model, weight_shapes
 from gpt2_serve.models.weight_files import check_weight_file, other_format
 

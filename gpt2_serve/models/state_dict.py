@@ -13,7 +13,7 @@ import numpy as np
 
 from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.models.config import HEAD, ModelConfig, Shape, shapes
-from gpt2_serve.models.fingerprint import FileVersions
+from gpt2_serve.models.file_versions import FileVersions
 from gpt2_serve.models.pickles import Stub
 from gpt2_serve.models.weight_files import (
     WHAT_LOADS,

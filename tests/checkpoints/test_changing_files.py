@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models import checkpoint, fingerprint, spec
+from gpt2_serve.models import checkpoint, file_versions, spec
 from gpt2_serve.models.config import shapes
 from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services.generator import load
@@ -93,7 +93,7 @@ def test_files_that_change_at_any_step_give_no_blend(kind, write, tmp_path, monk
         spec: ("find_model", "check_configs", "_own_tokenizer"),
         load: ("read_checkpoint", "load_vocabulary", "load_chat_template"),
         checkpoint: ("read_state_dict",),
-        fingerprint: ("_file_digest",),
+        file_versions: ("_file_digest",),
     }
     for module, names in steps.items():
         for name in names:

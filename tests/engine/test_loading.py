@@ -25,7 +25,7 @@ from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError
 from gpt2_serve.machine.home import cache_folder
-from gpt2_serve.models import fingerprint
+from gpt2_serve.models import file_versions
 from gpt2_serve.sampling_params import SamplingParams
 from tests.models import checkpoint_of, oracle_greedy
 
@@ -199,20 +199,20 @@ def test_folding_the_head_in_slices_changes_no_bit():
 
 
 def test_a_large_files_digest_is_kept_until_the_file_changes(tmp_path, monkeypatch):
-    path, reads, file_digest = tmp_path / "weights", [], fingerprint.hashlib.file_digest
+    path, reads, file_digest = tmp_path / "weights", [], file_versions.hashlib.file_digest
 
     def digest():
         reads.clear()
-        return fingerprint.digest([path]), len(reads)
+        return file_versions.digest([path]), len(reads)
 
-    monkeypatch.setattr(fingerprint.hashlib, "file_digest", lambda *a: reads.append(1) or file_digest(*a))
+    monkeypatch.setattr(file_versions.hashlib, "file_digest", lambda *a: reads.append(1) or file_digest(*a))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(fingerprint, "LARGE_FILE_BYTES", 1)
-    monkeypatch.setattr(fingerprint, "SETTLED_S", 3600)
+    monkeypatch.setattr(file_versions, "LARGE_FILE_BYTES", 1)
+    monkeypatch.setattr(file_versions, "SETTLED_S", 3600)
     path.write_bytes(b"first")
     first, _ = digest()
     assert digest() == (first, 1)  # it is too new to trust its timestamps
-    monkeypatch.setattr(fingerprint, "SETTLED_S", -3600)
+    monkeypatch.setattr(file_versions, "SETTLED_S", -3600)
     assert [digest(), digest()] == [(first, 1), (first, 0)]
 
     (note,) = (cache_folder() / "digests").iterdir()

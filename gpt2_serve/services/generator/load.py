@@ -15,7 +15,8 @@ from gpt2_serve.errors import StartupError
 from gpt2_serve.messages import ChatTemplate, Generation, ModelInfo, Scoring, StatesQuery
 from gpt2_serve.models.checkpoint import Checkpoint, read_checkpoint
 from gpt2_serve.models.config import read_defaults
-from gpt2_serve.models.fingerprint import digest, fingerprint
+from gpt2_serve.models.file_versions import digest
+from gpt2_serve.models.fingerprint import fingerprint
 from gpt2_serve.models.spec import ModelSpec
 from gpt2_serve.services.generator.outputs import GrammarFor, PooledText, ScoringWindow, choices_of
 from gpt2_serve.services.generator.stream import Stream

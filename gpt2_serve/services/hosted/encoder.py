@@ -20,7 +20,8 @@ from gpt2_serve.engine.torch_build import torch_platform
 from gpt2_serve.errors import InternalError, InvalidRequest, ServeError, StartupError, quote, too_long
 from gpt2_serve.machine.shortage import shortage
 from gpt2_serve.messages import EmbedBatch, EmbedderInfo, Embedding, PoolingConfig
-from gpt2_serve.models.fingerprint import digest, fingerprint
+from gpt2_serve.models.file_versions import digest
+from gpt2_serve.models.fingerprint import fingerprint
 from gpt2_serve.models.model_files import commit_of, fetch, read_json
 from gpt2_serve.services.hosted import pretrained
 from gpt2_serve.services.hosted.runner import TokenizedInput

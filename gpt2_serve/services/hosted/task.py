@@ -22,7 +22,7 @@ from transformers.pipelines import check_task
 
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, ServeError, quote
 from gpt2_serve.messages import Input
-from gpt2_serve.models.fingerprint import FileVersions
+from gpt2_serve.models.file_versions import FileVersions
 from gpt2_serve.services.hosted import pretrained
 from gpt2_serve.services.hosted.runner import TokenizedInput
 from gpt2_serve.services.hosted.torch_state import one_thread, quiet_loading
