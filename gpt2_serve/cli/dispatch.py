@@ -5,13 +5,14 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from gpt2_serve.cli.flags import BackendFlags, ServerFlags, flag_of
-from gpt2_serve.cli.terminal import hide_download_bars
+from gpt2_serve.cli.terminal import hide_download_bars, progress_bar
 from gpt2_serve.corpus.files import FileOptions
 from gpt2_serve.corpus.notices import Failure, Misuse, tell
 from gpt2_serve.corpus.reading.corpus import one_text, open_corpus
@@ -89,15 +90,17 @@ class Dispatcher:
         if (address := self._flags.ray) is not None:
             from gpt2_serve.data.shards import run_on_ray
 
-            run_on_ray(task, files, self._settings, None if address == "local" else address)
+            run_on_ray(task, files, self._settings, None if address == "local" else address, progress_bar)
             return
         form = choose_format(files.destination, files.output_format)
         check_destination(files)
+        # Rows that go to the terminal would be mixed up with a bar there.
+        progress = partial(progress_bar, wanted=bool(files.destination) or not sys.stdout.isatty())
         with self.open_backend(OUTAGE_WAIT_S if files.as_rows else 0) as backend:
             runner = TaskRunner(backend, task, files.concurrency)
             if files.paths:
                 with open_corpus(files, files.destination, form.is_typed) as corpus:
-                    run_to_file(runner, corpus, files, form, self._settings)
+                    run_to_file(runner, corpus, files, form, self._settings, progress)
                 return
             if text is None:
                 text = _piped_text(files.encoding, files.destination)
@@ -106,7 +109,7 @@ class Dispatcher:
             if needs_text and not text:
                 raise Failure("There is no text. Give one, pipe one in, or name a --file.")
             if files.as_rows:
-                run_to_file(runner, one_text(text), files, form, self._settings)
+                run_to_file(runner, one_text(text), files, form, self._settings, progress)
             else:
                 show(backend, task, text)
 

@@ -1,11 +1,11 @@
-"""Prepares the process for a command, and turns whatever ends it early into one line and an exit status."""
+"""Prepares the process for a command, shows its progress, and turns its end into one line and a status."""
 
 import contextlib
 import io
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gpt2_serve.corpus.notices import Misuse, RowsFailed, tell
 from gpt2_serve.errors import ServeError
@@ -45,6 +45,28 @@ def exit_status(abandon_threads: bool = False) -> Iterator[None]:
             MISUSED if isinstance(error, Misuse) else ROWS_FAILED if isinstance(error, RowsFailed) else FAILED
         )
         raise SystemExit(status) from None
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, done: int, wanted: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yields a function that shows how many rows are done."""
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda done: None
+        return
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        "rows, time left:",
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        redirect_stdout=False,
+        refresh_per_second=4,
+        speed_estimate_period=300,  # rows arrive in bursts
+    ) as bar:
+        rows = bar.add_task("", total=total, completed=done)
+        yield lambda done: bar.update(rows, completed=done)
 
 
 def hide_download_bars() -> None:

@@ -1,13 +1,10 @@
-"""What a run tells its user: notes and a progress bar on standard error, and the failures that end it.
+"""What a run tells its user: notes on standard error, and the failures that end it.
 
 Text that others wrote is printed so that a terminal shows it, and does not obey it.
 """
 
-import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator
-from typing import TextIO
 
 from gpt2_serve.errors import ServeError
 
@@ -28,19 +25,19 @@ class RowsFailed(Failure):
 
 
 def printable(text: str) -> str:
-    """The escapes are JSON's, so a line of JSON keeps its meaning."""
+    """Escapes control characters. The escapes are JSON's, so a line of JSON keeps its meaning."""
     return _ACTIVE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def write(text: str, stream: TextIO | None = None) -> None:
-    """A file or a pipe gets the exact text."""
-    stream = stream or sys.stdout
+def write(text: str) -> None:
+    """Writes to standard output. A terminal gets escapes, and a file or a pipe gets the exact text."""
+    stream = sys.stdout
     stream.write(printable(text) if stream.isatty() else text)
     stream.flush()
 
 
 def tell(message: str) -> None:
-    """One line on standard error."""
+    """Writes one line on standard error."""
     sys.stderr.write(printable(message.replace("\n", " ")) + "\n")
 
 
@@ -59,25 +56,3 @@ class Notes:
         if kind not in self._told:
             self._told.add(kind)
             tell(f"note: {message}" if self._file in message else f"note: {self._file}: {message}")
-
-
-@contextlib.contextmanager
-def progress_bar(total: int, done: int, wanted: bool) -> Iterator[Callable[[int], None]]:
-    """Yields a function that shows how many rows are done."""
-    if not (wanted and sys.stderr.isatty()):
-        yield lambda done: None
-        return
-    from rich import console, progress
-
-    with progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        "rows, time left:",
-        progress.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
-        redirect_stdout=False,
-        refresh_per_second=4,
-        speed_estimate_period=300,  # rows arrive in bursts
-    ) as bar:
-        rows = bar.add_task("", total=total, completed=done)
-        yield lambda done: bar.update(rows, completed=done)

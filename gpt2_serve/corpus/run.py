@@ -1,19 +1,22 @@
 """Runs a task over a corpus: passages go to a backend, and their rows of results to one output."""
 
 import contextlib
+import json
 import os
-import sys
+import sqlite3
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from itertools import groupby
 from typing import Any
 
-from more_itertools import constrained_batches, map_reduce
+from more_itertools import chunked, constrained_batches, map_reduce
 
 from gpt2_serve.corpus.files import MOST_CONCURRENCY, FileOptions
 from gpt2_serve.corpus.journal import Run
-from gpt2_serve.corpus.notices import Failure, Misuse, RowsFailed, progress_bar, tell
+from gpt2_serve.corpus.notices import Failure, Misuse, RowsFailed, tell
 from gpt2_serve.corpus.reading.corpus import Corpus
-from gpt2_serve.corpus.rows import Fields, Passage, Results, Tally
+from gpt2_serve.corpus.reading.groups import grouped
+from gpt2_serve.corpus.rows import Fields, InputRow, Passage, Results, Tally
 from gpt2_serve.corpus.runner import run_rows
 from gpt2_serve.corpus.tasks import SEQUENCES_PER_REQUEST, Backend, Embedding, Task, given
 from gpt2_serve.corpus.writing.formats import Format, writer_for
@@ -22,9 +25,19 @@ from gpt2_serve.corpus.writing.writer import Writer
 from gpt2_serve.errors import ServeError
 from gpt2_serve.results import Answer
 
+# Takes the number of rows and the number done, and gives a function that is told each later number.
+Progress = Callable[[int, int], contextlib.AbstractContextManager[Callable[[int], None]]]
+
 CHARACTERS_PER_REQUEST = 16_000
 LEAST_CONCURRENCY = 8  # by default
 BACKLOG = 3  # batches for each request in flight. Those behind a slow one go on, up to this bound on memory
+ROWS_PER_WRITE = 1000  # of scattered words
+
+# A word that failed is null, unless another row has it.
+_ADD_WORD = (
+    "INSERT INTO words VALUES (?, ?, ?, ?, ?) "
+    "ON CONFLICT (name, position) DO UPDATE SET word = excluded.word WHERE word IS NULL"
+)
 
 
 class TaskRunner:
@@ -119,7 +132,12 @@ def check_destination(files: FileOptions) -> None:
 
 
 def run_to_file(
-    runner: TaskRunner, corpus: Corpus, files: FileOptions, form: Format, settings: dict[str, Any]
+    runner: TaskRunner,
+    corpus: Corpus,
+    files: FileOptions,
+    form: Format,
+    settings: dict[str, Any],
+    progress: Progress,
 ) -> None:
     """Writes the corpus's rows with their results. `settings` are those that the flags gave the model."""
     path, writer = files.destination, writer_for(form, corpus, runner.task)
@@ -133,19 +151,16 @@ def run_to_file(
             output.begin(files.resume, files.overwrite)
         with saying_what_is_kept(lambda: output.kept(corpus.num_rows)):
             if output.tally.rows < corpus.num_rows:
-                # Rows that go to the terminal would be mixed up with a bar there.
-                _write_the_rest(runner, corpus, output, with_bar=bool(path) or not sys.stdout.isatty())
+                _write_the_rest(runner, corpus, output, progress)
             check_count(output.tally.rows, corpus)
             output.finish()
     report(output.tally, writer)
 
 
-def _write_the_rest(runner: TaskRunner, corpus: Corpus, output: OutputFile, with_bar: bool) -> None:
-    with progress_bar(corpus.num_rows, output.tally.rows, with_bar) as show:
+def _write_the_rest(runner: TaskRunner, corpus: Corpus, output: OutputFile, progress: Progress) -> None:
+    with progress(corpus.num_rows, output.tally.rows) as show:
         if corpus.scattered:
-            from gpt2_serve.corpus.scattered import scattered_results
-
-            found = scattered_results(runner.results, corpus, output.tally.rows, output.store(), show)
+            found = _scattered_results(runner, corpus, output.tally.rows, output.store(), show)
         else:
             found = runner.results(corpus.passages(output.tally.rows))
         with contextlib.closing(found):
@@ -193,3 +208,62 @@ def report(tally: Tally, writer: Writer) -> None:
             f"{tally.failed:,} of {tally.rows:,} rows failed, and are marked in the output. "
             f"First, {tally.first_error}"
         )
+
+
+def _scattered_results(
+    runner: TaskRunner, corpus: Corpus, skip: int, store: str, show: Callable[[int], None]
+) -> Generator[Results, None, None]:
+    """Yields the results of the rows after the first `skip`, where a text's words lie all over the input.
+
+    That is so in a corpus sorted by spelling. The texts are gathered and scored first, and each row then
+    looks up its word. Both wait on disk. Texts that `store` has already are not scored again.
+    """
+    with contextlib.closing(sqlite3.connect(store)) as database:
+        database.executescript(
+            "CREATE TABLE IF NOT EXISTS scores (name, position, fields, PRIMARY KEY (name, position));"
+            "CREATE TEMP TABLE words (name, position, word, line, file, PRIMARY KEY (name, position))"
+            " WITHOUT ROWID"
+        )
+        with database:
+            database.executemany(_ADD_WORD, (_stored(row) for row in corpus.rows() if row.group))
+            (total,) = database.execute("SELECT count(*) FROM words").fetchone()
+            done = database.execute("DELETE FROM words WHERE name IN (SELECT name FROM scores)").rowcount
+        # A cursor that is left open keeps the file locked, even after its connection is closed.
+        with (
+            contextlib.closing(database.execute("SELECT * FROM words ORDER BY name")) as words,
+            contextlib.closing(runner.results(grouped(map(_word, words), ordered=True))) as found,
+        ):
+            for results in found:
+                by_word = groupby(results, lambda each: _key(each[0]))
+                scores = [(*key, json.dumps([fields for _, fields in each])) for key, each in by_word]
+                with database:
+                    done += database.executemany("INSERT INTO scores VALUES (?, ?, ?)", scores).rowcount
+                show(corpus.num_rows * done // total)
+        for rows in chunked(corpus.rows(skip), ROWS_PER_WRITE):
+            yield [(row, fields) for row in rows for fields in _scores(database, row)]
+
+
+def _key(row: InputRow) -> tuple[str, str]:
+    return json.dumps(row.group), json.dumps(row.position)
+
+
+def _stored(row: InputRow) -> tuple[Any, ...]:
+    return *_key(row), None if row.error else json.dumps(row.text), row.line, json.dumps(row.file)
+
+
+def _word(stored: tuple[Any, ...]) -> InputRow:
+    group, position, word, line, file = stored
+    row = InputRow(
+        line, {}, "It failed." if word is None else None, text=json.loads(word or '""'), file=json.loads(file)
+    )
+    row.group, row.position = tuple(json.loads(group)), tuple(json.loads(position))
+    return row
+
+
+def _scores(database: sqlite3.Connection, row: InputRow) -> list[Fields]:
+    if row.error:
+        return [{"error": row.error}]
+    (stored,) = database.execute(
+        "SELECT fields FROM scores WHERE (name, position) = (?, ?)", _key(row)
+    ).fetchone()
+    return list(json.loads(stored))

@@ -17,10 +17,11 @@ from gpt2_serve.cluster.connection import connected
 from gpt2_serve.cluster.placement import MOST_THREADS
 from gpt2_serve.corpus.files import BY_ENDING, FileOptions
 from gpt2_serve.corpus.local import LocalBackend
-from gpt2_serve.corpus.notices import Failure, Misuse, progress_bar, tell
+from gpt2_serve.corpus.notices import Failure, Misuse, tell
 from gpt2_serve.corpus.reading.corpus import Corpus, open_corpus
 from gpt2_serve.corpus.rows import Passage, Tally
 from gpt2_serve.corpus.run import (
+    Progress,
     TaskRunner,
     characters,
     check_count,
@@ -49,7 +50,9 @@ Reader = Callable[[], Iterator[Shard]]
 Weigh = Callable[[Passage], int]
 
 
-def run_on_ray(task: Task, files: FileOptions, flags: dict[str, Any], address: str | None) -> None:
+def run_on_ray(
+    task: Task, files: FileOptions, flags: dict[str, Any], address: str | None, progress: Progress
+) -> None:
     """`flags` are the settings that the command was given. With no `address`, Ray starts on this machine."""
     path = files.destination
     if not (files.paths and path):
@@ -75,7 +78,7 @@ def run_on_ray(task: Task, files: FileOptions, flags: dict[str, Any], address: s
             shards = _on_cluster(
                 address, readers, partial(ShardStage, task, writer, files.concurrency), settings
             )
-            with progress_bar(corpus.num_rows, folder.num_rows, True) as show, contextlib.closing(shards):
+            with progress(corpus.num_rows, folder.num_rows) as show, contextlib.closing(shards):
                 for shard in shards:
                     folder.add(shard)
                     show(folder.num_rows)

@@ -10,8 +10,8 @@ import xlsxwriter
 
 from gpt2_serve.corpus.reading import workbook as reading
 from tests.cli.running import failure, json_rows
-from tests.cli.workbooks.write import workbook
 from tests.corpus.test_formats import ROWS, xlsx
+from tests.corpus.workbooks.write import workbook
 
 SAVED = Path(__file__).parent / "workbooks"
 
