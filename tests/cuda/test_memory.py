@@ -15,7 +15,7 @@ from gpt2_serve.engine.kernels.cuda.graphs import StepGraphs
 from gpt2_serve.engine.sizing import EngineOptions, SharedDevice
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models.config import ModelConfig
-from gpt2_serve.services.generator import model_slot
+from gpt2_serve.services.generator.model_pool import budgeted_bytes
 from tests.cuda import DEVICE
 from tests.cuda.stand_ins import DryKernels, ImmediateStream
 from tests.models import engine_of, tiny_model
@@ -125,13 +125,10 @@ def test_a_model_with_no_graphs_is_charged_for_none(card, option):
     assert sizing.graph_bytes(SIZES["small"], EngineOptions(**option), "cuda:0") == 0
 
 
-def test_a_model_whose_weights_fit_the_budget_is_refused_if_its_graphs_do_not(card, monkeypatch):
-    opened = types.SimpleNamespace(checkpoint=types.SimpleNamespace(config=SIZES["small"]))
-    monkeypatch.setattr(model_slot, "open_model", lambda settings: opened)
-    settings = types.SimpleNamespace(model_memory_bytes=500 << 20, names=["m"], model_dump=lambda include: {})
+def test_a_model_whose_weights_fit_the_budget_is_refused_if_its_graphs_do_not(card):
     default = types.SimpleNamespace(device="cuda:0", kernels="triton", cuda_graphs=True)
     with pytest.raises(StartupError, match="the weights and CUDA graphs of m take"):
-        model_slot.ModelSlot(settings, types.SimpleNamespace(default=default)).open()
+        budgeted_bytes("m", SIZES["small"], EngineOptions(), default, 500 << 20)
 
 
 class Allocations(TorchDispatchMode):
