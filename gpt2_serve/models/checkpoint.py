@@ -18,6 +18,7 @@ from gpt2_serve.models.state_dict import (
     LazyTensor,
     ModelWeights,
     check_shape,
+    has_nanogpt_layout,
     missing_weight,
     read_state_dict,
     without_prefix,
@@ -120,7 +121,8 @@ def _read_whole(model: SavedModel, adapted: bool) -> ModelWeights:
     saved = read_state_dict(model.weights, model.versions)
     tensors, was_wrapped = without_prefix(model.source, saved.tensors, model.is_pretrained)
     has_alibi = zero_transformer.SLOPES in tensors
-    if not has_alibi and not nanogpt.has_layout(tensors):
+    qkv = tensors.get("h.0.attn.c_attn.weight")
+    if not has_alibi and not (qkv and has_nanogpt_layout(qkv.shape)):
         # What save_pretrained() wrote is read as transformers reads it. Other weights may be another model's.
         return pretrained.read(model, tensors, strict=was_wrapped or not model.is_pretrained)
     if adapted:

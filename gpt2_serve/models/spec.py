@@ -19,7 +19,7 @@ from gpt2_serve.models import model_files
 from gpt2_serve.models.checkpoint import check_configs
 from gpt2_serve.models.pickles import unpickle
 from gpt2_serve.models.saved_model import CHARACTERS, VOCABULARY_FILES, SavedModel, find_model, locate
-from gpt2_serve.models.state_dict import saved_dict, weight_shapes
+from gpt2_serve.models.state_dict import has_nanogpt_layout, saved_dict, weight_shapes
 from gpt2_serve.models.weight_files import ignoring_damage
 
 if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
@@ -222,7 +222,7 @@ def _own_tokenizer(model: SavedModel) -> Source | None:
 
     embedding, qkv = shape_of("wte.weight") or shape_of("lm_head.weight"), shape_of("c_attn.weight")
     size = embedding[0] if embedding else None
-    if size and len(qkv) == 2 and qkv[0] == 3 * qkv[1]:  # [out, in], as nanoGPT saves it
+    if size and has_nanogpt_layout(qkv):
         return _nanogpt_tokenizer(model, size)
     if files:
         return own

@@ -202,6 +202,11 @@ def weight_shapes(path: Path) -> dict[str, tuple[int, ...]]:
     return {}
 
 
+def has_nanogpt_layout(qkv: Shape) -> bool:
+    """Says whether the matrices are [out, in], from the shape of the query, key and value matrix."""
+    return len(qkv) == 2 and qkv[0] == 3 * qkv[1]
+
+
 def may_hold_model(path: Path) -> bool:
     """Says whether a file holds a model's weights, or cannot be told from one that does."""
     with ignoring_damage(path):

@@ -172,12 +172,26 @@ def read_tensor(path: Path, index: FileIndex, view: View) -> np.ndarray:
     if view.dtype == "bfloat16":
         return np.asarray(np.left_shift(array, 16, dtype=np.uint32)).view(np.float32)
     if view.dtype.startswith("float8"):
-        import torch  # NumPy has no such type
-
-        values = torch.arange(256, dtype=torch.uint8, device="cpu").view(getattr(torch, view.dtype))
-        return np.asarray(values.float().numpy()[array])
+        return np.asarray(_float8_values(view.dtype)[array])
     with np.errstate(over="ignore"):  # the caller names a weight that is not finite
         return array.astype(np.float32, copy=False) if dtype.kind == "f" else array
+
+
+def _float8_values(dtype: str) -> np.ndarray:
+    """Returns the float32 that each byte stands for, since NumPy has no such types."""
+    mantissa_bits = 3 if "e4m3" in dtype else 2
+    bias = 2 ** (6 - mantissa_bits) - (0 if dtype.endswith("fnuz") else 1)
+    exponents, mantissas = np.divmod(np.arange(128), 2**mantissa_bits)
+    mantissas[exponents > 0] += 2**mantissa_bits  # the leading 1, which subnormal numbers lack
+    magnitudes = np.ldexp(mantissas, np.maximum(exponents, 1) - bias - mantissa_bits)
+    if dtype == "float8_e4m3fn":
+        magnitudes[-1] = np.nan
+    elif dtype == "float8_e5m2":
+        magnitudes[-4:] = np.inf, np.nan, np.nan, np.nan
+    values = np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
+    if dtype.endswith("fnuz"):  # which has NaN in the place of -0
+        values[128] = np.nan
+    return values
 
 
 def _safetensors_index(path: Path) -> FileIndex:

@@ -19,6 +19,7 @@ from gpt2_serve.models.checkpoint import MAX_ALIBI_CONTEXT, open_checkpoint
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.models.spec import resolve, tokenizer_source
 from gpt2_serve.models.state_dict import saved_dict
+from gpt2_serve.models.weight_files import read_index, read_tensor, view_of
 from gpt2_serve.services.generator.load import open_model
 from gpt2_serve.settings import Settings
 from tests.checkpoints import saved
@@ -266,6 +267,16 @@ def test_a_pickles_rarer_tensors_have_the_values_that_pytorch_gives_them(zipped,
     readers = open_checkpoint(str(tmp_path)).readers
     for name, tensor in state.items():
         assert readers[name.removeprefix("transformer.")]().tolist() == tensor.float().tolist()
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"])
+def test_every_float8_has_the_value_that_pytorch_gives_it(dtype, tmp_path):
+    values = torch.arange(256, dtype=torch.uint8).view(getattr(torch, dtype))
+    torch.save(values, path := tmp_path / "values.pt")
+    index = read_index(path)
+    np.testing.assert_array_equal(
+        read_tensor(path, index, view_of(index.saved)), values.float().numpy(), strict=True
+    )
 
 
 class Subclass(torch.Tensor):

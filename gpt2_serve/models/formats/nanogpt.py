@@ -32,12 +32,6 @@ _HARMLESS = re.compile(
 _ACTIVATION = re.compile(r"(hidden_|mlp_)?act(ivation)?(_(fn|func|function|type))?|nonlinearity")
 
 
-def has_layout(tensors: dict[str, LazyTensor]) -> bool:
-    """Says whether the weights are [out, in]. The query, key and value matrix shows it, being not square."""
-    qkv = tensors.get("h.0.attn.c_attn.weight")
-    return qkv is not None and len(qkv.shape) == 2 and qkv.shape[0] == 3 * qkv.shape[1]
-
-
 def read(model: SavedModel, saved: StateDict, tensors: dict[str, LazyTensor]) -> ModelWeights:
     """`tensors` are those of `saved`, without their prefix."""
     source = model.source
