@@ -17,23 +17,17 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ray import serve
 
 from gpt2_serve.cluster.autoscaling import BATCHES
-from gpt2_serve.cluster.calls import returning_errors
+from gpt2_serve.cluster.calls import forwarding, returning_errors
 from gpt2_serve.cluster.metrics import GeneratorMetrics
 from gpt2_serve.errors import ServeError, StartupError
 from gpt2_serve.machine import heap
 from gpt2_serve.messages import (
     Chunk,
     Generation,
-    ModelInfo,
-    ModelStatus,
-    Scored,
-    Scoring,
-    States,
-    StatesQuery,
     Update,
 )
 from gpt2_serve.models.model_files import waiting_for_hub
-from gpt2_serve.sampling_params import Constraint
+from gpt2_serve.services.interface import GeneratorService
 from gpt2_serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -57,6 +51,7 @@ def _num_logprobs(chunk: Chunk) -> int:
     return chunk.num_logprobs
 
 
+@forwarding(GeneratorService)
 class Generator:
     def __init__(self, settings: Settings) -> None:
         # The builder and the ingress import this module too, and must stay free of the engine.
@@ -71,7 +66,7 @@ class Generator:
             settings = settings.model_copy(update={"gpus_per_replica": min(reserved["GPU"], 1)})
         self._pool = pool = waiting_for_hub(lambda: ModelPool(settings))
         self._metrics = GeneratorMetrics(pool)
-        self._of = partial(
+        self.service = partial(
             generator.Generator, pool, batcher=self._run_batch, on_finished=self._metrics.finished
         )
         self._threads = settings.threads
@@ -106,7 +101,7 @@ class Generator:
         self, model: str | None, generation: Generation, incremental: bool = True
     ) -> AsyncIterator[Update | ServeError]:
         try:
-            async with aclosing(self._of(model).generate(generation, incremental)) as updates:
+            async with aclosing(self.service(model).generate(generation, incremental)) as updates:
                 async for update in updates:
                     for chunks in constrained_batches(
                         update.chunks, MESSAGE_LOGPROBS, get_len=_num_logprobs, strict=False
@@ -120,27 +115,8 @@ class Generator:
         return reply
 
     @returning_errors
-    async def score(self, model: str | None, scoring: Scoring) -> Scored:
-        return await self._of(model).score(scoring)
-
-    @returning_errors
-    async def hidden_states(self, model: str | None, query: StatesQuery) -> States:
-        return await self._of(model).hidden_states(query)
-
-    @returning_errors
     async def ping(self) -> None:
-        await self._of(None).ping()
-
-    @returning_errors
-    async def info(self, model: str | None = None, background: bool = False) -> ModelInfo:
-        return await self._of(model).info(background)
-
-    @returning_errors
-    async def outline(self, model: str | None, constraint: Constraint | None, owner: str) -> ModelInfo:
-        return await self._of(model).outline(constraint, owner)
-
-    async def statuses(self) -> dict[str, ModelStatus]:
-        return self._pool.statuses()
+        await self.service(None).ping()
 
     async def stats(self) -> dict[str, Any]:
         return {

@@ -101,7 +101,7 @@ class RemoteService:
 
 
 def forwarding(protocol: type) -> Callable[[type[Deployment]], type[Deployment]]:
-    """Gives a deployment a protocol's coroutine methods, which call the service that its `service` returns.
+    """Gives a deployment a protocol's coroutine methods, which call what its own `service` returns.
 
     Each call's first argument is for `service`, and says which model's is wanted.
     """

@@ -49,10 +49,12 @@ def connect(
         resumes.inc()
 
     replicas = GeneratorReplicas(generator, settings)
-    client_of = functools.cache(lambda name: GeneratorClient(replicas, settings.other_name(name), on_resume))
+    client_of = functools.cache(
+        lambda name: GeneratorClient(replicas, settings.name_unless_default(name), on_resume)
+    )
 
     def tokenizer_of(name: str) -> TokenizerService:
-        model, client = settings.other_name(name), client_of(name)
+        model, client = settings.name_unless_default(name), client_of(name)
         own = None if model else vocabulary
         remote = TokenizerClient(
             tokenizer, settings, lambda: WhichTokenizer(model, client.tokenizer_digest), own

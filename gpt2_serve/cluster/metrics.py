@@ -67,15 +67,15 @@ class GeneratorMetrics:
         for _ in range(len(thread.step_rows)):
             self._batch_rows.observe(thread.step_rows.popleft())
         engines = []
-        for name, tenant in pool.residency.tenants.items():
-            self._memory.set(tenant.held_bytes, {"model": name})
-            self._waiters.set(len(tenant.waiters), {"model": name})
-            for event, total in tenant.events.items():
+        for name, slot in pool.residency.slots.items():
+            self._memory.set(slot.held_bytes, {"model": name})
+            self._waiters.set(len(slot.waiters), {"model": name})
+            for event, total in slot.events.items():
                 self._count(self._events, total, model=name, event=event)
-            totals = pool.slots[name].counters()
+            totals = pool.counters(name)
             for field, counter in self._of_engine.items():
                 self._count(counter, getattr(totals, field), model=name)
-            if tenant.status == "loaded" and (model := pool.slots[name].loaded):
+            if slot.status == "loaded" and (model := pool.loaded.get(name)):
                 engines.append(model.engine)
         self._waiting.set(thread.waiting()[0])
         self._running.set(sum(engine.scheduler.num_running for engine in engines))

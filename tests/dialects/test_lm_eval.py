@@ -5,8 +5,8 @@ from importlib.metadata import version
 
 import pytest
 
-from gpt2_serve.models import model_files
 from gpt2_serve.models.checkpoint import open_checkpoint
+from gpt2_serve.models.file_versions import digest
 from tests.conftest import GPT2
 from tests.engine.disk_cache import cached
 from tests.prose import PROSE
@@ -67,7 +67,7 @@ def test_each_kind_of_task_gives_the_same_results(origin, tmp_path):
     ours = json.loads(evaluate("local-completions", remote))
     local = f"pretrained={GPT2},dtype=float32,max_length=1022"
     versions = list(map(version, ("lm-eval", "transformers", "torch")))
-    key = local, model_files.digest(open_checkpoint(GPT2).files), TASKS, versions
+    key = local, digest(open_checkpoint(GPT2).files), TASKS, versions
     theirs = json.loads(cached(key, lambda: evaluate("hf", local)))
 
     def answers(run, kind):

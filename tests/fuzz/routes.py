@@ -17,7 +17,7 @@ from gpt2_serve.core.runtime import LocalServices
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.jobs.store.database import Database
 from gpt2_serve.jobs.store.location import database_url
-from gpt2_serve.models.sources import GPT2_TOKENIZER
+from gpt2_serve.models.spec import GPT2_TOKENIZER
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.pipeline import Pipeline
 from gpt2_serve.settings import load_settings
