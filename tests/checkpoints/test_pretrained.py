@@ -14,6 +14,11 @@ from gpt2_serve.models.checkpoint import open_checkpoint
 from tests.models import all_logits, oracle_logits, random_ids, tiny_model
 
 
+@pytest.fixture(scope="module")
+def oracle():
+    return tiny_model()
+
+
 def load(folder):
     return Model(open_checkpoint(str(folder)), ReferenceKernels(torch.device("cpu"), "float32"))
 
