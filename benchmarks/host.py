@@ -125,7 +125,7 @@ def use_instant_device(text: list[int]) -> None:
     instant = InstantDevice(device, text)
     gpu: Any = import_module("gpt2_serve.engine.kernels.cuda.load")
     gpu.triton_kernels = lambda device: instant
-    gpu.device_stream, gpu.graph_capture = lambda: instant, lambda: instant.capture
+    gpu.device_stream = lambda: instant
     gpu.check_kernels = gpu.check_graphs = lambda *_: True
     gpu.check_overlap = lambda engine: setattr(engine, "overlap", True)
     loader: Any = import_module("gpt2_serve.engine.load")

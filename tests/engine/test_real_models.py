@@ -9,8 +9,8 @@ import transformers
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
-from gpt2_serve.models import model_files
 from gpt2_serve.models.checkpoint import open_checkpoint
+from gpt2_serve.models.file_versions import digest
 from tests.accuracy import distance, odd_inputs, plant_outliers
 from tests.conftest import GPT2
 from tests.engine.disk_cache import cached
@@ -31,7 +31,7 @@ def tokens(gpt2_vocabulary):
 def logits_of(name, oracle):
     """Returns a function from tokens to transformers' logits. Its hidden states are computed once."""
     checkpoint = open_checkpoint(name)
-    weights = model_files.digest((*checkpoint.files, checkpoint.files[0].parent / "config.json"))
+    weights = digest((*checkpoint.files, checkpoint.files[0].parent / "config.json"))
 
     def logits(ids):
         key = weights, ids, transformers.__version__, torch.__version__
