@@ -9,7 +9,7 @@ from pydantic import SecretStr
 from ray import serve
 from ray.serve.metrics import Gauge
 
-from gpt2_serve.api.queue.executors import EmbedderModel, GeneratorModel
+from gpt2_serve.api.queue.executors import EmbedderExecutor, GeneratorExecutor
 from gpt2_serve.cluster.calls import Handle, returning_errors
 from gpt2_serve.cluster.clients import connect
 from gpt2_serve.cluster.options import COMMON, reserving
@@ -46,7 +46,7 @@ class Jobs:
         # The runner counts its own attempts, and they must not be multiplied.
         models = connect(settings.model_copy(update={"max_retries": 0}), **backends, vocabulary=None)
         self._database = Database(database_url(settings), settings)
-        self._queue = Queue(self._database, [GeneratorModel(models), EmbedderModel(models)])
+        self._queue = Queue(self._database, [GeneratorExecutor(models), EmbedderExecutor(models)])
         self._refusal = refusal
         self._backlog = Gauge("gpt2_serve_backlog", "Unfinished requests in the whole queue.", ("state",))
         self._up = Gauge("gpt2_serve_database_up", "1 while the queue's database answers.")

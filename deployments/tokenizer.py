@@ -1,6 +1,5 @@
 """The Tokenizer deployment: the tokenizer service, with `@serve.batch` joining many requests' texts."""
 
-
 from ray import serve
 
 from gpt2_serve.cluster.calls import forwarding
@@ -24,7 +23,7 @@ class Tokenizer:
     @serve.batch(
         max_batch_size=tokenizer.BATCH_CHARACTERS, batch_wait_timeout_s=0, batch_size_fn=tokenizer.batch_size
     )
-    async def _run_batch(self, chunks: list[tokenizer.Chunk]) -> list[list[Tokens]]:
+    async def _run_batch(self, chunks: list[tokenizer.PiecesToEncode]) -> list[list[Tokens]]:
         return tokenizer.run_batch(chunks)
 
     def service(self, which: WhichTokenizer) -> TokenizerService:

@@ -9,7 +9,7 @@ import httpx
 import uvicorn
 
 from gpt2_serve.api.app import build_app
-from gpt2_serve.api.queue.executors import EmbedderModel, GeneratorModel
+from gpt2_serve.api.queue.executors import EmbedderExecutor, GeneratorExecutor
 from gpt2_serve.core.runtime import LocalServices
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.jobs.store.database import Database
@@ -83,7 +83,7 @@ def serving_models(models, listener=None):
     """Serves every route over the models, with a real queue. Yields the URL."""
     settings = models.settings
     database = Database(database_url(settings), settings)
-    queue = Queue(database, [GeneratorModel(models), EmbedderModel(models)])
+    queue = Queue(database, [GeneratorExecutor(models), EmbedderExecutor(models)])
     with serving(build_app(models, Pipeline(settings), queue), queue, listener) as url:
         yield url
     database.engine.dispose()

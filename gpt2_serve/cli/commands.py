@@ -54,7 +54,7 @@ def generate(
     """Continue a prompt, or each row of a file, or hold a conversation."""
     from gpt2_serve.cli import display
     from gpt2_serve.cli.dispatch import Dispatcher
-    from gpt2_serve.corpus.tasks import Generation
+    from gpt2_serve.corpus.tasks import GenerateTask
 
     with exit_status(abandon_threads=backend.local):
         files = file_flags.options()
@@ -71,7 +71,7 @@ def generate(
                     "--chat goes on from one reply, and so does not go with -n. --best-of picks one."
                 )
             with dispatcher.open_backend() as opened:
-                display.chat(opened, Generation(options), prompt, system)
+                display.chat(opened, GenerateTask(options), prompt, system)
             return
         if system is not None or prompting.chat_template:
             raise Misuse(f"{'--chat-template' if prompting.chat_template else '--system'} needs --chat.")
@@ -79,10 +79,10 @@ def generate(
             options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
         if interactive:
             with dispatcher.open_backend() as opened:
-                display.prompt_by_prompt(opened, Generation(options), prompt)
+                display.prompt_by_prompt(opened, GenerateTask(options), prompt)
         else:
             files.check(prompt)
-            dispatcher.run(Generation(options), prompt, files, display.show_completion, needs_text=False)
+            dispatcher.run(GenerateTask(options), prompt, files, display.show_completion, needs_text=False)
 
 
 def score(
@@ -140,7 +140,7 @@ def score(
     """Say how likely a text is, or each row of a file."""
     from gpt2_serve.cli import display
     from gpt2_serve.cli.dispatch import Dispatcher
-    from gpt2_serve.corpus.tasks import Scoring
+    from gpt2_serve.corpus.tasks import ScoreTask
 
     files = file_flags.options(
         group_by=group_by or (), order_by=order_by or (), context_column=context_column, allow_gaps=allow_gaps
@@ -157,7 +157,7 @@ def score(
     with exit_status(abandon_threads=backend.local):
         files.check(text)
         dispatcher = Dispatcher(context, backend, server, given_flags(loading))
-        task = Scoring(options | dispatcher.options, words, tokens, files)
+        task = ScoreTask(options | dispatcher.options, words, tokens, files)
         if (loading.precision or "").strip().lower() == "int8" and "surprisal_bits" in task.fields:
             tell(
                 "note: In int8, one word's surprisal can be off by a bit or more. The default is far closer."
@@ -190,7 +190,7 @@ def embed(
     """Give the vector of a text, or of each row of a file."""
     from gpt2_serve.cli import display
     from gpt2_serve.cli.dispatch import Dispatcher
-    from gpt2_serve.corpus.tasks import Embedding
+    from gpt2_serve.corpus.tasks import EmbedTask
 
     files = file_flags.options()
     options: dict[str, Any] = {
@@ -207,7 +207,7 @@ def embed(
         dispatcher = Dispatcher(context, backend, server, given_flags(loading))
         if not dispatcher.uses_server:
             options = dispatcher.choose_embedder(options)
-        dispatcher.run(Embedding(options | dispatcher.options), text, files, display.show_embedding)
+        dispatcher.run(EmbedTask(options | dispatcher.options), text, files, display.show_embedding)
 
 
 def status(server: ServerFlags) -> None:

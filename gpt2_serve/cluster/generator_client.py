@@ -130,9 +130,9 @@ class GeneratorClient:
         def method(name: str, retries: int = 0) -> Callable[..., Coroutine[Any, Any, Any]]:
             return partial(Method(handle, name, settings.work_timeout_s, retries), model)
 
-        self._describe, self._outline = (
+        self._fetch_info, self._describe = (
             method("info", settings.max_retries),
-            method("outline", settings.max_retries),
+            method("describe", settings.max_retries),
         )
         self._complete, self._score, self._hidden_states = map(method, ("complete", "score", "hidden_states"))
         self._resumer = Resumer(settings, replicas.ping, on_resume)
@@ -145,17 +145,17 @@ class GeneratorClient:
     async def info(self, background: bool = False) -> ModelInfo:
         """Describes the model. Only the first call waits: later it is refreshed in the background."""
         if self._info is None:
-            self._info = await self._replicas.while_one_runs(self._describe(background))
+            self._info = await self._replicas.while_one_runs(self._fetch_info(background))
             self._info_until = time.monotonic() + INFO_LIFETIME_S
         elif time.monotonic() > self._info_until and (not self._refreshing or self._refreshing.done()):
             self._refreshing = asyncio.create_task(self._refresh(), context=contextvars.Context())
         self.tokenizer_digest = self._info.tokenizer_digest
         return self._info
 
-    async def outline(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
+    async def describe(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
         if self._info and not constraint:
             return await self.info()
-        info: ModelInfo = await self._replicas.while_one_runs(self._outline(constraint, owner))
+        info: ModelInfo = await self._replicas.while_one_runs(self._describe(constraint, owner))
         self.tokenizer_digest = (self._info or info).tokenizer_digest
         return info
 
@@ -208,7 +208,7 @@ class GeneratorClient:
     async def _refresh(self) -> None:
         with contextlib.suppress(ServeError):
             if await self._replicas.count():
-                self._info = await self._describe(True)
+                self._info = await self._fetch_info(True)
         self._info_until = time.monotonic() + INFO_LIFETIME_S
 
     async def _reply(self, call: Coroutine[Any, Any, Any]) -> Any:

@@ -18,7 +18,7 @@ from gpt2_serve.corpus.reading.corpus import Corpus
 from gpt2_serve.corpus.reading.groups import grouped
 from gpt2_serve.corpus.rows import Fields, InputRow, Passage, Results, Tally
 from gpt2_serve.corpus.runner import run_rows
-from gpt2_serve.corpus.tasks import SEQUENCES_PER_REQUEST, Backend, Embedding, Task, given
+from gpt2_serve.corpus.tasks import SEQUENCES_PER_REQUEST, Backend, EmbedTask, Task, given
 from gpt2_serve.corpus.writing.formats import Format, writer_for
 from gpt2_serve.corpus.writing.output import OutputFile, ResumableFile, can_resume
 from gpt2_serve.corpus.writing.writer import Writer
@@ -47,7 +47,7 @@ class TaskRunner:
         self.task, self._backend = task, backend
         self._in_flight = concurrency or LEAST_CONCURRENCY
         # The replies of embeddings can be huge, and they may use no generator.
-        self._follows_batch = not concurrency and not isinstance(task, Embedding)
+        self._follows_batch = not concurrency and not isinstance(task, EmbedTask)
         self._num_sent = 0
         self._fingerprint: str | None = None
 
@@ -61,7 +61,7 @@ class TaskRunner:
     def fingerprint(self) -> str:
         """Returns that of the model which answers."""
         if self._fingerprint is None:
-            embeds = isinstance(self.task, Embedding) and "layer" not in self.task.options
+            embeds = isinstance(self.task, EmbedTask) and "layer" not in self.task.options
             self._fingerprint = self._backend.fingerprint(self.task.options.get("model"), embeds)
         return self._fingerprint
 

@@ -86,7 +86,7 @@ class Task(Protocol):
         return refusal.code in ("invalid_request", "limit_exceeded") and refusal.param in self.options
 
 
-class Generation(Task):
+class GenerateTask(Task):
     route = "/v1/completions"
 
     def __init__(self, options: Options) -> None:
@@ -113,7 +113,7 @@ class Generation(Task):
         return list(chunked(rows, self._n))
 
 
-class Embedding(Task):
+class EmbedTask(Task):
     route = "/embed"
 
     def __init__(self, options: Options) -> None:
@@ -129,7 +129,7 @@ class Embedding(Task):
         return [[{"embedding": each if isinstance(each, list) else each.tolist()}] for each in results]
 
 
-class Scoring(Task):
+class ScoreTask(Task):
     """Gives a row for each text, word or token, or for each target of a cloze table."""
 
     route = "/score"

@@ -8,14 +8,14 @@ import pyarrow as pa
 
 from gpt2_serve.corpus.rows import find_column, unused_name
 
-Batch = Any
+DataBatch = Any
 
 
-def column_names(batch: Batch) -> list[Any]:
+def column_names(batch: DataBatch) -> list[Any]:
     return list(batch.column_names if isinstance(batch, pa.Table) else batch.keys())
 
 
-def read_column(batch: Batch, names: Sequence[str], option: str) -> list[Any]:
+def read_column(batch: DataBatch, names: Sequence[str], option: str) -> list[Any]:
     """Returns the one column that has one of these names, in any letter case. Every kind of null is None."""
     columns = column_names(batch)
     if not columns:
@@ -30,7 +30,7 @@ def read_column(batch: Batch, names: Sequence[str], option: str) -> list[Any]:
     return [None if isinstance(value, float) and value != value else value for value in values]
 
 
-def with_columns(batch: Batch, rows: Sequence[int], results: Mapping[str, pa.Array]) -> Batch:
+def with_columns(batch: DataBatch, rows: Sequence[int], results: Mapping[str, pa.Array]) -> DataBatch:
     """Returns these rows of a batch, in its format, with the results after its own columns.
 
     The results stay in Arrow in every format, since a NumPy array of nulls would have no type.

@@ -19,13 +19,13 @@ from gpt2_serve.corpus.columns import arrow_type, field_column
 from gpt2_serve.corpus.rows import Failed, checked_text
 from gpt2_serve.corpus.runner import run_rows
 from gpt2_serve.corpus.tasks import Float32
-from gpt2_serve.data.batches import Batch, read_column, with_columns
+from gpt2_serve.data.batches import DataBatch, read_column, with_columns
 from gpt2_serve.errors import InvalidRequest, ServeError, StartupError
 from gpt2_serve.models.spec import is_encoder
 from gpt2_serve.results import Answer, Choice, TextScore
 from gpt2_serve.settings import Settings
 
-Model = str | os.PathLike[str] | None
+IdOrPath = str | os.PathLike[str] | None
 
 TEXT_COLUMNS = ("text", "prompt")
 INPUTS = ("prompt", "input", "inputs", "words")  # the fields of a request that the batch stands in for
@@ -42,7 +42,7 @@ class Generate:
 
     def __init__(
         self,
-        model: Model = None,
+        model: IdOrPath = None,
         *,
         column: str | None = None,
         seed_column: str | None = None,
@@ -66,7 +66,7 @@ class Generate:
         if request.return_token_ids:
             self._fields |= {name: name for name in ("token_ids", "prompt_token_ids")}
 
-    def __call__(self, batch: Batch) -> Batch:
+    def __call__(self, batch: DataBatch) -> DataBatch:
         texts = _texts(batch, self._column)
         if self._seed_column is None:
             results = _run(self._generate, texts, 16, PROMPTS_AT_ONCE, self._by_prompt)
@@ -103,7 +103,7 @@ class Score:
 
     def __init__(
         self,
-        model: Model = None,
+        model: IdOrPath = None,
         *,
         column: str | None = None,
         context_column: str | None = None,
@@ -120,7 +120,7 @@ class Score:
         unasked = {"none": ("tokens", "words"), "tokens": ("words",)}.get(self._body.level, ())
         self._fields = [field.name for field in dataclasses.fields(TextScore) if field.name not in unasked]
 
-    def __call__(self, batch: Batch) -> Batch:
+    def __call__(self, batch: DataBatch) -> DataBatch:
         rows = _texts(batch, self._column)
         if self._context_column is None:
             results = _run(self._score, rows, 64, TEXTS_AT_ONCE)
@@ -147,7 +147,7 @@ class Embed:
     of `LLM.embed`.
     """
 
-    def __init__(self, model: Model = None, *, column: str | None = None, **keywords: Any) -> None:
+    def __init__(self, model: IdOrPath = None, *, column: str | None = None, **keywords: Any) -> None:
         settings, self._options = _split_keywords(keywords)
         if model is not None:
             settings[
@@ -166,7 +166,7 @@ class Embed:
             if error.param not in (None, "inputs"):  # a vocabulary of characters may lack this one
                 raise
 
-    def __call__(self, batch: Batch) -> Batch:
+    def __call__(self, batch: DataBatch) -> DataBatch:
         # Texts that are too long are common, and a small request wastes little when it is halved.
         vectors, errors = _split(_run(self._embed, _texts(batch, self._column), 32, TEXTS_AT_ONCE))
         if self._body.pooling == "none":
@@ -251,7 +251,7 @@ def _paired(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
     return [next((cell for cell in pair if isinstance(cell, Failed)), pair) for pair in pairs]
 
 
-def _texts(batch: Batch, column: str | None) -> list[str | Failed]:
+def _texts(batch: DataBatch, column: str | None) -> list[str | Failed]:
     names = TEXT_COLUMNS if column is None else [column]
     return [checked_text(cell) for cell in read_column(batch, names, "column")]
 

@@ -23,7 +23,7 @@ from gpt2_serve.jobs.records import (
     StoredPrompt,
     Work,
 )
-from gpt2_serve.jobs.runner import POLL_S, Model, Runner
+from gpt2_serve.jobs.runner import POLL_S, Executor, Runner
 from gpt2_serve.jobs.store import batches, files, prompts, work
 from gpt2_serve.jobs.store.database import Database, Transaction
 from gpt2_serve.messages import Caller
@@ -65,7 +65,7 @@ class CallerThreads:
 class Queue:
     """Every operation is safe to repeat, and raises Unavailable while the database is."""
 
-    def __init__(self, database: Database, models: Sequence[Model]) -> None:
+    def __init__(self, database: Database, models: Sequence[Executor]) -> None:
         self._database = database
         # Callers have threads of their own, so that a crowd cannot make a runner miss its renewals.
         self._readers = CallerThreads(4, "queue-read")

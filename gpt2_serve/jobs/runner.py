@@ -31,7 +31,7 @@ SIZING_S = 0.05  # past this, claims go on without that model
 HELD_BYTES = 64 << 20
 
 
-class Model(Protocol):
+class Executor(Protocol):
     """What a runner's requests run on."""
 
     kind: str  # how the keys start that its work is stored under
@@ -48,7 +48,7 @@ class Runner:
     def __init__(
         self,
         database: Database,
-        model: Model,
+        model: Executor,
         on_settled: Callable[[list[Work]], None],
         unserved: dict[str, str],
     ) -> None:

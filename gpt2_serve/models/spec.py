@@ -32,7 +32,7 @@ SETTINGS_FILES = ("tokenizer_config.json", "added_tokens.json")
 PINNING_THREADS = 16
 
 
-class Source(NamedTuple):
+class Location(NamedTuple):
     name: str  # a hub id or a path
     revision: str | None = None
 
@@ -43,7 +43,7 @@ class ModelSpec:
 
     model: SavedModel  # with its base, if it is an adapter
     max_model_len: int | None
-    tokenizer: Source
+    tokenizer: Location
     tokenizer_is_named: bool  # by the settings, and not found beside the model
     chat_template: str | None
     applies_generation_config: bool
@@ -65,7 +65,7 @@ def resolve(settings: "Settings") -> ModelSpec:
     )
 
 
-def tokenizer_source(settings: "Settings") -> Source:
+def tokenizer_source(settings: "Settings") -> Location:
     """As `resolve(settings).tokenizer`, for a process that only tokenizes, and may lack the model."""
     if named := _named_tokenizer(settings):
         return named
@@ -106,10 +106,10 @@ class _Commits:
     """Resolves each revision once, so that models with one base or tokenizer get the same commit."""
 
     def __init__(self) -> None:
-        self._found: dict[Source, str | None] = {}
-        self._locks: dict[Source, Lock] = {}
-        self.outages: dict[Source, StartupError] = {}
-        self.optional: set[Source] = set()  # pinned in case they are needed, so never waited for
+        self._found: dict[Location, str | None] = {}
+        self._locks: dict[Location, Lock] = {}
+        self.outages: dict[Location, StartupError] = {}
+        self.optional: set[Location] = set()  # pinned in case they are needed, so never waited for
 
     def of(self, name: str, revision: str | None) -> str | None:
         """Returns the commit, or None for a path or if the hub names none."""
@@ -117,7 +117,7 @@ class _Commits:
             return None
         from gpt2_serve.models import hub
 
-        source = Source(name, revision)
+        source = Location(name, revision)
         with self._locks.setdefault(source, Lock()):
             if source not in self._found:
                 self._found[source] = None
@@ -157,7 +157,7 @@ def _pins(settings: "Settings", commits: _Commits) -> dict[str, str]:
                 *model.base_source(settings.base_model, settings.base_revision)
             )
         elif not settings.tokenizer and _may_use_gpt2_tokenizer(model):
-            commits.optional.add(Source(GPT2_TOKENIZER, settings.tokenizer_revision))
+            commits.optional.add(Location(GPT2_TOKENIZER, settings.tokenizer_revision))
             pins["tokenizer_revision"] = commits.of(GPT2_TOKENIZER, settings.tokenizer_revision)
         elif not settings.tokenizer and _is_transformers_repository(model) and commit != settings.revision:
             model.fetch([CHARACTERS])
@@ -184,12 +184,12 @@ def _may_use_gpt2_tokenizer(model: SavedModel) -> bool:
     return _own_tokenizer(model) is None
 
 
-def _named_tokenizer(settings: "Settings") -> Source | None:
-    return Source(settings.tokenizer, settings.tokenizer_revision) if settings.tokenizer else None
+def _named_tokenizer(settings: "Settings") -> Location | None:
+    return Location(settings.tokenizer, settings.tokenizer_revision) if settings.tokenizer else None
 
 
-def _found_tokenizer(settings: "Settings", model: SavedModel) -> Source:
-    return _own_tokenizer(model) or Source(GPT2_TOKENIZER, settings.tokenizer_revision)
+def _found_tokenizer(settings: "Settings", model: SavedModel) -> Location:
+    return _own_tokenizer(model) or Location(GPT2_TOKENIZER, settings.tokenizer_revision)
 
 
 def _is_transformers_repository(model: SavedModel) -> bool:
@@ -199,9 +199,9 @@ def _is_transformers_repository(model: SavedModel) -> bool:
     return "model_type" in model_files.read_json(model.folder / "config.json")
 
 
-def _own_tokenizer(model: SavedModel) -> Source | None:
+def _own_tokenizer(model: SavedModel) -> Location | None:
     """Returns the tokenizer that was saved with a model, or None if the model means GPT-2's."""
-    own = Source(model.origin, model.commit)
+    own = Location(model.origin, model.commit)
     if _is_transformers_repository(model):
         return own
     model.fetch([*VOCABULARY_FILES, *SETTINGS_FILES, CHARACTERS])
@@ -234,14 +234,14 @@ def _own_tokenizer(model: SavedModel) -> Source | None:
     return _characters_or_own(model, size)
 
 
-def _characters_or_own(model: SavedModel, size: Any) -> Source | None:
+def _characters_or_own(model: SavedModel, size: Any) -> Location | None:
     if not model.has(CHARACTERS):
-        return Source(model.origin, model.commit)  # loading it says what is missing
+        return Location(model.origin, model.commit)  # loading it says what is missing
     path = model.folder / CHARACTERS
-    return None if size in GPT2_SIZES and _characters_in(path) != size else Source(str(path))
+    return None if size in GPT2_SIZES and _characters_in(path) != size else Location(str(path))
 
 
-def _nanogpt_tokenizer(model: SavedModel, size: int) -> Source | None:
+def _nanogpt_tokenizer(model: SavedModel, size: int) -> Location | None:
     """Chooses as nanoGPT's sample.py does: the dataset's characters, or else GPT-2's tokens."""
     training = saved_dict(model.weights[0]).get("config")
     dataset = training.get("dataset") if isinstance(training, dict) else None
@@ -251,13 +251,13 @@ def _nanogpt_tokenizer(model: SavedModel, size: int) -> Source | None:
     found = [path for path in places if os.path.isfile(path)]
     for path in found:
         if _characters_in(path) == size:
-            return Source(str(path))
+            return Location(str(path))
     if model.has("vocab.txt") and not found:
-        return Source(model.origin, model.commit)
+        return Location(model.origin, model.commit)
     if size in GPT2_SIZES:
         return None
     if found:
-        return Source(str(found[0]))  # opening the model says why it does not fit
+        return Location(str(found[0]))  # opening the model says why it does not fit
     remedy = f"put its {CHARACTERS} beside it, or name that, as in --tokenizer {within}"
     raise StartupError(
         f"model {model.source!r} has {size} tokens, so its vocabulary is not GPT-2's: "
@@ -271,7 +271,7 @@ def _characters_in(path: Path) -> int | None:
     return None
 
 
-def _adapters_tokenizer(adapter: SavedModel, base: SavedModel) -> Source | None:
+def _adapters_tokenizer(adapter: SavedModel, base: SavedModel) -> Location | None:
     """Returns the base's tokenizer for an adapter with no vocabulary, unless that would lose its tokens."""
     named = _named_tokens(adapter) - {END_OF_TEXT}
     if named and (lost := named - _known_tokens(base)):

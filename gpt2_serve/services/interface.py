@@ -67,7 +67,7 @@ class GeneratorService(Protocol):
     async def info(self, background: bool = False) -> ModelInfo:
         """Describes the model. The first call loads it, with the patience of queued work if `background`."""
 
-    async def outline(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
+    async def describe(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
         """Describes the model without loading it, perhaps with no fingerprint. Refuses a bad constraint."""
 
     async def statuses(self) -> dict[str, ModelStatus]:

@@ -25,19 +25,19 @@ CHUNK_CHARACTERS = 20_000  # of one request in a batch: some twenty milliseconds
 BATCH_CHARACTERS, BATCH_CHUNKS = 2 * CHUNK_CHARACTERS, 64  # a batch runs on the event loop
 SUBPROCESS_CHARACTERS = 250_000  # a longer piece takes seconds, which must end if its client leaves
 LOADS_AT_ONCE = 4
-CHARACTERS_PER_TOKEN = 6  # more than most text has, so one piece usually holds the tokens that are kept
+AMPLE_CHARACTERS_PER_TOKEN = 6  # more than most text has, so one piece usually holds the tokens that are kept
 
 Result = TypeVar("Result")
 
 
-class Chunk(NamedTuple):
+class PiecesToEncode(NamedTuple):
     """Some pieces of one request's texts."""
 
     encoder: TextEncoder
     pieces: list[Piece]
 
 
-Batcher = Callable[[Chunk], Awaitable[list[Tokens]]]
+Batcher = Callable[[PiecesToEncode], Awaitable[list[Tokens]]]
 
 
 class Tokenizers:
@@ -93,12 +93,12 @@ class Tokenizers:
         raise Unavailable(f"This tokenizer does not have the model {name}. Try again shortly.")
 
 
-def batch_size(chunks: list[Chunk]) -> int:
+def batch_size(chunks: list[PiecesToEncode]) -> int:
     """Measures a batch against BATCH_CHARACTERS."""
     return sum(max(sum(map(_characters, chunk.pieces)), BATCH_CHARACTERS // BATCH_CHUNKS) for chunk in chunks)
 
 
-def run_batch(chunks: list[Chunk]) -> list[list[Tokens]]:
+def run_batch(chunks: list[PiecesToEncode]) -> list[list[Tokens]]:
     """Encodes several requests' pieces, in one call for each tokenizer."""
     pieces: dict[TextEncoder, list[Piece]] = {}
     for chunk in chunks:
@@ -210,7 +210,7 @@ class Tokenizer:
         enough: int,
     ) -> list[list[Tokens]]:
         """As `_pieces`, but reads no further in a text once it has `enough` tokens."""
-        size = min(CHARACTERS_PER_TOKEN * enough, CHUNK_CHARACTERS // 2)
+        size = min(AMPLE_CHARACTERS_PER_TOKEN * enough, CHUNK_CHARACTERS // 2)
         unread = {i: encoder.cut(text, size, with_spans, i in continuing) for i, text in enumerate(texts)}
         found: list[list[Tokens]] = [[] for _ in texts]
         counts = [0] * len(texts)
@@ -228,7 +228,7 @@ class Tokenizer:
     async def _encode(self, encoder: TextEncoder, pieces: Iterable[Piece]) -> list[Tokens]:
         done: list[Tokens] = []
         for some in constrained_batches(pieces, CHUNK_CHARACTERS, get_len=_characters, strict=False):
-            chunk = Chunk(encoder, list(some))
+            chunk = PiecesToEncode(encoder, list(some))
             size = sum(map(_characters, some))
             if size > SUBPROCESS_CHARACTERS:
                 async with self._one_subprocess:  # it takes a hundred times its size in memory

@@ -8,7 +8,7 @@ import torch
 from gpt2_serve.engine import load
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError
-from gpt2_serve.services.hosted.pretrained import Placement
+from gpt2_serve.services.hosted.pretrained import ModelDevice
 from tests.models import checkpoint_of, tiny_model
 
 
@@ -34,7 +34,7 @@ def test_the_error_names_the_build_and_its_driver(monkeypatch, cuda, says):
     with pytest.raises(StartupError, match=says):
         load.pick_device("cuda")
     with pytest.raises(StartupError, match=says):
-        Placement(None, None, on_gpu=True)
+        ModelDevice(None, None, on_gpu=True)
 
 
 @pytest.mark.parametrize(

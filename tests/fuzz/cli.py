@@ -17,7 +17,7 @@ from gpt2_serve.corpus.files import FileOptions, InputFormat, Quotes
 from gpt2_serve.corpus.journal import SHARD_JOURNAL, Run, partial_folder, receipt_path
 from gpt2_serve.corpus.reading.corpus import open_corpus
 from gpt2_serve.corpus.rows import InputRow, Tally, tidy
-from gpt2_serve.corpus.tasks import Generation
+from gpt2_serve.corpus.tasks import GenerateTask
 from gpt2_serve.corpus.writing.folder import OutputFolder
 from gpt2_serve.corpus.writing.formats import choose_format, writer_for
 from gpt2_serve.corpus.writing.output import ResumableFile
@@ -62,7 +62,7 @@ def rows(folder):
             assert len(found) == corpus.num_rows
             assert all(row.error or row.text.strip() for row in found)
             form = choose_format(None, next((form for form in FORMATS if f"to-{form}" in words), None))
-            writer = writer_for(form, corpus, Generation({}))
+            writer = writer_for(form, corpus, GenerateTask({}))
             results = [(row, {"error": row.error} if row.error else {"completion": "a"}) for row in found]
             writer.assemble([writer.encode(results, Tally())], io.BytesIO())
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from transformers import AutoTokenizer
 
 from gpt2_serve.api.app import build_app
-from gpt2_serve.api.queue.executors import EmbedderModel, GeneratorModel
+from gpt2_serve.api.queue.executors import EmbedderExecutor, GeneratorExecutor
 from gpt2_serve.core.runtime import LocalServices
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.jobs.store.database import Database
@@ -125,7 +125,7 @@ def serving(folder):
         stack.callback((pool := ModelPool(settings)).stop)
         models = stack.enter_context(contextlib.closing(LocalServices(settings))).registry(pool)
         stack.callback((database := Database(database_url(settings), settings)).engine.dispose)
-        queue = Queue(database, [GeneratorModel(models), EmbedderModel(models)])
+        queue = Queue(database, [GeneratorExecutor(models), EmbedderExecutor(models)])
         runner = stack.enter_context(asyncio.Runner())
         runner.get_loop().call_soon(queue.start)
         stack.callback(lambda: runner.run(queue.stop()))

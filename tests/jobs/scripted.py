@@ -10,7 +10,7 @@ import httpx
 import openai
 
 from gpt2_serve.api.app import build_app
-from gpt2_serve.api.queue.executors import GeneratorModel
+from gpt2_serve.api.queue.executors import GeneratorExecutor
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.messages import Chunk, Encoded, ModelInfo, Update
@@ -41,7 +41,7 @@ class Generator:
     async def info(self, background=False):
         return self.model
 
-    async def outline(self, constraint=None, owner=""):
+    async def describe(self, constraint=None, owner=""):
         return self.model
 
     async def generate(self, generation, incremental):
@@ -82,7 +82,7 @@ def scripted_server(database):
     settings, generator = database.settings, Generator()
     uncached = settings.model_copy(update={"cache_bytes": 0})
     models = Registry(uncached, lambda _: Characters(), lambda _: generator, None, None)
-    queue = Queue(database, [GeneratorModel(models)])
+    queue = Queue(database, [GeneratorExecutor(models)])
     key = settings.api_keys[0].get_secret_value() if settings.api_keys else "none"
     headers = {"Authorization": f"Bearer {key}"}
     with (

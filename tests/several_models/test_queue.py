@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from gpt2_serve.api.queue import model_keys
-from gpt2_serve.api.queue.executors import GeneratorModel
+from gpt2_serve.api.queue.executors import GeneratorExecutor
 from gpt2_serve.errors import TimedOut
 from gpt2_serve.jobs import housekeeper, runner
 from gpt2_serve.services.generator import model_pool, residency
@@ -133,7 +133,7 @@ def test_making_a_batch_loads_no_model(folders, tmp_path):
 def test_a_last_attempt_which_runs_alone_does_not_wait_for_another_models_backlog(
     folders, tmp_path, monkeypatch
 ):
-    ran, answer = [], GeneratorModel.answer
+    ran, answer = [], GeneratorExecutor.answer
 
     async def failing_once(model, request):
         ran.append(bool(request.prompt_id))
@@ -142,7 +142,7 @@ def test_a_last_attempt_which_runs_alone_does_not_wait_for_another_models_backlo
         await asyncio.sleep(0.01 * (1 + request.id % 3))
         return await answer(model, request)
 
-    monkeypatch.setattr(GeneratorModel, "answer", failing_once)
+    monkeypatch.setattr(GeneratorExecutor, "answer", failing_once)
     with server(folders, tmp_path, job_attempts=2, job_batch_size=4) as (http, _):
         start_batch(client_of(http), lines(*"a" * 600))
         wait_for(lambda: ran)

@@ -111,7 +111,7 @@ class TokenizerOptions(Body):
         return length
 
 
-class TextClassification(TokenizerOptions, Parameters):
+class TextClassificationParameters(TokenizerOptions, Parameters):
     instead: ClassVar[dict[str, str]] = Parameters.instead | {"return_all_scores": "Set top_k to null."}
 
     top_k: Count | None = Field(None, description="Give a list of this many labels. Null gives all.")
@@ -126,7 +126,7 @@ class TextClassification(TokenizerOptions, Parameters):
         return fields | {"top_k": INT_MAX} if asks_for_all else fields
 
 
-class TokenClassification(Parameters):
+class TokenClassificationParameters(Parameters):
     instead: ClassVar[dict[str, str]] = Parameters.instead | {
         **dict.fromkeys(("grouped_entities", "ignore_subwords"), "Use aggregation_strategy."),
         **dict.fromkeys(("truncation", "max_length"), "Use stride to read a long text."),
@@ -160,7 +160,7 @@ class TokenClassification(Parameters):
         return delimiter
 
 
-class ZeroShotClassification(Parameters):
+class ZeroShotClassificationParameters(Parameters):
     instead: ClassVar[dict[str, str]] = Parameters.instead | {
         "multi_class": "Use multi_label.",
         "labels": "Use candidate_labels.",
@@ -178,7 +178,7 @@ class ZeroShotClassification(Parameters):
     )
 
 
-class FillMask(Parameters):
+class FillMaskParameters(Parameters):
     instead: ClassVar[dict[str, str]] = Parameters.instead | dict.fromkeys(
         TokenizerOptions.model_fields, "Put it in tokenizer_kwargs."
     )
@@ -188,7 +188,7 @@ class FillMask(Parameters):
     tokenizer_kwargs: TokenizerOptions | None = None
 
 
-class FeatureExtraction(Parameters):
+class FeatureExtractionParameters(Parameters):
     instead: ClassVar[dict[str, str]] = (
         Parameters.instead
         | dict.fromkeys(TokenizerOptions.model_fields, "Put it in tokenize_kwargs.")
@@ -207,7 +207,7 @@ class FeatureExtraction(Parameters):
         return truncation
 
 
-class TableQuestionAnswering(Parameters):
+class TableQuestionAnsweringParameters(Parameters):
     instead: ClassVar[dict[str, str]] = Parameters.instead | dict.fromkeys(
         ("table", "query"), "Put it in inputs."
     )
@@ -220,10 +220,10 @@ class TableQuestionAnswering(Parameters):
 
 
 PARAMETERS: dict[str, type[Parameters]] = {
-    "text-classification": TextClassification,
-    "token-classification": TokenClassification,
-    "zero-shot-classification": ZeroShotClassification,
-    "fill-mask": FillMask,
-    "feature-extraction": FeatureExtraction,
-    "table-question-answering": TableQuestionAnswering,
+    "text-classification": TextClassificationParameters,
+    "token-classification": TokenClassificationParameters,
+    "zero-shot-classification": ZeroShotClassificationParameters,
+    "fill-mask": FillMaskParameters,
+    "feature-extraction": FeatureExtractionParameters,
+    "table-question-answering": TableQuestionAnsweringParameters,
 }

@@ -27,7 +27,7 @@ NAMES = {"max_tokens": "max_new_tokens", "logprobs": "top_n_tokens", "truncate_p
 _FLOW_NAMES = re.compile("|".join(NAMES))
 
 
-class Parameters(Body):
+class TgiParameters(Body):
     instead: ClassVar[dict[str, str]] = {
         **dict.fromkeys((*OPTIONS, *ALIASES), "It is a field of /v1/completions."),
         "max_tokens": "Use max_new_tokens.",
@@ -67,7 +67,7 @@ class Parameters(Body):
 class GenerateBody(Body):
     model: str | None = Field(None, description="A served name, or its last part.")
     inputs: str = Field(min_length=1)
-    parameters: Parameters = Field(default_factory=lambda: Parameters.model_validate({}))
+    parameters: TgiParameters = Field(default_factory=lambda: TgiParameters.model_validate({}))
     stream: bool | None = Field(None, description="Chooses at /. Elsewhere the route does.")
 
     @property
@@ -121,7 +121,7 @@ class TgiEncoder:
     """Encodes one completion, whose first update has arrived. `prefix` is the prompt, if it is returned."""
 
     def __init__(
-        self, completion: Completion, first: Update, info: ModelInfo, given: Parameters, prefix: str
+        self, completion: Completion, first: Update, info: ModelInfo, given: TgiParameters, prefix: str
     ) -> None:
         self._completion = completion
         self._first = first

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from gpt2_serve.api.access import caller_of
 from gpt2_serve.api.body import documented, read_body
-from gpt2_serve.api.queue.executors import EmbedderModel
+from gpt2_serve.api.queue.executors import EmbedderExecutor
 from gpt2_serve.api.queue.files import Endpoint
 from gpt2_serve.api.queue.model_keys import key_for
 from gpt2_serve.api.queue.parameters import (
@@ -122,7 +122,7 @@ def batch_routes(models: Registry, queue: "Queue") -> APIRouter:
 
     async def key_of(body: BatchBody, owner: str) -> str:
         if body.endpoint == "/v1/embeddings":
-            return await EmbedderModel(models).key()
+            return await EmbedderExecutor(models).key()
         asked = await queue.models_in_file(owner, body.input_file_id) if settings.models else set()
         in_chat = body.endpoint == "/v1/chat/completions"
         return await key_for(models, (None if in_chat and name in PLACEHOLDERS else name for name in asked))

@@ -54,7 +54,7 @@ class StoredCompletion(QueuedCompletion):
         return replace(super().decode(), given=EVERY_OPTION)
 
 
-class GeneratorModel:
+class GeneratorExecutor:
     kind = KIND
 
     def __init__(self, models: Registry) -> None:
@@ -96,7 +96,7 @@ class GeneratorModel:
         return _finished(request, error.status, encode_error(error))
 
 
-class EmbedderModel:
+class EmbedderExecutor:
     kind = "embedder:"
 
     def __init__(self, models: Registry) -> None:

@@ -33,7 +33,7 @@ async def key_for(models: Registry, asked: Iterable[str | None]) -> str:
     check_limit("The number of models in the file", len(chosen), MAX_BATCH_MODELS, "input_file_id")
     parts = []
     for name, flows in sorted((chosen or {DEFAULT: models.default}).items()):
-        digest = (await flows.generator.outline()).model_digest
+        digest = (await flows.generator.describe()).model_digest
         parts.append(f"{digest}={name}" if name else digest)
     return KIND + ",".join(parts)
 
@@ -93,11 +93,11 @@ class ModelFinder:
     async def _digest_of(self, flows: Flows, lifetime_s: float) -> str | None:
         """Returns None for a model that cannot be opened."""
         if flows is self._models.default:  # which has been loaded
-            return (await flows.generator.outline()).model_digest
+            return (await flows.generator.describe()).model_digest
         found_at, digest = self._digests.get(flows.name, (-math.inf, None))
         if time.monotonic() > found_at + (lifetime_s if digest else NAMED_LIFETIME_S):
             digest = None
             with contextlib.suppress(ModelUnavailable):
-                digest = (await self._hashing.run(flows.name, flows.generator.outline)).model_digest
+                digest = (await self._hashing.run(flows.name, flows.generator.describe)).model_digest
             self._digests[flows.name] = time.monotonic(), digest
         return digest

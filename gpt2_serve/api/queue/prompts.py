@@ -164,7 +164,7 @@ def prompt_routes(models: Registry, queue: "Queue") -> APIRouter:
 async def _accept(body: PromptBody, models: Registry) -> NewPrompt:
     """Makes every check that running it would, so that a bad prompt is refused while its sender is here."""
     flows = models.resolve(body.model)
-    info = await flows.generator.outline()
+    info = await flows.generator.describe()
     fields = body.as_completion(info)
     # What is stored is checked, as it will be read. The text is left out, since it may be megabytes.
     options = pydantic_core.from_json(pydantic_core.to_json(fields | {"prompt": ""}))
@@ -172,7 +172,7 @@ async def _accept(body: PromptBody, models: Registry) -> NewPrompt:
     request = replace(request, prompts=(body.text,))
     generation, counts = await validate_and_count(request, info, flows.settings, flows.tokenizer, None)
     if constraint := request.params.constraint:  # only a generator can compile it
-        await flows.generator.outline(constraint, generation.cache_salt)
+        await flows.generator.describe(constraint, generation.cache_salt)
     stored = pydantic_core.to_json(fields)
     truncated = sum(counts) > len(generation.prompts[0].ids)
     return NewPrompt(new_id("prompt-"), await key_for(models, [body.model]), stored, truncated)

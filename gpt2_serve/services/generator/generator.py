@@ -36,8 +36,8 @@ class Generator:
     async def info(self, background: bool = False) -> ModelInfo:
         return await self.pool.info(self._name, background)
 
-    async def outline(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
-        return await self.pool.outline(self._name, constraint, owner)
+    async def describe(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
+        return await self.pool.describe(self._name, constraint, owner)
 
     async def num_replicas(self) -> int:
         return 0 if self.pool.thread.failure else 1

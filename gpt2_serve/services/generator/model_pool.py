@@ -110,7 +110,7 @@ class ModelPool:
         asyncio.get_running_loop().call_later(FIRST_REQUEST_S, self.residency.release, name, background)
         return self._loaded(name).info
 
-    async def outline(self, name: str, constraint: Constraint | None, owner: str) -> ModelInfo:
+    async def describe(self, name: str, constraint: Constraint | None, owner: str) -> ModelInfo:
         """Describes a model, and compiles any constraint for it, without loading it."""
         if (known := self.infos.get(self._known(name))) and not constraint:
             return known

@@ -79,7 +79,7 @@ class SentenceEncoder:
         self._set_up_tokenizer(source, loaded)
         own = self._set_up_pooling(loaded)
         default = own if (folder / "modules.json").is_file() else POOLER
-        self._placement = pretrained.Placement(
+        self._placement = pretrained.ModelDevice(
             self._model, self._tokenizer, on_gpu, self._head, threads=threads
         )
         self.can_batch, self.chunk_tokens = self._placement.can_batch, self._placement.chunk_tokens

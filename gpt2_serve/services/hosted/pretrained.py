@@ -107,7 +107,7 @@ class LongInputs:
         return text
 
 
-class Placement:
+class ModelDevice:
     """Puts a model, and any layers that follow it, on a device. A GPU trades equal bits for speed."""
 
     def __init__(

@@ -77,7 +77,7 @@ class TaskPipeline:
         self._counter = self._set_up_tokenizer(source, tokenizer)
         self._long_inputs = pretrained.LongInputs(self._counter)
 
-        self._placement = pretrained.Placement(model, self._counter, on_gpu)
+        self._placement = pretrained.ModelDevice(model, self._counter, on_gpu)
         self.chunk_tokens, self.max_padding = self._placement.chunk_tokens, self._placement.max_padding
         # A decoder finds each row's last token by the padding id, and with none takes one row at a time.
         self._pad_id = getattr(model.config, "pad_token_id", None)
