@@ -11,14 +11,12 @@ import asyncio
 import contextlib
 import functools
 import importlib.metadata
-import logging
 import os
 import pickle
 import re
 import signal
 import socket
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -327,13 +325,12 @@ def check_cluster(address: str, timeout_s: int) -> None:
 @_optional(otherwise=contextlib.nullcontext)
 @contextlib.contextmanager
 def quiet_driver() -> Iterator[None]:
-    """Keeps Ray's logs and notices off the terminal of a driver that connects meanwhile."""
+    """Keeps the output of Ray's core and workers off the terminal of a driver that connects meanwhile."""
     from unittest.mock import patch
 
-    import ray.data  # noqa: F401  # which sets up its logger
     from ray._private import ray_constants, worker
 
-    logger, rays_connect = logging.getLogger("ray.data"), worker.connect
+    rays_connect = worker.connect
 
     def connect(*arguments: Any, **options: Any) -> None:
         # The driver's C++ core writes errors to the terminal, and each of Ray Data's actor pools causes one.
@@ -345,10 +342,7 @@ def quiet_driver() -> Iterator[None]:
         patch.object(worker, "connect", connect),
         patch.object(worker, "print_to_stdstream", _do_nothing),  # it reports each worker that dies
         patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),  # a C++ trace at SIGTERM
-        patch.object(logger, "handlers", [each for each in logger.handlers if each.name != "console"]),
-        warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("ignore", module=r"ray\.")
         yield
 
 
@@ -390,104 +384,3 @@ def free_resources() -> list[dict[str, float]]:
     from ray._private.state import available_resources_per_node
 
     return list(available_resources_per_node().values())
-
-
-# Not optional yet
-
-
-def bound_queues(context: Any, blocks: int) -> None:
-    """Makes each operator of a dataset wait while about this many of its blocks are queued.
-
-    Ray Data's own backpressure lets readers fill a share of the whole cluster's object store, though all that
-    they read is on one node. A lower limit in bytes would idle the actors when results are large.
-    """
-    from ray.data._internal.execution import backpressure_policy
-
-    class BoundedQueues(backpressure_policy.BackpressurePolicy):
-        def can_add_input(self, op: Any) -> bool:
-            return self._room(op) > 0
-
-        def max_task_output_bytes_to_read(self, op: Any) -> int:
-            return max(self._room(op), 0) * int(op.metrics.average_bytes_per_output or 1)
-
-        def _room(self, op: Any) -> int:
-            return blocks - self._topology[op].total_enqueued_output_blocks()
-
-    context.set_config(backpressure_policy.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [BoundedQueues])
-
-
-@contextlib.contextmanager
-def block_refs(dataset: Any) -> Iterator[Iterator[Any]]:
-    """Runs a dataset, and yields references to its blocks. Leaving stops it, and ends any thread's wait."""
-    executor = dataset._create_executor()
-    try:
-        yield (ref for bundle in dataset._build_bundle_iterator(executor) for ref in bundle.block_refs)
-    finally:
-        executor.shutdown(force=False)
-
-
-def kill_map_actors(udf: type) -> None:
-    """Ends this job's actors that run a class for `map_batches`. Ray Data lets them finish what they hold."""
-    import ray
-    from ray._private import state, worker
-
-    if not ray.is_initialized():
-        return
-    driver: Any = worker.global_worker
-    for actor in state.actors(job_id=driver.current_job_id).values():
-        if actor["State"] != "DEAD" and f"MapBatches({udf.__name__})" in actor["ActorClassName"]:
-            with contextlib.suppress(ValueError, ray.exceptions.RayError):  # it has just ended
-                driver.core_worker.kill_actor(ray.ActorID.from_hex(actor["ActorID"]), True)
-
-
-def in_worker() -> bool:
-    """Returns whether this process runs actors or tasks. A driver does not."""
-    import ray
-
-    return ray.is_initialized() and bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
-
-
-def application_details() -> dict[str, Any]:
-    """Returns each application's state as plain data. `serve.status` would spend 0.1 s parsing it."""
-    from ray.serve.context import _get_global_client
-
-    client: Any = _get_global_client()
-    return dict(client.get_serve_details()["applications"])
-
-
-def startup_error_in(status_message: str) -> str | None:
-    """Returns the message of a constructor's StartupError. Serve reports it only inside a traceback."""
-    found = re.search(r"StartupError: (.+)", status_message)
-    return found[1] if found else None
-
-
-def on_kuberay() -> bool:
-    """Returns whether this is a KubeRay pod. Its cluster can grow after the graph is built."""
-    return "RAY_CLUSTER_NAME" in os.environ
-
-
-CONTROLLER_ENVIRONMENT = {
-    # Lets the proxy close the connection of a client that stalls, and keep a reply to its reader's pace.
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.middleware",
-    # Lets an `autoscaling_config` name only what it changes, and streams finish when Serve shuts down.
-    # It also refuses a config with a secret in its `args` before Ray has logged them.
-    "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "deployments.controller.setup",
-    # At the defaults of 5 and 10, the controller kills a proxy that is only slow, on a busy machine.
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
-    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "30",
-    # A frozen replica would otherwise keep its requests, and its cores, for 5 more minutes.
-    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
-    # At its default of 0.1, the controller takes a twentieth of a core from the generator.
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-    # The proxy talks to the ingress as replicas talk to each other, which halves its cost per message.
-    "RAY_SERVE_PROXY_USE_GRPC": "1",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # the default, 4 MiB, is under our limits
-}
-
-SEE_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-
-NO_USAGE_REPORTS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled:",  # no such scheme, so the report fails before it connects
-}
