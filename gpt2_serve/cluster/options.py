@@ -70,7 +70,7 @@ def _transport() -> dict[str, str]:
     """Returns how replicas call each other: over gRPC if the config asks that of the proxy, on one machine.
 
     A call costs a third to a half less that way. But Serve's gRPC would not notice a machine that goes
-    silent. It also retries for ever a call that kills its replica, which only a patch can prevent.
+    silent. It may also repeat a call whose replica dies, which only a patch can prevent.
     """
     import ray
 

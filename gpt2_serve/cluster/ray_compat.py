@@ -153,7 +153,10 @@ def job_importing_from(folders: list[str]) -> Any:
 
 @_optional(otherwise=lambda handle, method: handle.options(method_name=method))
 def actor_call_handle(handle: Any, method: str) -> Any:
-    """Returns a handle that never uses gRPC, where Serve retries a call that kills its replica for ever."""
+    """Returns a handle that never uses gRPC, so that the caller alone decides on retries.
+
+    Over gRPC, Serve repeats a call, with no limit, if its replica dies before its acceptance has arrived.
+    """
     return handle.options(method_name=method, _by_reference=True)
 
 
