@@ -15,7 +15,7 @@ from gpt2_serve.cluster.request_log import RequestLog
 from gpt2_serve.cluster.secret_settings import with_secret
 from gpt2_serve.errors import StartupError
 from gpt2_serve.machine import heap
-from gpt2_serve.models.sources import tokenizer_source
+from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.settings import Settings
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
 

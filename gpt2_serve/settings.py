@@ -268,8 +268,6 @@ class Settings(BaseSettings):
         """Returns a model's name as one deployment gives it to another, where None is the default model."""
         return None if name in self.names else name
 
-    other_name = name_unless_default
-
     @property
     def model_names(self) -> tuple[str, ...]:
         """One name for each GPT-2, the default first."""

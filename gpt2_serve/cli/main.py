@@ -98,8 +98,7 @@ def start(
     ] = None,
 ) -> None:
     """Serve models on this machine until interrupted. Other settings come from GPT2_SERVE_* variables."""
-    from gpt2_serve.cli.model_flags import model_settings
-    from gpt2_serve.cli.start import run
+    from gpt2_serve.cli.start import model_settings, run
 
     flags = given_flags(loading, prompting)
     flags |= {

@@ -1,6 +1,7 @@
 """`gpt2-serve start`: checks what can fail early, starts the graph, says when it is ready, and stops it."""
 
 import contextlib
+import json
 import math
 import os
 import select
@@ -23,11 +24,12 @@ from gpt2_serve.cluster import ray_compat
 from gpt2_serve.cluster.driver import Driver, Failed, Ready, running_driver
 from gpt2_serve.cluster.private_home import isolate
 from gpt2_serve.cluster.secret_settings import move_secrets_to_environment
-from gpt2_serve.errors import StartupError
+from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.machine.capacity import address_space
 from gpt2_serve.machine.home import provide_cache
 from gpt2_serve.machine.shortage import naming_shortages, with_limit
-from gpt2_serve.services.generator.opening import prefetch
+from gpt2_serve.models.spec import resolve
+from gpt2_serve.services.generator.load import open_model
 from gpt2_serve.settings import (
     ENV_PREFIX,
     Settings,
@@ -35,6 +37,7 @@ from gpt2_serve.settings import (
     exposure_warning,
     load_settings,
     missing_model_warnings,
+    name_of,
 )
 
 TRIES = 3  # at starting Ray, some of whose time-outs cannot be raised
@@ -167,7 +170,7 @@ def _fetch_model(settings: Settings) -> None:
     """Downloads where the user can see the progress, and finds most faults without waiting for Ray."""
     provide_cache()
     hide_download_bars()
-    prefetch(settings)
+    open_model(resolve(settings))
 
 
 def _free_address(host: str, port: int) -> str:
@@ -178,3 +181,38 @@ def _free_address(host: str, port: int) -> str:
     except (OSError, OverflowError, TypeError) as error:
         raise StartupError(f"cannot listen on {address}: {error}. Choose another --host or --port") from None
     return address
+
+
+def model_settings(flags: list[str]) -> dict[str, str]:
+    """Returns the `--model` flags as the environment has those settings. The first model is the default."""
+    sources: dict[str, str] = {}
+    settings: dict[str, str] = {}
+    for flag in flags:
+        name, source = _name_and_source(flag)
+        if not sources:
+            settings = {"model": source} | ({"served_model_name": name} if name else {})
+        path = os.path.expanduser(source)
+        name = name or name_of(
+            os.path.abspath(path) if os.path.exists(path) or source[0] in "./~" else source
+        )
+        if name in sources:
+            raise StartupError(
+                f"two models would be called {quote(name)}: name each, as in --model NAME={source}"
+            )
+        sources[name] = source
+    others = dict(list(sources.items())[1:])
+    return settings | ({"models": json.dumps(others)} if others else {})
+
+
+def _name_and_source(flag: str) -> tuple[str | None, str]:
+    """Returns a flag's name, if it has one, and its source. A path may hold "=", as in runs/lr=0.1."""
+    name, equals, source = flag.partition("=")
+    if not equals or flag[0] in "./~" or os.path.exists(flag):
+        name, source = "", flag
+    elif not name.strip() or "," in name:
+        source = ""
+    if not source.strip():
+        raise StartupError(
+            f"--model {quote(flag)} should be SOURCE or NAME=SOURCE, with no comma in the name"
+        )
+    return name.strip() or None, source.strip() if name else source

@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from gpt2_serve.corpus.notices import Failure
 from gpt2_serve.corpus.rows import Tally
-from gpt2_serve.models.model_files import cache_folder
+from gpt2_serve.machine.home import cache_folder
 
 VERSION = 1
 _HOW_TO_START_AGAIN = "To start again, give --overwrite in place of --resume."

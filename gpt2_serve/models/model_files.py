@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpt2_serve.errors import StartupError
-from gpt2_serve.machine.home import cache_folder as cache_folder  # until its importers have moved
-from gpt2_serve.models.file_versions import digest as digest  # until its importers have moved
 
 OUTAGE_S = 300  # how long a server that is starting waits for the hub
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)

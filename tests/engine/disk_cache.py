@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 
-from gpt2_serve.models.model_files import cache_folder
+from gpt2_serve.machine.home import cache_folder
 
 
 def cached(key, compute):

@@ -16,7 +16,7 @@ from gpt2_serve.core.per_text import cache_keys
 from gpt2_serve.engine.beam_search import BeamSearch
 from gpt2_serve.errors import GenerationFailed, LimitExceeded, Overloaded, ReplicaBroken, ReplicaLost
 from gpt2_serve.messages import Generation, Prompt
-from gpt2_serve.models import model_files
+from gpt2_serve.models.file_versions import digest
 from gpt2_serve.models.fingerprint import fingerprint
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.generator.model_pool import ModelPool
@@ -197,7 +197,7 @@ def test_the_name_that_queued_work_is_stored_under_never_changes(tmp_path):
     for name in vocabulary.FILES:
         (tmp_path / name).write_text(name)
     files = [tmp_path / name for name in ("model.safetensors", *vocabulary.FILES)]
-    assert model_files.digest(files) == "e3d9db71e99826fba5634bc4f1b11275"
+    assert digest(files) == "e3d9db71e99826fba5634bc4f1b11275"
 
 
 def test_a_stuck_engine_lets_its_requests_go_and_fails_the_health_check(start):

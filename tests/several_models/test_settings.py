@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpt2_serve.cli.model_flags import model_settings
+from gpt2_serve.cli.start import model_settings
 from gpt2_serve.errors import StartupError
 from gpt2_serve.settings import load_settings, missing_model_warnings
 

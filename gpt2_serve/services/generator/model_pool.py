@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict, fields
 from functools import partial
-from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from gpt2_serve.engine.engine import Counters
@@ -85,13 +84,6 @@ class ModelPool:
     def default(self) -> LoadedModel:
         """The default model, as it is at the start."""
         return self._loaded(self.default_name)
-
-    @property
-    def slots(self) -> dict[str, SimpleNamespace]:  # until its last callers use `loaded` and `counters`
-        return {
-            name: SimpleNamespace(loaded=self.loaded.get(name), counters=partial(self.counters, name))
-            for name in self._own_settings
-        }
 
     @asynccontextmanager
     async def using(self, name: str, background: bool = False, tokens: int = 0) -> AsyncIterator[LoadedModel]:

@@ -145,7 +145,6 @@ class Residency:
     ) -> None:
         self._loader = loader
         self.slots = {name: Slot(name) for name in names}
-        self.tenants = self.slots  # until its last caller uses `slots`
         self._budget, self._max_waiting, self._timeout_s = budget, max_waiting, timeout_s
         self._waiting: Counter[object] = Counter()  # live and queued requests apart: in all, and by model
         self._timer: asyncio.TimerHandle | None = None

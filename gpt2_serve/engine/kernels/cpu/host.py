@@ -20,7 +20,8 @@ from numba.core.runtime import rtsys
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from gpt2_serve.engine.batch import SAMPLING_COLUMNS
-from gpt2_serve.models.model_files import cache_folder, digest
+from gpt2_serve.machine.home import cache_folder
+from gpt2_serve.models.file_versions import digest
 
 LANES = 16  # float32 values in a vector: one AVX-512 register, two of AVX2, four of NEON
 COMPILER_BYTES = 224 << 20  # of address space, for Numba's compiler and all that it imports

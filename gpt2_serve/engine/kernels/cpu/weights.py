@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE
-from gpt2_serve.models.model_files import cache_folder
+from gpt2_serve.machine.home import cache_folder
 
 ARENA_BYTES = 256 << 20  # they double up to this size
 
