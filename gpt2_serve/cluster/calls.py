@@ -54,7 +54,7 @@ class Method:
     """Calls one method of another deployment, and raises any ServeError that it returns.
 
     Only a method that is safe to repeat may have `retries`, for when its replica dies. `allow_grpc` makes the
-    calls cheaper on a local cluster, but Serve then repeats one whose replica dies until its deadline.
+    calls cheaper on a local cluster, but Serve may then repeat one by itself, if its replica dies.
     """
 
     def __init__(

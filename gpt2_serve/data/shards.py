@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from more_itertools import constrained_batches, consume
 
+from gpt2_serve.cluster import ray_compat
 from gpt2_serve.cluster.connection import connected
 from gpt2_serve.cluster.placement import MOST_THREADS
 from gpt2_serve.corpus.files import BY_ENDING, FileOptions
@@ -95,6 +96,8 @@ def _on_cluster(
 ) -> Generator[Written, None, None]:
     device, threads = settings.pop("device", "auto"), settings.pop("threads", None) or MOST_THREADS
     wait_s = load_settings({}, settings).actor_wait_s
+    if notice := ray_compat.off_notice():
+        tell(f"warning: {notice}")
     with connected(address):
         from gpt2_serve.cluster.shards import map_shards  # only now, since Ray reads its switches as it loads
 

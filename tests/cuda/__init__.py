@@ -1,4 +1,4 @@
-"""The GPU path. These tests need only the packages that docs/gpu.md names, and no network.
+"""The GPU path. These tests need only the packages that CONTRIBUTING.md names, and no network.
 
 With no GPU the kernels run in Triton's interpreter, which must be chosen before Triton is imported.
 """
