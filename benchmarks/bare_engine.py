@@ -8,7 +8,8 @@ from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
-from gpt2_serve.models.checkpoint import open_checkpoint
+from gpt2_serve.models.checkpoint import read_checkpoint
+from gpt2_serve.models.saved_model import find_model
 from gpt2_serve.sampling_params import SamplingParams
 from tests.workloads import Contender, Workload
 
@@ -16,7 +17,7 @@ from tests.workloads import Contender, Workload
 def on_cpu(model: str, precision: str, speculation: bool = False) -> Engine:
     threads = torch.get_num_threads()
     options = EngineOptions("cpu", precision, threads=threads, prefix_cache_bytes=0, speculation=speculation)
-    return load_engine(open_checkpoint(model), options)
+    return load_engine(read_checkpoint(find_model(model)), options)
 
 
 def steps(engine: Engine, workload: Workload) -> Iterator[list[Sequence]]:

@@ -25,7 +25,8 @@ from gpt2_serve import LLM
 from gpt2_serve.cli.serve_config import our_application, read_serve_config
 from gpt2_serve.cluster.private_home import isolate
 from gpt2_serve.engine.sizing import weight_bytes
-from gpt2_serve.models.checkpoint import open_checkpoint
+from gpt2_serve.models.checkpoint import read_checkpoint
+from gpt2_serve.models.saved_model import find_model
 from tests.hardware import describe
 from tests.loopback import free_port
 
@@ -170,7 +171,7 @@ def main() -> None:
         isolate()
         from gpt2_serve.cluster import local
 
-        one = weight_bytes(open_checkpoint(str(root / NAMES[0])).config, "int16", "numba")
+        one = weight_bytes(read_checkpoint(find_model(str(root / NAMES[0]))).config, "int16", "numba")
         config = read_serve_config(None, None, port)
         our_application(config)["args"] = {
             "model": str(root / NAMES[0]),

@@ -15,7 +15,7 @@ from deployments.pipeline import Pipeline
 from deployments.tokenizer import Tokenizer
 from gpt2_serve.cluster.autoscaling import generator_policy
 from gpt2_serve.cluster.on_demand import from_zero
-from gpt2_serve.cluster.options import COMMON, DRAIN_S, SEE_ALL_GPUS, on_kuberay, reserving, scaling
+from gpt2_serve.cluster.options import COMMON, DRAIN_S, SEE_ALL_GPUS, actor_options, on_kuberay, scaling
 from gpt2_serve.cluster.placement import Placement, place_generator
 from gpt2_serve.cluster.secret_settings import refuse_secrets, without_secrets
 from gpt2_serve.cluster.shared_commits import sharing_commits
@@ -42,7 +42,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     tokenizer = serve.deployment(
         same_commits(Tokenizer),
         **COMMON,
-        ray_actor_options=reserving(),
+        ray_actor_options=actor_options(),
         max_ongoing_requests=512,
         max_queued_requests=in_flight,
         autoscaling_config=scaling(1, light_replicas, target=16),
@@ -51,14 +51,14 @@ def build(args: dict[str, Any]) -> serve.Application:
         Cache,
         **COMMON,
         health_check_period_s=2,
-        ray_actor_options=reserving(),
+        ray_actor_options=actor_options(),
         max_ongoing_requests=512,
         max_queued_requests=in_flight,
     )
     ingress = serve.deployment(
         same_commits(Ingress),
         **COMMON,
-        ray_actor_options=reserving(),
+        ray_actor_options=actor_options(),
         max_ongoing_requests=2 * in_flight,  # above its own limit, so that the rest get a 429 and do not wait
         autoscaling_config=scaling(settings.workers, max(settings.workers, light_replicas), target=128),
         graceful_shutdown_timeout_s=DRAIN_S,
@@ -77,7 +77,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 
 def _generator(kind: type, settings: Settings, placement: Placement) -> serve.Deployment:
-    options = reserving(placement.num_cpus, placement.num_gpus)
+    options = actor_options(placement.num_cpus, placement.num_gpus)
     if placement.on_gpu and not placement.num_gpus:
         options["runtime_env"]["env_vars"] |= SEE_ALL_GPUS
     by_calls = scaling(settings.min_replicas, placement.max_replicas, target=128 if placement.on_gpu else 16)

@@ -12,7 +12,7 @@ from ray.serve.metrics import Gauge
 from gpt2_serve.api.queue.executors import EmbedderExecutor, GeneratorExecutor
 from gpt2_serve.cluster.calls import Handle, returning_errors
 from gpt2_serve.cluster.clients import connect
-from gpt2_serve.cluster.options import COMMON, reserving
+from gpt2_serve.cluster.options import COMMON, actor_options
 from gpt2_serve.cluster.secret_settings import with_secret, without_secrets
 from gpt2_serve.errors import ServeError, Unavailable
 from gpt2_serve.jobs.loops import repeat
@@ -92,7 +92,7 @@ def bind_jobs(settings: Settings, backends: dict[str, Any], several_nodes: bool)
     jobs = serve.deployment(
         Jobs,
         **COMMON,
-        ray_actor_options=reserving(),
+        ray_actor_options=actor_options(),
         max_ongoing_requests=MAX_CALLS,
         max_queued_requests=MAX_CALLS,
         graceful_shutdown_timeout_s=settings.max_wait_s + 10,

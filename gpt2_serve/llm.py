@@ -92,7 +92,7 @@ class LLM:
         per_batch = max(2 * rows // (COMPLETION_BATCHES * params.num_rows), 1)
         in_flight = max(2 * rows // (per_batch * params.num_rows), 2)
 
-        async def complete(first: int, batch: Sequence[read.Prompt]) -> list[Choice]:
+        async def complete(first: int, batch: Sequence[read.PromptInput]) -> list[Choice]:
             completion = await _start(flows, request, first, batch)
             return _numbered(await completion.answer(), first * params.n)
 
@@ -262,7 +262,7 @@ def _in_batches(
 
 
 async def _start(
-    flows: Flows, request: CompletionRequest, first: int, batch: Sequence[read.Prompt]
+    flows: Flows, request: CompletionRequest, first: int, batch: Sequence[read.PromptInput]
 ) -> Completion:
     """Validates a batch. If a prompt is at fault, the error gives its index among all the caller's."""
     try:

@@ -103,7 +103,7 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoreQuery:
     windows: tuple[Window, ...]
     detailed: bool = False
     background: bool = False
@@ -133,14 +133,14 @@ class Scores(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scored:
+class WindowScores:
     fingerprint: str
     windows: tuple[Scores, ...]
 
 
 @dataclass(frozen=True)
 class StatesQuery:
-    """Asks for the hidden states of texts that fit the model's context. The last fields are as in Scoring."""
+    """Asks for the hidden states of texts that fit the context. The last fields are as in ScoreQuery."""
 
     texts: tuple[NDArray[np.int32], ...]
     layer: int  # from 0 for the embeddings, to the number of layers
@@ -184,8 +184,8 @@ class Encoded:
         return cls(len(tokens.ids), tuple(tokens.ids[-keep:].tolist()))
 
     def as_prompt(self) -> tuple[int, ...]:
-        """Returns the ids. If the text had more, one is added, so that they too exceed what was asked for."""
-        return self.ids[:1] * (self.count > len(self.ids)) + self.ids
+        """Returns the ids. If the text was cut, a dummy id is added, so that the length check still fails."""
+        return self.ids[:1] + self.ids if self.count > len(self.ids) else self.ids
 
 
 class ControlTokens(NamedTuple):

@@ -8,6 +8,8 @@ from gpt2_serve.engine import step
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import HiddenStates, Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
+from gpt2_serve.models.checkpoint import Checkpoint, read_checkpoint
+from gpt2_serve.models.saved_model import find_model
 from tests.oracle import checkpoint_of
 
 TINY = {"vocab_size": 203, "n_positions": 150, "n_embd": 57, "n_head": 3, "n_layer": 2}
@@ -75,3 +77,14 @@ def relative_error(found, expected):
     """Returns the largest distance between two vectors, over the expected one's length."""
     assert np.shape(found) == expected.shape
     return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+def open_checkpoint(
+    source: str,
+    revision: str | None = None,
+    base_model: str | None = None,
+    base_revision: str | None = None,
+    max_model_len: int | None = None,
+) -> Checkpoint:
+    """Reads the config and the names of the weights, and downloads them first if need be."""
+    return read_checkpoint(find_model(source, revision, base_model, base_revision), max_model_len)

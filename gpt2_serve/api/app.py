@@ -15,7 +15,7 @@ from gpt2_serve.api.draining import Draining, OpenRequests
 from gpt2_serve.api.errors import handle_error
 from gpt2_serve.api.health import health_routes
 from gpt2_serve.api.huggingface.embed import embed_routes
-from gpt2_serve.api.huggingface.forward import PipelineService, forward_routes
+from gpt2_serve.api.huggingface.forward import forward_routes
 from gpt2_serve.api.huggingface.tgi import tgi_routes
 from gpt2_serve.api.huggingface.tokenize import tokenizer_routes
 from gpt2_serve.api.openai.completions import openai_routes
@@ -27,6 +27,7 @@ from gpt2_serve.api.replies import FINGERPRINT_HEADER
 from gpt2_serve.api.score import score_routes
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import ServeError
+from gpt2_serve.services.interface import PipelineService
 
 EXPOSED_HEADERS = ("X-Cache", FINGERPRINT_HEADER, "X-Request-Id", "Retry-After", "X-Should-Retry", "Location")
 

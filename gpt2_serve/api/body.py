@@ -42,10 +42,10 @@ async def read_body_as(
     body = b"".join(
         [part async for part in arriving(request, settings.max_body_bytes, settings.stall_timeout_s)]
     )
-    return await by_size(len(body), check)
+    return await in_thread_if_large(len(body), check)
 
 
-async def by_size(num_bytes: int, check: Callable[[], Checked]) -> Checked:
+async def in_thread_if_large(num_bytes: int, check: Callable[[], Checked]) -> Checked:
     """Checks a large body in a thread."""
 
     def outcome() -> Checked | InvalidRequest:

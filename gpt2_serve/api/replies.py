@@ -11,16 +11,13 @@ from dataclasses import is_dataclass
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import pydantic_core
-from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from gpt2_serve.core.per_text import CacheStatus
 
-ITEMS_A_TURN = 32
 PART_BYTES = 32 << 10  # about as many are encoded at once
 MESSAGE_BYTES = 1 << 20  # and sent at once
 TURN_S = 0.005
@@ -118,23 +115,3 @@ class _Streamed(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.stream_response(send)  # Ray cancels this when the client leaves
-
-
-class MatricesReply(_Streamed):
-    """Sends a list of matrices a few rows at a time. As JSON, they are five times their size."""
-
-    def __init__(self, matrices: list[NDArray[np.float32]], cache: CacheStatus) -> None:
-        super().__init__(_encode_matrices(matrices), {"X-Cache": cache})
-
-
-async def _encode_matrices(matrices: list[NDArray[np.float32]]) -> AsyncIterator[bytes]:
-    unsent = b"["
-    for index, matrix in enumerate(matrices):
-        unsent += b",[" if index else b"["
-        for start in range(0, len(matrix), ITEMS_A_TURN):
-            rows = pydantic_core.to_json(matrix[start : start + ITEMS_A_TURN].tolist())[1:-1]
-            yield unsent + (b"," if start else b"") + rows
-            unsent = b""
-            await asyncio.sleep(0)
-        unsent += b"]"
-    yield unsent + b"]"

@@ -21,7 +21,7 @@ from gpt2_serve.cli.serve_config import (
 )
 from gpt2_serve.cli.terminal import hide_download_bars
 from gpt2_serve.cluster import ray_compat
-from gpt2_serve.cluster.driver import Driver, Failed, Ready, running_driver
+from gpt2_serve.cluster.driver import Driver, Ready, StartFailed, running_driver
 from gpt2_serve.cluster.private_home import isolate
 from gpt2_serve.cluster.secret_settings import move_secrets_to_environment
 from gpt2_serve.errors import StartupError, quote
@@ -82,7 +82,7 @@ def run(config_path: Path | None, flags: dict[str, str], host: str | None, port:
                     _announce(report, url)
                     return _serve(driver, signals, settings.drain_timeout_s)
             failure = _error(report)
-            if not (isinstance(report, Failed) and report.in_ray and tries_left):
+            if not (isinstance(report, StartFailed) and report.in_ray and tries_left):
                 break
             _say(f"Trying again: {failure}")
     raise failure
@@ -147,13 +147,15 @@ def _serve(driver: Driver, signals: StopSignals, drain_s: float) -> int:
     while _signalled(signals, driver, max(deadline - time.monotonic(), 0)):
         if (number := signals.take()) != signal.SIGHUP:  # a closing terminal sends several
             return 128 + number
-    if time.monotonic() < deadline and isinstance(report := driver.report(), Failed):
+    if time.monotonic() < deadline and isinstance(report := driver.report(), StartFailed):
         raise _error(report)
     return 0
 
 
 def _error(report: object) -> StartupError:
-    return StartupError(report.message if isinstance(report, Failed) else "Ray's driver was told to stop")
+    return StartupError(
+        report.message if isinstance(report, StartFailed) else "Ray's driver was told to stop"
+    )
 
 
 def _signalled(signals: StopSignals, driver: Driver, seconds: float | None = None) -> bool:

@@ -4,7 +4,7 @@ Ray's C++ core can abort its driver, block it for minutes, and write pages to it
 that the user started holds no Ray, and can always answer a signal, name a failure in one line, and clean up.
 
 The parent sends a Serve config, and later the seconds in which to drain. The driver reports that it is
-`Ready`, that it has `Stopped`, or that it has `Failed`. It never writes to the terminal.
+`Ready`, that it has `Stopped`, or that it has `StartFailed`. It never writes to the terminal.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ class Stopped:
 
 
 @dataclass(frozen=True)
-class Failed:
+class StartFailed:
     message: str
     in_ray: bool  # and not in the settings or the model, so another try may do better
 
@@ -63,11 +63,11 @@ class Driver:
         """Becomes readable when `report` would not wait."""
         return self._connection.fileno()
 
-    def report(self) -> Ready | Stopped | Failed:
+    def report(self) -> Ready | Stopped | StartFailed:
         try:
-            report: Ready | Stopped | Failed = self._connection.recv()
+            report: Ready | Stopped | StartFailed = self._connection.recv()
         except (EOFError, OSError):
-            return Failed(with_limit(f"Ray's driver has died (logs: {self._logs})"), in_ray=True)
+            return StartFailed(with_limit(f"Ray's driver has died (logs: {self._logs})"), in_ray=True)
         if isinstance(report, Ready):
             self._logs = report.logs.parent
         return report
@@ -159,10 +159,12 @@ def _serve(config: dict[str, Any], application: str, parent: Connection, stops: 
     parent.send(Stopped())
 
 
-def _failure(error: Exception) -> Failed:
+def _failure(error: Exception) -> StartFailed:
     if isinstance(error, StartupError):
-        return Failed(error.message, in_ray=error.__cause__ is not None)  # which Serve raised
-    return Failed(f"Ray did not start: {shortage(error) or str(error) or type(error).__name__}", in_ray=True)
+        return StartFailed(error.message, in_ray=error.__cause__ is not None)  # which Serve raised
+    return StartFailed(
+        f"Ray did not start: {shortage(error) or str(error) or type(error).__name__}", in_ray=True
+    )
 
 
 def _write_output_to(path: Path) -> None:
@@ -186,7 +188,7 @@ def _watch_ray(parent: Connection, logs: Path, stopping: threading.Event) -> Non
     while not stopping.wait(WATCH_PERIOD_S):
         for process, name in watched.items():
             if _has_died(process):
-                return parent.send(Failed(f"Ray's {name} has died (logs: {logs})", in_ray=True))
+                return parent.send(StartFailed(f"Ray's {name} has died (logs: {logs})", in_ray=True))
 
 
 def _has_died(process: psutil.Process) -> bool:

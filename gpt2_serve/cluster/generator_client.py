@@ -18,11 +18,11 @@ from gpt2_serve.messages import (
     Generation,
     ModelInfo,
     ModelStatus,
-    Scored,
-    Scoring,
+    ScoreQuery,
     States,
     StatesQuery,
     Update,
+    WindowScores,
 )
 from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.services.single_flight import SingleFlight
@@ -30,7 +30,7 @@ from gpt2_serve.settings import Settings
 
 INFO_LIFETIME_S = 10.0
 
-Reply = TypeVar("Reply", Update, Scored, States)
+Reply = TypeVar("Reply", Update, WindowScores, States)
 
 
 logger = logging.getLogger("ray.serve")
@@ -52,8 +52,8 @@ class GeneratorReplicas:
         self.ping = Method(handle, "ping", settings.call_timeout_s)
         self._pings: SingleFlight[None] = SingleFlight()
         self._thread = ThreadPoolExecutor(1, "ask-controller")  # the loop's own threads parse large bodies
-        self._question: asyncio.Future[int | None] | None = None
-        self._answer_due = 0.0
+        self._status_call: asyncio.Future[int | None] | None = None
+        self._status_deadline = 0.0
         self._last_answer: int | None = None
         self._count, self._count_until = 0, 0.0
 
@@ -67,7 +67,7 @@ class GeneratorReplicas:
         except (ServeError, TimeoutError):
             return {}
 
-    async def while_one_runs(self, call: Coroutine[Any, Any, Any]) -> Any:
+    async def fail_if_no_replica(self, call: Coroutine[Any, Any, Any]) -> Any:
         """Work may take long, but the wait for a replica to exist may not."""
         task, patience = asyncio.create_task(call), self.settings.call_timeout_s
         try:
@@ -92,13 +92,13 @@ class GeneratorReplicas:
         return count
 
     async def _controllers_answer(self) -> int | None:
-        """The question cannot be cancelled. So one is open at a time, and nobody waits for a late one."""
-        if self._question is None or self._question.done():
-            self._question = asyncio.get_running_loop().run_in_executor(self._thread, self._ask_controller)
-            self._answer_due = time.monotonic() + CONTROLLER_DEADLINE_S
-        question = self._question
-        await asyncio.wait([question], timeout=max(self._answer_due - time.monotonic(), 0))
-        return question.result() if question.done() else None
+        """The call cannot be cancelled. So one is open at a time, and nobody waits for a late one."""
+        if self._status_call is None or self._status_call.done():
+            self._status_call = asyncio.get_running_loop().run_in_executor(self._thread, self._ask_controller)
+            self._status_deadline = time.monotonic() + CONTROLLER_DEADLINE_S
+        call = self._status_call
+        await asyncio.wait([call], timeout=max(self._status_deadline - time.monotonic(), 0))
+        return call.result() if call.done() else None
 
     def _ask_controller(self) -> int | None:
         try:
@@ -145,7 +145,7 @@ class GeneratorClient:
     async def info(self, background: bool = False) -> ModelInfo:
         """Describes the model. Only the first call waits: later it is refreshed in the background."""
         if self._info is None:
-            self._info = await self._replicas.while_one_runs(self._fetch_info(background))
+            self._info = await self._replicas.fail_if_no_replica(self._fetch_info(background))
             self._info_until = time.monotonic() + INFO_LIFETIME_S
         elif time.monotonic() > self._info_until and (not self._refreshing or self._refreshing.done()):
             self._refreshing = asyncio.create_task(self._refresh(), context=contextvars.Context())
@@ -155,7 +155,7 @@ class GeneratorClient:
     async def describe(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
         if self._info and not constraint:
             return await self.info()
-        info: ModelInfo = await self._replicas.while_one_runs(self._describe(constraint, owner))
+        info: ModelInfo = await self._replicas.fail_if_no_replica(self._describe(constraint, owner))
         self.tokenizer_digest = (self._info or info).tokenizer_digest
         return info
 
@@ -168,8 +168,10 @@ class GeneratorClient:
     def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
         return self._resumer.generate(partial(self._generate_once, incremental=incremental), generation)
 
-    async def score(self, scoring: Scoring) -> Scored:
-        return cast(Scored, await self._resumer.repeat(lambda part: self._reply(self._score(part)), scoring))
+    async def score(self, scoring: ScoreQuery) -> WindowScores:
+        return cast(
+            WindowScores, await self._resumer.repeat(lambda part: self._reply(self._score(part)), scoring)
+        )
 
     async def hidden_states(self, query: StatesQuery) -> States:
         return cast(
@@ -197,7 +199,7 @@ class GeneratorClient:
 
         replies: Any = self._stream.remote(self._model, generation, incremental)
         try:
-            reply = await self._replicas.while_one_runs(next_reply())
+            reply = await self._replicas.fail_if_no_replica(next_reply())
             while reply is not None:
                 yield self._checked(reply)
                 reply = await next_reply()
@@ -213,9 +215,10 @@ class GeneratorClient:
 
     async def _reply(self, call: Coroutine[Any, Any, Any]) -> Any:
         try:
-            return self._checked(await self._replicas.while_one_runs(call))
-        except ModelChanged as error:
-            return self._checked(error)
+            return self._checked(await self._replicas.fail_if_no_replica(call))
+        except ModelChanged:
+            self._info = None
+            raise
 
     def _checked(self, reply: Reply | ServeError) -> Reply:
         if isinstance(reply, ModelChanged):

@@ -8,7 +8,7 @@ import ray
 from ray import serve
 
 from gpt2_serve.cluster.calls import Handle, Method
-from gpt2_serve.cluster.options import COMMON, DRAIN_S, on_kuberay, reserving, scaling
+from gpt2_serve.cluster.options import COMMON, DRAIN_S, actor_options, on_kuberay, scaling
 from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable
 from gpt2_serve.services.single_flight import SingleFlight
 from gpt2_serve.settings import Settings
@@ -32,7 +32,7 @@ def from_zero(kind: type, settings: Settings, most_replicas: int, gpu_setting: s
     return serve.deployment(
         kind,
         **COMMON,
-        ray_actor_options=reserving(num_gpus=share),
+        ray_actor_options=actor_options(num_gpus=share),
         max_ongoing_requests=MAX_ONGOING,
         max_queued_requests=MAX_QUEUED,
         autoscaling_config=scaling(0, most_replicas, target=32) | {"initial_replicas": 0},
@@ -44,7 +44,8 @@ def _replicas_that_fit(settings: Settings, share: float, gpu_setting: str) -> in
     gpus = sum(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"])
     if not gpus:
         raise StartupError(f"{gpu_setting} is {share:g}, but Ray finds no GPU")
-    taken = settings.gpus_per_replica * max(settings.min_replicas, 1) * (settings.device in ("auto", "cuda"))
+    on_gpu = settings.device in ("auto", "cuda")
+    taken = settings.gpus_per_replica * max(settings.min_replicas, 1) if on_gpu else 0
     fits = int((gpus - taken) / share + 1e-6)
     if fits < 1:
         raise StartupError(

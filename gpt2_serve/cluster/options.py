@@ -54,7 +54,7 @@ COMMON: dict[str, Any] = {
 }
 
 
-def reserving(num_cpus: int = 0, num_gpus: float = 0) -> dict[str, Any]:
+def actor_options(num_cpus: int = 0, num_gpus: float = 0) -> dict[str, Any]:
     """Returns a replica's actor options. Only the generator reserves cores: the others are mostly idle."""
     options: dict[str, Any] = {
         "num_cpus": num_cpus,

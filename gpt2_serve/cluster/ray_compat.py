@@ -160,7 +160,7 @@ def actor_call_handle(handle: Any, method: str) -> Any:
     return handle.options(method_name=method, _by_reference=True)
 
 
-@_optional(otherwise=lambda handle: False)  # `options.reserving` then keeps replicas to actor calls
+@_optional(otherwise=lambda handle: False)  # `options.actor_options` then keeps replicas to actor calls
 def uses_grpc(handle: Any) -> bool:
     return not handle.handle_options._by_reference
 

@@ -19,7 +19,7 @@ from typing import Self, TypeVar
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailable
 from gpt2_serve.messages import (
     Generation,
-    Scoring,
+    ScoreQuery,
     StatesQuery,
     Update,
 )
@@ -28,7 +28,7 @@ from gpt2_serve.settings import Settings
 PAUSE_S = 0.25
 TURN_WAIT_S = 10
 
-Part = TypeVar("Part", Scoring, StatesQuery)
+Part = TypeVar("Part", ScoreQuery, StatesQuery)
 Reply = TypeVar("Reply")
 
 

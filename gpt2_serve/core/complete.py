@@ -92,7 +92,7 @@ class CompletionFlow:
         """Raises if the request is invalid. Generation starts when the first update is awaited."""
         info = await self._generator.info()
         request = with_defaults(request, info)
-        generation = await validate(request, info, self._settings, self._tokenizer, caller.entropy)
+        generation, _ = await validate(request, info, self._settings, self._tokenizer, caller.entropy)
         cache = self._cache if request.repeatable else None
         keys = self._keys(caller, info.fingerprint, generation)
 

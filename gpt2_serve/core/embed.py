@@ -66,12 +66,6 @@ class EmbedFlow:
         self._embedder = embedder
         self._cache = cache
 
-    async def load(self) -> EmbedderInfo:
-        return await self._embedder.load()
-
-    async def info(self) -> EmbedderInfo:
-        return await self._embedder.info()
-
     async def width(self) -> int:
         """Returns the number of values in a vector, with the checkpoint's own pooling."""
         return (await self._embedder.info()).dimensions

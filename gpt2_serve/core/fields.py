@@ -51,7 +51,7 @@ class Body(BaseModel):
     """Nothing is coerced, a null field is absent, and an unknown one is refused."""
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-    instead: ClassVar[dict[str, str]] = {}  # what to say of a field that other servers have
+    field_advice: ClassVar[dict[str, str]] = {}  # what to say of a field that other servers have
 
     @model_validator(mode="before")
     @classmethod
@@ -89,17 +89,17 @@ class Body(BaseModel):
     @classmethod
     def _advice(cls, name: str) -> str:
         close = difflib.get_close_matches(name[:64].lower(), cls.__pydantic_fields__, n=1, cutoff=0.8)
-        return cls.instead.get(name) or (f"Did you mean {close[0]}?" if close else "")
+        return cls.field_advice.get(name) or (f"Did you mean {close[0]}?" if close else "")
 
 
-def _texts(value: Any) -> tuple[str, ...]:
+def as_texts(value: Any) -> tuple[str, ...]:
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list) or set(map(type, texts)) != {str}:
         raise ValueError("should be a text, or a non-empty list of texts")
     return tuple(texts)
 
 
-Texts = Annotated[tuple[str, ...], PlainValidator(_texts, json_schema_input_type=str | list[str])]
+Texts = Annotated[tuple[str, ...], PlainValidator(as_texts, json_schema_input_type=str | list[str])]
 
 B = TypeVar("B", bound=Body)
 

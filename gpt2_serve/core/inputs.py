@@ -12,7 +12,7 @@ from gpt2_serve.errors import InvalidRequest, quote
 
 Item = TypeVar("Item")
 
-Prompt = str | tuple[int, ...]
+PromptInput = str | tuple[int, ...]
 _CONVERSATION = 'a list of messages, such as [{"role": "user", "content": "Hello"}]'
 
 
@@ -58,7 +58,7 @@ def texts(given: Any, param: str) -> Inputs[str]:
     return Inputs(given, param, _text)
 
 
-def prompts(given: Any) -> Inputs[Prompt]:
+def prompts(given: Any) -> Inputs[PromptInput]:
     return Inputs(_nested(given, numbers.Integral), "prompt", _prompt)
 
 
@@ -114,7 +114,7 @@ def _text(value: Any) -> str:
     return value
 
 
-def _prompt(value: Any) -> Prompt:
+def _prompt(value: Any) -> PromptInput:
     if isinstance(value, str):
         return _text(value)
     ids = tuple(map(_plain, value)) if _is_indexed(value) else ()

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from more_itertools import constrained_batches
 
-from gpt2_serve.errors import Unavailable
+from gpt2_serve.errors import ModelChanged
 from gpt2_serve.messages import Caller
 from gpt2_serve.services.interface import CacheService
 
@@ -46,7 +46,7 @@ async def in_parts(
                 return found
             computed_by, results = await calls.popleft()
             if computed_by != fingerprint:
-                raise Unavailable("The model was replaced during the request. Send it again.")
+                raise ModelChanged("The model was replaced during the request. Send it again.")
             found += results
     finally:
         for call in calls:

@@ -46,7 +46,7 @@ class Flows:
     async def load(self) -> ModelInfo:
         """Loads the model if need be, and describes it.
 
-        A description outlasts its model, which may come back with other files. Running one token renews it.
+        The cached description may be older than a reload with other files, so one token is run to refresh it.
         """
         await self.generator.hidden_states(StatesQuery((np.zeros(1, np.int32),), 0, "last"))
         return await self.generator.info()
@@ -65,6 +65,7 @@ class Registry:
         self.settings = settings
         self.tokenizer = tokenizer  # it also takes the name of the pipeline's model
         self.names = (*settings.names, *settings.models)
+        self.embedder = embedder
         self.embed = EmbedFlow(settings, embedder, cache if settings.cache_bytes else None)
         self._generator, self._cache = generator, cache
         self._flows: dict[str, Flows] = {}

@@ -48,7 +48,7 @@ class StreamOptions(Body):
 
 class GenerationBody(SamplingFields):
     aliases: ClassVar[dict[str, str]] = ALIASES
-    instead: ClassVar[dict[str, str]] = {
+    field_advice: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("attention_mask", "use_cache", "return_dict_in_generate"), _NOT_NEEDED),
         **dict.fromkeys(("output_scores", "output_logits"), "Use logprobs."),
         **dict.fromkeys(("stop_strings", "stop_sequences", "stopping_criteria"), "Use stop."),
@@ -180,7 +180,7 @@ Prompts = Annotated[
 
 
 class CompletionBody(GenerationBody):
-    instead: ClassVar[dict[str, str]] = GenerationBody.instead | {
+    field_advice: ClassVar[dict[str, str]] = GenerationBody.field_advice | {
         **dict.fromkeys(("input_ids", "inputs", "input", "text"), "Use prompt."),
         "messages": "Use prompt, or /v1/chat/completions.",
         "max_completion_tokens": "Use max_tokens.",
@@ -206,7 +206,7 @@ class CompletionBody(GenerationBody):
         return self.completion_request(self.prompt, self.echo)
 
 
-DEFAULT_MAX_TOKENS = 256
+DEFAULT_CHAT_TOKENS = 256
 _NO_TOOLS = "GPT-2 cannot call tools. Use response_format for JSON"
 
 
@@ -233,7 +233,7 @@ NoTools = Annotated[Any, AfterValidator(_without_tools)]
 
 
 class ChatMessage(Body):
-    instead: ClassVar[dict[str, str]] = dict.fromkeys(("function_call", "tool_call_id"), f"{_NO_TOOLS}.")
+    field_advice: ClassVar[dict[str, str]] = dict.fromkeys(("function_call", "tool_call_id"), f"{_NO_TOOLS}.")
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[str, PlainValidator(_text, json_schema_input_type=str | list[dict[str, str]])]
@@ -258,7 +258,7 @@ class ChatMessage(Body):
 
 class ChatBody(GenerationBody):
     aliases: ClassVar[dict[str, str]] = ALIASES | {"max_completion_tokens": "max_tokens"}
-    instead: ClassVar[dict[str, str]] = GenerationBody.instead | {
+    field_advice: ClassVar[dict[str, str]] = GenerationBody.field_advice | {
         **dict.fromkeys(("functions", "function_call"), f"{_NO_TOOLS}."),
         **dict.fromkeys(("audio", "modalities"), "GPT-2 writes text alone."),
         "prompt": "Use messages, or /v1/completions.",
@@ -269,7 +269,7 @@ class ChatBody(GenerationBody):
 
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     max_tokens: int = sampling_field(
-        "max_tokens", default=DEFAULT_MAX_TOKENS, description="The default shrinks to what fits."
+        "max_tokens", default=DEFAULT_CHAT_TOKENS, description="The default shrinks to what fits."
     )
     max_completion_tokens: int | None = Field(None, ge=0, le=INT_MAX, description="The same as max_tokens.")
     logprobs: bool = Field(False, description="Report each token's log-probability.")

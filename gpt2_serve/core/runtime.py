@@ -174,7 +174,7 @@ class Runtime:
     def fingerprint(self, embeds: bool) -> str:
         """Loads the embedding model, or else the default GPT-2, and returns its fingerprint."""
         if embeds:
-            return self.run(self.services.embed.load).fingerprint
+            return self.run(self.services.embedder.load).fingerprint
         return self.run(self.flows().load).fingerprint
 
     def embed_flow(self, body: EmbedBody) -> EmbedFlow | HiddenStatesFlow:

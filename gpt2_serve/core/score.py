@@ -13,7 +13,7 @@ from gpt2_serve.core import surprisal
 from gpt2_serve.core.per_text import CacheStatus, each_cached, in_parts
 from gpt2_serve.core.requests import ScoreBody
 from gpt2_serve.errors import InvalidRequest, check_ids, check_limit, quote
-from gpt2_serve.messages import Caller, ModelInfo, Scores, Scoring, Tokens, Truncation, Window
+from gpt2_serve.messages import Caller, ModelInfo, ScoreQuery, Scores, Tokens, Truncation, Window
 from gpt2_serve.results import TextScore
 from gpt2_serve.services.interface import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.services.token_counts import LONG_TEXT, AtLeast, fewest_of_all
@@ -93,7 +93,7 @@ class ScoredTexts:
             ]
 
         alternatives = self.prompt_tokens * ((self.body.top or 0) + 1)
-        return await _by_count(max(alternatives, sum(map(len, self.word_spans))), whole)
+        return await _in_thread_if_many(max(alternatives, sum(map(len, self.word_spans))), whole)
 
 
 class ScoreFlow:
@@ -113,7 +113,7 @@ class ScoreFlow:
         num_words = self._count_words(body)
         body.check()
         joiner, word_lists = body.joiner, body.words or []
-        texts = body.input or await _by_count(num_words, lambda: tuple(map(joiner.join, word_lists)))
+        texts = body.input or await _in_thread_if_many(num_words, lambda: tuple(map(joiner.join, word_lists)))
         info = await self._generator.info()
         stride, num_top = self._check(body, len(texts), info), body.top or 0
         await self._check_long_texts(body, texts, info.context, stride)
@@ -127,7 +127,9 @@ class ScoreFlow:
 
         async def score(windows: tuple[Window, ...], accepted: bool) -> tuple[str, tuple[Scores, ...]]:
             options = body.detailed, caller.background, caller.owner, accepted
-            scored = await self._generator.score(Scoring(windows, *options, info.tokenizer_digest, num_top))
+            scored = await self._generator.score(
+                ScoreQuery(windows, *options, info.tokenizer_digest, num_top)
+            )
             return scored.fingerprint, scored.windows
 
         async def compute(missing: list[Document]) -> list[Scores]:
@@ -145,7 +147,7 @@ class ScoreFlow:
         cuts = [int(text.spans[most, 0]) if most and len(text.spans) > most else None for text in read]
         names = await self._names(scores) if num_top else {}
         located = word_lists if body.level == "words" else []
-        spans = await _by_count(num_words, lambda: list(map(joiner.spans, located)))
+        spans = await _in_thread_if_many(num_words, lambda: list(map(joiner.spans, located)))
         return ScoredTexts(
             body, status, info.fingerprint, prompt_tokens, texts, tokens, scores, cuts, names, spans
         )
@@ -258,6 +260,6 @@ def _join(windows: list[Scores]) -> Scores:
     return Scores(*map(np.concatenate, zip(*windows, strict=True)))
 
 
-async def _by_count(count: int, work: Callable[[], Result]) -> Result:
+async def _in_thread_if_many(count: int, work: Callable[[], Result]) -> Result:
     """Does work on many tokens or words in a thread."""
     return work() if count < MANY_TOKENS else await asyncio.to_thread(work)

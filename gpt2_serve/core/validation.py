@@ -51,18 +51,8 @@ async def validate(
     settings: Settings,
     tokenizer: TokenizerService,
     entropy: int | None,
-) -> Generation:
-    return (await validate_and_count(request, info, settings, tokenizer, entropy))[0]
-
-
-async def validate_and_count(
-    request: CompletionRequest,
-    info: ModelInfo,
-    settings: Settings,
-    tokenizer: TokenizerService,
-    entropy: int | None,
 ) -> tuple[Generation, list[int]]:
-    """Also returns the tokens that each prompt had before it was cut, if it is a text and not empty."""
+    """Returns what to generate, and the tokens that each non-empty text prompt had before it was cut."""
     params = request.params
     refuse([*_conflicts(request, info), *filter(None, _out_of_bounds(request, info, settings))])
 
@@ -197,7 +187,8 @@ def _check_logprob_entries(params: SamplingParams, prompts: list[Prompt], settin
     for prompt in prompts:
         length = len(prompt.ids)
         if params.logprobs is not None:
-            entries += (params.most_tokens(length) + length * prompt.echo) * (params.logprobs + 1)
+            echoed = length if prompt.echo else 0
+            entries += (params.most_tokens(length) + echoed) * (params.logprobs + 1)
         if params.prompt_logprobs is not None:
             entries += length * (params.prompt_logprobs + 1)
     check_limit(

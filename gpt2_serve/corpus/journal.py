@@ -118,7 +118,7 @@ class Journal:
         return next((value for value, _ in self._lines()), None)
 
     def entries(self) -> Generator[tuple[int, int, Tally], None, None]:
-        """Yields the entries. Then it drops the first that is spoilt or was stopped at, and the rest.
+        """Yields the entries. Then it truncates the file at the first that is damaged or not taken.
 
         An entry is two numbers that describe a piece of output, and its tally.
         """
@@ -162,7 +162,7 @@ class Journal:
                     yield json.loads(line), end
 
 
-def runs_behind(columns: Iterable[str]) -> int:
+def count_result_sets(columns: Iterable[str]) -> int:
     """Returns how many runs have added their results to a table with these columns."""
     runs, has_result = 0, False
     for column in columns:
@@ -177,7 +177,7 @@ def partial_folder(output: Path) -> Path:
 
 
 def receipt_path(output: Path) -> Path:
-    """A finished run leaves nothing beside its output. Its record is kept here, for a --resume too many."""
+    """A finished run leaves nothing beside its output. Its record is here, so that --resume can say so."""
     return cache_folder() / "finished" / hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:32]
 
 

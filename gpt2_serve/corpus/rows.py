@@ -70,7 +70,7 @@ class Failed(NamedTuple):
 
 
 def checked_text(value: Any, what: str = "The text", required: bool = True) -> str | Failed:
-    """Returns the text exactly. A number is none, since 007 or 1.50 would not be as it was typed."""
+    """Returns the text exactly. A number is refused, since 007 or 1.50 would not be as it was typed."""
     if isinstance(value, bytes):  # as some programs store text in Parquet
         value = value.decode(errors="surrogateescape")
     if value is None or (isinstance(value, float) and value != value):  # NaN is how pandas writes a gap

@@ -30,7 +30,8 @@ Progress = Callable[[int, int], contextlib.AbstractContextManager[Callable[[int]
 
 CHARACTERS_PER_REQUEST = 16_000
 LEAST_CONCURRENCY = 8  # by default
-BACKLOG = 3  # batches for each request in flight. Those behind a slow one go on, up to this bound on memory
+# Batches held for each request in flight. Those behind a slow one go on, up to this bound on memory.
+BATCHES_PER_REQUEST = 3
 ROWS_PER_WRITE = 1000  # of scattered words
 
 # A word that failed is null, unless another row has it.
@@ -56,7 +57,9 @@ class TaskRunner:
         batches = constrained_batches(
             passages, CHARACTERS_PER_REQUEST, self.task.texts_per_request, characters, strict=False
         )
-        return run_rows(self._submit, batches, self._answered, self._refused, self._concurrency, BACKLOG)
+        return run_rows(
+            self._submit, batches, self._answered, self._refused, self._concurrency, BATCHES_PER_REQUEST
+        )
 
     def fingerprint(self) -> str:
         """Returns that of the model which answers."""
@@ -66,7 +69,7 @@ class TaskRunner:
         return self._fingerprint
 
     def _concurrency(self) -> int:
-        """By default it grows to two batches' requests. One runs, and the other makes a server scale up."""
+        """By default, keeps two engine batches in flight. The second makes a server scale up."""
         if self._follows_batch and self._num_sent >= self._in_flight:
             sequences = max(self.task.texts_per_request * self.task.sequences_per_text, SEQUENCES_PER_REQUEST)
             wanted = min(2 * self._backend.batch_rows() // sequences, MOST_CONCURRENCY)

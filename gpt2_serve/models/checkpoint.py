@@ -13,7 +13,7 @@ from gpt2_serve.models.config import POSITIONS, ModelConfig, Shape, options_in, 
 from gpt2_serve.models.file_versions import FileVersions
 from gpt2_serve.models.formats import lora, nanogpt, pretrained, zero_transformer
 from gpt2_serve.models.model_files import read_json
-from gpt2_serve.models.saved_model import ADAPTER_CONFIG, SavedModel, find_model
+from gpt2_serve.models.saved_model import ADAPTER_CONFIG, SavedModel
 from gpt2_serve.models.state_dict import (
     LazyTensor,
     ModelWeights,
@@ -28,14 +28,14 @@ from gpt2_serve.models.weight_files import raise_if_out_of_memory, summary_of
 GENERATION_CONFIG = "generation_config.json"
 MAX_ALIBI_CONTEXT = 16_384  # to which `max_model_len` may extend a model with no position embedding
 
-Reader = Callable[[], ArrayLike]  # returns a new copy of one weight at each call
+WeightReader = Callable[[], ArrayLike]  # returns a new copy of one weight at each call
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     source: str
     config: ModelConfig
-    readers: dict[str, Reader]  # lazy, so that one tensor is in memory at a time
+    readers: dict[str, WeightReader]  # lazy, so that one tensor is in memory at a time
     files: tuple[Path, ...] = ()
     config_json: dict[str, Any] = field(default_factory=dict)  # as transformers would save it
     generation_json: dict[str, Any] = field(default_factory=dict)  # its options for generating
@@ -64,17 +64,6 @@ class Checkpoint:
             if not np.isfinite(weight.sum()):
                 raise StartupError(f"model {self.source!r}: {name} holds NaN or infinity")
         return weight
-
-
-def open_checkpoint(
-    source: str,
-    revision: str | None = None,
-    base_model: str | None = None,
-    base_revision: str | None = None,
-    max_model_len: int | None = None,
-) -> Checkpoint:
-    """Reads the config and the names of the weights, and downloads them first if need be."""
-    return read_checkpoint(find_model(source, revision, base_model, base_revision), max_model_len)
 
 
 def read_checkpoint(model: SavedModel, max_model_len: int | None = None) -> Checkpoint:

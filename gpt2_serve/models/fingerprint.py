@@ -1,4 +1,4 @@
-"""Names all that a model's results depend on, so that two with one name may be mixed."""
+"""Hashes all that a model's results depend on. Equal fingerprints mean interchangeable results."""
 
 import hashlib
 import json

@@ -46,9 +46,10 @@ _CONNECTION_ERRORS = {
 }
 
 T = TypeVar("T")
-Agree = Callable[[str, Callable[[], str]], str]  # given a branch's name and how to resolve it, gives a commit
+# Given a branch's name and how to resolve it, gives the commit that all replicas are to use.
+SharedResolver = Callable[[str, Callable[[], str]], str]
 
-_agree: Agree | None = None
+_shared_resolver: SharedResolver | None = None
 
 # Optional files are asked for by name, so it is no news that one is missing.
 logging.getLogger(snapshot_download.__module__).addFilter(
@@ -60,10 +61,10 @@ def is_commit(revision: str | None) -> bool:
     return bool(revision and REGEX_COMMIT_HASH.fullmatch(revision))
 
 
-def resolve_branches_with(agree: Agree) -> None:
+def resolve_branches_with(resolver: SharedResolver) -> None:
     """Lets a replica's process take the commits that the other replicas have."""
-    global _agree
-    _agree = agree
+    global _shared_resolver
+    _shared_resolver = resolver
 
 
 def resolve(repository: str, revision: str | None, retry: bool = True) -> str:
@@ -76,7 +77,7 @@ def resolve(repository: str, revision: str | None, retry: bool = True) -> str:
     if is_commit(revision):
         return revision
     newest = partial(_newest_commit, repository, revision, retry)
-    return _agree(f"{repository}@{revision}", newest) if _agree else newest()
+    return _shared_resolver(f"{repository}@{revision}", newest) if _shared_resolver else newest()
 
 
 def _newest_commit(repository: str, revision: str, retry: bool) -> str:
@@ -222,14 +223,14 @@ def _info(repository: str, revision: str) -> ModelInfo:
 
 def _retrying(call: Callable[[], T], retry: bool = True) -> T:
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: retry and may_pass(error)),
+        retry=tenacity.retry_if_exception(lambda error: retry and is_transient(error)),
         wait=tenacity.wait_exponential(FIRST_WAIT_S),
         stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_before_delay(RETRY_FOR_S),
         reraise=True,
     )(call)
 
 
-def may_pass(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """Says whether an error, or its cause, is a rate limit, a server's fault or a dropped connection."""
     if error is None or isinstance(error, OfflineModeIsEnabled):
         return False
@@ -238,4 +239,4 @@ def may_pass(error: BaseException | None) -> bool:
     kinds = {kind.__name__ for kind in type(error).__mro__}
     if "ProxyError" in kinds:  # its message is the proxy's status line
         return str(error).startswith(("429", "5"))
-    return bool(kinds & _CONNECTION_ERRORS) or may_pass(error.__cause__)
+    return bool(kinds & _CONNECTION_ERRORS) or is_transient(error.__cause__)

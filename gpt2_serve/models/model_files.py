@@ -112,7 +112,7 @@ def is_outage(error: BaseException | None) -> bool:
 def hub_errors(source: str, revision: str | None, role: str) -> Iterator[None]:
     from huggingface_hub import constants
 
-    from gpt2_serve.models.hub import may_pass
+    from gpt2_serve.models.hub import is_transient
 
     try:
         yield
@@ -124,7 +124,7 @@ def hub_errors(source: str, revision: str | None, role: str) -> Iterator[None]:
             ) from error
         at = f" at revision {revision!r}" if revision else ""
         cause = str(error).strip().partition("\n")[0]
-        raise (HubStartupError if may_pass(error) else StartupError)(
+        raise (HubStartupError if is_transient(error) else StartupError)(
             f"{role} {source!r} is not a folder, and could not be fetched from the Hugging Face hub{at}: "
             f"{type(error).__name__}: {cause}"
         ) from error

@@ -28,7 +28,7 @@ if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this withou
 GPT2_TOKENIZER, NEOX_TOKENIZER = "openai-community/gpt2", "EleutherAI/gpt-neox-20b"
 GPT2_SIZES = range(50_257, 51_200 + 1)  # its vocabulary, padded at most to a multiple of 1,024
 END_OF_TEXT = "<|endoftext|>"
-SETTINGS_FILES = ("tokenizer_config.json", "added_tokens.json")
+ADDED_TOKEN_FILES = ("tokenizer_config.json", "added_tokens.json")
 PINNING_THREADS = 16
 
 
@@ -204,10 +204,10 @@ def _own_tokenizer(model: SavedModel) -> Location | None:
     own = Location(model.origin, model.commit)
     if _is_transformers_repository(model):
         return own
-    model.fetch([*VOCABULARY_FILES, *SETTINGS_FILES, CHARACTERS])
+    model.fetch([*VOCABULARY_FILES, *ADDED_TOKEN_FILES, CHARACTERS])
     if model.base:
         return own if any(map(model.has, VOCABULARY_FILES)) else _adapters_tokenizer(model, model.base)
-    files = set(filter(model.has, (*VOCABULARY_FILES, *SETTINGS_FILES)))
+    files = set(filter(model.has, (*VOCABULARY_FILES, *ADDED_TOKEN_FILES)))
     if files - {"vocab.txt"}:  # which alone may be any list of words
         return own
     config = model_files.read_json(model.folder / "config.json")
@@ -284,7 +284,7 @@ def _adapters_tokenizer(adapter: SavedModel, base: SavedModel) -> Location | Non
 
 def _known_tokens(model: SavedModel) -> set[str]:
     """Returns the tokens that a model's JSON and text files list."""
-    model.fetch([*VOCABULARY_FILES, *SETTINGS_FILES])
+    model.fetch([*VOCABULARY_FILES, *ADDED_TOKEN_FILES])
     known = _named_tokens(model) | model_files.read_json(model.folder / "vocab.json").keys()
     if model.has("vocab.txt"):
         known.update((model.folder / "vocab.txt").read_text("utf-8-sig", errors="replace").split())
@@ -296,7 +296,7 @@ def _known_tokens(model: SavedModel) -> set[str]:
 
 def _named_tokens(model: SavedModel) -> set[str]:
     """Returns the added and special tokens in a tokenizer's settings."""
-    config, added = (model_files.read_json(model.folder / name) for name in SETTINGS_FILES)
+    config, added = (model_files.read_json(model.folder / name) for name in ADDED_TOKEN_FILES)
     keys = (key for key in config if key.endswith(("_token", "_special_tokens", "added_tokens_decoder")))
     return {*added, *_token_texts([config[key] for key in keys])}
 

@@ -4,7 +4,7 @@ Each method raises only this package's errors.
 """
 
 from collections.abc import AsyncGenerator, Container
-from typing import Protocol
+from typing import Any, Protocol
 
 from gpt2_serve.messages import (
     EmbedBatch,
@@ -14,13 +14,14 @@ from gpt2_serve.messages import (
     Generation,
     ModelInfo,
     ModelStatus,
-    Scored,
-    Scoring,
+    PipelineRequest,
+    ScoreQuery,
     States,
     StatesQuery,
     Tokens,
     Truncation,
     Update,
+    WindowScores,
 )
 from gpt2_serve.sampling_params import Constraint
 
@@ -33,7 +34,7 @@ class TokenizerService(Protocol):
         """
 
     async def fewest_tokens(self, text: str, limit: int) -> int:
-        """Quickly finds no more than the count of any text that starts so. It stops once above the limit."""
+        """Returns a lower bound on the token count of any text with this prefix. Stops above the limit."""
 
     async def tokenize(
         self,
@@ -65,7 +66,7 @@ class GeneratorService(Protocol):
     """One model's generator."""
 
     async def info(self, background: bool = False) -> ModelInfo:
-        """Describes the model. The first call loads it, with the patience of queued work if `background`."""
+        """Describes the model. The first call loads it. A `background` load waits longer for room."""
 
     async def describe(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
         """Describes the model without loading it, perhaps with no fingerprint. Refuses a bad constraint."""
@@ -79,7 +80,7 @@ class GeneratorService(Protocol):
     def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
         """Closing the iterator cancels the work."""
 
-    async def score(self, scoring: Scoring) -> Scored: ...
+    async def score(self, scoring: ScoreQuery) -> WindowScores: ...
 
     async def hidden_states(self, query: StatesQuery) -> States: ...
 
@@ -101,3 +102,12 @@ class EmbedderService(Protocol):
 
     async def embed(self, batch: EmbedBatch, fingerprint: str) -> list[Embedding]:
         """Returns the texts' vectors, or fails if the model no longer has that fingerprint."""
+
+
+class PipelineService(Protocol):
+    """Either call starts a replica if none is running, and loads the model."""
+
+    async def config(self) -> dict[str, Any]: ...
+
+    async def run(self, request: PipelineRequest) -> list[Any]:
+        """What the pipeline makes of each input."""

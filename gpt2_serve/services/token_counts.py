@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from more_itertools import constrained_batches
+
 from gpt2_serve.messages import Encoded
 from gpt2_serve.services.interface import TokenizerService
 
 LONG_TEXT = 100_000  # characters. Fewer take a tenth of a second, and are always counted exactly
-CHARACTERS_TO_TELL = 256  # for each token that is sought: twice as many as GPT-2's longest has
+MAX_CHARACTERS_PER_TOKEN = 256  # twice as many as GPT-2's longest token has
 
 
 class AtLeast(int):
@@ -28,10 +30,12 @@ class AtLeast(int):
 
 
 async def fewest_tokens(tokenizer: TokenizerService, text: str, limit: int) -> AtLeast:
-    """Returns no more than a text's count, and looks no further once that is above the limit."""
+    """Returns a lower bound on a text's token count. It stops counting above the limit."""
     if len(text) <= LONG_TEXT:
         return AtLeast(0)
-    return AtLeast(await tokenizer.fewest_tokens(text[: max(CHARACTERS_TO_TELL * limit, LONG_TEXT)], limit))
+    return AtLeast(
+        await tokenizer.fewest_tokens(text[: max(MAX_CHARACTERS_PER_TOKEN * limit, LONG_TEXT)], limit)
+    )
 
 
 async def fewest_of_all(
@@ -48,16 +52,7 @@ async def fewest_of_all(
 
 def in_groups(texts: Sequence[str]) -> Iterator[list[str]]:
     """Shares texts out among calls, so that a refusal need not wait for them all. A long one goes alone."""
-    group: list[str] = []
-    size = 0
-    for text in texts:
-        if group and size + len(text) > LONG_TEXT:
-            yield group
-            group, size = [], 0
-        group.append(text)
-        size += len(text)
-    if group:
-        yield group
+    return map(list, constrained_batches(texts, LONG_TEXT, strict=False))
 
 
 async def encode_prompts(

@@ -150,16 +150,18 @@ class Tokenizer:
 
     async def ids_to_tokens(self, ids: list[int]) -> list[str]:
         tokenizer = (await self._vocabulary()).tokenizer
-        return await self._by_size(ids, lambda: [tokenizer.id_to_token(i) or "" for i in ids])
+        return await self._in_thread_if_many(ids, lambda: [tokenizer.id_to_token(i) or "" for i in ids])
 
     async def token_names(self, ids: list[int]) -> list[str]:
         tokens = TokenBytes((await self._vocabulary()).tokenizer)
-        return await self._by_size(ids, lambda: [tokens.name(i) for i in ids])
+        return await self._in_thread_if_many(ids, lambda: [tokens.name(i) for i in ids])
 
     async def decode(self, ids: list[int], skip_special: bool, param: str) -> str:
         vocabulary = await self._vocabulary()
         check_ids(ids, vocabulary.size, param)
-        return await self._by_size(ids, lambda: vocabulary.tokenizer.decode_batch([ids], skip_special)[0])
+        return await self._in_thread_if_many(
+            ids, lambda: vocabulary.tokenizer.decode_batch([ids], skip_special)[0]
+        )
 
     async def special_tokens(self) -> dict[str, str | None]:
         return (await self._vocabulary()).named_tokens
@@ -243,7 +245,7 @@ class Tokenizer:
                 done += encoder.encode(chunk.pieces)
         return done
 
-    async def _by_size(self, ids: list[int], work: Callable[[], Result]) -> Result:
+    async def _in_thread_if_many(self, ids: list[int], work: Callable[[], Result]) -> Result:
         return work() if len(ids) <= CHUNK_CHARACTERS else await self._in_thread(work)
 
     async def _in_thread(self, work: Callable[[], Result]) -> Result:

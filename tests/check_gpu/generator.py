@@ -14,7 +14,7 @@ import numpy as np
 
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.machine import heap
-from gpt2_serve.messages import Generation, Prompt, Scoring, Window
+from gpt2_serve.messages import Generation, Prompt, ScoreQuery, Window
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.generator.model_pool import ModelPool
 from tests.workloads import Workload
@@ -88,7 +88,7 @@ def scoring(thread: Any, tokens: list[int]) -> float:
     """Returns a generator's scored tokens a second, over whole contexts of the given tokens."""
     context = thread.info.context
     whole = np.array(tokens[: len(tokens) // context * context], np.int32).reshape(-1, context)
-    request = Scoring(tuple(Window(ids, 1) for ids in whole))
+    request = ScoreQuery(tuple(Window(ids, 1) for ids in whole))
 
     async def score() -> float:
         began = time.perf_counter()

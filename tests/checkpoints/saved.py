@@ -5,8 +5,7 @@ import torch.nn.functional as F
 
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
-from gpt2_serve.models.checkpoint import open_checkpoint
-from tests.models import all_logits
+from tests.models import all_logits, open_checkpoint
 
 WIDTH, HEADS, LAYERS, CONTEXT = 12, 3, 2, 16
 IDS = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3]

@@ -151,13 +151,14 @@ def test_a_pipelines_model_does_not_change_with_its_file(tmp_path, monkeypatch):
 
 SHORT_OF_MEMORY = """
 import resource, sys, psutil
-from gpt2_serve.models.checkpoint import open_checkpoint
+from gpt2_serve.models.checkpoint import read_checkpoint
+from gpt2_serve.models.saved_model import find_model
 from gpt2_serve.errors import StartupError
 
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (16 << 20), -1))
 for path in sys.argv[1:]:
     try:
-        opened = open_checkpoint(path)
+        opened = read_checkpoint(find_model(path))
         opened.tensor("wte.weight", opened.config.vocab_size, 12)
     except StartupError as error:
         print(error)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import GPT2DoubleHeadsModel, GPT2ForSequenceClassification, GPT2Model
 
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models.checkpoint import MAX_ALIBI_CONTEXT, open_checkpoint
+from gpt2_serve.models.checkpoint import MAX_ALIBI_CONTEXT
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.models.spec import resolve, tokenizer_source
 from gpt2_serve.models.state_dict import saved_dict
@@ -24,7 +24,7 @@ from gpt2_serve.services.generator.load import open_model
 from gpt2_serve.settings import Settings
 from tests.checkpoints import saved
 from tests.checkpoints.saved import IDS, assert_computes
-from tests.models import oracle_logits
+from tests.models import open_checkpoint, oracle_logits
 
 
 def refusal(source, **options):

@@ -20,7 +20,6 @@ from gpt2_serve.cluster.local import startup_error_in
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models import hub as client
 from gpt2_serve.models import model_files
-from gpt2_serve.models.checkpoint import open_checkpoint
 from gpt2_serve.models.spec import GPT2_TOKENIZER, pinned, resolve, tokenizer_source
 from gpt2_serve.services.generator.load import open_model
 from gpt2_serve.services.hosted.encoder import fetch_checkpoint
@@ -30,7 +29,7 @@ from tests.checkpoints import saved
 from tests.checkpoints.mock_hub import DROP, SILENCE, MockHub
 from tests.checkpoints.test_lora import save_adapter, save_other_model
 from tests.checkpoints.test_trainers import save_shards
-from tests.models import oracle_logits
+from tests.models import open_checkpoint, oracle_logits
 
 BASE = "someone/base"
 

@@ -12,13 +12,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models.checkpoint import open_checkpoint
 from gpt2_serve.models.formats.lora import add_product
 from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services.hosted.pretrained import fetch_model
 from gpt2_serve.settings import Settings
 from tests.checkpoints.saved import IDS, assert_computes
-from tests.models import oracle_logits, tiny_model
+from tests.models import open_checkpoint, oracle_logits, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft.*")
 

@@ -8,13 +8,12 @@ import torch
 from torch import nn
 from transformers import GPT2Config
 
-from gpt2_serve.models.checkpoint import open_checkpoint
 from gpt2_serve.models.spec import GPT2_TOKENIZER, resolve
 from gpt2_serve.services.generator.load import open_model
 from gpt2_serve.settings import Settings
 from tests.checkpoints.saved import IDS, assert_computes
 from tests.checkpoints.test_formats import refusal, tokenizer_of
-from tests.models import oracle_logits, tiny_model
+from tests.models import open_checkpoint, oracle_logits, tiny_model
 
 SIZES = {"block_size": 16, "vocab_size": 20, "n_layer": 2, "n_head": 3, "n_embd": 12}
 ARGS = SIZES | {"bias": True, "dropout": 0.1}

@@ -10,8 +10,7 @@ from safetensors.torch import save_file, save_model
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models.checkpoint import open_checkpoint
-from tests.models import all_logits, oracle_logits, random_ids, tiny_model
+from tests.models import all_logits, open_checkpoint, oracle_logits, random_ids, tiny_model
 
 
 @pytest.fixture(scope="module")

@@ -58,7 +58,7 @@ def test_a_generator_that_has_scaled_to_zero_is_not_woken_until_a_call_wakes_it(
         world.pings = 0
         assert not await client.count()
         assert world.pings == 0
-        assert await client.while_one_runs(asyncio.sleep(0.3, "woken")) == "woken"
+        assert await client.fail_if_no_replica(asyncio.sleep(0.3, "woken")) == "woken"
         assert await client.count()
 
     asyncio.run(main())
@@ -74,4 +74,4 @@ def test_replicas_count_if_they_run_or_a_new_controller_is_recovering_them(world
 def test_a_call_does_not_wait_for_ever_when_both_are_silent(world):
     world.alive = False
     with pytest.raises(Unavailable, match="No generator is running"):
-        asyncio.run(world.client(call_timeout_s=0.01).while_one_runs(asyncio.sleep(30)))
+        asyncio.run(world.client(call_timeout_s=0.01).fail_if_no_replica(asyncio.sleep(30)))

@@ -131,7 +131,7 @@ def test_replicas_use_grpc_only_with_the_patches_and_on_one_machine(
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True}] * nodes)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert options.reserving()["runtime_env"]["env_vars"].get(options.USE_GRPC) == expected
+    assert options.actor_options()["runtime_env"]["env_vars"].get(options.USE_GRPC) == expected
 
 
 def test_a_ray_that_would_leave_loopback_is_not_started(monkeypatch):

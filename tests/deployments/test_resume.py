@@ -13,7 +13,7 @@ from gpt2_serve.cluster import resume
 from gpt2_serve.cluster.resume import Resumer
 from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailable
-from gpt2_serve.messages import Generation, Prompt, Scoring, Update, join_chunks
+from gpt2_serve.messages import Generation, Prompt, ScoreQuery, Update, join_chunks
 from gpt2_serve.sampling_params import Constraint, SamplingParams
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.stream import Stream
@@ -163,7 +163,7 @@ def test_a_request_that_kills_replicas_does_not_use_up_its_neighbours_retries(na
         pings = iter([lost.wait] * 3)  # all three come back together, after the first death
         replicas.ping = lambda: next(pings, lambda: asyncio.sleep(0.06))()
         resumer = Resumer(load_settings({}), replicas.ping, lambda: None)
-        calls = [resumer.repeat(replicas.score, Scoring((), cache_salt=name)) for name in names]
+        calls = [resumer.repeat(replicas.score, ScoreQuery((), cache_salt=name)) for name in names]
         return dict(zip(names, await asyncio.gather(*calls, return_exceptions=True), strict=True))
 
     replies = asyncio.run(run())
@@ -186,7 +186,7 @@ def test_a_last_try_does_not_wait_for_the_end_of_a_long_one(monkeypatch):
         replicas.score = score
         resumer = Resumer(load_settings({}), replicas.ping, lambda: None)
         return await asyncio.gather(
-            resumer.repeat(replicas.score, Scoring(())), resumer.repeat(replicas.score, Scoring(()))
+            resumer.repeat(replicas.score, ScoreQuery(())), resumer.repeat(replicas.score, ScoreQuery(()))
         )
 
     assert asyncio.run(asyncio.wait_for(run(), 30)) == ["done", "done"]

@@ -5,10 +5,10 @@ from importlib.metadata import version
 
 import pytest
 
-from gpt2_serve.models.checkpoint import open_checkpoint
 from gpt2_serve.models.file_versions import digest
 from tests.conftest import GPT2
 from tests.engine.disk_cache import cached
+from tests.models import open_checkpoint
 from tests.prose import PROSE
 
 PAIRS = [

@@ -31,7 +31,7 @@ from tests.models import checkpoint_of, oracle_greedy
 
 GENERATE = """
 import sys
-from gpt2_serve.models.checkpoint import open_checkpoint
+from tests.models import open_checkpoint
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions

@@ -12,9 +12,16 @@ from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models.checkpoint import open_checkpoint
 from tests.engine.alibi import alibi_checkpoint, batch_of, far_keys, plain_logits
-from tests.models import all_logits, checkpoint_of, engine_of, oracle_logits, random_ids, tiny_model
+from tests.models import (
+    all_logits,
+    checkpoint_of,
+    engine_of,
+    open_checkpoint,
+    oracle_logits,
+    random_ids,
+    tiny_model,
+)
 
 OPTIONS = [
     {},

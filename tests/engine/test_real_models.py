@@ -9,11 +9,11 @@ import transformers
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
-from gpt2_serve.models.checkpoint import open_checkpoint
 from gpt2_serve.models.file_versions import digest
 from tests.accuracy import distance, odd_inputs, plant_outliers
 from tests.conftest import GPT2
 from tests.engine.disk_cache import cached
+from tests.models import open_checkpoint
 from tests.oracle import checkpoint_of, load_oracle
 from tests.prose import PROSE
 

@@ -14,7 +14,7 @@ from gpt2_serve.services.generator.residency import PendingLoad, Residency
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(residency, "IDLE_WAIT_S", 0.01)
-    monkeypatch.setattr(residency, "DRAIN_S", 0.01)
+    monkeypatch.setattr(residency, "EVICTION_DRAIN_S", 0.01)
 
 
 class Model:

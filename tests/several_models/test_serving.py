@@ -31,7 +31,7 @@ GREEDY = {"prompt": "Hello", "max_tokens": 12, "temperature": 0, "ignore_eos": T
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(residency, "IDLE_WAIT_S", 0.01)
-    monkeypatch.setattr(residency, "DRAIN_S", 0.005)
+    monkeypatch.setattr(residency, "EVICTION_DRAIN_S", 0.005)
     monkeypatch.setattr(model_pool, "FIRST_REQUEST_S", 0)
 
 

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from gpt2_serve.api.access import caller_of
 from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.errors import ERRORS
-from gpt2_serve.api.replies import MatricesReply, long_json_reply, with_fingerprint
+from gpt2_serve.api.replies import long_json_reply, with_fingerprint
 from gpt2_serve.core.registry import Registry, embed_texts
 from gpt2_serve.core.requests import EmbedBody
 
@@ -29,9 +30,7 @@ def embed_routes(models: Registry) -> APIRouter:
         name = body.gpt2_name(models.settings)
         flow = models.embed if name is None else models.resolve(name).hidden_states
         cache, arrays, fingerprint = await embed_texts(body, flow, caller_of(request))
-        if body.pooling == "none":
-            return with_fingerprint(MatricesReply(arrays, cache), fingerprint)
-        vectors = (vector.tolist() for vector in arrays)
+        vectors = (array.tolist() if array.ndim == 1 else map(np.ndarray.tolist, array) for array in arrays)
         return with_fingerprint(await long_json_reply(vectors, cache), fingerprint)
 
     return router

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field, PlainValidator, create_model
@@ -19,6 +19,7 @@ from gpt2_serve.core.registry import Flows, Registry
 from gpt2_serve.errors import InvalidRequest, check_limit, served_name
 from gpt2_serve.messages import PipelineRequest
 from gpt2_serve.services.hosted.task_names import GENERATION, pipeline_source, task_of
+from gpt2_serve.services.interface import PipelineService
 from gpt2_serve.settings import name_of
 
 MODEL_HELP = "A served name, or its last part. For a task other than text generation, the pipeline's model."
@@ -148,15 +149,6 @@ _FORMS: dict[str, tuple[tuple[Callable[[Any], bool], ...], Any, str]] = {
         'a {"table", "query"} object, or a list of those',
     ),
 }
-
-
-class PipelineService(Protocol):
-    """Either call starts a replica if none is running, and loads the model."""
-
-    async def config(self) -> dict[str, Any]: ...
-
-    async def run(self, request: PipelineRequest) -> list[Any]:
-        """What the pipeline makes of each input."""
 
 
 class ForwardBody(Body):

@@ -51,9 +51,11 @@ _COMPLETIONS = "Use /v1/completions, which has {}."
 
 
 class TextGeneration(_Sampling):
-    instead: ClassVar[dict[str, str]] = {
-        **Parameters.instead,
-        **{name: GenerationBody.instead[name] for name in ("penalty_alpha", "bad_words", "bos_token_id")},
+    field_advice: ClassVar[dict[str, str]] = {
+        **Parameters.field_advice,
+        **{
+            name: GenerationBody.field_advice[name] for name in ("penalty_alpha", "bad_words", "bos_token_id")
+        },
         **{option: f"Use {name}." for option, name in _THEIR_NAMES.items()},
         **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "top_h"), "Use min_p, top_p or typical_p."),
         **dict.fromkeys(("num_beam_groups", "diversity_penalty"), "Use num_beams, or sample."),

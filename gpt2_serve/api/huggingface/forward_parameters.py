@@ -71,7 +71,7 @@ def _template(template: str) -> str:
 
 
 _UNCUT: dict[str | bool, str | bool] = {"do_not_truncate": False}
-Truncation = Annotated[
+TruncationOption = Annotated[
     Any, _one_of(True, False, "longest_first", "only_first", "only_second", "do_not_truncate", meaning=_UNCUT)
 ]
 Padding = Annotated[
@@ -82,7 +82,7 @@ Padding = Annotated[
 
 
 class Parameters(Body):
-    instead: ClassVar[dict[str, str]] = {"num_workers": "Leave it out: the server has its own threads."}
+    field_advice: ClassVar[dict[str, str]] = {"num_workers": "Leave it out: the server has its own threads."}
 
     batch_size: Count | None = Field(
         None, exclude=True, description="It changes nothing: the server batches."
@@ -91,7 +91,7 @@ class Parameters(Body):
 
 class TokenizerOptions(Body):
     padding: Padding = False
-    truncation: Truncation = Field(False, description="Cut a long text, where it would be refused.")
+    truncation: TruncationOption = Field(False, description="Cut a long text, where it would be refused.")
     max_length: Count | None = Field(None, description="Cut a text to this many tokens.")
     add_special_tokens: bool = True
 
@@ -112,7 +112,9 @@ class TokenizerOptions(Body):
 
 
 class TextClassificationParameters(TokenizerOptions, Parameters):
-    instead: ClassVar[dict[str, str]] = Parameters.instead | {"return_all_scores": "Set top_k to null."}
+    field_advice: ClassVar[dict[str, str]] = Parameters.field_advice | {
+        "return_all_scores": "Set top_k to null."
+    }
 
     top_k: Count | None = Field(None, description="Give a list of this many labels. Null gives all.")
     function_to_apply: Annotated[Literal["sigmoid", "softmax", "none"] | None, BeforeValidator(_lower)] = (
@@ -127,7 +129,7 @@ class TextClassificationParameters(TokenizerOptions, Parameters):
 
 
 class TokenClassificationParameters(Parameters):
-    instead: ClassVar[dict[str, str]] = Parameters.instead | {
+    field_advice: ClassVar[dict[str, str]] = Parameters.field_advice | {
         **dict.fromkeys(("grouped_entities", "ignore_subwords"), "Use aggregation_strategy."),
         **dict.fromkeys(("truncation", "max_length"), "Use stride to read a long text."),
         "offset_mapping": "Leave it out: the tokenizer gives the offsets.",
@@ -161,7 +163,7 @@ class TokenClassificationParameters(Parameters):
 
 
 class ZeroShotClassificationParameters(Parameters):
-    instead: ClassVar[dict[str, str]] = Parameters.instead | {
+    field_advice: ClassVar[dict[str, str]] = Parameters.field_advice | {
         "multi_class": "Use multi_label.",
         "labels": "Use candidate_labels.",
     }
@@ -179,7 +181,7 @@ class ZeroShotClassificationParameters(Parameters):
 
 
 class FillMaskParameters(Parameters):
-    instead: ClassVar[dict[str, str]] = Parameters.instead | dict.fromkeys(
+    field_advice: ClassVar[dict[str, str]] = Parameters.field_advice | dict.fromkeys(
         TokenizerOptions.model_fields, "Put it in tokenizer_kwargs."
     )
 
@@ -189,14 +191,14 @@ class FillMaskParameters(Parameters):
 
 
 class FeatureExtractionParameters(Parameters):
-    instead: ClassVar[dict[str, str]] = (
-        Parameters.instead
+    field_advice: ClassVar[dict[str, str]] = (
+        Parameters.field_advice
         | dict.fromkeys(TokenizerOptions.model_fields, "Put it in tokenize_kwargs.")
         | {"return_tensors": "Leave it out: JSON has lists alone."}
     )
 
     tokenize_kwargs: TokenizerOptions | None = None
-    truncation: Truncation = Field(False, description="Cut a long text, where it would be refused.")
+    truncation: TruncationOption = Field(False, description="Cut a long text, where it would be refused.")
 
     @field_validator("truncation")
     @classmethod
@@ -208,7 +210,7 @@ class FeatureExtractionParameters(Parameters):
 
 
 class TableQuestionAnsweringParameters(Parameters):
-    instead: ClassVar[dict[str, str]] = Parameters.instead | dict.fromkeys(
+    field_advice: ClassVar[dict[str, str]] = Parameters.field_advice | dict.fromkeys(
         ("table", "query"), "Put it in inputs."
     )
 

@@ -28,7 +28,7 @@ _FLOW_NAMES = re.compile("|".join(NAMES))
 
 
 class TgiParameters(Body):
-    instead: ClassVar[dict[str, str]] = {
+    field_advice: ClassVar[dict[str, str]] = {
         **dict.fromkeys((*OPTIONS, *ALIASES), "It is a field of /v1/completions."),
         "max_tokens": "Use max_new_tokens.",
         "max_length": "Use max_new_tokens, or /v1/completions.",

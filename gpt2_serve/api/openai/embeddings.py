@@ -12,27 +12,25 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 from gpt2_serve.api.access import caller_of
 from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.errors import ERRORS
-from gpt2_serve.api.replies import ITEMS_A_TURN, long_json_reply, with_fingerprint
+from gpt2_serve.api.replies import long_json_reply, with_fingerprint
 from gpt2_serve.core.embed import EmbedRequest
-from gpt2_serve.core.fields import Body
+from gpt2_serve.core.fields import Body, as_texts
 from gpt2_serve.core.per_text import CacheStatus
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import ModelNotFound, quote, served_name
 from gpt2_serve.messages import Caller
 
+VECTORS_A_TURN = 32  # encoded before other requests get the event loop
+
 
 def _input(value: Any) -> tuple[str, ...]:
-    if isinstance(value, str):
-        return (value,)
     kinds = set(map(type, value)) if isinstance(value, list) else set()
-    if kinds == {str}:
-        return tuple(value)
     if kinds == {int} or (kinds == {list} and value[0] and type(value[0][0]) is int):
         raise ValueError(
             "should be text, since token ids from another tokenizer would be misread "
             "(in LangChain, set check_embedding_ctx_length=False)"
         )
-    raise ValueError("should be a text, or a non-empty list of texts")
+    return as_texts(value)
 
 
 class EmbeddingsBody(Body):
@@ -103,7 +101,7 @@ async def answer_embeddings(
         packed = body.encoding_format == "base64"
         values = base64.b64encode(vector).decode() if packed else np.frombuffer(vector, "<f4").tolist()
         data.append({"object": "embedding", "index": index, "embedding": values})
-        if len(data) % ITEMS_A_TURN == 0:
+        if len(data) % VECTORS_A_TURN == 0:
             await asyncio.sleep(0)
     tokens = sum(embedding.num_tokens for embedding in embeddings)
     usage: EmbeddingsUsage = {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -83,7 +83,7 @@ def model_routes(models: Registry) -> APIRouter:
         if name in models.names:
             flows = models.resolve(name)
             return card(name, flows.settings.model, ModelStatus.of("loaded", await flows.load()))
-        info = await models.embed.load()
+        info = await models.embedder.load()
         status = ModelStatus("loaded", info.max_tokens, "float32", info.fingerprint)
         return card(name, settings.embedding_model, status, generates=False)
 

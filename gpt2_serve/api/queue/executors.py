@@ -8,7 +8,7 @@ from typing import Any
 import pydantic_core
 from pydantic import model_validator
 
-from gpt2_serve.api.body import by_size, check_fields
+from gpt2_serve.api.body import check_fields, in_thread_if_large
 from gpt2_serve.api.errors import encode_error
 from gpt2_serve.api.openai.completions import start_completion
 from gpt2_serve.api.openai.embeddings import EmbeddingsBody, answer_embeddings
@@ -101,19 +101,19 @@ class EmbedderExecutor:
 
     def __init__(self, models: Registry) -> None:
         self._models = models
-        self._by_source = self.kind + models.settings.embedding_model  # as work was stored up to 0.3.0
+        self._by_source = self.kind + models.settings.embedding_model  # the key of work that 0.2.0 stored
         self._loaded_for: set[str] = set()
 
     async def key(self) -> str:
         """Returns the key for new work: the digest of the model's files."""
-        return self.kind + (await self._models.embed.load()).model_digest
+        return self.kind + (await self._models.embedder.load()).model_digest
 
     async def batch_size(self, key: str) -> int:
         # Work for a model that cannot be loaded is run, and so fails with the cause.
         with suppress(ModelUnavailable):
             # The last description may be of older files. But work that waits must not keep an embedder awake.
             if key not in self._loaded_for:
-                await self._models.embed.load()
+                await self._models.embedder.load()
                 self._loaded_for.add(key)
             if not await self._serves(key):
                 raise NotServed("The embedding model has changed")
@@ -123,7 +123,7 @@ class EmbedderExecutor:
         body, caller = await _read(request, self._models.settings)
         assert isinstance(body, EmbeddingsBody)
         _, reply, fingerprint = await answer_embeddings(body, self._models, caller)
-        if fingerprint != (await self._models.embed.info()).fingerprint or not await self._serves(
+        if fingerprint != (await self._models.embedder.info()).fingerprint or not await self._serves(
             request.model
         ):
             raise Unavailable("The embedding model has changed.")
@@ -133,11 +133,11 @@ class EmbedderExecutor:
         return _finished(request, error.status, encode_error(error))
 
     async def _serves(self, key: str) -> bool:
-        return key == self._by_source or key == self.kind + (await self._models.embed.info()).model_digest
+        return key == self._by_source or key == self.kind + (await self._models.embedder.info()).model_digest
 
 
 async def _read(request: Work, settings: Settings) -> tuple[QueuedBody, Caller]:
-    body = await by_size(len(request.body), lambda: _body(request, settings))
+    body = await in_thread_if_large(len(request.body), lambda: _body(request, settings))
     return body, Caller(
         request.owner, request.read_cache, request.write_cache, background=True, entropy=request.entropy
     )

@@ -19,7 +19,7 @@ from gpt2_serve.api.replies import json_reply
 from gpt2_serve.core.fields import sampling_field, validate_fields
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.core.requests import CompletionBody
-from gpt2_serve.core.validation import applicable_defaults, validate_and_count
+from gpt2_serve.core.validation import applicable_defaults, validate
 from gpt2_serve.errors import LimitExceeded
 from gpt2_serve.jobs.records import NewPrompt, PromptStatus, StoredPrompt, new_id
 from gpt2_serve.messages import ModelInfo
@@ -170,7 +170,7 @@ async def _accept(body: PromptBody, models: Registry) -> NewPrompt:
     options = pydantic_core.from_json(pydantic_core.to_json(fields | {"prompt": ""}))
     request = validate_fields(options, StoredCompletion).decode()
     request = replace(request, prompts=(body.text,))
-    generation, counts = await validate_and_count(request, info, flows.settings, flows.tokenizer, None)
+    generation, counts = await validate(request, info, flows.settings, flows.tokenizer, None)
     if constraint := request.params.constraint:  # only a generator can compile it
         await flows.generator.describe(constraint, generation.cache_salt)
     stored = pydantic_core.to_json(fields)

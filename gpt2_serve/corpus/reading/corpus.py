@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from gpt2_serve.corpus.files import FileOptions, InputFormat
-from gpt2_serve.corpus.journal import runs_behind
+from gpt2_serve.corpus.journal import count_result_sets
 from gpt2_serve.corpus.notices import Failure, Misuse, Notes, tell
 from gpt2_serve.corpus.reading.groups import check_groups, grouped
-from gpt2_serve.corpus.reading.paths import Found, find_files, may_be_copies
+from gpt2_serve.corpus.reading.paths import InputPath, find_files, may_be_copies
 from gpt2_serve.corpus.reading.source import Source, open_source
-from gpt2_serve.corpus.reading.table import Table, Texts, read_table, relabelled, text_names
+from gpt2_serve.corpus.reading.table import Table, TextRows, read_table, relabelled, text_names
 from gpt2_serve.corpus.rows import InputRow, Passage, fold
 from gpt2_serve.errors import quote
 
@@ -23,7 +23,7 @@ from gpt2_serve.errors import quote
 class Corpus:
     columns: list[str]
     num_rows: int
-    parts: Sequence[Texts] = ()  # one for each file that has rows
+    parts: Sequence[TextRows] = ()  # one for each file that has rows
     text: str | None = None  # in place of files
     scattered: bool = False  # whether the rows of some group lie apart, which needs --order-by
 
@@ -86,8 +86,8 @@ def open_corpus(files: FileOptions, output: Path | None, typed: bool = False) ->
 
 
 def _parts(
-    sources: Iterable[tuple[Source, Found]], files: FileOptions, several: bool, typed: bool
-) -> Iterator[Texts]:
+    sources: Iterable[tuple[Source, InputPath]], files: FileOptions, several: bool, typed: bool
+) -> Iterator[TextRows]:
     spellings: dict[str, str] = {}  # each column is spelt as in the first file that has it
     empty = []
     neighbours = _Neighbours(files)
@@ -117,7 +117,7 @@ def _parts(
         constants = {name: value for name, value in constants.items() if fold(name) not in folded}
         if names or constants:
             table = relabelled(table, names, constants)
-        part = Texts(table, files, table.columns[: len(folded)], source.name if several else "")
+        part = TextRows(table, files, table.columns[: len(folded)], source.name if several else "")
         if pattern:
             neighbours.check(part, pattern)
         yield part
@@ -131,17 +131,17 @@ class _Neighbours:
 
     def __init__(self, files: FileOptions) -> None:
         self._text_names = set(map(fold, text_names(files)))
-        self._first: dict[str, Texts] = {}  # by folder or glob
+        self._first: dict[str, TextRows] = {}  # by folder or glob
         self._names: dict[tuple[Any, ...], str] = {}  # by that, and content
 
-    def check(self, part: Texts, pattern: str) -> None:
+    def check(self, part: TextRows, pattern: str) -> None:
         first, name = self._first.setdefault(pattern, part), part.table.source.name
         content = pattern, part.table.source.file.digest, part.table.constants
         if (other := self._names.setdefault(content, name)) != name:
             raise may_be_copies(other, name)
         advice = "Move it away, or give --file a glob of the files to read."
-        earlier, later = sorted((first, part), key=lambda each: runs_behind(each.table.columns))
-        if runs_behind(earlier.table.columns) != runs_behind(later.table.columns):
+        earlier, later = sorted((first, part), key=lambda each: count_result_sets(each.table.columns))
+        if count_result_sets(earlier.table.columns) != count_result_sets(later.table.columns):
             raise Failure(
                 f"{later.table.source.name} looks like the output of a run, beside its input "
                 f"{earlier.table.source.name}. {advice}"

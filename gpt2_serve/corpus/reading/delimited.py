@@ -17,7 +17,7 @@ from itertools import chain, islice
 from more_itertools import peekable, side_effect
 
 from gpt2_serve.corpus.files import Quotes
-from gpt2_serve.corpus.journal import runs_behind
+from gpt2_serve.corpus.journal import count_result_sets
 from gpt2_serve.corpus.notices import Failure
 from gpt2_serve.corpus.reading.header import NO_SEPARATOR, HeadedRows, Layout, Record, best_layout, layouts
 from gpt2_serve.corpus.reading.source import Source
@@ -101,7 +101,7 @@ def delimited_rows(
     below: Callable[[], Iterator[Record]] = partial(
         records_below, source, layout.header, layout.separator, quoting
     )
-    if runs_behind(layout.header.cells):  # in any other file, an apostrophe is the text's own
+    if count_result_sets(layout.header.cells):  # in any other file, an apostrophe is the text's own
         layout, below = replace(layout, header=_unguarded(layout.header)), partial(_each_unguarded, below)
     return HeadedRows(source, layout, names, below)
 

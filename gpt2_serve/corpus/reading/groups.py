@@ -13,7 +13,7 @@ from operator import itemgetter
 
 from gpt2_serve.corpus.files import FileOptions
 from gpt2_serve.corpus.notices import Failure, Notes
-from gpt2_serve.corpus.reading.table import Texts, number
+from gpt2_serve.corpus.reading.table import TextRows, number
 from gpt2_serve.corpus.rows import InputRow, Passage, fold
 from gpt2_serve.errors import quote
 
@@ -61,7 +61,7 @@ def _numbered(passage: Passage, ordered: bool) -> Passage:
     return passage
 
 
-def check_groups(parts: Sequence[Texts], files: FileOptions) -> bool:
+def check_groups(parts: Sequence[TextRows], files: FileOptions) -> bool:
     """Refuses words whose order is in doubt. Returns whether the rows of some group lie apart."""
     with contextlib.closing(sqlite3.connect("")) as seen:  # a temporary file, so that memory does not grow
         seen.execute("CREATE TABLE runs (name TEXT PRIMARY KEY) WITHOUT ROWID")
@@ -85,7 +85,7 @@ def _is_new(seen: sqlite3.Connection, group: tuple[str, ...]) -> bool:
     return bool(seen.execute("INSERT OR IGNORE INTO runs VALUES (?)", [json.dumps(group)]).rowcount)
 
 
-def _comes_back(row: InputRow, part: Texts, files: FileOptions, several: bool) -> Failure:
+def _comes_back(row: InputRow, part: TextRows, files: FileOptions, several: bool) -> Failure:
     """A group that comes back may be one text out of order, or the same text read again."""
     likely = "".join(f", perhaps {quote(name)}" for name in PositionColumns(part, ()).named[:1])
     return Failure(
@@ -217,7 +217,7 @@ class PositionColumns:
     each must also stand for one word, and they must leave few gaps.
     """
 
-    def __init__(self, part: Texts, group_by: Sequence[str]) -> None:
+    def __init__(self, part: TextRows, group_by: Sequence[str]) -> None:
         self._source, self._group_by = part.table.source.name, group_by
         used = [str(field) for field in (part.text, *part.keys)]
         self._candidates = [column for column in part.table.columns if column not in used]

@@ -37,7 +37,7 @@ _DIGITS = "[0-9]" * 5
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 
 
-class Found(NamedTuple):
+class InputPath(NamedTuple):
     path: Path
     constants: dict[str, str | None]  # columns that the path gives to every row
     pattern: str | None = None  # the folder or glob, if it was not named itself
@@ -45,9 +45,9 @@ class Found(NamedTuple):
 
 def find_files(
     patterns: Sequence[Path], file_column: str | None, output: Path | None, notes: Notes
-) -> list[Found]:
+) -> list[InputPath]:
     """Returns the files in the order of the patterns, and each pattern's by name. None comes twice."""
-    found: dict[str, Found] = {}
+    found: dict[str, InputPath] = {}
     for pattern in patterns:
         for path, constants, among in _expand(pattern, output, notes):
             if file_column:
@@ -55,18 +55,18 @@ def find_files(
             real = os.path.realpath(path)
             if real in found:
                 notes.once("twice", f"{path} is named twice, and is read once.")
-            found.setdefault(real, Found(path, constants, among))
+            found.setdefault(real, InputPath(path, constants, among))
     return list(found.values())
 
 
-def _expand(pattern: Path, output: Path | None, notes: Notes) -> list[Found]:
+def _expand(pattern: Path, output: Path | None, notes: Notes) -> list[InputPath]:
     name = str(pattern)
     if re.match(r"(s3|gs|gcs|abfs|hdfs|hf|https?):/", name):
         raise Failure("--file reads files on this machine, and no URL. Copy or mount them first.")
     if name != "-" and pattern.is_dir():
         root, paths = pattern, _in_folder(pattern, notes)
     elif os.path.lexists(name) or not _WILDCARD.search(name):
-        return [Found(pattern, {})]
+        return [InputPath(pattern, {})]
     else:
         name = os.path.expanduser(name)
         root = Path(*takewhile(lambda part: not _WILDCARD.search(part), Path(name).parts))
@@ -79,7 +79,7 @@ def _expand(pattern: Path, output: Path | None, notes: Notes) -> list[Found]:
             f"{unfinished} is the half-finished output of another run. Finish it with --resume, or remove it."
         )
     _refuse_two_forms(paths)
-    return [Found(path, _partitions(path.relative_to(root)), name) for path in paths]
+    return [InputPath(path, _partitions(path.relative_to(root)), name) for path in paths]
 
 
 def _matches(pattern: str, notes: Notes) -> Iterator[Path]:

@@ -1,6 +1,6 @@
 """Reads one file as a table: chooses its reader, and finds its columns, their types and its number of rows.
 
-`Texts` then takes from each row what is sent: its text, and its context, group and position.
+`TextRows` then takes from each row what is sent: its text, and its context, group and position.
 """
 
 import math
@@ -38,8 +38,8 @@ _BINARY_NAMES = {
     InputFormat.arrow: "an Arrow file",
     InputFormat.xlsx: "a workbook",
 }
-_TELLING = (InputFormat.csv, InputFormat.jsonl)  # a name such as .txt says nothing of what is in the file
-_EXACT = (InputFormat.jsonl, InputFormat.parquet, InputFormat.arrow)  # the others hold unseen changes
+_KNOWN_BY_ENDING = (InputFormat.csv, InputFormat.jsonl)  # .txt says nothing of what is in a file
+_VERBATIM = (InputFormat.jsonl, InputFormat.parquet, InputFormat.arrow)  # the others' texts are trimmed
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _text_reader(source: Source, files: FileOptions, names: Sequence[str]) -> tu
     if named in _BINARY_NAMES and source.is_empty:
         raise Failure(f"{source.name} is empty, and so is not {_BINARY_NAMES[named]}. Save or copy it again.")
     if not form:
-        form = InputFormat.jsonl if is_json(source) else named if named in _TELLING else None
+        form = InputFormat.jsonl if is_json(source) else named if named in _KNOWN_BY_ENDING else None
     layout = find_layout(source, names) if form in (None, InputFormat.csv) else None
     if layout and (form or files.column or files.other_columns or is_table(layout, source)):
         _require_a_header(source, layout, files)
@@ -169,19 +169,19 @@ def text_names(files: FileOptions) -> list[str]:
     return [name for name in (*usual, "text", "prompt") if name not in map(fold, files.other_columns)]
 
 
-class Texts:
+class TextRows:
     """Iterates over a table's rows, each with its text or its error, any number of times."""
 
     def __init__(self, table: Table, files: FileOptions, own_columns: Sequence[str], label: str) -> None:
         """`own_columns` are those that the file itself has. `label` names it in messages about a row."""
         self.table, self._label = table, label
-        self._exact = table.format in _EXACT
+        self._verbatim = table.format in _VERBATIM
         self.keys = [self._field([name], "--group-by") for name in files.group_by]
         self.order = [self._field([name], "--order-by") for name in files.order_by]
         self._context = (
             self._field([files.context_column], "--context-column") if files.context_column else None
         )
-        lone = self._exact and len(own_columns) == 1 and not files.column
+        lone = self._verbatim and len(own_columns) == 1 and not files.column
         self.text = Field(own_columns[0]) if lone else self._field(text_names(files), "--column")
         if self.text in self.keys:
             raise Failure(f"{quote(str(self.text))} cannot hold both the words and the groups.")
@@ -216,11 +216,11 @@ class Texts:
         return field
 
     def _text_in(self, row: InputRow, field: Field) -> str:
-        """Returns a cell as text, or sets the row's error. An exact text keeps its spaces and accents."""
+        """Returns a cell as text, or sets the row's error. A verbatim text keeps its spaces and accents."""
         value, is_context = field.of(row), field is self._context
         if fault := row.faults.get(field.column):
             text: str | Failed = Failed(f"{quote(field.column)} {fault}")
-        elif self._exact:
+        elif self._verbatim:
             text = checked_text(value, self._quoted[field], required=not is_context)
         else:
             text = "" if value is None else tidy(str(value))
@@ -232,7 +232,7 @@ class Texts:
         if isinstance(text, Failed):
             row.error = row.error or text.reason
             return ""
-        if self._exact:
+        if self._verbatim:
             self._note_unseen(row, text, is_context)
         return text
 

@@ -7,7 +7,7 @@ from gpt2_serve.corpus.files import InputFormat, endings
 from gpt2_serve.corpus.notices import Misuse, tell
 from gpt2_serve.corpus.reading.corpus import Corpus
 from gpt2_serve.corpus.tasks import Task
-from gpt2_serve.corpus.writing.text import SEPARATORS, TextWriter
+from gpt2_serve.corpus.writing.text import SEPARATOR_BY_ENDING, TextWriter
 from gpt2_serve.corpus.writing.writer import Writer, output_columns
 from gpt2_serve.errors import quote
 
@@ -38,12 +38,12 @@ def choose_format(path: Path | None, given: str | None) -> Format:
     named = _format_of(path.name) if path else Format("", "")
     if named.ending in _NOT_WRITTEN.split():
         raise Misuse(f"--output cannot be written as {named.ending}. Its name may end in {_CHOICES}.")
-    if named.ending not in (*SEPARATORS, *_BINARY):
+    if named.ending not in (*SEPARATOR_BY_ENDING, *_BINARY):
         named = Format("", named.compression)
     chosen = named
     if given is not None:
         chosen = _format_of(f"rows.{given.lstrip('.')}")
-        if chosen.ending not in (*SEPARATORS, *_BINARY):
+        if chosen.ending not in (*SEPARATOR_BY_ENDING, *_BINARY):
             raise Misuse(f"--format {quote(given)} is not known. Give {_CHOICES}.")
         if (chosen.ending, named.ending) == (".csv", ".tsv"):  # csv covers TSV too
             chosen = chosen._replace(ending=".tsv")

@@ -14,14 +14,14 @@ from gpt2_serve.corpus.reading.delimited import needs_guard
 from gpt2_serve.corpus.rows import Results, Tally
 from gpt2_serve.corpus.writing.writer import Columns, Writer, as_text, json_line, utf8
 
-SEPARATORS = {".jsonl": None, ".json": None, ".csv": ",", ".tsv": "\t"}
+SEPARATOR_BY_ENDING = {".jsonl": None, ".json": None, ".csv": ",", ".tsv": "\t"}
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
 class TextWriter(Writer):
     def __init__(self, columns: Columns, ending: str, compression: str) -> None:
         self.columns, self._compression = columns, compression
-        self._separator, self._is_array = SEPARATORS[ending], ending == ".json"
+        self._separator, self._is_array = SEPARATOR_BY_ENDING[ending], ending == ".json"
         names = Tally()
         self._first_line = utf8(_csv_line(columns.names, self._separator, names)) if self._separator else b""
         self.guarded_names, self.is_text = names.guarded, not compression

@@ -9,11 +9,11 @@ from gpt2_serve.messages import (
     Generation,
     ModelInfo,
     ModelStatus,
-    Scored,
-    Scoring,
+    ScoreQuery,
     States,
     StatesQuery,
     Update,
+    WindowScores,
 )
 from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.services.generator.model_pool import ModelPool
@@ -66,14 +66,14 @@ class Generator:
         if self._on_finished and not generation.background and not generation.delivered:
             self._on_finished(self._name, stream)
 
-    async def score(self, scoring: Scoring) -> Scored:
+    async def score(self, scoring: ScoreQuery) -> WindowScores:
         tokens = sum(len(window.ids) for window in scoring.windows)
         async with self.pool.using(self._name, scoring.background, tokens) as model:
             self._check_tokenizer(model.info, scoring.tokenizer_digest)
             stream, windows = model.open_scoring(scoring)
             async for _ in self._run(stream):
                 pass
-        return Scored(model.info.fingerprint, tuple(window.scores for window in windows))
+        return WindowScores(model.info.fingerprint, tuple(window.scores for window in windows))
 
     async def hidden_states(self, query: StatesQuery) -> States:
         async with self.pool.using(self._name, query.background, sum(map(len, query.texts))) as model:

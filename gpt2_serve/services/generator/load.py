@@ -12,7 +12,7 @@ from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sizing import EngineOptions, usable_vocabulary
 from gpt2_serve.errors import StartupError
-from gpt2_serve.messages import ChatTemplate, Generation, ModelInfo, Scoring, StatesQuery
+from gpt2_serve.messages import ChatTemplate, Generation, ModelInfo, ScoreQuery, StatesQuery
 from gpt2_serve.models.checkpoint import Checkpoint, read_checkpoint
 from gpt2_serve.models.config import read_defaults
 from gpt2_serve.models.file_versions import digest
@@ -62,7 +62,7 @@ class LoadedModel:
         choices = choices_of(generation, self.info, self._tokens, grammar)
         return Stream(self.engine, choices, incremental, accepted=bool(generation.delivered))
 
-    def open_scoring(self, scoring: Scoring) -> tuple[Stream, list[ScoringWindow]]:
+    def open_scoring(self, scoring: ScoreQuery) -> tuple[Stream, list[ScoringWindow]]:
         """As `open`. When the stream has ended, the windows hold their scores."""
         windows = [
             ScoringWindow(i, scoring, self.engine.scorer.word_starts) for i in range(len(scoring.windows))

@@ -22,7 +22,7 @@ from gpt2_serve.engine.sequence import (
     Priority,
     Sequence,
 )
-from gpt2_serve.messages import Chunk, Generation, ModelInfo, Scores, Scoring, StatesQuery, TokenLogprob
+from gpt2_serve.messages import Chunk, Generation, ModelInfo, ScoreQuery, Scores, StatesQuery, TokenLogprob
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.text.detokenizing import IncrementalDecoder, Spacing, StopMatcher
 from gpt2_serve.text.token_bytes import TokenBytes
@@ -252,7 +252,7 @@ class ScoringWindow:
 
     reads_every_step = False
 
-    def __init__(self, index: int, scoring: Scoring, word_starts: Floats) -> None:
+    def __init__(self, index: int, scoring: ScoreQuery, word_starts: Floats) -> None:
         self._index = index
         self._window = window = scoring.windows[index]
         self._word_starts = word_starts

@@ -31,7 +31,7 @@ QUEUED_IDLE_WAIT_S = 30.0
 TURN_PER_LOAD = 2  # a model is not drained within this many times as long as it took to load
 # A model that is draining takes a request with up to this many tokens, if it has one so many times as large.
 PASSING_TOKENS, PASSING_RATIO = 2048, 4
-DRAIN_S = 0.5  # after this, a model is paused if it can be
+EVICTION_DRAIN_S = 0.5  # after this, a model is paused if it can be
 MOST_PAUSED = 2  # beside the one that is to come back, since each keeps a KV cache
 RETRY_AFTER_S = 5.0  # until then, a model that could not load fails its requests at once
 
@@ -249,7 +249,7 @@ class Residency:
             and len(busy + paused) <= MOST_PAUSED
             and all(self._loader.can_pause(slot.name) for slot in busy)
         ):
-            if (wait_s := max(slot.draining_since or now for slot in busy) + DRAIN_S - now) > 0:
+            if (wait_s := max(slot.draining_since or now for slot in busy) + EVICTION_DRAIN_S - now) > 0:
                 self._timer = later(wait_s, self._plan)
             else:
                 for slot in chosen:
