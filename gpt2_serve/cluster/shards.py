@@ -8,6 +8,7 @@ actor, the `Monitor`. It holds back a reader that is far ahead, and shows whethe
 """
 
 import contextlib
+import functools
 import math
 import signal
 import threading
@@ -146,11 +147,12 @@ class ShardActor:
                 time.sleep(HEARTBEAT_S)
 
         threading.Thread(target=beat, daemon=True).start()
-        self._stage = make_stage(actor_settings())
+        # Ray would turn a constructor's exception into text, so the stage is made at the first call.
+        self._stage = functools.cache(lambda: make_stage(actor_settings()))
 
     def __call__(self, block: pa.Table) -> pa.Table:
         task, shard = _unpacked(block)
-        return _packed(task, self._stage(shard))
+        return _packed(task, self._stage()(shard))
 
 
 def _fetch(block: pa.Table) -> pa.Table:

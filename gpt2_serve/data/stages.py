@@ -20,7 +20,7 @@ from gpt2_serve.corpus.rows import Failed, checked_text
 from gpt2_serve.corpus.runner import run_rows
 from gpt2_serve.corpus.tasks import Float32
 from gpt2_serve.data.batches import DataBatch, read_column, with_columns
-from gpt2_serve.errors import InvalidRequest, ServeError, StartupError
+from gpt2_serve.errors import InternalError, InvalidRequest, ServeError, StartupError
 from gpt2_serve.models.spec import is_encoder
 from gpt2_serve.results import Answer, Choice, TextScore
 from gpt2_serve.settings import Settings
@@ -230,7 +230,9 @@ def _run(
 
 
 def _refused(_: Any, refusal: ServeError) -> list[Failed]:
-    """The index in a message is the request's, and not the batch's."""
+    """Fails one row. The index in a message is the request's, and not the batch's."""
+    if isinstance(refusal, InternalError):  # the actor may be at fault, and would write a dataset of nulls
+        raise refusal
     return [Failed(re.sub(r"\binputs\[0\]", "the text", refusal.message, count=1))]
 
 

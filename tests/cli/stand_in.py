@@ -27,8 +27,8 @@ def answer(path: str, body: dict[str, Any]) -> Reply:
             return Reply(f"data: {json.dumps({'choices': choices})}\n\ndata: [DONE]\n\n".encode())
         return Reply({"choices": choices})
     if path == "/score":
-        texts = body.get("words") or map(str.split, body["input"])
-        return Reply({"results": [_score(words, "detail" in body) for words in texts]})
+        word_lists = body.get("words") or map(str.split, body["input"])
+        return Reply({"results": [_score(words, "detail" in body) for words in word_lists]})
     if path == "/embed":
         return Reply([[len(text), 0.5] for text in body["inputs"]])
     if path == "/v1/models":

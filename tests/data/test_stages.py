@@ -167,3 +167,12 @@ def test_an_actor_with_no_gpu_refuses_to_use_one(tiny_folder, monkeypatch):
 def test_importing_imports_no_ray():
     script = "import sys, gpt2_serve.data, gpt2_serve.data.shards; print('ray' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_a_failure_of_the_encoder_fails_the_batch_and_writes_no_nulls(stages, monkeypatch):
+    def run_out(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("gpt2_serve.services.hosted.encoder.SentenceEncoder.run", run_out)
+    with pytest.raises(ServeError, match="too little memory"):
+        run(stages["embed"], texts("one", "two"))
