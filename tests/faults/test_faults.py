@@ -236,7 +236,9 @@ def test_a_backlog_makes_it_scale_up_and_it_survives_the_loss_of_the_worker_node
     with clients(cluster, 8, undisturbed[1]):
         cluster.http.post(f"/v1/batches/{batch.json()['id']}/cancel").raise_for_status()
         wait_for(lambda: cluster.http.get("/queue").json() == {"queued": 0, "running": 0})
-        wait_for(lambda: all(map(running_rows, cluster.replicas("Generator"))))
+        (second,) = (replica for replica in cluster.replicas("Generator") if replica != first)
+        slow_down(second)  # so that its streams are still under way when its node is lost
+        wait_for(lambda: running_rows(second))
         cluster.lose_worker()
         wait_for(lambda: deaths_seen(cluster) > before)
     assert read_stream(cluster, SAMPLED) == undisturbed[0]

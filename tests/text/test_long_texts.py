@@ -118,7 +118,7 @@ def test_a_text_that_cannot_be_cut_stops_when_it_is_cancelled(tokenizer):
 
 def test_a_batch_is_measured_in_characters(gpt2_vocabulary):
     full, tiny = (
-        service.Chunk(gpt2_vocabulary.encoder, [Piece("a" * n, 0, False)])
+        service.PiecesToEncode(gpt2_vocabulary.encoder, [Piece("a" * n, 0, False)])
         for n in (service.CHUNK_CHARACTERS, 1)
     )
     assert service.batch_size([full] * 2) <= service.BATCH_CHARACTERS < service.batch_size([full] * 3)
