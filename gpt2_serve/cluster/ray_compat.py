@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 import functools
 import importlib.metadata
+import itertools
 import os
 import pickle
 import re
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 TESTED_RAY = "2.61"
 SWITCH = "GPT2_SERVE_RAY_PATCHES"
+RAYS_METRIC_PORTS = 44217, 44227  # its autoscaler and dashboard take these, even if they are reserved
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -110,7 +112,9 @@ def not_waiting_for_agents(node: contextlib.ExitStack) -> Iterator[None]:
     from ray._raylet import persist_port  # type: ignore[attr-defined]
 
     names = "metrics_agent", "metrics_export", "runtime_env_agent", "dashboard_agent_listen"
-    ports = {f"{name}_port": node.enter_context(_reserved_port()) for name in names}
+    reserved = (node.enter_context(_reserved_port()) for _ in itertools.count())
+    usable = (port for port in reserved if port not in RAYS_METRIC_PORTS)
+    ports = {f"{name}_port": next(usable) for name in names}
     start = Node.start_raylet
 
     def start_with_ports(self: Any, *arguments: Any, **options: Any) -> None:

@@ -153,3 +153,17 @@ def test_a_ray_that_would_leave_loopback_is_not_started(monkeypatch):
 def test_an_autoscaling_config_that_needs_a_patch_is_found(deployments, names):
     application = {"import_path": options.IMPORT_PATH, "deployments": deployments}
     assert partly_scaled_deployments({"applications": [application]}) == names
+
+
+def test_no_agent_is_given_a_port_that_ray_takes_for_itself(monkeypatch):
+    from ray._private.node import Node
+    from ray.autoscaler._private.constants import AUTOSCALER_METRIC_PORT
+    from ray.dashboard.consts import DASHBOARD_METRIC_PORT
+
+    offered = iter([40001, DASHBOARD_METRIC_PORT, AUTOSCALER_METRIC_PORT, 40003, 40005, 40007])
+    monkeypatch.setattr(ray_compat, "_reserved_port", lambda: contextlib.nullcontext(next(offered)))
+    monkeypatch.setattr("ray._raylet.persist_port", Mock())
+    monkeypatch.setattr(Node, "start_raylet", Mock())
+    with contextlib.ExitStack() as stack, ray_compat.not_waiting_for_agents(stack):
+        Node.start_raylet(node := Mock())
+    assert sorted(node._ray_params.update.call_args.kwargs.values()) == [40001, 40003, 40005, 40007]
