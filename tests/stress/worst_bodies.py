@@ -166,6 +166,8 @@ class Bench:
 
     async def _run_batch(self, form: bytes) -> str:
         async with self._session.post("/v1/files", data=_payload(form, is_form=True)) as reply:
+            if not reply.ok:
+                return str(reply.status)
             body = {"input_file_id": (await reply.json())["id"], "endpoint": "/v1/completions"}
         async with self._session.post("/v1/batches", json=body) as reply:
             batch = await reply.json()
