@@ -115,8 +115,8 @@ async def arriving(request: Request, limit: int, stall_timeout_s: float) -> Asyn
         yield part
 
 
-def most_containers(settings: Settings) -> int:
-    """Returns how many arrays and objects a body may hold. Each takes far more memory than its bytes."""
+def most_values(settings: Settings) -> int:
+    """Returns how many arrays, objects and strings a body may hold. Parsing them holds the event loop."""
     return settings.max_listed_tokens + settings.max_body_bytes // 64
 
 
@@ -124,7 +124,7 @@ def parse_object(body: bytes, settings: Settings, max_depth: int) -> dict[str, A
     encoding = json.detect_encoding(body)
     try:
         data = body if encoding == "utf-8" else body.decode(encoding).encode()
-        _check_structure(data, max_depth, most_containers(settings))
+        _check_structure(data, max_depth, most_values(settings))
         try:
             # This parser, unlike the standard one, refuses NaN and halves of surrogate pairs.
             value = pydantic_core.from_json(data, allow_inf_nan=False)
@@ -141,15 +141,17 @@ def parse_object(body: bytes, settings: Settings, max_depth: int) -> dict[str, A
     return value
 
 
-def _check_structure(data: bytes, max_depth: int, max_containers: int) -> None:
-    """Refuses JSON by the brackets outside its strings, before it is parsed."""
-    if data.count(b"[") + data.count(b"{") <= min(max_depth, max_containers):
+def _check_structure(data: bytes, max_depth: int, max_values: int) -> None:
+    """Refuses JSON by its quotes and the brackets outside them, before it is parsed."""
+    brackets = data.count(b"[") + data.count(b"{")
+    if brackets <= max_depth and brackets + data.count(b'"') // 2 <= max_values:
         return
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE)
     steps = np.frombuffer(marks, np.int8)
-    steps = steps * ~np.logical_xor.accumulate(steps == 0)
+    quotes = steps == 0
+    steps = steps * ~np.logical_xor.accumulate(quotes)
     # A depth that wraps round in 16 bits has passed the limit on its way.
     if steps.cumsum(dtype=np.int16).max() > max_depth:
         raise LimitExceeded(f"The JSON is nested deeper than the limit of {max_depth}.")
-    if (count := np.count_nonzero(steps > 0)) > max_containers:
-        raise LimitExceeded(f"The body has {count} arrays and objects, and the limit is {max_containers}.")
+    if (count := np.count_nonzero(steps > 0) + np.count_nonzero(quotes) // 2) > max_values:
+        raise LimitExceeded(f"The body has {count} arrays, objects and strings, and the limit is {max_values}.")

@@ -26,8 +26,8 @@ def parse(value, max_depth, max_containers):
 
 def depth_and_count(value):
     if not isinstance(value, dict | list):
-        return 0, 0
-    inner = [depth_and_count(each) for each in (value.values() if isinstance(value, dict) else value)]
+        return 0, int(isinstance(value, str))
+    inner = [depth_and_count(each) for each in ([*value, *value.values()] if isinstance(value, dict) else value)]
     return 1 + max((depth for depth, _ in inner), default=0), 1 + sum(count for _, count in inner)
 
 
@@ -37,7 +37,7 @@ def test_the_limits_are_exact_whatever_the_strings_hold(value):
     assert parse(value, depth, count) == value
     with pytest.raises(LimitExceeded, match="nested deeper"):
         parse(value, depth - 1, count)
-    with pytest.raises(LimitExceeded, match=f"has {count} arrays and objects"):
+    with pytest.raises(LimitExceeded, match=f"has {count} arrays, objects and strings"):
         parse(value, depth, count - 1)
 
 

@@ -88,6 +88,7 @@ VALUES: dict[str, Callable[[], str]] = {
     "messages": lambda: _repeated({"role": "user", "content": ""}),
     "text parts": lambda: _repeated({"type": "text", "text": "a"}),
     "null fields": lambda: _filled((f'"{name}":null' for name in _names()), "{}"),
+    "keys within the limit": lambda: _json(dict.fromkeys(itertools.islice(_names(), 430_000), 0)),
     "wrong labels": lambda: _json(dict.fromkeys(itertools.islice(_names(), 250_000), 0)),
     "biases": lambda: _json(dict.fromkeys(map(str, range(250_000)), 0)),
     "long tokens": lambda: _repeated(10097),  # 64 dashes
@@ -141,7 +142,7 @@ def _full_bodies() -> Iterator[Case]:
         ("bad_words_ids", ["arrays of one id"]),
         ("suppress_tokens", ["unknown ids"]),
         ("guided_choice", ["strings"]),
-        ("guided_json", ["keys", "huge numbers"]),
+        ("guided_json", ["keys", "keys within the limit", "huge numbers"]),
         ("guided_regex", ["one letter"]),
     ):
         yield from _each(path, field, {field: HOLE}, shapes)
