@@ -154,4 +154,6 @@ def _check_structure(data: bytes, max_depth: int, max_values: int) -> None:
     if steps.cumsum(dtype=np.int16).max() > max_depth:
         raise LimitExceeded(f"The JSON is nested deeper than the limit of {max_depth}.")
     if (count := np.count_nonzero(steps > 0) + np.count_nonzero(quotes) // 2) > max_values:
-        raise LimitExceeded(f"The body has {count} arrays, objects and strings, and the limit is {max_values}.")
+        raise LimitExceeded(
+            f"The body has {count} arrays, objects and strings, and the limit is {max_values}."
+        )

@@ -27,7 +27,9 @@ def parse(value, max_depth, max_containers):
 def depth_and_count(value):
     if not isinstance(value, dict | list):
         return 0, int(isinstance(value, str))
-    inner = [depth_and_count(each) for each in ([*value, *value.values()] if isinstance(value, dict) else value)]
+    inner = [
+        depth_and_count(each) for each in ([*value, *value.values()] if isinstance(value, dict) else value)
+    ]
     return 1 + max((depth for depth, _ in inner), default=0), 1 + sum(count for _, count in inner)
 
 

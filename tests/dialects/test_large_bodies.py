@@ -63,7 +63,7 @@ def test_a_body_within_every_other_limit_is_taken(http):
 
 def test_a_batch_file_is_refused_by_the_line_that_has_too_many_values(client):
     line = {"body": {"prompt": "@"}, "custom_id": "a", "method": "POST", "url": "/v1/completions"}
-    with pytest.raises(openai.BadRequestError, match="Line 1: It has 6000\\d\\d arrays, objects and strings"):
+    with pytest.raises(openai.BadRequestError, match=r"Line 1: It has 6000\d\d arrays, objects and strings"):
         client.files.create(file=json.dumps(line).replace('"@"', CROWD).encode(), purpose="batch")
 
 
