@@ -49,7 +49,7 @@ def model(server):
 @pytest.fixture
 def run(cli, model, save, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(running, "BACKLOG", 1)
+    monkeypatch.setattr(running, "BATCHES_PER_REQUEST", 1)
     save("in.csv", "id,text\n" + "".join(f"{number},{text}\n" for number, text in enumerate(TEXTS)))
 
     def run(name, *options, replies=None, command="generate"):

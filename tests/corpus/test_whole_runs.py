@@ -28,7 +28,7 @@ def in_a_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def at_request(monkeypatch):
     """Calls a function before the request of that number. Each is sent only when the last is written."""
-    monkeypatch.setattr(run, "BACKLOG", 1)
+    monkeypatch.setattr(run, "BATCHES_PER_REQUEST", 1)
     monkeypatch.setattr(run, "LEAST_CONCURRENCY", 1)
     monkeypatch.setattr(LocalBackend, "batch_rows", lambda self: 1)
     submit = run.TaskRunner._submit

@@ -53,7 +53,7 @@ def test_a_generator_that_has_scaled_to_zero_is_not_woken_until_a_call_wakes_it(
         client = world.client(min_replicas=0, call_timeout_s=0.1)
         world.speaking.set()
         await client.count()
-        await client._question
+        await client._status_call
         world.speaking.clear()
         world.pings = 0
         assert not await client.count()

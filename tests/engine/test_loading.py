@@ -31,11 +31,12 @@ from tests.models import checkpoint_of, oracle_greedy
 
 GENERATE = """
 import sys
-from tests.models import open_checkpoint
+from gpt2_serve.models.checkpoint import read_checkpoint
+from gpt2_serve.models.saved_model import find_model
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
-engine = load_engine(open_checkpoint(sys.argv[1]), EngineOptions())
+engine = load_engine(read_checkpoint(find_model(sys.argv[1])), EngineOptions())
 engine.run([sequence := Sequence([1, 2], 3)])
 print(sequence.num_generated, *{"torch", "numba.np.linalg"} & set(sys.modules))
 """

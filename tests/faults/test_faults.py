@@ -14,6 +14,7 @@ import pytest
 import ray
 from ray import serve
 
+from gpt2_serve.engine.sequence import Priority
 from tests.cli.running import COMMAND
 from tests.faults.conftest import KEY, QUICK_SCALING
 from tests.loopback import wait_for
@@ -79,6 +80,15 @@ def running_rows(replica):
     return is_busy(replica) and with_engine(replica, lambda engine: engine.scheduler.num_running)
 
 
+def runs_a_stream(replica):
+    """A cancelled batch's rows may run a little longer, and do not count."""
+    return with_engine(replica, lambda engine: engine.scheduler._admission.common[Priority.LIVE].num_rows)
+
+
+def node_of(replica):
+    return inside(replica, lambda: ray.get_runtime_context().get_node_id())
+
+
 def deaths_seen(cluster):
     return cluster.log_of("Ingress").count("resumed")
 
@@ -131,10 +141,7 @@ def test_it_scales_up_across_nodes_and_back_down_and_cuts_no_stream(cluster, und
     before = deaths_seen(cluster)
     with clients(cluster, 8, undisturbed[1]) as stops:
         scale_up(cluster, first)
-        nodes = {
-            inside(r, lambda: ray.get_runtime_context().get_node_id()) for r in cluster.replicas("Generator")
-        }
-        assert len(nodes) == 2
+        assert len(set(map(node_of, cluster.replicas("Generator")))) == 2
         for stop in stops[3:]:
             stop.set()
         check_that_a_hot_model_spreads(cluster)
@@ -236,9 +243,11 @@ def test_a_backlog_makes_it_scale_up_and_it_survives_the_loss_of_the_worker_node
     with clients(cluster, 8, undisturbed[1]):
         cluster.http.post(f"/v1/batches/{batch.json()['id']}/cancel").raise_for_status()
         wait_for(lambda: cluster.http.get("/queue").json() == {"queued": 0, "running": 0})
-        (second,) = (replica for replica in cluster.replicas("Generator") if replica != first)
-        slow_down(second)  # so that its streams are still under way when its node is lost
-        wait_for(lambda: running_rows(second))
+        # After the tests above, either generator may be the worker's.
+        head = ray.get_runtime_context().get_node_id()
+        (doomed,) = (replica for replica in cluster.replicas("Generator") if node_of(replica) != head)
+        slow_down(doomed)  # so that its streams are still under way when its node is lost
+        wait_for(lambda: runs_a_stream(doomed))
         cluster.lose_worker()
         wait_for(lambda: deaths_seen(cluster) > before)
     assert read_stream(cluster, SAMPLED) == undisturbed[0]

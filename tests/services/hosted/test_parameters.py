@@ -286,7 +286,7 @@ def test_a_task_has_transformers_default_model_and_answers_for_each_of_its_param
     assert pipeline_source(Settings(task=task, pipeline_model="a/b")) == ("a/b", None)
     theirs = inspect.signature(served(task).oracle._sanitize_parameters).parameters.values()
     named = {each.name for each in theirs if each.kind != each.VAR_KEYWORD}
-    assert named <= {*PARAMETERS[task].model_fields, *PARAMETERS[task].instead}
+    assert named <= {*PARAMETERS[task].model_fields, *PARAMETERS[task].field_advice}
     assert "parameters" in str(served(task).app.openapi()["paths"]["/forward"])
     assert all(body_of(task).model_validate(example).inputs for example in EXAMPLES[task].values())
 
