@@ -149,10 +149,13 @@ class ShardActor:
         threading.Thread(target=beat, daemon=True).start()
         # Ray would turn a constructor's exception into text, so the stage is made at the first call.
         self._stage = functools.cache(lambda: make_stage(actor_settings()))
+        self._making = threading.Lock()  # or two shards that arrive together would each load a model
 
     def __call__(self, block: pa.Table) -> pa.Table:
         task, shard = _unpacked(block)
-        return _packed(task, self._stage()(shard))
+        with self._making:
+            stage = self._stage()
+        return _packed(task, stage(shard))
 
 
 def _fetch(block: pa.Table) -> pa.Table:
