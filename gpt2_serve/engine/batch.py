@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,21 @@ Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
 # The index of each column of SamplingBatch.params. Kernels look theirs up by name.
-SAMPLING_COLUMNS = {name: i for i, name in enumerate(("inverse_temperature", "uniform", "mask", *FILTERS))}
+SAMPLING_COLUMNS = {
+    name: i for i, name in enumerate(("inverse_temperature", "key_low", "key_high", "mask", *FILTERS))
+}
+NOISE_GROUP = 256  # consecutive ids, which a pick first chooses among as one
+
+
+def noise_bits(counter: Any, key_low: Any, key_high: Any) -> Any:
+    """Returns 23 random bits. It takes int64 values or arrays, and uses MurmurHash3's finalizer twice."""
+    x = counter * 0x9E3779B1
+    for key in (key_low, key_high):
+        x = (x ^ key) & 0xFFFFFFFF
+        x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+        x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
+        x = x ^ x >> 16
+    return x >> 9
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -67,8 +81,13 @@ class SamplingBatch(NamedTuple):
     FILTERS. A filter keeps the tokens that tie with the last one that it keeps. The other columns are:
 
     - inverse_temperature: 0 picks the largest logit, and the lowest id among equals;
-    - uniform: a point in [0, 1) of the cumulative distribution, in the order of ids;
+    - key_low, key_high: two integers of 24 bits, which decide the row's noise;
     - mask: which of `masks` has the tokens that the row may pick, counting from 1. 0 allows all.
+
+    A pick is Gumbel-max, so a small change in the logits seldom changes it. Each candidate draws
+    `-log((noise_bits + 0.5) / 2**23)`, and the largest weight divided by its draw wins. Groups of ids compete
+    first, by their total weights, and then the ids in the winning group. That is exact, and needs few draws.
+    Group g's counter is 2g + 1, and id i's is 2i.
     """
 
     # Row r's edits are edit_starts[r] to edit_starts[r + 1], at most one for each token.

@@ -18,7 +18,8 @@ from gpt2_serve.sampling_params import FILTERS
 
 logger = logging.getLogger(__name__)
 
-_BYTE_WEIGHTS = np.array([2**-24, 2**-16, 2**-8], np.float32)  # three bytes, as a little-endian fraction
+_BYTE_WEIGHTS = np.array([1, 2**8, 2**16], np.float32)  # three bytes, as a little-endian integer
+_KEY = slice(SAMPLING_COLUMNS["key_low"], SAMPLING_COLUMNS["key_high"] + 1)
 _digits = functools.cache(b"%d".__mod__)  # of a position: formatting costs as much as hashing
 _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
 
@@ -126,7 +127,7 @@ class Sampler:
             sequences = [sequence for sequence in sequences for _ in _ahead(sequence)]
         params = self._params.gather(sequences)
         if self._noise:
-            params[:, SAMPLING_COLUMNS["uniform"]] = self._uniforms(sequences, positions)
+            params[:, _KEY] = self._keys(sequences, positions)
         masks = self._pack_masks(sequences, positions, params) if self._masked else self._no_masks
         if not self._edits:
             return SamplingBatch(np.zeros(len(sequences) + 1, np.int32), *_NO_EDITS, masks, params)
@@ -148,7 +149,7 @@ class Sampler:
             # Bounded, so that its product with any difference of logits is a number.
             values["inverse_temperature"] = 1 / min(max(sampling.temperature, 1e-20), 1e20)
             self._noise[sequence] = hashlib.blake2b(
-                b"%d %d " % (sequence.seed, sequence.choice), digest_size=3
+                b"%d %d " % (sequence.seed, sequence.choice), digest_size=6
             )
         penalized = _has_penalties(sequence)
         if sampling.logit_bias or sequence.min_tokens or penalized:
@@ -198,11 +199,8 @@ class Sampler:
             leader.holds_engine = False
         return masks
 
-    def _uniforms(self, sequences: list[Sequence], positions: list[int]) -> Floats:
-        """Returns each token's noise: a multiple of 2**-24 in [0, 1), or 0 for a greedy sequence.
-
-        It is a hash of the seed, the choice and the position. People publish seeds, so it never changes.
-        """
+    def _keys(self, sequences: list[Sequence], positions: list[int]) -> Floats:
+        """Returns the key [R, 2] of each token's noise: a hash of the seed, the choice and the position."""
         digests, find = [], self._noise.get
         for sequence, position in zip(sequences, positions, strict=True):
             if begun := find(sequence):
@@ -210,9 +208,9 @@ class Sampler:
                 noise.update(_digits(position))
                 digests.append(noise.digest())
             else:
-                digests.append(b"\0\0\0")
-        uniforms: Floats = np.frombuffer(b"".join(digests), np.uint8).reshape(-1, 3).dot(_BYTE_WEIGHTS)
-        return uniforms
+                digests.append(bytes(6))
+        halves: Floats = np.frombuffer(b"".join(digests), np.uint8).reshape(-1, 3).dot(_BYTE_WEIGHTS)
+        return halves.reshape(-1, 2)
 
 
 def _ahead(sequence: Sequence) -> range:

@@ -1,12 +1,12 @@
 """The sampling kernels, against transformers' logits processors."""
 
-import collections
 import hashlib
 import math
 import sys
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -25,8 +25,7 @@ from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import FILTERS, SamplingParams
 from tests.cuda import DEVICE
-
-LAST = 1 - 2**-24
+from tests.engine.gumbel import key_that_picks, picks, random_keys, set_keys
 
 
 @pytest.fixture(
@@ -61,20 +60,27 @@ def sequence_of(size, **options):
     return Sequence([0], 1, params, seed=3, processors=processors_for(params, (), size))
 
 
-def pick(kernels, logits, points, **options):
-    rows = Sampler(len(logits)).pack([sequence_of(len(logits), **options) for _ in points])
-    rows.column("uniform")[:] = points
-    return kernels.sample(on_device(kernels, [logits] * len(points)), rows, len(logits)).tolist()
+def pick(kernels, logits, keys, **options):
+    rows = set_keys(Sampler(len(logits)).pack([sequence_of(len(logits), **options) for _ in keys]), keys)
+    return kernels.sample(on_device(kernels, [logits] * len(keys)), rows, len(logits)).tolist()
 
 
-def noise(keys):
-    """Returns the sampler's point for each (seed, choice, position)."""
-    sequences = [Sequence(range(position), 1, seed=s, choice=c, num_computed=-1) for s, c, position in keys]
-    return Sampler(1).pack(sequences).column("uniform").tolist()
+def noise(places):
+    """Returns the sampler's key for each (seed, choice, position)."""
+    sequences = [Sequence(range(position), 1, seed=s, choice=c, num_computed=-1) for s, c, position in places]
+    rows = Sampler(1).pack(sequences)
+    return np.stack([rows.column("key_low"), rows.column("key_high")], axis=1).astype(np.int64)
 
 
 def kept(kernels, probabilities, **options):
-    return set(pick(kernels, np.log(probabilities) - 100, [0, 0.2, 0.5, 0.75, LAST], **options))
+    """Each token gets a key under which it wins if it is kept, even with a hundredth of its weight."""
+    size = len(probabilities)
+    keys = [key_that_picks(np.where(np.arange(size) == i, 0.01, 1), i) for i in range(size)]
+    return set(pick(kernels, np.log(probabilities) - 100, keys, **options))
+
+
+def chi_squared_is_small(counts, expected):
+    return scipy.stats.chisquare(np.ravel(counts), np.ravel(expected)).pvalue > 0.001
 
 
 @pytest.mark.parametrize(
@@ -110,17 +116,16 @@ def test_filters_keep_the_right_tokens(kernels, options, expected):
 
 
 def test_there_is_no_hidden_top_k(kernels):
-    assert pick(kernels, np.linspace(0, -0.01, 200), (np.arange(0, 200, 19) + 0.5) / 200) == list(
-        range(0, 200, 19)
-    )
+    logits, wanted = np.linspace(0, -0.01, 600), list(range(0, 600, 59))
+    assert pick(kernels, logits, [key_that_picks(np.exp(logits), token) for token in wanted]) == wanted
 
 
 def test_a_tiny_temperature_on_large_logits_gives_no_nan(kernels):
-    assert pick(kernels, [-300, -299.5, -310], [0, 0.5, LAST], temperature=1e-4) == [1, 1, 1]
+    assert pick(kernels, [-300, -299.5, -310], random_keys(3), temperature=1e-4) == [1, 1, 1]
 
 
 def test_greedy_takes_the_lowest_id_among_equals(kernels):
-    assert pick(kernels, [0.0] * 20 + [1.0] * 30, [0.7], temperature=0) == [20]
+    assert pick(kernels, [0.0] * 20 + [1.0] * 30, random_keys(1), temperature=0) == [20]
 
 
 @settings(max_examples=25)
@@ -148,12 +153,8 @@ def test_the_distribution_is_that_of_transformers(kernels, seed, size, masked, *
     if typical_p < 1:
         scores = TypicalLogitsWarper(typical_p)(None, scores)
     probabilities = scores.softmax(dim=1)[0].numpy()
-    points = np.array([0, *random.random(1 if kernels.name == "triton" else 30), LAST], np.float32)
-    tokens = pick(kernels, logits, points, **options)
-    assert (probabilities[tokens] > 0).all()
-    above = probabilities.cumsum()[tokens]
-    assert (above - probabilities[tokens] - 1e-5 <= points).all()
-    assert (points <= above + 1e-5).all()
+    keys = random_keys(3 if kernels.name == "triton" else 30, seed)
+    assert pick(kernels, logits, keys, **options) == picks(probabilities, keys).tolist()
 
 
 def test_rows_with_different_options_do_not_affect_each_other(kernels):
@@ -162,8 +163,8 @@ def test_rows_with_different_options_do_not_affect_each_other(kernels):
     logits = np.random.default_rng(0).normal(size=(len(options), 99))
     sequences = [sequence_of(99, **option) for option in options]
     together = kernels.sample(on_device(kernels, logits), Sampler(99).pack(sequences), 99).tolist()
-    point = noise([(3, 0, 1)])
-    assert together == [pick(kernels, row, point, **o)[0] for row, o in zip(logits, options, strict=True)]
+    key = noise([(3, 0, 1)])
+    assert together == [pick(kernels, row, key, **o)[0] for row, o in zip(logits, options, strict=True)]
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -234,14 +235,23 @@ def test_top_tokens_that_tie_come_by_rising_id_however_many_are_asked_for(kernel
 
 
 def test_the_noise_of_a_seed_never_changes():
-    keys = [(0, 0, 1), (-7, 3, 1023), (2**63, 127, 40)]
-    digests = [hashlib.blake2b(b"%d %d %d" % key, digest_size=3).digest() for key in keys]
-    assert noise(keys) == [int.from_bytes(digest, "little") / 2**24 for digest in digests]
+    places = [(0, 0, 1), (-7, 3, 1023), (2**63, 127, 40)]
+    digests = [hashlib.blake2b(b"%d %d %d" % place, digest_size=6).digest() for place in places]
+    assert (noise(places) @ [1, 2**24]).tolist() == [int.from_bytes(each, "little") for each in digests]
+    assert picks(np.ones(50_257), noise(places)).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("size", [5, 700])
+def test_picks_follow_the_weights(size):
+    weights = np.exp(np.random.default_rng(0).normal(size=size))
+    counts = np.bincount(picks(weights, random_keys(40_000)), minlength=size)
+    assert chi_squared_is_small(counts, weights / weights.sum() * 40_000)
 
 
 @pytest.mark.parametrize("varying", range(3))
-def test_noise_is_uniform_in_the_seed_the_choice_and_the_position(varying):
-    points = noise([[i if axis == varying else 0 for axis in range(3)] for i in range(10_000)])
-    counts = collections.Counter(int(point * 10) for point in points)
-    assert set(counts) == set(range(10))
-    assert sum((count - 1000) ** 2 / 1000 for count in counts.values()) < 27.9  # chi-squared, p = 0.001
+def test_picks_at_neighbouring_seeds_choices_and_positions_are_independent(varying):
+    weights = np.zeros(600)
+    weights[tokens := [0, 1, 255, 256, 599]] = shares = np.array([0.1, 0.3, 0.2, 0.25, 0.15])
+    places = [[i if axis == varying else 0 for axis in range(3)] for i in range(6000)]
+    pairs = np.searchsorted(tokens, picks(weights, noise(places))).reshape(-1, 2)
+    assert chi_squared_is_small(np.bincount(pairs @ [5, 1], minlength=25), np.outer(shares, shares) * 3000)

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from gpt2_serve.engine.batch import (
+    NOISE_GROUP,
     SAMPLING_COLUMNS,
     Details,
     Floats,
@@ -12,6 +13,7 @@ from gpt2_serve.engine.batch import (
     RowLogprobs,
     SamplingBatch,
     TopTokens,
+    noise_bits,
 )
 
 _ONE = 2.0**40  # weights are summed as integers: exactly, in whatever order the device adds them
@@ -48,9 +50,8 @@ def sample(logits: Tensor, rows: SamplingBatch) -> Ints:
             mean = (weights * gaps.where(weights > 0, 0).double()).sum(dim=1, keepdim=True) / mass
             wanted = (mass * column("typical_p").double()).ceil().long().clamp(min=1)
             weights *= _within((gaps - mean.float()).abs(), weights, wanted)
-        cumulative = weights.cumsum(dim=1)
-        point = (cumulative[:, -1:] * column("uniform").double()).long()
-        picked = torch.searchsorted(cumulative, point, right=True).where(inverse_temperature > 0, picked)
+        keys = column("key_low").long(), column("key_high").long()
+        picked = _pick(weights, keys).where(inverse_temperature > 0, picked)
     return picked[:, 0].where(finite, -1).int().cpu().numpy()
 
 
@@ -88,6 +89,20 @@ def details(logits: Tensor, tokens: Ints, marks: Floats) -> Details:
     marked = (table + torch.from_numpy(marks).to(logits.device).log()).logsumexp(dim=1)
     variance = (table + entropy[:, None]).square_().mul_(table.exp()).sum(dim=1)
     return Details(rank.cpu().numpy(), *torch.stack([entropy, marked, variance]).cpu().numpy())
+
+
+def _pick(weights: Tensor, keys: tuple[Tensor, Tensor]) -> Tensor:
+    """Returns each row's token [R, 1], by the Gumbel-max that SamplingBatch describes."""
+
+    def winner(weights: Tensor, counters: Tensor) -> Tensor:
+        draws = -((noise_bits(counters, *keys).double() + 0.5) / 2**23).log()
+        return (weights / draws).argmax(dim=1, keepdim=True)
+
+    padded = torch.nn.functional.pad(weights, (0, -weights.shape[1] % NOISE_GROUP))
+    masses = padded.unflatten(1, (-1, NOISE_GROUP)).sum(dim=2)
+    group = winner(masses, 2 * torch.arange(masses.shape[1], device=weights.device) + 1)
+    ids = group * NOISE_GROUP + torch.arange(NOISE_GROUP, device=weights.device)
+    return ids.gather(1, winner(padded.gather(1, ids), 2 * ids))
 
 
 def _edited(logits: Tensor, rows: SamplingBatch) -> Tensor:

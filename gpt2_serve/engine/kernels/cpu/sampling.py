@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from gpt2_serve.engine.batch import SAMPLING_COLUMNS
+from gpt2_serve.engine.batch import NOISE_GROUP, SAMPLING_COLUMNS, noise_bits
 from gpt2_serve.engine.kernels.cpu.host import LANES, compiled, operation
 from gpt2_serve.engine.kernels.cpu.logprobs import SPAN, log_sum_exp
 from gpt2_serve.engine.kernels.cpu.memory import address_of, at, floats, ints, stack_doubles, unpack
@@ -28,7 +28,8 @@ from gpt2_serve.engine.kernels.cpu.vector import (
 
 NUM_COLUMNS = len(SAMPLING_COLUMNS)
 INVERSE_TEMPERATURE = SAMPLING_COLUMNS["inverse_temperature"]
-UNIFORM = SAMPLING_COLUMNS["uniform"]
+KEY_LOW = SAMPLING_COLUMNS["key_low"]
+KEY_HIGH = SAMPLING_COLUMNS["key_high"]
 MASK = SAMPLING_COLUMNS["mask"]
 TOP_K = SAMPLING_COLUMNS["top_k"]
 TOP_P = SAMPLING_COLUMNS["top_p"]
@@ -37,6 +38,8 @@ TYPICAL_P = SAMPLING_COLUMNS["typical_p"]
 
 _BUCKETS = 1 << 11
 EDIT, WEIGH, PICK = 1, 2, 4  # the phases of `sample`
+
+_noise_bits = compiled(noise_bits)
 
 
 @operation
@@ -82,7 +85,7 @@ def sample(arguments: Any, task: int) -> None:
                 masses[i // LANES] = total(weight)
         if phases & PICK:
             _filter((gaps, ints(address_of(gaps)), weights), masses, vocab_size, params)
-            ints(out)[r] = _token_at(weights, masses, count, params[UNIFORM] * _sum(masses, count))
+            ints(out)[r] = _pick(weights, masses, count, params)
 
 
 @compiled
@@ -267,20 +270,25 @@ def _sum(masses: Any, count: int) -> float:
 
 
 @compiled
-def _token_at(weights: Any, masses: Any, count: int, point: float) -> int:
-    """Returns the first token whose cumulative weight passes `point`, and never one with no weight."""
-    below = 0.0
-    for i in range(0, count, LANES):
-        part = masses[i // LANES]
-        if below + part > point:
-            picked = -1
-            for token in range(i, i + LANES):
-                if weights[token] > 0 and below <= point:
-                    picked = token
-                    below += weights[token]
-            return picked
-        below += part
-    return -1
+def _pick(weights: Any, masses: Any, count: int, params: Any) -> int:
+    """Returns a token, by the Gumbel-max that SamplingBatch describes, or -1 if none has any weight."""
+    best, start = 0.0, count
+    for first in range(0, count, NOISE_GROUP):
+        mass = _sum(at(masses, first // LANES), min(NOISE_GROUP, count - first))
+        if (score := _score(mass, 2 * (first // NOISE_GROUP) + 1, params, best)) > best:
+            best, start = score, first
+    best, picked = 0.0, -1
+    for token in range(start, min(start + NOISE_GROUP, count)):
+        if (score := _score(np.float64(weights[token]), 2 * token, params, best)) > best:
+            best, picked = score, token
+    return picked
+
+
+@compiled
+def _score(weight: float, counter: int, params: Any, to_beat: float) -> float:
+    """Returns a weight divided by its draw, or 0 if that cannot win. A draw is at least 1 - uniform."""
+    uniform = (_noise_bits(counter, np.int64(params[KEY_LOW]), np.int64(params[KEY_HIGH])) + 0.5) / 2**23
+    return weight / -math.log(uniform) if weight > to_beat * (1 - uniform) else 0.0
 
 
 @compiled

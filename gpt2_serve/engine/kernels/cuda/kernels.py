@@ -1,5 +1,6 @@
 """The kernel interface on a GPU: each layer stores its weights once, and then launches Triton kernels."""
 
+from gpt2_serve.engine.batch import NOISE_GROUP
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -30,7 +31,6 @@ from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 from gpt2_serve.models.config import ModelConfig
 
 MIN_VOCAB_BLOCK, MAX_VOCAB_BLOCK = 64, 4096
-MIN_CHUNKS = 16
 
 
 class TritonStep(NamedTuple):
@@ -180,8 +180,8 @@ class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
 
     def sample_on_device(self, logits: Tensor, rows: Sequence[Tensor], vocab_size: int, out: Tensor) -> None:
         sizes = self._over_vocabulary(vocab_size)
-        blocks = cdiv(vocab_size, sizes["BLOCK"])
-        sizes |= {"PADDED": blocks * sizes["BLOCK"], "CHUNKS": max(next_power_of_2(blocks), MIN_CHUNKS)}
+        padded = cdiv(vocab_size, sizes["BLOCK"]) * sizes["BLOCK"]
+        sizes |= {"PADDED": padded, "GROUPS": next_power_of_2(cdiv(padded, NOISE_GROUP))}
         arguments = logits, self._empty(len(logits), sizes["PADDED"]), out, *rows, logits.shape[1]
         self.launch(sampling.sample, (len(logits),), *arguments, **sizes, **self._card.sampler_options)
 

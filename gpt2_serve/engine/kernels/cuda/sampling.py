@@ -8,16 +8,17 @@ likeliest tokens too, so it makes the gaps of those that it drops infinite.
 import triton
 import triton.language as tl
 
-from gpt2_serve.engine.batch import SAMPLING_COLUMNS
+from gpt2_serve.engine.batch import NOISE_GROUP, SAMPLING_COLUMNS
 
 NUM_COLUMNS = tl.constexpr(len(SAMPLING_COLUMNS))
 INVERSE_TEMPERATURE = tl.constexpr(SAMPLING_COLUMNS["inverse_temperature"])
-UNIFORM = tl.constexpr(SAMPLING_COLUMNS["uniform"])
+KEY_LOW = tl.constexpr(SAMPLING_COLUMNS["key_low"])  # key_high follows it
 MASK = tl.constexpr(SAMPLING_COLUMNS["mask"])
 TOP_K = tl.constexpr(SAMPLING_COLUMNS["top_k"])
 TOP_P = tl.constexpr(SAMPLING_COLUMNS["top_p"])
 MIN_P = tl.constexpr(SAMPLING_COLUMNS["min_p"])
 TYPICAL_P = tl.constexpr(SAMPLING_COLUMNS["typical_p"])
+GROUP = tl.constexpr(NOISE_GROUP)
 LOG2_E = tl.constexpr(1.4426950408889634)
 OCTAVE = tl.constexpr(1 << 23)  # between the bits of a float and those of its double
 
@@ -36,7 +37,7 @@ def sample(
     VOCAB: tl.constexpr,
     PADDED: tl.constexpr,  # to whole blocks
     BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr,  # a power of two that cuts PADDED into parts of at most a BLOCK
+    GROUPS: tl.constexpr,  # a power of two, and enough groups of ids to cover PADDED
 ) -> None:
     r = tl.program_id(0)
     row, gaps = logits + r.to(tl.int64) * stride, scratch + r.to(tl.int64) * PADDED
@@ -65,14 +66,13 @@ def sample(
         if (top_k > 0) & (top_k < VOCAB):
             limit = _cut_off(gaps, None, limit, tl.full((), VOCAB, tl.float32), top_k, PADDED, BLOCK)
         if top_p < 1:
-            mass = tl.sum(_chunk_masses(gaps, decay, limit, 0.0, PADDED, BLOCK, CHUNKS), 0)
+            mass = tl.sum(_group_masses(gaps, decay, limit, 0.0, PADDED, BLOCK, GROUPS), 0)
             limit = _cut_off(gaps, decay, limit, mass, top_p * mass, PADDED, BLOCK)
-        min_p, uniform = tl.load(params + MIN_P), tl.load(params + UNIFORM)
-        typical_p = tl.load(params + TYPICAL_P)
+        min_p, typical_p = tl.load(params + MIN_P), tl.load(params + TYPICAL_P)
         if typical_p < 1:
             _drop_atypical(gaps, decay, limit, min_p, typical_p, PADDED, BLOCK)
             tl.debug_barrier()
-        token = _token_at(gaps, decay, limit, min_p, uniform, PADDED, BLOCK, CHUNKS)
+        token = _pick(gaps, decay, limit, min_p, params, PADDED, BLOCK, GROUPS)
     tl.store(out + r, tl.where(finite, token, -1))
 
 
@@ -301,44 +301,51 @@ def _drop_atypical(
 
 
 @triton.jit
-def _chunk_masses(
+def _group_masses(
     gaps: tl.tensor,
     decay: tl.tensor,
     limit: tl.tensor,
     min_p: tl.tensor,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns what the kept tokens weigh in each of CHUNKS runs of ids."""
-    i = tl.arange(0, CHUNKS)[:, None] * (PADDED // CHUNKS) + tl.arange(0, BLOCK // CHUNKS)[None, :]
-    sums = tl.zeros((CHUNKS, BLOCK // CHUNKS), tl.float32)
-    for start in range(0, PADDED // CHUNKS, BLOCK // CHUNKS):
-        sums += _kept_weights(tl.load(gaps + start + i), decay, limit, min_p)
+    """Returns what the kept tokens weigh in each group of ids."""
+    i = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, BLOCK // GROUPS)[None, :]
+    sums = tl.zeros((GROUPS, BLOCK // GROUPS), tl.float32)
+    for start in range(0, GROUP, BLOCK // GROUPS):
+        gap = tl.load(gaps + start + i, start + i < PADDED, other=float("inf"))
+        sums += _kept_weights(gap, decay, limit, min_p)
     return tl.sum(sums, 1)
 
 
 @triton.jit
-def _token_at(
+def _pick(
     gaps: tl.tensor,
     decay: tl.tensor,
     limit: tl.tensor,
     min_p: tl.tensor,
-    uniform: tl.tensor,
+    params: tl.tensor,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the last token with weight whose share starts at or before the point, or -1 if none has any.
+    """Returns a token, by the Gumbel-max that SamplingBatch describes, or -1 if none has any weight."""
+    masses = _group_masses(gaps, decay, limit, min_p, PADDED, BLOCK, GROUPS)
+    group = tl.argmax(masses / _draws(2 * tl.arange(0, GROUPS) + 1, params), 0)
+    ids = group * GROUP + tl.arange(0, GROUP)
+    weights = _kept_weights(tl.load(gaps + ids, ids < PADDED, other=float("inf")), decay, limit, min_p)
+    best, place = tl.max(weights / _draws(2 * ids, params), 0, return_indices=True)
+    return tl.where(best > 0, group * GROUP + place, -1)
 
-    It finds the chunk in the same way first, so only one chunk's weights are accumulated.
-    """
-    chunks, i = tl.arange(0, CHUNKS), tl.arange(0, BLOCK)
-    masses = _chunk_masses(gaps, decay, limit, min_p, PADDED, BLOCK, CHUNKS)
-    starts, point = tl.cumsum(masses, 0) - masses, uniform * tl.sum(masses, 0)
-    chunk = tl.max(tl.where((masses > 0) & (starts <= point), chunks, 0), 0)
-    point -= tl.sum(tl.where(chunks == chunk, starts, 0.0), 0)
-    ids = chunk * (PADDED // CHUNKS) + i
-    gap = tl.load(gaps + ids, i < PADDED // CHUNKS, other=float("inf"))
-    weights = _kept_weights(gap, decay, limit, min_p)
-    return tl.max(tl.where((weights > 0) & (tl.cumsum(weights, 0) - weights <= point), ids, -1), 0)
+
+@triton.jit
+def _draws(counters: tl.tensor, params: tl.tensor) -> tl.tensor:
+    """Returns exponential draws, from the bits that `noise_bits` gives."""
+    x = counters.to(tl.uint32) * 0x9E3779B1
+    for half in tl.static_range(2):
+        x ^= tl.load(params + KEY_LOW + half).to(tl.uint32)
+        x = (x ^ x >> 16) * 0x85EBCA6B
+        x = (x ^ x >> 13) * 0xC2B2AE35
+        x ^= x >> 16
+    return -tl.log(((x >> 9).to(tl.float32) + 0.5) * (1.0 / 2**23))
