@@ -6,6 +6,7 @@ go on, and reads its tokens on the device. A sequence that has stopped meanwhile
 """
 
 import logging
+import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -14,15 +15,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Ints, SamplingBatch
+from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Floats, Ints, SamplingBatch
 from gpt2_serve.engine.beam_search import BeamSearch, score_beams
+from gpt2_serve.engine.drafters import SelfDraft
+from gpt2_serve.engine.kernels.interface import LowBitCopy
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.scheduler import Plan, Scheduler
 from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, Span
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.speculation import Speculator, verify_drafts
-from gpt2_serve.engine.step import Computed, EagerRunner, Step, block_tables, pack
+from gpt2_serve.engine.step import Computed, EagerRunner, Step, block_tables, pack, pack_drafts
 from gpt2_serve.errors import DeadEnd, LimitExceeded, device_failed
 from gpt2_serve.machine import heap
 from gpt2_serve.sampling_params import SamplingParams
@@ -77,6 +80,7 @@ class Engine:
         self.graphs: Graphs | None = None
         self.overlap = False  # leaves each graph in flight. Change it only while the engine is idle
         self.speculator: Speculator | None = None
+        self.self_draft: SelfDraft | None = None  # one of the speculator's drafters
         self.warnings = self.kernels.warnings  # why a faster path is not in use
         self.device_lock: AbstractContextManager[object] = nullcontext()  # held for each step
         self.scorer = Scorer(model, vocab_size)
@@ -141,6 +145,18 @@ class Engine:
         while not self.idle:
             self.step()
 
+    def guess(self, copy: LowBitCopy[Any], sequences: list[Sequence]) -> tuple[Ints, Floats] | None:
+        """Picks the token after each sequence's draft, on a copy of the weights and with the model's noise.
+
+        The copy writes to the model's KV cache, at positions that the coming step computes again. Returns
+        the tokens with their margins, or None if a request has arrived, which should not have to wait.
+        """
+        if self._arrived < Priority.QUEUED:
+            return None
+        batch = pack_drafts(sequences, self._tables)
+        sampling = self._sampler.pack(sequences, (batch.positions + 1).tolist())
+        return copy.pick(partial(self._eager.logits, batch), sampling, self.vocab_size)
+
     def warm_up(self) -> None:
         """Runs the model and the sampler, so that they are not compiled in a request. Raises if one fails."""
         length = min(4, self.model.config.n_positions - 1)
@@ -170,6 +186,7 @@ class Engine:
                 with suppress(RuntimeError):
                     self._in_flight[1].wait()
             self.graphs, self.caches, self._in_flight = None, [], None
+            self.speculator = self.self_draft = None
             del self._eager
             self._sampler.masker.close()
             self.model.close()
@@ -188,8 +205,11 @@ class Engine:
         if speculator and not self._in_flight and all(sequence.decoding for sequence, _ in plan):
             speculator.propose([sequence for sequence, _ in plan])
         if plan:
+            began = time.perf_counter()
             with suppress(_Interrupted):  # an interrupted step has changed no sequence
                 self._launch_isolating_failures(plan, interruptible=not self.scheduler.yields)
+            if self.self_draft:
+                self.self_draft.learn_cost(time.perf_counter() - began)
         elif self._in_flight:
             self._record()
         else:

@@ -10,8 +10,10 @@ import os
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from gpt2_serve.engine.drafters import PromptLookup, SelfDraft
 from gpt2_serve.engine.engine import Counters, Engine
 from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.model import Model
@@ -27,6 +29,7 @@ from gpt2_serve.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
+LEAST_DRAFTED_BYTES = 32 << 20  # a smaller model is not bound by reading its weights, so a copy gains nothing
 
 
 def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int | None = None) -> Engine:
@@ -103,7 +106,11 @@ def _speculator_for(engine: Engine) -> Speculator:
     engine.overlap = overlap
     saved = max(seconds[1] - _time_overlapped_step(engine), 0) if overlap else 0
     engine.counters = Counters()
-    return Speculator(seconds, saved)
+    speculator = Speculator(seconds, [PromptLookup()], saved)
+    if (copy := engine.kernels.low_bit_copy()) and copy.nbytes / copy.share >= LEAST_DRAFTED_BYTES:
+        engine.self_draft = SelfDraft(copy, partial(engine.guess, copy), speculator.seconds)
+        speculator.drafters.append(engine.self_draft)
+    return speculator
 
 
 def _time_overlapped_step(engine: Engine) -> float:

@@ -1,104 +1,132 @@
-"""Speculative decoding by prompt lookup: drafts a sequence's next tokens from its own earlier text.
+"""Speculative decoding: drafters guess each sequence's next tokens, and a cost model says how many.
 
 The engine computes a draft's rows in the same step as the sequence's last token, and keeps those that equal
 the token it picks. A token's logits and its noise are the same in any step, so drafts change only the speed.
 """
 
-import sys
 from collections.abc import Iterator
-from itertools import islice
-from weakref import WeakKeyDictionary
+from itertools import accumulate, islice, takewhile
+from operator import mul
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpt2_serve.engine.sequence import Sequence
 
 MAX_DRAFT_STEP_ROWS = 16  # in a step with drafts. Past this, a drafted row costs as much as any other
-# How often the token after a match comes again, by the match's length, as GPT-2 continues WikiText.
-GREEDY_PRIOR = (0.3, 0.6, 0.8, 0.85, 0.85, 0.9, 0.9, 0.95)
-SAMPLED_PRIOR = (0.1, 0.3, 0.55, 0.6, 0.65, 0.65, 0.75, 0.85)
-LONGEST_MATCH = len(GREEDY_PRIOR)
-PRIOR_WEIGHT = 4  # guesses
-DECAY = 0.9  # the weight of a guess, relative to the next one with the same length of match
 ROW_MARGIN = 0.1  # the extra tokens that a row must gain, since its cost is measured on a short context
 
 
-class _Lookup:
-    """Guesses one sequence's next tokens, and learns how often it is right. It learns without drafts too."""
+class Drafter(Protocol):
+    """Guesses tokens. A guess's *chance* is that of its being right, if those before it are."""
 
-    def __init__(self, sequence: Sequence) -> None:
-        self._text = ""  # a character for each token, since Python searches strings quickly
-        self._chance = list(GREEDY_PRIOR if sequence.sampling.greedy else SAMPLED_PRIOR)
-        self._weight = [float(PRIOR_WEIGHT)] * LONGEST_MATCH
-        self._match = self._source = 0  # the length of the last match, and where what followed it starts
+    def cost(self, sequences: list[Sequence]) -> float:
+        """Returns what one guess for each of a step's sequences takes, as a share of that step's time.
 
-    def guesses(self, tokens: list[int], most: int) -> Iterator[tuple[float, int]]:
-        """Yields the next tokens, each with the chance that it and all before it are right."""
-        self._read(tokens)
-        chance, period = 1.0, len(tokens) - self._source
-        for i in range(most if self._match else 0):
-            chance *= self._chance[min(self._match + i, LONGEST_MATCH) - 1]
-            if chance <= ROW_MARGIN:
-                return
-            yield chance, tokens[self._source + i % period]
+        It is infinite if the drafter cannot serve this step.
+        """
 
-    def _read(self, tokens: list[int]) -> None:
-        new = tokens[len(self._text) :]
-        for i, token in enumerate(new if self._match else ()):
-            kind, right = min(self._match + i, LONGEST_MATCH) - 1, token == tokens[self._source + i]
-            self._weight[kind] = DECAY * self._weight[kind] + 1
-            self._chance[kind] += (right - self._chance[kind]) / self._weight[kind]
-            if not right:
-                break
-        self._text = text = self._text + "".join([chr(token % sys.maxunicode) for token in new])
-        self._match = 0
-        while self._match < LONGEST_MATCH and (found := text.rfind(text[-self._match - 1 :], 0, -1)) >= 0:
-            self._match += 1
-            self._source = found + self._match
+    def forecast(self, sequence: Sequence) -> Iterator[float]:
+        """Yields the likely chance of each guess that would follow the sequence's tokens."""
+
+    def extend(self, sequences: list[Sequence]) -> list[float]:
+        """Adds a guess to each sequence's draft, and returns their chances. With none to add, one is 0."""
+
+
+class Guess(NamedTuple):
+    chance: float  # that it and all before it are right
+    depth: int
+    sequence: Sequence
+    drafter: Drafter
 
 
 class Speculator:
-    """Chooses the drafts of each decode step."""
+    """Chooses the drafts of each decode step, for the most tokens a second that it can expect."""
 
-    def __init__(self, step_seconds: dict[int, float], overlap_saves_s: float = 0.0) -> None:
+    def __init__(
+        self, step_seconds: dict[int, float], drafters: list[Drafter], overlap_saves_s: float = 0.0
+    ) -> None:
         """Takes a decode step's time for a few numbers of rows. It never drafts past the largest.
 
         A step with drafts overlaps no other, so it must also make up for the time that overlap saves.
         """
         rows, seconds = zip(*sorted(step_seconds.items()), strict=True)
-        self._seconds = np.interp(range(rows[-1] + 1), rows, np.maximum.accumulate(seconds)).tolist()
-        self._overlap_saves_s = overlap_saves_s
-        self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
+        self.seconds = np.interp(range(rows[-1] + 1), rows, np.maximum.accumulate(seconds)).tolist()
+        self.drafters, self._overlap_saves_s = drafters, overlap_saves_s
 
     def propose(self, sequences: list[Sequence]) -> None:
-        """Gives a decode step the drafts that maximize its expected tokens a second. There may be none."""
-        for _, token, sequence in self._best_guesses(sequences, 0):
-            sequence.draft.append(token)
+        """Gives a decode step its drafts. There may be none.
+
+        A drafter may learn more of a guess's chance as it makes it. So a draft ends not at its planned
+        length, but where its chance would fall below the least that was planned.
+        """
+        plan, room = self._plan(sequences, 0), len(self.seconds) - 1 - len(sequences)
+        for drafter in self.drafters if plan else ():
+            planned = [guess for guess in plan if guess.drafter is drafter]
+            spare = room - len(plan) + len(planned)
+            chances = {guess.sequence: 1.0 for guess in planned}
+            forecasts = {s: islice(drafter.forecast(s), 1, _most_drafts(s)) for s in chances}
+            while going_on := list(chances)[:spare]:
+                spare -= len(going_on)
+                found = zip(going_on, drafter.extend(going_on), strict=True)
+                chances = {s: chances[s] * chance for s, chance in found}
+                chances = {
+                    s: c for s, c in chances.items() if c * next(forecasts[s], 0) >= planned[-1].chance
+                }
+            room = len(plan) - len(planned) + spare
+            plan = [guess for guess in plan if guess.drafter is not drafter]
 
     def expects_drafts(self, sequences: list[Sequence]) -> bool:
         """Returns whether drafts are likely to repay a wait for these sequences' tokens in flight."""
-        return bool(self._best_guesses(sequences, 1))
+        return bool(self._plan(sequences, 1))
 
-    def _best_guesses(self, sequences: list[Sequence], skipped: int) -> list[tuple[float, int, Sequence]]:
-        room = len(self._seconds) - 1 - len(sequences)
-        guesses = []
-        for sequence in sequences if room > 0 else ():
-            # Less urgent work may not slow the step.
-            if sequence.may_draft and sequence.priority is sequences[0].priority and not sequence.done:
-                if sequence not in self._lookups:
-                    self._lookups[sequence] = _Lookup(sequence)
-                most = min(room + skipped, sequence.max_length - len(sequence.tokens) - 1)
-                ahead = self._lookups[sequence].guesses(sequence.tokens, most)
-                guesses += [(*guess, sequence) for guess in islice(ahead, skipped, None)]
-        if not guesses:
+    def _plan(self, sequences: list[Sequence], skipped: int) -> list[Guess]:
+        """Returns the guesses that are worth making, the likeliest first."""
+        count, room = len(sequences), len(self.seconds) - 1 - len(sequences)
+        if room <= 0:
             return []
-        guesses.sort(key=lambda guess: -guess[0])  # stable, so each sequence's stay in order
-        expected = float(len(sequences))
-        rates = [expected / (self._seconds[len(sequences)] - self._overlap_saves_s)]
-        for rows, (chance, _, _) in enumerate(guesses[:room], len(sequences) + 1):
-            expected += chance - ROW_MARGIN
-            rates.append(expected / self._seconds[rows])
-        return guesses[: rates.index(max(rates))]
+        costs = {drafter: drafter.cost(sequences) * self.seconds[count] for drafter in self.drafters}
+        # Less urgent work may not slow the step.
+        drafting = [
+            s for s in sequences if s.may_draft and s.priority is sequences[0].priority and not s.done
+        ]
+        chosen: dict[Sequence, tuple[float, list[Guess]]] = {}
+        best: tuple[float, list[Guess]] = 0.0, []
+        for drafter in self.drafters:  # the cheapest come first. The next may take over some sequences
+            for sequence in drafting if costs[drafter] < np.inf else ():
+                chances = takewhile(
+                    lambda chance: chance > ROW_MARGIN, accumulate(drafter.forecast(sequence), mul)
+                )
+                ahead = islice(chances, skipped, max(min(room + skipped, _most_drafts(sequence)), 0))
+                guesses = [Guess(chance, depth, sequence, drafter) for depth, chance in enumerate(ahead)]
+                rate, _ = self._fastest(guesses, count, costs, alike=count)
+                if sequence not in chosen or rate > chosen[sequence][0]:
+                    chosen[sequence] = rate, guesses
+            everyones = [guess for _, guesses in chosen.values() for guess in guesses]
+            everyones.sort(key=lambda guess: -guess.chance)  # stable, so each sequence's stay in order
+            best = max(best, self._fastest(everyones, count, costs), key=lambda plan: plan[0])
+        return best[1]
+
+    def _fastest(
+        self, guesses: list[Guess], count: int, costs: dict[Drafter, float], alike: int = 1
+    ) -> tuple[float, list[Guess]]:
+        """Returns the best tokens a second that the first few guesses give, and those guesses.
+
+        With `alike`, each guess stands for that many, as if all the step's sequences were like its own.
+        """
+        expected, drafting_s, rounds = float(count), 0.0, set()
+        rates = [expected / (self.seconds[count] - self._overlap_saves_s)]
+        for rows, guess in zip(range(count + alike, len(self.seconds), alike), guesses, strict=False):
+            expected += alike * (guess.chance - ROW_MARGIN)
+            if (guess.drafter, guess.depth) not in rounds:  # all guesses at one depth are made together
+                rounds.add((guess.drafter, guess.depth))
+                drafting_s += costs[guess.drafter]
+            rates.append(expected / (self.seconds[rows] + drafting_s))
+        return max(rates), guesses[: rates.index(max(rates))]
+
+
+def _most_drafts(sequence: Sequence) -> int:
+    return sequence.max_length - len(sequence.tokens) - 1
 
 
 def verify_drafts(sequences: list[Sequence], picked: list[int]) -> list[list[int]]:

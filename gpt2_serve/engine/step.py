@@ -137,6 +137,14 @@ def pack(plan: Plan, tables: RowTable) -> Step:
     )
 
 
+def pack_drafts(sequences: list[Sequence], tables: RowTable) -> Batch:
+    """Packs the last token of each sequence and its draft."""
+    tokens = [(sequence.draft or sequence.tokens)[-1] for sequence in sequences]
+    positions = [sequence.num_computed + len(sequence.draft) for sequence in sequences]
+    starts = np.arange(len(sequences) + 1, dtype=np.int32)
+    return Batch(_ints(tokens), _ints(positions), starts, tables.gather(sequences))
+
+
 def _ints(values: list[int]) -> Ints:
     return np.fromiter(values, np.int32, len(values))
 
@@ -179,6 +187,9 @@ class EagerRunner:
         self._model, self._caches, self._vocab_size = model, caches, vocab_size
         self._forward = model.kernels.replayed(partial(model.forward, caches=caches))
         self._scoring_head = model.head if isinstance(model.head, ScoringHead) else None
+
+    def logits(self, batch: Batch) -> Any:
+        return self._model.head(self._forward(self._model.kernels.prepare(batch)))
 
     def run(self, step: Step, sampling: SamplingBatch, after_layer: Callable[[], None] | None) -> Computed:
         """Runs the model, and picks the tokens. The last layer skips the rows that nobody reads."""

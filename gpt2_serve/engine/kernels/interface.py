@@ -49,6 +49,23 @@ class ScoringHead(Protocol[ArrayIn]):
         """Returns each row's log-probability of its token, as `Kernels.logprobs` would from logits."""
 
 
+class LowBitCopy(Protocol[Array]):
+    """A copy of a model's matrices in fewer bits, for drafts. It takes no memory until it is made."""
+
+    nbytes: int
+    share: float  # of the bytes that a step of the model reads
+    is_made: bool
+
+    def make(self) -> None:
+        """Rounds the model's own weights, which takes as long as a few steps. Raises OSError."""
+
+    def release(self) -> None:
+        """Frees the memory. Any thread may call it: a draft that is running only guesses badly."""
+
+    def pick(self, logits: Callable[[], Array], rows: SamplingBatch, vocab_size: int) -> tuple[Ints, Floats]:
+        """Runs `logits` on the copy, and samples. Also returns by how many nats each pick beat its rivals."""
+
+
 class Linear(Protocol[Array]):
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
         """Returns activation(x @ weight + bias) + residual."""
@@ -97,6 +114,10 @@ class Kernels(Protocol[Array, Prepared, LayerCache]):
 
     def head(self, head: FoldedHead, epsilon: float) -> Unary[Array]:
         """Builds the layer from hidden states [R, D], before the last norm, to float32 logits [R, V]."""
+
+    def low_bit_copy(self) -> LowBitCopy[Array] | None:
+        """Returns a copy of the layers that have been built, where these kernels can run one."""
+        return None
 
     def block_bytes(self, config: ModelConfig) -> int:
         """Returns the size of one block of one layer's cache."""

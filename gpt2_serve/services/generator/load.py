@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from gpt2_serve.engine.batch import NOISE_GROUP
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sizing import EngineOptions, usable_vocabulary
@@ -162,6 +163,7 @@ def _with_engine(opened: OpenedModel, engine: Engine, info: ModelInfo) -> Loaded
         (info.start_id, info.bos_id, sorted(info.stop_ids), info.defaults),
         template._asdict() | {"failure": bool(template.failure)},
         (kernels.precision, kernels.name, kernels.platform(), kernels.batch_invariant),
+        ("gumbel-max", NOISE_GROUP),
     )
     info = replace(
         info,

@@ -66,6 +66,7 @@ class CommandBuffer:
     def __init__(self, workspace: Workspace) -> None:
         self.pool, self._free = workspace.pool, workspace.free
         self.weights = WeightStore()
+        self.drafting = False  # whether matmuls are queued on the low-bit copy of their weights
         self.clear()
 
     def clear(self) -> None:

@@ -19,7 +19,7 @@ from numba.core import caching, codegen
 from numba.core.runtime import rtsys
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
-from gpt2_serve.engine.batch import SAMPLING_COLUMNS
+from gpt2_serve.engine import batch
 from gpt2_serve.machine.home import cache_folder
 from gpt2_serve.models.file_versions import digest
 
@@ -87,13 +87,13 @@ def _find_target() -> tuple[CpuTarget, bool]:
 TARGET, AMX_REFUSED = _find_target()
 
 # Numba checks only a function's own file for changes, but the kernels are built from one another, and
-# have the sampling columns' indices compiled in. Each Numba has a folder of its own: after a save that failed
-# halfway, its index could name another's code.
+# have the noise and the sampling columns' indices compiled in. Each Numba has a folder of its own: after a
+# save that failed halfway, its index could name another's code.
 _CACHE = Path(
     cache_folder(os.environ.get("NUMBA_CACHE_DIR")),
     "kernels",
-    digest(sorted(Path(__file__).parent.glob("*.py"))),
-    hashlib.sha256(repr((SAMPLING_COLUMNS, numba.__version__)).encode()).hexdigest()[:8],
+    digest([*sorted(Path(__file__).parent.glob("*.py")), Path(batch.__file__)]),
+    hashlib.sha256(repr((batch.SAMPLING_COLUMNS, numba.__version__)).encode()).hexdigest()[:8],
 )
 
 WORDS, FLOATS, COUNTER = (numba.types.CPointer(kind) for kind in (numba.int64, numba.float32, numba.int32))

@@ -6,13 +6,19 @@ from typing import Any
 from llvmlite import ir
 
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL
-from gpt2_serve.engine.kernels.cpu.formats import GROUP, PAIRED
+from gpt2_serve.engine.kernels.cpu.formats import BUNDLE, GROUP, PAIRED
 from gpt2_serve.engine.kernels.cpu.tile_pass import FLOAT, I8, I16, I32, I64, Pass, loop
 
 _X86_MULTIPLY_PAIRS = {
     128: "llvm.x86.sse2.pmadd.wd",
     256: "llvm.x86.avx2.pmadd.wd",
     512: "llvm.x86.avx512.pmaddw.d.512",
+}
+
+_X86_MULTIPLY_BYTES = {
+    128: "llvm.x86.ssse3.pmadd.ub.sw.128",
+    256: "llvm.x86.avx2.pmadd.ub.sw",
+    512: "llvm.x86.avx512.pmaddubs.w.512",
 }
 
 
@@ -137,6 +143,46 @@ class BytePass(IntegerPass):
         x86 = f"llvm.x86.avx512.vpdpbusd.{32 * self.target.lanes}"
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if self.target.arm else x86
         return self.call(name, self.vector, total, w, self.builder.bitcast(x, w.type))
+
+
+class LowBitPass(BytePass):
+    """Unpacks weights of fewer than 8 bits into bytes. They are too small for vpmaddubsw to saturate."""
+
+    def emit_sums(self, steps: Any) -> None:
+        builder, bits, terms = self.builder, self.format.bits, self.format.terms
+        with loop(builder, I64(0), builder.udiv(steps, I64(BUNDLE))) as bundle:
+            for i in range(BUNDLE):
+                stored, shift = divmod(i * bits, 8)
+                step = builder.add(builder.mul(bundle, I64(bits)), I64(stored))
+                w = self.at(self.given["w"], self.step_bytes, step)
+                if shift < bits:  # no earlier weight starts in this step
+                    self.emit_prefetches(step, w)
+                inputs = self.rows_at(self.at(self.given["x"], BUNDLE * terms, bundle, i * terms))
+                self.emit_step(inputs, {c: self.unpack(w, c, shift) for c in self.columns}, I32)
+
+    def unpack(self, w: Any, column: int, shift: int) -> Any:
+        builder, low = self.builder, self.load_weights(w, column)
+
+        def each(value: int) -> Any:
+            return low.type([value] * low.type.count)
+
+        weights = builder.lshr(low, each(shift))
+        if shift + self.format.bits > 8:
+            high = self.load_weights(self.at(w, self.step_bytes, 1), column)
+            weights = builder.or_(weights, builder.shl(high, each(8 - shift)))
+        return builder.and_(weights, each(self.format.offset))
+
+    def multiply_add(self, x: Any, w: Any, total: Any) -> Any:
+        if self.target.dot_product != "plain":
+            return super().multiply_add(x, w, total)
+        lanes, words = self.target.lanes, ir.VectorType(I16, 2 * self.target.lanes)
+        pairs = self.call(_X86_MULTIPLY_BYTES[32 * lanes], words, w, self.builder.bitcast(x, w.type))
+        fours = self.call(_X86_MULTIPLY_PAIRS[32 * lanes], self.vector, pairs, words([1] * 2 * lanes))
+        return self.builder.add(total, fours)
+
+    def sum_at(self, row: int, column: int) -> Any:
+        half = super().sum_at(row, column)
+        return self.builder.add(half, half)
 
 
 class MatrixPass(BytePass):

@@ -17,7 +17,7 @@ from gpt2_serve.engine.batch import (
     SamplingBatch,
     TopTokens,
 )
-from gpt2_serve.engine.kernels.cpu import attention, logprobs, rowwise, sampling
+from gpt2_serve.engine.kernels.cpu import attention, draft, logprobs, rowwise, sampling
 from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded, padded_width
 from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer, Pinned, Recording, Workspace
@@ -48,7 +48,10 @@ class Head:
 
     def __call__(self, x: Buffer) -> Buffer:
         normal, shifts = self._normalized(x)
-        return self._matrix(normal, shifts=shifts.address)
+        logits = self._matrix(normal, shifts=shifts.address)
+        if self._commands.drafting:
+            draft.refine(self._commands, self._matrix, normal, shifts, logits, self._vocab_size)
+        return logits
 
     def logprobs(self, x: Buffer, tokens: Ints) -> Floats:
         commands, (normal, shifts), found = self._commands, self._normalized(x), np.empty(x.rows, np.float32)
@@ -93,6 +96,8 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         self._step = Pinned(np.zeros(7, np.int64))  # as `prepare` fills it, and the operations unpack it
         self._batch: list[Pinned] = []
         self._format = WeightFormat(precision, target)
+        self._matrices: list[Matrix] = []  # of the layers
+        self._head: Matrix | None = None
         self.amx = False
         if self._format.integer and (target.amx or AMX_REFUSED):
             self.amx = target.amx and self._amx_is_right()
@@ -127,12 +132,14 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
     def linear(self, weight: ArrayLike, bias: ArrayLike, activation: str) -> Matrix:
         operands = np.asarray(weight, np.float32), np.asarray(bias, np.float32)
-        return Matrix(self.commands, self._format, *operands, activation, amx=self.amx)
+        self._matrices.append(Matrix(self.commands, self._format, *operands, activation, amx=self.amx))
+        return self._matrices[-1]
 
     def normed_linear(self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str) -> Unary[Buffer]:
         if not self._format.integer:
             return super().normed_linear(norm, weight, bias, activation)
-        return Matrix(self.commands, self._format, weight, bias, activation, norm, self.amx)
+        self._matrices.append(Matrix(self.commands, self._format, weight, bias, activation, norm, self.amx))
+        return self._matrices[-1]
 
     def mlp(self, up: Unary[Buffer], down: Linear[Buffer]) -> Unary[Buffer]:
         if isinstance(up, Matrix) and isinstance(down, Matrix):
@@ -162,7 +169,13 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
     def head(self, head: FoldedHead, epsilon: float) -> Head:
         normalize = self.layer_norm(np.ones_like(head.shift), np.zeros_like(head.shift), epsilon)
-        return Head(self.commands, normalize, self.linear(head.weight, head.bias, "linear"), head)
+        self._head = Matrix(self.commands, self._format, head.weight, head.bias, amx=self.amx)
+        return Head(self.commands, normalize, self._head, head)
+
+    def low_bit_copy(self) -> draft.CpuCopy | None:
+        if self._head and (formats := draft.formats_for(self._format)):
+            return draft.CpuCopy(self.commands, self._matrices, self._head, formats, self._sample)
+        return None
 
     def block_bytes(self, config: ModelConfig) -> int:
         return sum(part.array.nbytes for part in self.cache(config, 1))
@@ -198,16 +211,16 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
         A forward pass starts a step, so no other buffer is in use that a recording might overwrite.
         """
-        recordings: dict[int, tuple[Recording, Buffer]] = {}
+        recordings: dict[tuple[int, bool], tuple[Recording, Buffer]] = {}
 
         def replay(rows: CpuStep) -> Buffer:
-            if rows in recordings:
-                recording, hidden = recordings[rows]
+            if (key := (rows, self.commands.drafting)) in recordings:
+                recording, hidden = recordings[key]
                 self.commands.restore(recording)
                 return hidden
             hidden = forward(rows)
             if rows <= MAX_REPLAYED_ROWS:
-                recordings[rows] = self.commands.recording(), hidden
+                recordings[key] = self.commands.recording(), hidden
             return hidden
 
         return replay
@@ -218,9 +231,13 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         return out
 
     def sample(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> Ints:
-        tokens = np.empty(logits.rows, np.int32)
+        return self._sample(logits, rows, vocab_size)[0]
+
+    def _sample(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> tuple[Ints, Floats]:
+        """Returns the picks, and their margins."""
+        tokens, margins = np.empty(logits.rows, np.int32), np.empty(logits.rows, np.float32)
         scratch = self.commands.buffer(logits.rows, 2 * padded_width(logits.width + logits.width // LANES))
-        arrays = map(self.commands.hold, (tokens, *rows))
+        arrays = map(self.commands.hold, (tokens, margins, *rows))
         arguments = logits.address, logits.width, vocab_size, scratch.address, scratch.width, *arrays
         parts = min(self.commands.pool.threads // max(logits.rows, 1), vocab_size // LANES)
         if parts < LEAST_SAMPLING_PARTS:
@@ -229,7 +246,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
             for phase, tasks in ((EDIT, parts), (WEIGH, parts), (PICK, 1)):
                 self.commands.add(sampling.sample, logits.rows * tasks, phase, parts, *arguments)
         self.finish()
-        return tokens
+        return tokens, margins
 
     def top_tokens(
         self, logits: Buffer, rows: SamplingBatch, num_top: int, vocab_size: int, width: int

@@ -23,7 +23,7 @@ from gpt2_serve.engine.kernels.cpu.memory import (
     stack_floats,
     unpack,
 )
-from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, packed_tile
+from gpt2_serve.engine.kernels.cpu.microkernel import packed_tile, tile_height
 from gpt2_serve.engine.kernels.cpu.quantize import ROUNDING_WORDS
 from gpt2_serve.engine.kernels.cpu.thread_pool import CLAIMED, FINISHED
 from gpt2_serve.engine.kernels.cpu.tile_pass import STREAM_DISTANCE, STRIPS, RegisterTile
@@ -79,13 +79,13 @@ def multiplier(format: WeightFormat, width: int) -> Kernel:
     run_tile, integer, record_bytes = packed_tile(tile), format.integer, format.record_bytes
     slab_depth, slab_bytes, slab_steps = format.slab_depth, format.slab_bytes, format.slab_steps
     header_bytes, column_bytes = format.header_bytes, format.terms * (1 if format.planes else format.itemsize)
-    streams = 1 if format.target.non_temporal == "all" else STRIPS
+    streams, height = 1 if format.target.non_temporal == "all" else STRIPS, tile_height(format)
 
     def multiply(
         rows: int, depth: int, x: int, x_stride: int, slab: int, column: int,
         bias: Any, sums: Any, stride: int, state: Any,
     ) -> None:  # fmt: skip
-        tiles = (rows + MAX_ROWS - 1) // MAX_ROWS
+        tiles = (rows + height - 1) // height
         row_bytes, slab_inputs = (record_bytes, x_stride) if integer else (x_stride, 4 * slab_depth)
         # Each tile prefetches its part of the next slab, so that memory is never idle. Each stream moves on
         # by `share` bytes at every one of a tile's steps.

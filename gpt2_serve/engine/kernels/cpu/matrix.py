@@ -26,6 +26,15 @@ class Rounded(NamedTuple):
     records: Buffer
 
 
+class Packed(NamedTuple):
+    """A matrix's weights in one format."""
+
+    format: WeightFormat
+    address: int
+    rounding: tuple[int, ...]  # of its inputs
+    amx: bool = False
+
+
 class Matrix:
     def __init__(
         self,
@@ -38,26 +47,28 @@ class Matrix:
         amx: bool = False,
     ) -> None:
         """An integer matrix may fold in the layer norm before it, and then overwrites `weight`."""
-        self._commands, self._format, self._amx = commands, format, amx
-        inputs, self.width = len(weight), padded_width(weight.shape[1])
-        self._depth = format.depth(inputs)
-        self._groups, kind = -(-inputs // GROUP), ACTIVATIONS.index(activation)
-        self._rounding: tuple[int, ...] = (0,) * quantize.ROUNDING_WORDS
+        self._commands = commands
+        self.inputs, self.width = len(weight), padded_width(weight.shape[1])
+        self.depth = format.depth(self.inputs)
+        self._groups, kind = -(-self.inputs // GROUP), ACTIVATIONS.index(activation)
+        rounding: tuple[int, ...] = (0,) * quantize.ROUNDING_WORDS
         factors = None
         if format.integer:
             input_factors, factors = quantize.balance(weight, norm.gain if norm else 1.0, format.precision)
             epsilon = commands.keep([norm.epsilon]) if norm else 0
-            self._rounding = quantize.Rounding.of_inputs(
-                format, inputs, commands.keep(input_factors), epsilon
-            )
+            rounding = quantize.Rounding.of_inputs(format, self.inputs, commands.keep(input_factors), epsilon)
         elif format.precision == "float16":
             check_float16_range(max(weight.max(), -weight.min()))
-        weights = pack(commands, format, weight, factors), format.panel_bytes(inputs), self._depth
+        self.exact = self.draft = Packed(format, pack(commands, format, weight, factors), rounding, amx)
         if norm:
             weight *= norm.bias[:, None]
             bias = bias + weight.sum(axis=0)
-        activate = 0 if kind == LINEAR else activation_kernel(kind).address
-        self._constants = *weights, self.width, commands.keep(bias), activate, kind
+        self.bias = commands.keep(bias)
+        self._activation = 0 if kind == LINEAR else activation_kernel(kind).address, kind
+
+    @property
+    def _packed(self) -> Packed:
+        return self.draft if self._commands.drafting else self.exact
 
     def __call__(self, x: Buffer | Rounded, residual: Buffer | None = None, shifts: int = 0) -> Buffer:
         """Returns activation(x @ weight + bias), plus the residual, or the float32 `shifts` [rows]."""
@@ -73,45 +84,49 @@ class Matrix:
         blocks = -(-x.rows // linear.BLOCK_ROWS)
         if following._groups * blocks < TASKS_PER_THREAD * self._commands.pool.threads:
             return self(x)
-        inputs, out, record = self._prepared(x), following._records(x.rows), self._format.record_bytes
-        arguments = out.records.address, x.rows * record, record, *following._rounding
+        format, _, rounding, _ = following._packed
+        inputs, out = self._prepared(x), following._records(x.rows, format)
+        arguments = out.records.address, x.rows * format.record_bytes, format.record_bytes, *rounding
         self.queue(inputs, GROUP, linear.round_sums, *arguments)
         return out
 
     def queue(self, x: Buffer | Rounded, columns: int, epilogue: Kernel, *arguments: int) -> None:
         """Queues the matmul in tasks of PANEL or GROUP columns. Many threads share a PANEL in strips."""
-        x, threads, record = self._prepared(x), self._commands.pool.threads, self._format.record_bytes
-        spans, multiply = -(-self.width // columns), linear.multiplier(self._format, PANEL)
-        wanted = min(
-            -(-TASKS_PER_THREAD * threads // spans), x.rows // (AMX_ROWS if self._amx else 2 * MAX_ROWS)
-        )
+        format, weights, rounding, amx = self._packed
+        x, threads, record = self._prepared(x), self._commands.pool.threads, format.record_bytes
+        spans, multiply = -(-self.width // columns), linear.multiplier(format, PANEL)
+        wanted = min(-(-TASKS_PER_THREAD * threads // spans), x.rows // (AMX_ROWS if amx else 2 * MAX_ROWS))
         blocks = max(-(-x.rows // linear.BLOCK_ROWS), wanted)
-        if self._amx and x.rows >= LEAST_AMX_ROWS:
-            multiply = amx_multiplier(self._format)
+        if amx and x.rows >= LEAST_AMX_ROWS:
+            multiply = amx_multiplier(format)
         elif columns == PANEL and 2 * spans * blocks <= threads:  # a strip may be read only half as fast
-            spans, columns, multiply = self.width // LANES, LANES, linear.multiplier(self._format, LANES)
+            spans, columns, multiply = self.width // LANES, LANES, linear.multiplier(format, LANES)
         if isinstance(x, Rounded):
             inputs = x.records.address, record, x.rows * record, 0
-        elif self._format.integer:
+        elif format.integer:
             inputs = 0, record, record, x.address
         else:
             inputs = x.address, 4 * x.width, 4 * x.width, 0
         shape = multiply.address, columns, x.rows, blocks
-        words = *self._constants, *shape, *inputs, *self._rounding, epilogue.address, *arguments
+        matrix = weights, format.panel_bytes(self.inputs), self.depth, self.width, self.bias
+        words = *matrix, *self._activation, *shape, *inputs, *rounding, epilogue.address, *arguments
         self._commands.add(linear.linear, spans * blocks, *words, repeatable=True)
+
+    def rounded(self, x: Buffer, packed: Packed) -> Rounded:
+        out, record = self._records(x.rows, packed.format), packed.format.record_bytes
+        tasks = min(-(-x.rows // quantize.AT_ONCE), TASKS_PER_THREAD * self._commands.pool.threads)
+        arguments = x.address, x.width, self.depth, x.rows, tasks, out.records.address, record
+        self._commands.add(quantize.round_inputs, tasks, *arguments, *packed.rounding)
+        return out
 
     def _prepared(self, x: Buffer | Rounded) -> Buffer | Rounded:
         """Rounds an integer matrix's inputs. One row is left to the matmul, where no thread waits."""
-        if isinstance(x, Rounded) or not self._format.integer:
+        format = self._packed.format
+        if isinstance(x, Rounded) or not format.integer:
             return x
-        if x.rows == 1 and CACHE_LINE + self._groups * self._format.record_bytes <= 8 * SCRATCH_WORDS:
+        if x.rows == 1 and CACHE_LINE + self._groups * format.record_bytes <= 8 * SCRATCH_WORDS:
             return x
-        out, record = self._records(x.rows), self._format.record_bytes
-        tasks = min(-(-x.rows // quantize.AT_ONCE), TASKS_PER_THREAD * self._commands.pool.threads)
-        arguments = x.address, x.width, self._depth, x.rows, tasks, out.records.address, record
-        self._commands.add(quantize.round_inputs, tasks, *arguments, *self._rounding)
-        return out
+        return self.rounded(x, self._packed)
 
-    def _records(self, rows: int) -> Rounded:
-        size = rows * self._groups + AMX_ROWS
-        return Rounded(rows, self._commands.buffer(size, self._format.record_bytes // 4))
+    def _records(self, rows: int, format: WeightFormat) -> Rounded:
+        return Rounded(rows, self._commands.buffer(rows * self._groups + AMX_ROWS, format.record_bytes // 4))

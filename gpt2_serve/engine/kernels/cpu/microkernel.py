@@ -22,10 +22,17 @@ from numba.extending import intrinsic
 
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import TARGET
-from gpt2_serve.engine.kernels.cpu.integer_passes import BytePass, MatrixPass, WinogradPass, WordPass
+from gpt2_serve.engine.kernels.cpu.integer_passes import (
+    BytePass,
+    LowBitPass,
+    MatrixPass,
+    WinogradPass,
+    WordPass,
+)
 from gpt2_serve.engine.kernels.cpu.tile_pass import I64, POINTER, FloatPass, Pass, RegisterTile
 
 MAX_ROWS = 6
+LOW_BIT_ROWS = 2  # drafts are for few sequences, and their long loops are slow to compile
 
 # LLVM does not always detect Arm's instructions, and it splits vpdpwssd in two unless it is tuning for Zen.
 _ATTRIBUTES = {
@@ -35,7 +42,13 @@ _ATTRIBUTES = {
 }
 
 
+def tile_height(format: WeightFormat) -> int:
+    return LOW_BIT_ROWS if format.low_bit else MAX_ROWS
+
+
 def kind_of_pass(format: WeightFormat) -> type[Pass]:
+    if format.low_bit:
+        return LowBitPass
     if format.planes:
         return MatrixPass if format.target.dot_product == "smmla" else BytePass
     return WinogradPass if format.winograd else WordPass if format.integer else FloatPass
@@ -46,7 +59,8 @@ def pass_width(tile: RegisterTile, rows: int) -> int:
     target = tile.format.target
     if kind_of_pass(tile.format) is MatrixPass:  # which takes rows in pairs
         rows += rows % 2
-    widths = (n * target.lanes for n in (8, 4, 2, 1) if (rows + 1) * n + 2 <= target.registers)
+    spare = 8 if tile.format.low_bit else 2  # which also needs masks
+    widths = (n * target.lanes for n in (8, 4, 2, 1) if (rows + 1) * n + spare <= target.registers)
     return next(width for width in widths if width <= tile.width)
 
 
@@ -65,7 +79,7 @@ def define_tile(module: ir.Module, tile: RegisterTile) -> ir.Function:
     given = dict(zip(tile.parameters, function.args, strict=True))
     done = function.append_basic_block("done")
     switch = builder.switch(given["rows"], done)
-    for rows in range(1, MAX_ROWS + 1):
+    for rows in range(1, tile_height(tile.format) + 1):
         switch.add_case(rows, case := function.append_basic_block(f"rows{rows}"))
         builder.position_at_end(case)
         width = pass_width(tile, rows)

@@ -48,10 +48,12 @@ def sample(arguments: Any, task: int) -> None:
 
     Or else each is an operation, and in the first two a task is one of `parts` ranges of the vocabulary. A
     row's scratch holds its weights, its gaps, each vector's mass and each part's peak.
+
+    A pick's *margin* is how far a rival's logit would have to rise to win in its place.
     """
-    phases, parts, logits, stride, vocab_size, scratch, scratch_stride, out = unpack(arguments, 8)
+    phases, parts, logits, stride, vocab_size, scratch, scratch_stride, out, margins = unpack(arguments, 9)
     r, part = (task, 0) if phases & PICK else (task // parts, task % parts)
-    batch = at(arguments, 8)  # a SamplingBatch, of which `params` is the last
+    batch = at(arguments, 9)  # a SamplingBatch, of which `params` is the last
     params, count = at(floats(batch[4]), r * NUM_COLUMNS), round_up(vocab_size)
     row = weights = at(floats(scratch), r * scratch_stride)
     gaps, masses, peaks = at(row, stride), at(row, 2 * stride), at(row, 2 * stride + stride // LANES)
@@ -73,8 +75,11 @@ def sample(arguments: Any, task: int) -> None:
     elif params[INVERSE_TEMPERATURE] == 0:
         if phases & PICK:
             first, end = _part(best_part, parts, count)
-            _most_likely(at(row, first), end - first, 0.0, np.int64(1), at(ints(out), r), gaps)
-            ints(out)[r] += first
+            ids = ints(address_of(masses))
+            _most_likely(at(row, first), end - first, 0.0, np.int64(2), ids, gaps)
+            for other in range(parts):
+                gaps[1] = gaps[1] if other == best_part else max(gaps[1], peaks[other])
+            ints(out)[r], floats(margins)[r] = first + ids[0], best - gaps[1]
     else:
         if phases & WEIGH:
             for i in range(first, end, LANES):
@@ -85,7 +90,7 @@ def sample(arguments: Any, task: int) -> None:
                 masses[i // LANES] = total(weight)
         if phases & PICK:
             _filter((gaps, ints(address_of(gaps)), weights), masses, vocab_size, params)
-            ints(out)[r] = _pick(weights, masses, count, params)
+            ints(out)[r], floats(margins)[r] = _pick(weights, masses, count, params)
 
 
 @compiled
@@ -270,25 +275,30 @@ def _sum(masses: Any, count: int) -> float:
 
 
 @compiled
-def _pick(weights: Any, masses: Any, count: int, params: Any) -> int:
-    """Returns a token, by the Gumbel-max that SamplingBatch describes, or -1 if none has any weight."""
-    best, start = 0.0, count
-    for first in range(0, count, NOISE_GROUP):
+def _pick(weights: Any, masses: Any, count: int, params: Any) -> tuple[int, float]:
+    """Returns a token, by the Gumbel-max that SamplingBatch describes, and its margin."""
+    groups = -1, 0.0, 0.0
+    for group in range((count + NOISE_GROUP - 1) // NOISE_GROUP):
+        first = group * NOISE_GROUP
         mass = _sum(at(masses, first // LANES), min(NOISE_GROUP, count - first))
-        if (score := _score(mass, 2 * (first // NOISE_GROUP) + 1, params, best)) > best:
-            best, start = score, first
-    best, picked = 0.0, -1
-    for token in range(start, min(start + NOISE_GROUP, count)):
-        if (score := _score(np.float64(weights[token]), 2 * token, params, best)) > best:
-            best, picked = score, token
-    return picked
+        groups = _compete(groups, group, mass, 2 * group + 1, params)
+    tokens, first = (-1, 0.0, 0.0), max(groups[0], 0) * NOISE_GROUP
+    for token in range(first, min(first + NOISE_GROUP, count)):
+        tokens = _compete(tokens, token, np.float64(weights[token]), 2 * token, params)
+    lead = min(groups[1] / groups[2], tokens[1] / tokens[2])
+    return tokens[0], math.log(lead) / params[INVERSE_TEMPERATURE]
 
 
 @compiled
-def _score(weight: float, counter: int, params: Any, to_beat: float) -> float:
-    """Returns a weight divided by its draw, or 0 if that cannot win. A draw is at least 1 - uniform."""
-    uniform = (_noise_bits(counter, np.int64(params[KEY_LOW]), np.int64(params[KEY_HIGH])) + 0.5) / 2**23
-    return weight / -math.log(uniform) if weight > to_beat * (1 - uniform) else 0.0
+def _compete(leading: Any, candidate: int, weight: float, counter: int, params: Any) -> Any:
+    """`leading` is the winner so far, its score and the runner-up's. Returns them after this candidate."""
+    winner, best, second = leading
+    if weight > 0:
+        uniform = (_noise_bits(counter, np.int64(params[KEY_LOW]), np.int64(params[KEY_HIGH])) + 0.5) / 2**23
+        if weight > second * (1 - uniform):  # a draw is at least 1 - uniform, so most need no logarithm
+            score = weight / -math.log(uniform)
+            return (candidate, score, best) if score > best else (winner, best, max(score, second))
+    return winner, best, second
 
 
 @compiled

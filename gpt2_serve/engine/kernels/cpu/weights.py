@@ -34,14 +34,18 @@ class WeightStore:
         size = -(-math.prod(shape) * np.dtype(dtype).itemsize // CACHE_LINE) * CACHE_LINE
         arena = next(reversed(self._used), None)
         if arena is None or self._used[arena] + size > len(arena):
-            length = max(size, min(sum(map(len, self._used)), ARENA_BYTES))
-            arena = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # not Linux, or built without huge pages
-                arena.madvise(mmap.MADV_HUGEPAGE)
-            self.mappings.append(arena)
+            arena = self.map(max(size, min(sum(map(len, self._used)), ARENA_BYTES)))
             self._used[arena] = 0
         self._used[arena] += size
         return np.ndarray(shape, dtype, arena, self._used[arena] - size)
+
+    def map(self, size: int) -> mmap.mmap:
+        """Returns memory that lives until `close`. A swap keeps only what `allocate` has given out."""
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # not Linux, or built without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.mappings.append(mapping)
+        return mapping
 
     def map_from_disk(self, array: np.ndarray) -> np.ndarray:
         """Returns a copy that lies in a file, for a table of which a step reads few rows. Raises OSError."""

@@ -1,6 +1,5 @@
 """The kernel interface on a GPU: each layer stores its weights once, and then launches Triton kernels."""
 
-from gpt2_serve.engine.batch import NOISE_GROUP
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from triton.language import constexpr
 
 from gpt2_serve.engine.batch import (
     BLOCK_SIZE,
+    NOISE_GROUP,
     Batch,
     Details,
     Floats,
