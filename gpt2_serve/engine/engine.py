@@ -15,17 +15,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Floats, Ints, SamplingBatch
+from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Ints, SamplingBatch
 from gpt2_serve.engine.beam_search import BeamSearch, score_beams
-from gpt2_serve.engine.drafters import SelfDraft
 from gpt2_serve.engine.kernels.interface import LowBitCopy
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.scheduler import Plan, Scheduler
 from gpt2_serve.engine.scoring import NOT_FINITE, Scorer, Span
+from gpt2_serve.engine.self_draft import DraftRunner, SelfDraft
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.speculation import Speculator, verify_drafts
-from gpt2_serve.engine.step import Computed, EagerRunner, Step, block_tables, pack, pack_drafts
+from gpt2_serve.engine.step import Computed, EagerRunner, Step, block_tables, pack
 from gpt2_serve.errors import DeadEnd, LimitExceeded, device_failed
 from gpt2_serve.machine import heap
 from gpt2_serve.sampling_params import SamplingParams
@@ -145,17 +145,13 @@ class Engine:
         while not self.idle:
             self.step()
 
-    def guess(self, copy: LowBitCopy[Any], sequences: list[Sequence]) -> tuple[Ints, Floats] | None:
-        """Picks the token after each sequence's draft, on a copy of the weights and with the model's noise.
-
-        The copy writes to the model's KV cache, at positions that the coming step computes again. Returns
-        the tokens with their margins, or None if a request has arrived, which should not have to wait.
-        """
-        if self._arrived < Priority.QUEUED:
-            return None
-        batch = pack_drafts(sequences, self._tables)
-        sampling = self._sampler.pack(sequences, (batch.positions + 1).tolist())
-        return copy.pick(partial(self._eager.logits, batch), sampling, self.vocab_size)
+    def draft_with(self, copy: LowBitCopy[Any]) -> None:
+        """Gives the speculator a copy of the model as a drafter."""
+        assert self.speculator
+        runner = DraftRunner(copy, lambda batch: self._eager.logits(batch), self._tables, self._sampler)
+        self.scheduler.on_release += (runner.forget,)
+        self.self_draft = SelfDraft(runner, self.speculator.seconds, lambda: self._arrived < Priority.QUEUED)
+        self.speculator.drafters.append(self.self_draft)
 
     def warm_up(self) -> None:
         """Runs the model and the sampler, so that they are not compiled in a request. Raises if one fails."""

@@ -10,13 +10,12 @@ import os
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from gpt2_serve.engine.drafters import PromptLookup, SelfDraft
 from gpt2_serve.engine.engine import Counters, Engine
 from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.model import Model
+from gpt2_serve.engine.prompt_lookup import PromptLookup
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine, precision_on
 from gpt2_serve.engine.speculation import MAX_DRAFT_STEP_ROWS, Speculator
@@ -55,7 +54,7 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int 
             engine.warm_up()
             compiling.close()  # before steps are timed, since a child may be compiling on one of the cores
             if options.speculation and engine.kernels.batch_invariant:  # or drafts could change the last bits
-                engine.speculator = _speculator_for(engine)
+                _add_speculation(engine)
             on_failure.pop_all()
     except RuntimeError as error:
         raise StartupError(f"model {checkpoint.source!r} does not run on {device}: {error}") from error
@@ -100,17 +99,15 @@ def _has_libcuda() -> bool:
     return True
 
 
-def _speculator_for(engine: Engine) -> Speculator:
+def _add_speculation(engine: Engine) -> None:
     overlap, engine.overlap = engine.overlap, False
     seconds = _time_steps(engine)
     engine.overlap = overlap
     saved = max(seconds[1] - _time_overlapped_step(engine), 0) if overlap else 0
     engine.counters = Counters()
-    speculator = Speculator(seconds, [PromptLookup()], saved)
+    engine.speculator = Speculator(seconds, [PromptLookup()], saved)
     if (copy := engine.kernels.low_bit_copy()) and copy.nbytes / copy.share >= LEAST_DRAFTED_BYTES:
-        engine.self_draft = SelfDraft(copy, partial(engine.guess, copy), speculator.seconds)
-        speculator.drafters.append(engine.self_draft)
-    return speculator
+        engine.draft_with(copy)
 
 
 def _time_overlapped_step(engine: Engine) -> float:

@@ -101,7 +101,7 @@ class Sampler:
     """Packs a `SamplingBatch` for each step. It keeps each sequence's state until `forget` is called."""
 
     def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self.masker = Masker(vocab_size)
         self._no_masks = np.empty((0, mask_words(vocab_size)), np.int32)
         self._params = RowTable(len(SAMPLING_COLUMNS), np.float32, self._join)
@@ -133,6 +133,13 @@ class Sampler:
             return SamplingBatch(np.zeros(len(sequences) + 1, np.int32), *_NO_EDITS, masks, params)
         return SamplingBatch(*self._pack_edits(sequences, positions), masks, params)
 
+    def move(self, rows: SamplingBatch, sequences: list[Sequence], positions: list[int]) -> bool:
+        """Gives the rows that `pack` made the noise of other positions. False if more than that differs."""
+        if len(rows.edit_tokens) or len(rows.masks) or not self._reading.isdisjoint(sequences):
+            return False
+        rows.params[:, _KEY] = self._keys(sequences, positions)
+        return True
+
     def forget(self, sequence: Sequence) -> None:
         self._params.remove(sequence)
         self._noise.pop(sequence, None)
@@ -154,7 +161,7 @@ class Sampler:
         penalized = _has_penalties(sequence)
         if sampling.logit_bias or sequence.min_tokens or penalized:
             self._edits[sequence] = LogitEdits(sequence)
-        if sequence.processors or len(sequence.stop_ids) == self._vocab_size:
+        if sequence.processors or len(sequence.stop_ids) == self.vocab_size:
             self._masked.add(sequence)
         if penalized or (sequence.processors and any(each.reads_tokens for each in sequence.processors)):
             self._reading.add(sequence)
@@ -183,7 +190,7 @@ class Sampler:
         """Runs the logits processors. If one fails, its row is allowed no token, and so picks -1."""
         rows = [row for row, s in enumerate(sequences) if s in self._masked and not s.done]
         params[rows, SAMPLING_COLUMNS["mask"]] = range(1, len(rows) + 1)
-        masks = np.zeros((len(rows), mask_words(self._vocab_size)), np.int32)
+        masks = np.zeros((len(rows), mask_words(self.vocab_size)), np.int32)
         for row, mask in zip(rows, masks, strict=True):
             sequence, position = sequences[row], positions[row]
             drafted = sequence.draft[: position - len(sequence.tokens)]

@@ -17,6 +17,17 @@ MAX_DRAFT_STEP_ROWS = 16  # in a step with drafts. Past this, a drafted row cost
 ROW_MARGIN = 0.1  # the extra tokens that a row must gain, since its cost is measured on a short context
 
 
+class Average:
+    """A moving average. Its prior counts as `weight` values, and it remembers about `memory` of them."""
+
+    def __init__(self, prior: float, weight: float, memory: float) -> None:
+        self.value, self._weight, self._decay = prior, weight, 1 - 1 / memory
+
+    def add(self, value: float) -> None:
+        self._weight = self._decay * self._weight + 1
+        self.value += (value - self.value) / self._weight
+
+
 class Drafter(Protocol):
     """Guesses tokens. A guess's *chance* is that of its being right, if those before it are."""
 

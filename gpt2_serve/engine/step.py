@@ -137,14 +137,6 @@ def pack(plan: Plan, tables: RowTable) -> Step:
     )
 
 
-def pack_drafts(sequences: list[Sequence], tables: RowTable) -> Batch:
-    """Packs the last token of each sequence and its draft."""
-    tokens = [(sequence.draft or sequence.tokens)[-1] for sequence in sequences]
-    positions = [sequence.num_computed + len(sequence.draft) for sequence in sequences]
-    starts = np.arange(len(sequences) + 1, dtype=np.int32)
-    return Batch(_ints(tokens), _ints(positions), starts, tables.gather(sequences))
-
-
 def _ints(values: list[int]) -> Ints:
     return np.fromiter(values, np.int32, len(values))
 

@@ -62,8 +62,14 @@ class LowBitCopy(Protocol[Array]):
     def release(self) -> None:
         """Frees the memory. Any thread may call it: a draft that is running only guesses badly."""
 
-    def pick(self, logits: Callable[[], Array], rows: SamplingBatch, vocab_size: int) -> tuple[Ints, Floats]:
-        """Runs `logits` on the copy, and samples. Also returns by how many nats each pick beat its rivals."""
+    def record(
+        self, logits: Callable[[], Array], rows: SamplingBatch, vocab_size: int
+    ) -> Callable[[], tuple[Ints, Floats]]:
+        """Returns a function that runs `logits` on the copy and samples, for one row of each sequence.
+
+        Each call reads the tokens, the positions and `rows` anew. It returns the picks, and each one's
+        *margin*: how far a rival's logit would have to rise to win in its place.
+        """
 
 
 class Linear(Protocol[Array]):

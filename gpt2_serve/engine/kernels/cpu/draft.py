@@ -48,6 +48,7 @@ SHORTLISTS, SHORTLIST_STRIPS = 8, 8  # every SHORTLISTS-th strip competes for on
 _SLAB_FLOATS = GROUP * PANEL
 
 Formats = tuple[WeightFormat, WeightFormat]
+Replay = Callable[[], tuple[Ints, Floats]]
 
 
 def formats_for(exact: WeightFormat) -> Formats | None:
@@ -67,9 +68,9 @@ class CpuCopy(LowBitCopy[Buffer]):
         layers: list[Matrix],
         head: Matrix,
         formats: Formats,
-        sample: Callable[[Buffer, SamplingBatch, int], tuple[Ints, Floats]],
+        record_picks: Callable[[Buffer, SamplingBatch, int], Replay],
     ) -> None:
-        self._commands, self._sample = commands, sample
+        self._commands, self._record_picks = commands, record_picks
         self._formats = dict.fromkeys(layers, formats[0]) | {head: formats[1]}
         self._memory: mmap.mmap | None = None
         self.is_made = False
@@ -79,6 +80,7 @@ class CpuCopy(LowBitCopy[Buffer]):
     def make(self) -> None:
         # It keeps its addresses when it is released, since recordings hold them.
         self._memory = self._memory or self._commands.weights.map(self.nbytes)
+        self._commands.clear()  # of whatever a step that failed had queued
         address, self.is_made = Pinned(np.frombuffer(self._memory, np.uint8)).address, True
         for matrix, format in self._formats.items():
             exact, rounding = matrix.exact, Rounding(*matrix.exact.rounding)
@@ -97,10 +99,10 @@ class CpuCopy(LowBitCopy[Buffer]):
         if self._memory:
             self._memory.madvise(mmap.MADV_DONTNEED)
 
-    def pick(self, logits: Callable[[], Buffer], rows: SamplingBatch, vocab_size: int) -> tuple[Ints, Floats]:
+    def record(self, logits: Callable[[], Buffer], rows: SamplingBatch, vocab_size: int) -> Replay:
         self._commands.drafting = True
         try:
-            return self._sample(logits(), rows, vocab_size)
+            return self._record_picks(logits(), rows, vocab_size)
         finally:
             self._commands.drafting = False
 

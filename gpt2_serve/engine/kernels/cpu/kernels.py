@@ -98,6 +98,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         self._format = WeightFormat(precision, target)
         self._matrices: list[Matrix] = []  # of the layers
         self._head: Matrix | None = None
+        self._context = 0
         self.amx = False
         if self._format.integer and (target.amx or AMX_REFUSED):
             self.amx = target.amx and self._amx_is_right()
@@ -148,6 +149,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Buffer, CpuStep, KeysAndValues]:
         heads, d, span = config.n_head, config.head_dim, attention.scores_span(config.n_positions)
+        self._context = config.n_positions
         scaling, commands = self.commands.keep([scale, *(config.alibi_slopes or [0] * heads)]), self.commands
 
         def layer(qkv: Buffer, step: CpuStep, cache: KeysAndValues, outputs: Ints | None = None) -> Buffer:
@@ -174,7 +176,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
     def low_bit_copy(self) -> draft.CpuCopy | None:
         if self._head and (formats := draft.formats_for(self._format)):
-            return draft.CpuCopy(self.commands, self._matrices, self._head, formats, self._sample)
+            return draft.CpuCopy(self.commands, self._matrices, self._head, formats, self._record_picks)
         return None
 
     def block_bytes(self, config: ModelConfig) -> int:
@@ -231,10 +233,26 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         return out
 
     def sample(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> Ints:
-        return self._sample(logits, rows, vocab_size)[0]
+        tokens, _ = self._queue_picks(logits, rows, vocab_size)
+        self.finish()
+        return tokens
 
-    def _sample(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> tuple[Ints, Floats]:
-        """Returns the picks, and their margins."""
+    def _record_picks(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> draft.Replay:
+        """Returns a function that runs all that is queued, and picks. Its caller keeps `rows` alive."""
+        picks = self._queue_picks(logits, rows, vocab_size)
+        recording, batch, step = self.commands.recording(), self._batch, self._step.array.copy()
+        step[-1] = attention.scores_span(self._context)  # since the positions move on
+
+        def replay() -> tuple[Ints, Floats]:
+            self._batch, self._step.array[:] = batch, step
+            self.commands.restore(recording)
+            self.commands.run()
+            return picks
+
+        return replay
+
+    def _queue_picks(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> tuple[Ints, Floats]:
+        """Returns the arrays that will hold the picks and their margins."""
         tokens, margins = np.empty(logits.rows, np.int32), np.empty(logits.rows, np.float32)
         scratch = self.commands.buffer(logits.rows, 2 * padded_width(logits.width + logits.width // LANES))
         arrays = map(self.commands.hold, (tokens, margins, *rows))
@@ -245,7 +263,6 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         else:
             for phase, tasks in ((EDIT, parts), (WEIGH, parts), (PICK, 1)):
                 self.commands.add(sampling.sample, logits.rows * tasks, phase, parts, *arguments)
-        self.finish()
         return tokens, margins
 
     def top_tokens(

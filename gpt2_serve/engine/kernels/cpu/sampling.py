@@ -48,8 +48,6 @@ def sample(arguments: Any, task: int) -> None:
 
     Or else each is an operation, and in the first two a task is one of `parts` ranges of the vocabulary. A
     row's scratch holds its weights, its gaps, each vector's mass and each part's peak.
-
-    A pick's *margin* is how far a rival's logit would have to rise to win in its place.
     """
     phases, parts, logits, stride, vocab_size, scratch, scratch_stride, out, margins = unpack(arguments, 9)
     r, part = (task, 0) if phases & PICK else (task // parts, task % parts)

@@ -1,26 +1,28 @@
-"""The two drafters: prompt lookup, and the model's own low-bit copy."""
+"""Drafts with a low-bit copy of the model. It samples with the model's own noise, so both mostly pick alike.
+
+The copy writes its keys and values to the model's cache, at positions that the coming step computes again.
+"""
 
 import logging
 import math
-import sys
 import time
 from bisect import bisect
 from collections.abc import Callable, Iterator
-from itertools import count, repeat
+from functools import partial
+from itertools import repeat
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gpt2_serve.engine.batch import Floats, Ints
+import numpy as np
+
+from gpt2_serve.engine.batch import Batch, Floats, Ints
 from gpt2_serve.engine.kernels.interface import LowBitCopy
+from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.engine.speculation import Drafter
+from gpt2_serve.engine.speculation import Average, Drafter
+from gpt2_serve.engine.step import RowTable
 
 logger = logging.getLogger(__name__)
-
-# How often the token after a match comes again, by the match's length, as GPT-2 continues WikiText.
-GREEDY_PRIOR = (0.3, 0.6, 0.8, 0.85, 0.85, 0.9, 0.9, 0.95)
-SAMPLED_PRIOR = (0.1, 0.3, 0.55, 0.6, 0.65, 0.65, 0.75, 0.85)
-LONGEST_MATCH = len(GREEDY_PRIOR)
 
 # How often the model agrees with its copy: for a pick whose margin is below each of these, and above them.
 MARGINS = (0.08, 0.16, 0.32, 0.64)
@@ -31,64 +33,34 @@ DRAFT_OVERHEAD = 0.1  # the share of a step that does not shrink with the weight
 LEAST_MISSED_STEPS, LEAST_USEFUL_STEPS = 50, 200
 
 
-class Average:
-    """A moving average. Its prior counts as `weight` values, and it remembers about `memory` of them."""
+class DraftRunner:
+    """Runs steps of the copy. While the sequences stay the same, it only rewrites the last step's inputs."""
 
-    def __init__(self, prior: float, weight: float, memory: float) -> None:
-        self.value, self._weight, self._decay = prior, weight, 1 - 1 / memory
+    def __init__(
+        self, copy: LowBitCopy[Any], logits: Callable[[Batch], Any], tables: RowTable, sampler: Sampler
+    ) -> None:
+        self.copy, self._logits, self._tables, self._sampler = copy, logits, tables, sampler
+        self._sequences: list[Sequence] = []
 
-    def add(self, value: float) -> None:
-        self._weight = self._decay * self._weight + 1
-        self.value += (value - self.value) / self._weight
+    def run(self, sequences: list[Sequence]) -> tuple[Ints, Floats]:
+        """Returns the token after each sequence's draft, and its margin."""
+        tokens = [(sequence.draft or sequence.tokens)[-1] for sequence in sequences]
+        positions = [sequence.num_computed + len(sequence.draft) for sequence in sequences]
+        picked = [position + 1 for position in positions]
+        if sequences == self._sequences and self._sampler.move(self._sampling, sequences, picked):
+            self._batch.tokens[:], self._batch.positions[:] = tokens, positions
+        else:
+            self._sequences, starts = [], np.arange(len(sequences) + 1, dtype=np.int32)
+            inputs = np.array(tokens, np.int32), np.array(positions, np.int32)
+            self._batch = Batch(*inputs, starts, self._tables.gather(sequences))
+            self._sampling = self._sampler.pack(sequences, picked)
+            logits = partial(self._logits, self._batch)
+            self._replay = self.copy.record(logits, self._sampling, self._sampler.vocab_size)
+            self._sequences = sequences
+        return self._replay()
 
-
-class _Match:
-    """Where one sequence's last tokens came before. It learns how often that helps, with drafts or not."""
-
-    def __init__(self, sequence: Sequence) -> None:
-        self._text = ""  # a character for each token, since Python searches strings quickly
-        prior = GREEDY_PRIOR if sequence.sampling.greedy else SAMPLED_PRIOR
-        self._chances = [Average(chance, 4, 10) for chance in prior]
-        self.length = self.source = 0  # what followed the match starts at `source`
-
-    def chance(self, depth: int) -> Average:
-        return self._chances[min(self.length + depth, LONGEST_MATCH) - 1]
-
-    def read(self, tokens: list[int]) -> None:
-        if not (new := tokens[len(self._text) :]):
-            return
-        for depth, token in enumerate(new if self.length else ()):
-            self.chance(depth).add(right := token == tokens[self.source + depth])
-            if not right:
-                break
-        self._text = text = self._text + "".join([chr(token % sys.maxunicode) for token in new])
-        self.length = 0
-        while self.length < LONGEST_MATCH and (found := text.rfind(text[-self.length - 1 :], 0, -1)) >= 0:
-            self.length += 1
-            self.source = found + self.length
-
-
-class PromptLookup(Drafter):
-    """Guesses that a sequence goes on as it did after the latest of its longest matches."""
-
-    def __init__(self) -> None:
-        self._matches: WeakKeyDictionary[Sequence, _Match] = WeakKeyDictionary()
-
-    def cost(self, sequences: list[Sequence]) -> float:
-        return 0.0
-
-    def forecast(self, sequence: Sequence) -> Iterator[float]:
-        match = self._matches.get(sequence) or self._matches.setdefault(sequence, _Match(sequence))
-        match.read(sequence.tokens)
-        return (match.chance(depth).value for depth in (count() if match.length else ()))
-
-    def extend(self, sequences: list[Sequence]) -> list[float]:
-        chances = []
-        for sequence in sequences:
-            match, tokens, depth = self._matches[sequence], sequence.tokens, len(sequence.draft)
-            sequence.draft.append(tokens[match.source + depth % (len(tokens) - match.source)])
-            chances.append(match.chance(depth).value)
-        return chances
+    def forget(self, _: Sequence) -> None:
+        self._sequences = []
 
 
 class _Agreement:
@@ -112,22 +84,18 @@ class _Agreement:
 
 
 class SelfDraft(Drafter):
-    """Runs a low-bit copy of the model with each position's own noise, so that both mostly pick alike.
-
-    The copy is made only once a step could have used it, and not so as to delay a short first result.
-    """
+    """The copy is made only once a step could have used it, so that it delays no short first result."""
 
     def __init__(
-        self,
-        copy: LowBitCopy[Any],
-        guess: Callable[[list[Sequence]], tuple[Ints, Floats] | None],
-        step_seconds: list[float],
+        self, runner: DraftRunner, step_seconds: list[float], has_arrivals: Callable[[], bool]
     ) -> None:
-        self.copy, self._guess, self._step_seconds = copy, guess, step_seconds
+        """It stops drafting when a request has arrived, which should not have to wait for it."""
+        self.copy, self._runner = runner.copy, runner
+        self._step_seconds, self._has_arrivals = step_seconds, has_arrivals
         self._allowed = True
         self._missed_steps = 0
         self._agreements: WeakKeyDictionary[Sequence, _Agreement] = WeakKeyDictionary()
-        self._prior_cost = copy.share + DRAFT_OVERHEAD
+        self._prior_cost = self.copy.share + DRAFT_OVERHEAD
         self._costs = [Average(self._prior_cost, 2, 10) for _ in step_seconds]  # by the number of sequences
         self._step: list[Sequence] = []  # that is being drafted for
         self._timed: tuple[float, int] | None = None  # its first guesses' seconds, and then its rows
@@ -175,9 +143,10 @@ class SelfDraft(Drafter):
             if self._missed_steps >= LEAST_MISSED_STEPS and useful >= LEAST_USEFUL_STEPS:
                 self.make()
             return [0.0] * len(sequences)
-        began = time.perf_counter()
-        if not (picks := self._guess(sequences)):
+        if self._has_arrivals():
             return [0.0] * len(sequences)
+        began = time.perf_counter()
+        picks = self._runner.run(sequences)
         self._timed = self._timed or (time.perf_counter() - began, 0)
         chances = []
         for sequence, token, margin in zip(sequences, picks[0].tolist(), picks[1].tolist(), strict=True):
