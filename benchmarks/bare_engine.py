@@ -17,7 +17,9 @@ from tests.workloads import Contender, Workload
 def on_cpu(model: str, precision: str, speculation: bool = False) -> Engine:
     threads = torch.get_num_threads()
     options = EngineOptions("cpu", precision, threads=threads, prefix_cache_bytes=0, speculation=speculation)
-    return load_engine(read_checkpoint(find_model(model)), options)
+    engine = load_engine(read_checkpoint(find_model(model)), options)
+    engine.make_draft()  # as a server does after its first request
+    return engine
 
 
 def steps(engine: Engine, workload: Workload) -> Iterator[list[Sequence]]:

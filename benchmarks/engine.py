@@ -3,6 +3,7 @@
 import statistics
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -61,6 +62,37 @@ def compare(
                 f"| {name} | {entrant.name} | {rival.name} | {row[entrant] / row[rival]:.2f}x |", flush=True
             )
     return {name: {entrant.name: speed for entrant, speed in row.items()} for name, row in speeds.items()}
+
+
+def compare_stream(model: str, oracle: Any, tokens: list[int], peers: list[Entrant], rounds: int) -> None:
+    """Prints the speed of one sampled sequence. The peers decode greedily, which spares them the sampling."""
+    greedy = workloads.solo(tokens)
+    sampled = workloads.sampled(greedy)
+    plain = [peer for peer in peers if peer.bits <= 16 and not peer.speculates]
+    runs = {peer.name: partial(_fastest(peer, greedy).seconds, greedy) for peer in plain}
+    for precision in COMPARED:
+        generate = ours(engine := on_cpu(model, precision, speculation=True))
+        check(oracle, precision, sampled, generate(sampled), near_tie_in(precision))
+        runs[precision] = partial(Setup.of(generate).seconds, sampled)
+        if draft := engine.self_draft:
+            print(
+                f"The draft of {precision} takes {draft.copy.nbytes / 1e6:.0f} MB, {draft.copy.share:.2f} of it"
+            )
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _, (name, run) in product(range(rounds), runs.items()):
+        time.sleep(0.3)
+        times[name].append(run())
+    speeds = {name: [greedy.new_tokens / each for each in found] for name, found in times.items()}
+    print(
+        *(f"{name}: {[round(each) for each in found]} tokens/s" for name, found in speeds.items()), sep="\n"
+    )
+    median = {name: statistics.median(found) for name, found in speeds.items()}
+    for precision in COMPARED:
+        rival = max((peer.name for peer in plain if peer.bits >= BITS[precision]), key=median.__getitem__)
+        print(
+            f"| {sampled.name} | {precision} | {rival} | {median[precision] / median[rival]:.2f}x |",
+            flush=True,
+        )
 
 
 def _fastest(entrant: Entrant, workload: Workload) -> Setup:

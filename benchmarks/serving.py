@@ -103,11 +103,13 @@ def compare(
 ) -> dict[str, dict[str, float]]:
     """Prints and returns each server's tokens/s on each workload. In each round they run one at a time."""
     tokenizer = load_vocabulary(model).tokenizer
-    loads = solo, crowd = workloads.solo(tokens), workloads.crowd(tokens)
+    solo, crowd = workloads.solo(tokens), workloads.crowd(tokens)
+    loads = solo, workloads.sampled(solo), crowd
     results: defaultdict[str, defaultdict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
 
     def run(url: str, workload: Workload) -> Result:
         asyncio.run(drive(url, Workload("warm-up", 2, [Request(tokens[:8], 4)] * 4), tokenizer))
+        time.sleep(0.5)
         return asyncio.run(drive(url, workload, tokenizer))
 
     def measure(name: str, url: str, workload: Workload, near_tie: float = NEAR_TIE) -> None:
@@ -127,9 +129,10 @@ def compare(
     rivals: list[tuple[str, str, Workload, Flags]] = []
     for kind in llama.KINDS:
         name, flags = f"llama-server {kind}", best(kind, solo, llama.CANDIDATES[:2])
-        rivals.append((name, kind, solo, flags))
         rivals.append((name, kind, crowd, best(kind, crowd, llama.CANDIDATES)))
-        rivals.append((name + LOOKUP, kind, solo, best(kind, solo, (flags + more for more in llama.LOOKUPS))))
+        for alone in loads[:2]:
+            lookups = (flags + more for more in llama.LOOKUPS)
+            rivals += (name, kind, alone, flags), (name + LOOKUP, kind, alone, best(kind, alone, lookups))
 
     bare = ours(on_cpu(model, "int16", speculation=True))
     for _ in range(rounds):
@@ -152,7 +155,7 @@ def _report(
     results: Mapping[str, Mapping[str, list[Result]]], loads: list[str]
 ) -> dict[str, dict[str, float]]:
     speeds: dict[str, dict[str, float]] = {load: {} for load in loads}
-    print(f"\n| Tokens/s (median first token) | {' | '.join(loads)} |\n|---|---|---|")
+    print(f"\n| Tokens/s (median first token) | {' | '.join(loads)} |\n{'|---' * (len(loads) + 1)}|")
     for name, row in results.items():
         cells = dict.fromkeys(loads, "")
         for load, found in row.items():

@@ -36,11 +36,14 @@ def compare(model: str, tokens: list[int], rounds: int) -> None:
     solo, four = workloads.solo(tokens), workloads.batch(tokens, 4)
     loads = [
         solo,
-        replace(solo, name="solo, sampled as the crowd is", temperature=0.8, top_p=0.95),
+        workloads.sampled(solo),
         replace(solo, name="solo, at temperature 1.5", temperature=1.5),
+        workloads.sampled(workloads.late(tokens)),
+        workloads.sampled(workloads.batch(tokens, 2)),
         four,
-        replace(four, name="batch 4, sampled as the crowd is", temperature=0.8, top_p=0.95),
+        workloads.sampled(four),
         workloads.batch(tokens, 8),
+        workloads.sampled(workloads.batch(tokens, 8)),
         workloads.batch(tokens, 32),
         workloads.crowd(tokens),
     ]

@@ -10,7 +10,7 @@ from benchmarks.text import parser_with_text, read_tokens
 from tests.hardware import describe
 from tests.oracle import load_oracle
 
-PARTS = ("engine", "profile", "speculation", "http", "constraints", "prefix")
+PARTS = ("engine", "stream", "profile", "speculation", "http", "constraints", "prefix")
 
 
 def draw(speeds: dict[str, dict[str, float]], title: str, path: Path) -> None:
@@ -42,11 +42,16 @@ def main() -> None:
     speeds: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as folder:
         weights = (
-            llama.write_weights(oracle, args.model, Path(folder)) if {"engine", "http"} & {*args.only} else {}
+            llama.write_weights(oracle, args.model, Path(folder))
+            if {"engine", "stream", "http"} & {*args.only}
+            else {}
         )
-        if "engine" in args.only:
+        if {"engine", "stream"} & {*args.only}:
             with peers.running(oracle, args.model, weights, Path(folder)) as others:
-                speeds |= engine.compare(args.model, oracle, tokens, others, args.rounds, args.batches)
+                if "engine" in args.only:
+                    speeds |= engine.compare(args.model, oracle, tokens, others, args.rounds, args.batches)
+                if "stream" in args.only:
+                    engine.compare_stream(args.model, oracle, tokens, others, args.rounds)
         if "profile" in args.only:
             machine.report(args.model, tokens)
         if "speculation" in args.only:

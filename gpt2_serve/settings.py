@@ -100,7 +100,7 @@ class Settings(BaseSettings):
     kernels: Literal["auto", "reference"] = "auto"
     cuda_graphs: bool = True
     overlap: bool = True
-    speculation: bool = True  # drafts tokens from a sequence's own text; it changes no result
+    speculation: bool = True  # drafts tokens ahead, and checks them in one step; it changes no result
     generation_config: GenerationConfig = "none"  # "model" takes defaults from the checkpoint's file
     chat_template: Template | None = None  # a Jinja file, or "dialogpt"; the tokenizer's own by default
 

@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,14 @@ def prefill(tokens: list[int]) -> Workload:
 
 def solo(tokens: list[int]) -> Workload:
     return Workload("solo", 1, _passages(tokens, [(32, 64)] * 6))
+
+
+def late(tokens: list[int]) -> Workload:
+    return Workload("solo, late in a text", 1, _passages(tokens, [(896, 128)] * 2))
+
+
+def sampled(workload: Workload) -> Workload:
+    return replace(workload, name=f"{workload.name}, sampled", temperature=0.8, top_p=0.95)
 
 
 def crowd(tokens: list[int], clients: int = 16, requests: int = 48) -> Workload:

@@ -68,7 +68,7 @@ class GeneratorMetrics:
             self._batch_rows.observe(thread.step_rows.popleft())
         engines = []
         for name, slot in pool.residency.slots.items():
-            self._memory.set(slot.held_bytes, {"model": name})
+            self._memory.set(pool.held_bytes(name), {"model": name})
             self._waiters.set(len(slot.waiters), {"model": name})
             for event, total in slot.events.items():
                 self._count(self._events, total, model=name, event=event)

@@ -153,6 +153,12 @@ class Engine:
         self.self_draft = SelfDraft(runner, self.speculator.seconds, lambda: self._arrived < Priority.QUEUED)
         self.speculator.drafters.append(self.self_draft)
 
+    def make_draft(self) -> None:
+        """Makes the model's copy now, if it has one. Otherwise a long generation makes it."""
+        if self.self_draft:
+            with self.device_lock:
+                self.self_draft.make()
+
     def warm_up(self) -> None:
         """Runs the model and the sampler, so that they are not compiled in a request. Raises if one fails."""
         length = min(4, self.model.config.n_positions - 1)
@@ -182,7 +188,9 @@ class Engine:
                 with suppress(RuntimeError):
                     self._in_flight[1].wait()
             self.graphs, self.caches, self._in_flight = None, [], None
-            self.speculator = self.self_draft = None
+            if self.self_draft:
+                self.self_draft.allow(False)
+            self.speculator, self.self_draft, self.scheduler.on_release = None, None, ()
             del self._eager
             self._sampler.masker.close()
             self.model.close()
@@ -201,11 +209,13 @@ class Engine:
         if speculator and not self._in_flight and all(sequence.decoding for sequence, _ in plan):
             speculator.propose([sequence for sequence, _ in plan])
         if plan:
-            began = time.perf_counter()
+            began, drafted = time.perf_counter(), self.counters.drafted
             with suppress(_Interrupted):  # an interrupted step has changed no sequence
                 self._launch_isolating_failures(plan, interruptible=not self.scheduler.yields)
             if self.self_draft:
-                self.self_draft.learn_cost(time.perf_counter() - began)
+                self.self_draft.learn_cost(
+                    len(plan), self.counters.drafted - drafted, time.perf_counter() - began
+                )
         elif self._in_flight:
             self._record()
         else:

@@ -17,18 +17,19 @@ from gpt2_serve.engine.kernels.interface import Kernels
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.prompt_lookup import PromptLookup
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.engine.sizing import EngineOptions, build_engine, precision_on
+from gpt2_serve.engine.sizing import EngineOptions, build_engine, precision_on, weight_bytes
 from gpt2_serve.engine.speculation import MAX_DRAFT_STEP_ROWS, Speculator
 from gpt2_serve.engine.torch_build import torch_finds
 from gpt2_serve.errors import StartupError
 from gpt2_serve.machine.capacity import usable_cores
 from gpt2_serve.models.checkpoint import Checkpoint
+from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
-LEAST_DRAFTED_BYTES = 32 << 20  # a smaller model is not bound by reading its weights, so a copy gains nothing
+LEAST_DRAFTED_WEIGHTS = 20_000_000  # a smaller model's step is not bound by reading them
 
 
 def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int | None = None) -> Engine:
@@ -42,7 +43,7 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions, vocab_size: int 
     try:
         with ExitStack() as on_failure, ExitStack() as compiling:
             if device == "cpu":
-                kernels, threads = _cpu_kernels(options, compiling)
+                kernels, threads = _cpu_kernels(checkpoint.config, options, compiling)
                 options = replace(options, threads=threads)
                 on_failure.callback(kernels.close)
                 engine = build_engine(Model(checkpoint, kernels), options, vocab_size)
@@ -106,8 +107,12 @@ def _add_speculation(engine: Engine) -> None:
     saved = max(seconds[1] - _time_overlapped_step(engine), 0) if overlap else 0
     engine.counters = Counters()
     engine.speculator = Speculator(seconds, [PromptLookup()], saved)
-    if (copy := engine.kernels.low_bit_copy()) and copy.nbytes / copy.share >= LEAST_DRAFTED_BYTES:
+    if _drafts_itself(engine.model.config) and (copy := engine.kernels.low_bit_copy()):
         engine.draft_with(copy)
+
+
+def _drafts_itself(config: ModelConfig) -> bool:
+    return weight_bytes(config, "int8", "numba") >= LEAST_DRAFTED_WEIGHTS
 
 
 def _time_overlapped_step(engine: Engine) -> float:
@@ -137,7 +142,9 @@ def _time_steps(engine: Engine) -> dict[int, float]:
     return seconds
 
 
-def _cpu_kernels(options: EngineOptions, compiling: ExitStack) -> tuple[Kernels[Any, Any, Any], int]:
+def _cpu_kernels(
+    config: ModelConfig, options: EngineOptions, compiling: ExitStack
+) -> tuple[Kernels[Any, Any, Any], int]:
     """Returns the kernels, and their number of threads. Closing `compiling` finishes compiling them."""
     if options.kernels == "auto":
         from gpt2_serve.engine.kernels.cpu import host
@@ -147,7 +154,8 @@ def _cpu_kernels(options: EngineOptions, compiling: ExitStack) -> tuple[Kernels[
         if host.SUPPORTED:
             threads = options.threads or usable_cores()
             precision = precision_on("cpu", CpuKernels.name, options.precision)
-            compiling.enter_context(precompiling(precision, threads))
+            drafts = options.speculation and _drafts_itself(config)
+            compiling.enter_context(precompiling(precision, threads, drafts))
             workspace = options.shared.workspace(threads) if options.shared else None
             return CpuKernels(precision, threads, workspace), threads
         logger.warning("This processor lacks FMA or F16C, so the slower reference kernels are used")

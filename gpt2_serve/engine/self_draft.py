@@ -8,6 +8,7 @@ import math
 import time
 from bisect import bisect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -21,12 +22,13 @@ from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.speculation import Average, Drafter
 from gpt2_serve.engine.step import RowTable
+from gpt2_serve.machine.shortage import cause_of
 
 logger = logging.getLogger(__name__)
 
 # How often the model agrees with its copy: for a pick whose margin is below each of these, and above them.
 MARGINS = (0.08, 0.16, 0.32, 0.64)
-MARGIN_PRIOR = (0.55, 0.7, 0.85, 0.95, 0.99)
+MARGIN_PRIOR = (0.6, 0.65, 0.8, 0.88, 0.99)
 USUAL_CHANCE = 0.9
 DRAFT_OVERHEAD = 0.1  # the share of a step that does not shrink with the weights
 # The copy is made once it has been missed for so many steps, and enough are to come, to hide its making.
@@ -97,13 +99,16 @@ class SelfDraft(Drafter):
         self._agreements: WeakKeyDictionary[Sequence, _Agreement] = WeakKeyDictionary()
         self._prior_cost = self.copy.share + DRAFT_OVERHEAD
         self._costs = [Average(self._prior_cost, 2, 10) for _ in step_seconds]  # by the number of sequences
-        self._step: list[Sequence] = []  # that is being drafted for
-        self._timed: tuple[float, int] | None = None  # its first guesses' seconds, and then its rows
+        self._guess_s = 0.0  # what the coming step's first guesses took
 
     @property
     def is_missed(self) -> bool:
         """Whether a step would have used the copy, had it been made."""
         return bool(self._missed_steps) and self._allowed and not self.copy.is_made
+
+    @property
+    def held_bytes(self) -> int:
+        return self.copy.nbytes if self.copy.is_made else 0
 
     def allow(self, allowed: bool) -> None:
         """Says whether there is memory for the copy. Any thread may call it."""
@@ -113,15 +118,12 @@ class SelfDraft(Drafter):
 
     def make(self) -> None:
         self._missed_steps = 0
-        try:
-            self.copy.make()
-        except (OSError, MemoryError) as error:
-            logger.warning(f"There is no memory for the model's draft: {error}")
-            self._allowed = False
-        self.allow(self._allowed)
+        if self._allowed:
+            with self._giving_up_on_errors():
+                self.copy.make()
+        self.allow(self._allowed)  # which may have changed meanwhile
 
     def cost(self, sequences: list[Sequence]) -> float:
-        self._step = sequences
         # A sequence that takes no drafts would get one token from each of these longer steps.
         if not self._allowed or any(
             not s.may_draft and s.priority is sequences[0].priority for s in sequences
@@ -142,29 +144,36 @@ class SelfDraft(Drafter):
             useful = self._missed_steps + max(s.max_length - len(s.tokens) for s in sequences)
             if self._missed_steps >= LEAST_MISSED_STEPS and useful >= LEAST_USEFUL_STEPS:
                 self.make()
-            return [0.0] * len(sequences)
-        if self._has_arrivals():
-            return [0.0] * len(sequences)
-        began = time.perf_counter()
-        picks = self._runner.run(sequences)
-        self._timed = self._timed or (time.perf_counter() - began, 0)
-        chances = []
-        for sequence, token, margin in zip(sequences, picks[0].tolist(), picks[1].tolist(), strict=True):
-            agreement = self._agreements[sequence]
-            kind = agreement.by_margin[bisect(MARGINS, margin)]
-            if token >= 0:
-                agreement.unchecked.append((len(sequence.tokens) + len(sequence.draft), token, kind))
-                sequence.draft.append(token)
-            chances.append(kind.value if token >= 0 and token not in sequence.stop_ids else 0.0)
-        self._timed = self._timed[0], sum(1 + len(sequence.draft) for sequence in self._step)
-        return chances
+        elif not self._has_arrivals():
+            with self._giving_up_on_errors():
+                began = time.perf_counter()
+                tokens, margins = self._runner.run(sequences)
+                self._guess_s = self._guess_s or time.perf_counter() - began
+                return list(map(self._add, sequences, tokens.tolist(), margins.tolist()))
+        return [0.0] * len(sequences)
 
-    def learn_cost(self, seconds: float) -> None:
-        """Compares the guesses' time with that of the step that checked them, which ran on the same machine."""
-        (timed, self._timed), count, self._step = (self._timed, None), len(self._step), []
-        if timed:
-            cost, plain_s = (
-                self._costs[count],
-                seconds * self._step_seconds[count] / self._step_seconds[timed[1]],
-            )
-            cost.add(min(max(timed[0] / plain_s, cost.value / 1.5), cost.value * 1.5))  # a core may be taken
+    def learn_cost(self, sequences: int, drafted: int, seconds: float) -> None:
+        """Compares a step's time with its guesses'. The machine's speed and the context bear on both alike."""
+        if self._guess_s:
+            plain_s = seconds * self._step_seconds[sequences] / self._step_seconds[sequences + drafted]
+            cost, share, self._guess_s = self._costs[sequences], self._guess_s / plain_s, 0.0
+            cost.add(min(max(share, cost.value / 1.5), cost.value * 1.5))  # either may have lost its core
+
+    def _add(self, sequence: Sequence, token: int, margin: float) -> float:
+        """Adds a guess to a draft, and returns its chance."""
+        if token < 0:
+            return 0.0
+        agreement = self._agreements[sequence]
+        kind = agreement.by_margin[bisect(MARGINS, margin)]
+        agreement.unchecked.append((len(sequence.tokens) + len(sequence.draft), token, kind))
+        sequence.draft.append(token)
+        return 0.0 if token in sequence.stop_ids else kind.value
+
+    @contextmanager
+    def _giving_up_on_errors(self) -> Iterator[None]:
+        """No request needs the copy, so none fails for it, as when there is no memory."""
+        try:
+            yield
+        except Exception as error:
+            logger.warning(f"The model's draft is given up: {cause_of(error)}")
+            self.allow(False)

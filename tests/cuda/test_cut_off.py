@@ -50,7 +50,9 @@ def probes(name):
     """Returns keys that pick the last token to keep and, were it kept, the next. Also their right picks."""
     logits, params = CASES[name]
     weights, last = np.exp((logits - logits[0]) / params.temperature), last_by_sorting(logits, params)
-    keys = np.array([key_that_picks(weights * (token >= RANKS), token) for token in (last, min(last + 1, SIZE - 1))])
+    keys = np.array(
+        [key_that_picks(weights * (token >= RANKS), token) for token in (last, min(last + 1, SIZE - 1))]
+    )
     return keys, picks(weights * (last >= RANKS), keys).tolist()
 
 

@@ -55,6 +55,7 @@ class Loader:
         self.can_pause = lambda name: models[name].can_pause
         self.pause = lambda name: models[name].pause()
         self.set_draining = lambda name, draining: models[name].set_draining(draining)
+        self.fit_drafts = lambda names, held_bytes: None
 
 
 class Rig(Residency):

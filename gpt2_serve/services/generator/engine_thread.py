@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this withou
 logger = logging.getLogger(__name__)
 
 RELEASE_MEMORY_AFTER_S = 10
+MAKE_DRAFT_AFTER_S = 0.05  # of idleness, in which the last result is delivered
 
 
 class Turns:
@@ -257,6 +258,13 @@ class EngineThread:
             engine.release_memory()
 
     def _next_task(self) -> Callable[[], None] | None:
+        """Waits for a task. Meanwhile it makes the drafts that have been missed, and then frees memory."""
+        for engine in self._idle_since:
+            if engine.self_draft and engine.self_draft.is_missed:
+                try:
+                    return self._inbox.get(timeout=MAKE_DRAFT_AFTER_S)
+                except queue.Empty:
+                    engine.make_draft()
         try:
             return self._inbox.get(timeout=RELEASE_MEMORY_AFTER_S)
         except queue.Empty:

@@ -57,6 +57,8 @@ class ModelPool:
             default_bytes = default_model_memory(pick_device(settings.device), settings.gpus_per_replica)
             self.memory_bytes = settings.model_memory_bytes or default_bytes
             self._shared = SharedDevice(len(settings.model_names), self.memory_bytes)
+        # One model alone may outgrow the default budget, but its draft may not. Only a CPU has drafts.
+        self._draft_budget = settings.model_memory_bytes or default_model_memory("cpu", 1)
 
         default = load_model(open_model(resolve(settings)), self._engine_options(name))
         self.default_info = default.info  # the others run on the same device and kernels
@@ -133,6 +135,11 @@ class ModelPool:
             for name, slot in self.residency.slots.items()
         }
 
+    def held_bytes(self, name: str) -> int:
+        """Returns what a model and its draft now take of the budget."""
+        draft = model.engine.self_draft if (model := self.loaded.get(name)) else None
+        return self.residency.slots[name].held_bytes + (draft.held_bytes if draft else 0)
+
     def counters(self, name: str) -> Counters:
         """Returns a model's totals, over all of its loads."""
         closed, model = self._closed_counters[name], self.loaded.get(name)
@@ -160,7 +167,7 @@ class ModelPool:
         if self._shared:
             self._shared.close()
 
-    # `Residency` calls the next five, which its `Loader` describes.
+    # `Residency` calls the next six, which its `Loader` describes.
 
     def prepare(self, name: str) -> PendingLoad:
         if model := self.loaded.get(name):
@@ -194,6 +201,16 @@ class ModelPool:
     def set_draining(self, name: str, draining: bool) -> None:
         if model := self.loaded.get(name):
             model.engine.scheduler.draining = draining
+
+    def fit_drafts(self, names: list[str], held_bytes: int) -> None:
+        spare = self._draft_budget - held_bytes
+        drafts = {
+            name: draft for name, model in self.loaded.copy().items() if (draft := model.engine.self_draft)
+        }
+        for name in dict.fromkeys([*names, *drafts]):
+            if draft := drafts.get(name):
+                draft.allow(fits := name in names and draft.copy.nbytes <= spare)
+                spare -= draft.copy.nbytes * fits
 
     def _load(self, name: str, opened: OpenedModel) -> None:
         with self._changing[name], self._building:

@@ -7,6 +7,8 @@ later turn, but for small ones beside a much larger one.
 
 If that takes long, and its weights can be swapped out, it is paused: it keeps its requests and their KV
 cache, and waits for room like any other.
+
+The models' drafts have only what the weights leave of the budget, and are freed before any model is.
 """
 
 import asyncio
@@ -74,6 +76,9 @@ class Loader(Protocol):
         """Frees the weights' memory, and holds the requests until the next load. False if it could not."""
 
     def set_draining(self, name: str, draining: bool) -> None: ...
+
+    def fit_drafts(self, names: list[str], held_bytes: int) -> None:
+        """Lets these models, in order, use what the weights leave for their drafts. It frees all others."""
 
 
 class State(Enum):
@@ -154,6 +159,7 @@ class Residency:
         slot = self.slots[name]
         slot.state, slot.size = State.LOADED, min(size, self._budget)
         slot.events["load"] += 1
+        self._fit_drafts()
 
     async def acquire(self, name: str, background: bool = False, tokens: int = 0) -> None:
         """Returns once the model is loaded, for a request of so many tokens. `release` takes the same."""
@@ -261,6 +267,12 @@ class Residency:
         slot.paused_at = time.monotonic() if slot.users else None
         self._start(slot, State.UNLOADING, self._pause if slot.users else self._unload)
 
+    def _fit_drafts(self) -> None:
+        loaded = sorted((s for s in self.slots.values() if s.state is State.LOADED), key=lambda s: -s.used_at)
+        self._loader.fit_drafts(
+            [slot.name for slot in loaded], sum(s.held_bytes for s in self.slots.values())
+        )
+
     def _paused(self) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.paused_at]
 
@@ -288,11 +300,13 @@ class Residency:
                 loop.call_soon_threadsafe(self._finish, slot, after, failure)
 
         slot.state, loop = during, asyncio.get_running_loop()
+        self._fit_drafts()
         threading.Thread(target=run, name="models", daemon=True).start()
 
     def _finish(self, slot: Slot, state: State, failure: str | None) -> None:
         has_loaded = slot.state is State.LOADING
         slot.state, slot.failure = state, failure
+        self._fit_drafts()
         if failure or state is State.LOADED:
             slot.paused_at = None
         if failure:

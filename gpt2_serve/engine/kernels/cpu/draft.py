@@ -61,6 +61,14 @@ def formats_for(exact: WeightFormat) -> Formats | None:
     return layers, head
 
 
+def kernels_for(exact: WeightFormat) -> list[Kernel]:
+    """Returns the kernels that only a copy needs."""
+    if not (formats := formats_for(exact)):
+        return []
+    tiles = linear.multiplier(exact, LANES), *(linear.multiplier(format, PANEL) for format in formats)
+    return [requantizer(exact), refine_shortlist, *tiles]
+
+
 class CpuCopy(LowBitCopy[Buffer]):
     def __init__(
         self,

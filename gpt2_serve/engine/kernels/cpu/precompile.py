@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from gpt2_serve.engine.kernels.cpu import linear, logprobs, sampling
+from gpt2_serve.engine.kernels.cpu import draft, linear, logprobs, sampling
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import TARGET, Kernel
@@ -21,17 +21,20 @@ KERNELS = (
 
 
 @contextmanager
-def precompiling(precision: str, threads: int) -> Iterator[None]:
+def precompiling(precision: str, threads: int, drafts: bool = False) -> Iterator[None]:
     """They are all ready when the block ends. Whatever the child has not left on disk is compiled here."""
+    format = WeightFormat(precision, TARGET)
+    # A draft's are only left on disk. They are loaded when it is made.
+    missing = [kernel for kernel in draft.kernels_for(format) if not kernel.is_ready] if drafts else []
     with ExitStack() as stack:
-        if threads > 1 and sys.executable and not sampling.sample.is_ready:
+        if threads > 1 and sys.executable and (missing or not sampling.sample.is_ready):
             with suppress(OSError):
-                command = [sys.executable, "-P", "-m", __name__]
+                command = [sys.executable, "-P", "-m", __name__, *([precision] if missing else [])]
                 child = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
                 stack.callback(child.kill)
         yield
         # With many threads, a small model's warm-up multiplies only strips.
-        _compile(*KERNELS, linear.multiplier(WeightFormat(precision, TARGET), PANEL))
+        _compile(*KERNELS, linear.multiplier(format, PANEL), *reversed(missing))
 
 
 def _compile(*kernels: Kernel) -> list[int]:
@@ -40,3 +43,5 @@ def _compile(*kernels: Kernel) -> list[int]:
 
 if __name__ == "__main__":
     _compile(*KERNELS)
+    for precision in sys.argv[1:]:
+        _compile(*draft.kernels_for(WeightFormat(precision, TARGET)))
