@@ -75,9 +75,7 @@ def compare_stream(model: str, oracle: Any, tokens: list[int], peers: list[Entra
         check(oracle, precision, sampled, generate(sampled), near_tie_in(precision))
         runs[precision] = partial(Setup.of(generate).seconds, sampled)
         if draft := engine.self_draft:
-            print(
-                f"The draft of {precision} takes {draft.copy.nbytes / 1e6:.0f} MB, {draft.copy.share:.2f} of it"
-            )
+            print(f"{precision}'s draft: {draft.copy.nbytes / 1e6:.0f} MB, {draft.copy.share:.2f} of it")
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _, (name, run) in product(range(rounds), runs.items()):
         time.sleep(0.3)

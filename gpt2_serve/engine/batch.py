@@ -67,6 +67,8 @@ class Batch:
             tiles = np.ones((len(self.tokens), 3), np.int32)
             tiles[:, 0] = tiles[:, 1] = self.starts[:-1]
             return tiles
+        if len(self.block_tables) == 1 and len(self.tokens) <= max_rows:  # a lone sequence, with its draft
+            return np.array([[0, 0, len(self.tokens)]], np.int32)
         (firsts,) = ((np.arange(len(self.tokens)) - self.starts[self._sequences]) % max_rows == 0).nonzero()
         tiles = np.empty((len(firsts), 3), np.int32)
         tiles[:, 0], tiles[:, 1] = self._sequences[firsts], firsts

@@ -279,7 +279,7 @@ class Engine:
             _reads_logits(self._in_flight[0]) or self._sampler.needs_last_tokens(step.picking)
         ):
             self._record()
-        sampling = self._sampler.pack(step.picking, (step.batch.positions[step.rows] + 1).tolist())
+        sampling = self._sampler.pack(step.picking, (step.batch.positions.take(step.rows) + 1).tolist())
         # A graph keeps no layer's hidden states.
         if (
             self.graphs

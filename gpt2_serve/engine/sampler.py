@@ -8,6 +8,7 @@ import math
 from array import array
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpt2_serve.engine.batch import SAMPLING_COLUMNS, Floats, Ints, SamplingBatch, mask_words
 from gpt2_serve.engine.masker import Masker
@@ -18,7 +19,6 @@ from gpt2_serve.sampling_params import FILTERS
 
 logger = logging.getLogger(__name__)
 
-_BYTE_WEIGHTS = np.array([1, 2**8, 2**16], np.float32)  # three bytes, as a little-endian integer
 _KEY = slice(SAMPLING_COLUMNS["key_low"], SAMPLING_COLUMNS["key_high"] + 1)
 _digits = functools.cache(b"%d".__mod__)  # of a position: formatting costs as much as hashing
 _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
@@ -156,7 +156,7 @@ class Sampler:
             # Bounded, so that its product with any difference of logits is a number.
             values["inverse_temperature"] = 1 / min(max(sampling.temperature, 1e-20), 1e20)
             self._noise[sequence] = hashlib.blake2b(
-                b"%d %d " % (sequence.seed, sequence.choice), digest_size=6
+                b"%d %d " % (sequence.seed, sequence.choice), digest_size=8
             )
         penalized = _has_penalties(sequence)
         if sampling.logit_bias or sequence.min_tokens or penalized:
@@ -206,7 +206,7 @@ class Sampler:
             leader.holds_engine = False
         return masks
 
-    def _keys(self, sequences: list[Sequence], positions: list[int]) -> Floats:
+    def _keys(self, sequences: list[Sequence], positions: list[int]) -> NDArray[np.unsignedinteger]:
         """Returns the key [R, 2] of each token's noise: a hash of the seed, the choice and the position."""
         digests, find = [], self._noise.get
         for sequence, position in zip(sequences, positions, strict=True):
@@ -215,9 +215,8 @@ class Sampler:
                 noise.update(_digits(position))
                 digests.append(noise.digest())
             else:
-                digests.append(bytes(6))
-        halves: Floats = np.frombuffer(b"".join(digests), np.uint8).reshape(-1, 3).dot(_BYTE_WEIGHTS)
-        return halves.reshape(-1, 2)
+                digests.append(bytes(8))
+        return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2) >> 8
 
 
 def _ahead(sequence: Sequence) -> range:

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpt2_serve.engine.batch import Batch, Floats, Ints
+from gpt2_serve.engine.batch import Batch, Floats, Ints, SamplingBatch
 from gpt2_serve.engine.kernels.interface import LowBitCopy
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
@@ -37,6 +37,9 @@ LEAST_MISSED_STEPS, LEAST_USEFUL_STEPS = 50, 200
 
 class DraftRunner:
     """Runs steps of the copy. While the sequences stay the same, it only rewrites the last step's inputs."""
+
+    _batch: Batch
+    _sampling: SamplingBatch
 
     def __init__(
         self, copy: LowBitCopy[Any], logits: Callable[[Batch], Any], tables: RowTable, sampler: Sampler
@@ -153,7 +156,7 @@ class SelfDraft(Drafter):
         return [0.0] * len(sequences)
 
     def learn_cost(self, sequences: int, drafted: int, seconds: float) -> None:
-        """Compares a step's time with its guesses'. The machine's speed and the context bear on both alike."""
+        """Compares the guesses' time with their step's. Load and the context's length slow both alike."""
         if self._guess_s:
             plain_s = seconds * self._step_seconds[sequences] / self._step_seconds[sequences + drafted]
             cost, share, self._guess_s = self._costs[sequences], self._guess_s / plain_s, 0.0

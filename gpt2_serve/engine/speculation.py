@@ -4,9 +4,9 @@ The engine computes a draft's rows in the same step as the sequence's last token
 the token it picks. A token's logits and its noise are the same in any step, so drafts change only the speed.
 """
 
+import math
 from collections.abc import Iterator
-from itertools import accumulate, islice, takewhile
-from operator import mul
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -44,11 +44,13 @@ class Drafter(Protocol):
         """Adds a guess to each sequence's draft, and returns their chances. With none to add, one is 0."""
 
 
-class Guess(NamedTuple):
-    chance: float  # that it and all before it are right
-    depth: int
-    sequence: Sequence
-    drafter: Drafter
+# The chance that it and all before it are right, its place in the draft, whose it is, and who makes it.
+Guess = tuple[float, int, Sequence, Drafter]
+
+
+class Plan(NamedTuple):
+    rate: float  # the tokens a second that it should give
+    guesses: list[Guess]  # the likeliest first
 
 
 class Speculator:
@@ -68,76 +70,86 @@ class Speculator:
     def propose(self, sequences: list[Sequence]) -> None:
         """Gives a decode step its drafts. There may be none.
 
-        A drafter may learn more of a guess's chance as it makes it. So a draft ends not at its planned
-        length, but where its chance would fall below the least that was planned.
+        A drafter may learn more of a guess's chance as it makes it. So a draft does not end at its planned
+        length, but where one more guess would not pay.
         """
-        plan, room = self._plan(sequences, 0), len(self.seconds) - 1 - len(sequences)
-        for drafter in self.drafters if plan else ():
-            planned = [guess for guess in plan if guess.drafter is drafter]
-            spare = room - len(plan) + len(planned)
-            chances = {guess.sequence: 1.0 for guess in planned}
+        (rate, guesses), costs = self._plan(sequences, 0)
+        rows, most_rows = len(sequences) + len(guesses), len(self.seconds) - 1
+        for drafter, cost in costs.items():
+            if not (planned := [guess for guess in guesses if guess[3] is drafter]):
+                continue
+            chances = {sequence: 1.0 for _, _, sequence, _ in planned}
             forecasts = {s: islice(drafter.forecast(s), 1, _most_drafts(s)) for s in chances}
-            while going_on := list(chances)[:spare]:
-                spare -= len(going_on)
-                found = zip(going_on, drafter.extend(going_on), strict=True)
-                chances = {s: chances[s] * chance for s, chance in found}
-                chances = {
-                    s: c for s, c in chances.items() if c * next(forecasts[s], 0) >= planned[-1].chance
-                }
-            room = len(plan) - len(planned) + spare
-            plan = [guess for guess in plan if guess.drafter is not drafter]
+            row_s = self.seconds[rows + 1] - self.seconds[rows] if rows < most_rows else math.inf
+            least = min(planned[-1][0], ROW_MARGIN + rate * (row_s + cost / len(chances)))
+            rows -= len(planned)
+            while going_on := list(chances)[: most_rows - rows]:
+                rows += len(going_on)
+                for sequence, chance in zip(going_on, drafter.extend(going_on), strict=True):
+                    chances[sequence] *= chance
+                    if chances[sequence] * next(forecasts[sequence], 0) < least:
+                        del chances[sequence]
 
     def expects_drafts(self, sequences: list[Sequence]) -> bool:
         """Returns whether drafts are likely to repay a wait for these sequences' tokens in flight."""
-        return bool(self._plan(sequences, 1))
+        return bool(self._plan(sequences, 1)[0].guesses)
 
-    def _plan(self, sequences: list[Sequence], skipped: int) -> list[Guess]:
-        """Returns the guesses that are worth making, the likeliest first."""
-        count, room = len(sequences), len(self.seconds) - 1 - len(sequences)
-        if room <= 0:
-            return []
-        costs = {drafter: drafter.cost(sequences) * self.seconds[count] for drafter in self.drafters}
+    def _plan(self, sequences: list[Sequence], skipped: int) -> tuple[Plan, dict[Drafter, float]]:
+        """Returns the fastest plan, and the seconds that each drafter takes for one guess."""
+        count, best = len(sequences), Plan(0.0, [])
+        costs: dict[Drafter, float] = {}
+        if not 0 < count < len(self.seconds) - 1:
+            return best, costs
         # Less urgent work may not slow the step.
         drafting = [
             s for s in sequences if s.may_draft and s.priority is sequences[0].priority and not s.done
         ]
-        chosen: dict[Sequence, tuple[float, list[Guess]]] = {}
-        best: tuple[float, list[Guess]] = 0.0, []
+        chosen: dict[Sequence, Plan] = {}
         for drafter in self.drafters:  # the cheapest come first. The next may take over some sequences
-            for sequence in drafting if costs[drafter] < np.inf else ():
-                chances = takewhile(
-                    lambda chance: chance > ROW_MARGIN, accumulate(drafter.forecast(sequence), mul)
-                )
-                ahead = islice(chances, skipped, max(min(room + skipped, _most_drafts(sequence)), 0))
-                guesses = [Guess(chance, depth, sequence, drafter) for depth, chance in enumerate(ahead)]
-                rate, _ = self._fastest(guesses, count, costs, alike=count)
-                if sequence not in chosen or rate > chosen[sequence][0]:
-                    chosen[sequence] = rate, guesses
-            everyones = [guess for _, guesses in chosen.values() for guess in guesses]
-            everyones.sort(key=lambda guess: -guess.chance)  # stable, so each sequence's stay in order
-            best = max(best, self._fastest(everyones, count, costs), key=lambda plan: plan[0])
-        return best[1]
+            costs[drafter] = drafter.cost(sequences) * self.seconds[count]
+            for sequence in drafting if costs[drafter] < math.inf else ():
+                guesses = _likely_guesses(sequence, drafter, skipped, len(self.seconds) - 1 - count)
+                plan = self._fastest(guesses, count, costs, alike=count)
+                if sequence not in chosen or plan.rate > chosen[sequence].rate:
+                    chosen[sequence] = plan if count == 1 else Plan(plan.rate, guesses)
+            if count == 1:
+                best = chosen.get(sequences[0], best)
+            else:
+                guesses = [guess for plan in chosen.values() for guess in plan.guesses]
+                guesses.sort(key=lambda guess: -guess[0])  # stable, so each sequence's stay in order
+                best = max(best, self._fastest(guesses, count, costs), key=lambda plan: plan.rate)
+        return best, costs
 
-    def _fastest(
-        self, guesses: list[Guess], count: int, costs: dict[Drafter, float], alike: int = 1
-    ) -> tuple[float, list[Guess]]:
-        """Returns the best tokens a second that the first few guesses give, and those guesses.
+    def _fastest(self, guesses: list[Guess], count: int, costs: dict[Drafter, float], alike: int = 1) -> Plan:
+        """Returns as many of the first guesses as give the best rate to a step of `count` sequences.
 
-        With `alike`, each guess stands for that many, as if all the step's sequences were like its own.
+        With `alike`, each guess stands for that many, as if all the sequences were like its own.
         """
-        expected, drafting_s, rounds = float(count), 0.0, set()
-        rates = [expected / (self.seconds[count] - self._overlap_saves_s)]
-        for rows, guess in zip(range(count + alike, len(self.seconds), alike), guesses, strict=False):
-            expected += alike * (guess.chance - ROW_MARGIN)
-            if (guess.drafter, guess.depth) not in rounds:  # all guesses at one depth are made together
-                rounds.add((guess.drafter, guess.depth))
-                drafting_s += costs[guess.drafter]
-            rates.append(expected / (self.seconds[rows] + drafting_s))
-        return max(rates), guesses[: rates.index(max(rates))]
+        seconds, expected, drafting_s, depths = self.seconds, float(count), 0.0, dict.fromkeys(costs, -1)
+        best, length = expected / (seconds[count] - self._overlap_saves_s), 0
+        for i, (chance, depth, _, drafter) in enumerate(guesses[: (len(seconds) - 1 - count) // alike], 1):
+            expected += alike * (chance - ROW_MARGIN)
+            if depth > depths[drafter]:  # all guesses at one depth are made together
+                depths[drafter], drafting_s = depth, drafting_s + costs[drafter]
+            if (rate := expected / (seconds[count + i * alike] + drafting_s)) > best:
+                best, length = rate, i
+        return Plan(best, guesses[:length])
+
+
+def _likely_guesses(sequence: Sequence, drafter: Drafter, skipped: int, room: int) -> list[Guess]:
+    guesses, chance = [], 1.0
+    for depth, factor in zip(
+        range(min(room + skipped, _most_drafts(sequence))), drafter.forecast(sequence), strict=False
+    ):
+        chance *= factor
+        if chance <= ROW_MARGIN:
+            break
+        guesses.append((chance, depth, sequence, drafter))
+    return guesses[skipped:]
 
 
 def _most_drafts(sequence: Sequence) -> int:
-    return sequence.max_length - len(sequence.tokens) - 1
+    return max(sequence.max_length - len(sequence.tokens) - 1, 0)
 
 
 def verify_drafts(sequences: list[Sequence], picked: list[int]) -> list[list[int]]:

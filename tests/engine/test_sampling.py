@@ -236,8 +236,10 @@ def test_top_tokens_that_tie_come_by_rising_id_however_many_are_asked_for(kernel
 
 def test_the_noise_of_a_seed_never_changes():
     places = [(0, 0, 1), (-7, 3, 1023), (2**63, 127, 40)]
-    digests = [hashlib.blake2b(b"%d %d %d" % place, digest_size=6).digest() for place in places]
-    assert (noise(places) @ [1, 2**24]).tolist() == [int.from_bytes(each, "little") for each in digests]
+    digests = [hashlib.blake2b(b"%d %d %d" % place, digest_size=8).digest() for place in places]
+    assert noise(places).tolist() == [
+        [int.from_bytes(d[i : i + 3], "little") for i in (1, 5)] for d in digests
+    ]
     assert picks(np.ones(50_257), noise(places)).tolist() == [0, 0, 0]
 
 

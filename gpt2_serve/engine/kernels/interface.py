@@ -49,7 +49,7 @@ class ScoringHead(Protocol[ArrayIn]):
         """Returns each row's log-probability of its token, as `Kernels.logprobs` would from logits."""
 
 
-class LowBitCopy(Protocol[Array]):
+class LowBitCopy(Protocol[ArrayIn]):
     """A copy of a model's matrices in fewer bits, for drafts. It takes no memory until it is made."""
 
     nbytes: int
@@ -63,7 +63,7 @@ class LowBitCopy(Protocol[Array]):
         """Frees the memory. Any thread may call it: a draft that is running only guesses badly."""
 
     def record(
-        self, logits: Callable[[], Array], rows: SamplingBatch, vocab_size: int
+        self, logits: Callable[[], ArrayIn], rows: SamplingBatch, vocab_size: int
     ) -> Callable[[], tuple[Ints, Floats]]:
         """Returns a function that runs `logits` on the copy and samples, for one row of each sequence.
 

@@ -95,7 +95,7 @@ def _pick(weights: Tensor, keys: tuple[Tensor, Tensor]) -> Tensor:
     """Returns each row's token [R, 1], by the Gumbel-max that SamplingBatch describes."""
 
     def winner(weights: Tensor, counters: Tensor) -> Tensor:
-        draws = -((noise_bits(counters, *keys).double() + 0.5) / 2**23).log()
+        draws: Tensor = -((noise_bits(counters, *keys).double() + 0.5) / 2**23).log()
         return (weights / draws).argmax(dim=1, keepdim=True)
 
     padded = torch.nn.functional.pad(weights, (0, -weights.shape[1] % NOISE_GROUP))

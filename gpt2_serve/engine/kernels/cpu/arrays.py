@@ -1,5 +1,6 @@
 """Makes arrays as the kernels need them: aligned, and with rows padded to whole panels."""
 
+import ctypes
 import math
 
 import numpy as np
@@ -10,9 +11,16 @@ from gpt2_serve.engine.kernels.cpu.host import LANES
 CACHE_LINE = 64
 PANEL = 4 * LANES  # output columns that are computed together
 
+_NO_BYTES = ctypes.c_char * 0
+
 
 def padded_width(width: int) -> int:
     return -(-width // PANEL) * PANEL
+
+
+def address(array: np.ndarray) -> int:
+    """Returns where a contiguous array starts. A step asks often, and NumPy's own way is the slower."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array)) if array.flags.writeable else array.ctypes.data
 
 
 def aligned(*shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -21,7 +29,7 @@ def aligned(*shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
     A vector that starts in it may be loaded whole, though it ends past the array.
     """
     memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 2 * CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % CACHE_LINE)
+    return np.ndarray(shape, dtype, memory, -address(memory) % CACHE_LINE)
 
 
 def padded(array: np.ndarray) -> np.ndarray:

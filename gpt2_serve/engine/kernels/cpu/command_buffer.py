@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpt2_serve.engine.kernels.cpu.arrays import aligned, padded_width
+from gpt2_serve.engine.kernels.cpu.arrays import address, aligned, padded_width
 from gpt2_serve.engine.kernels.cpu.host import Kernel
 from gpt2_serve.engine.kernels.cpu.thread_pool import LINE, ThreadPool
 from gpt2_serve.engine.kernels.cpu.weights import WeightStore
 
 Recording = tuple[bytes, int]
+_HELD_TYPES = {np.dtype(np.int32), np.dtype(np.float32)}
 
 
 class Pinned:
@@ -24,7 +25,7 @@ class Pinned:
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = np.ascontiguousarray(array)
-        self.address: int = self.array.__array_interface__["data"][0]
+        self.address = address(self.array)
 
 
 class Buffer:
@@ -88,7 +89,7 @@ class CommandBuffer:
 
     def hold(self, array: np.ndarray) -> int:
         """Returns the address of an array that operations use, and keeps it alive until they have run."""
-        if array.dtype not in (np.int32, np.float32):
+        if array.dtype not in _HELD_TYPES:
             raise TypeError(f"the kernels take int32 and float32 arrays, not {array.dtype}")
         pinned = Pinned(array)
         self._held.append(pinned)

@@ -203,7 +203,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         sizes = (
             len(tiles),
             batch.block_tables.shape[1],
-            attention.scores_span(int(batch.positions.max(initial=0)) + 1),
+            attention.scores_span(max(batch.positions.tolist(), default=0) + 1),
         )
         self._step.array[:] = *(part.address for part in self._batch), *sizes
         return len(batch.tokens)
