@@ -50,7 +50,9 @@ def probes(name):
     """Returns keys that pick the last token to keep and, were it kept, the next. Also their right picks."""
     logits, params = CASES[name]
     weights, last = np.exp((logits - logits[0]) / params.temperature), last_by_sorting(logits, params)
-    keys = np.array([key_that_picks(weights * (token >= RANKS), token) for token in (last, min(last + 1, SIZE - 1))])
+    keys = np.array(
+        [key_that_picks(weights * (token >= RANKS), token) for token in (last, min(last + 1, SIZE - 1))]
+    )
     return keys, picks(weights * (last >= RANKS), keys).tolist()
 
 
@@ -72,7 +74,7 @@ def test_it_keeps_what_a_sort_keeps(name):
         ("top_k", "_store_gaps", lambda widest: widest / 2),
         ("top_p", "_three_masses", lambda masses: masses[::-1]),
         ("gaps one bit apart", "_narrowed", lambda bounds: (bounds[0] + 64, *bounds[1:])),
-        ("both", "_group_masses", lambda masses: masses * 1.05),
+        ("both", "_mass", lambda mass: mass * 1.05),
     ],
     ids=["starts too narrow", "mixes up its limits", "stops early", "misjudges the whole"],
 )

@@ -155,7 +155,7 @@ def penalize_early(patch):
     ],
 )
 def test_that_proof_catches_a_planted_fault(monkeypatch, fault, kind):
-    rows = [(kind, 9, 12, arrival, None) for arrival in range(3)]
+    rows = [(kind, 9, 40, arrival, None) for arrival in range(4)]  # a late penalty changes few picks
     check(overlapped(late=True, max_running_rows=4), rows)
     fault(monkeypatch)
     with pytest.raises(AssertionError):

@@ -1,6 +1,5 @@
 """The kernel interface on a GPU: each layer stores its weights once, and then launches Triton kernels."""
 
-from gpt2_serve.engine.batch import NOISE_GROUP
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from triton.language import constexpr
 
 from gpt2_serve.engine.batch import (
     BLOCK_SIZE,
+    NOISE_GROUP,
     Batch,
     Details,
     Floats,
@@ -31,6 +31,7 @@ from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 from gpt2_serve.models.config import ModelConfig
 
 MIN_VOCAB_BLOCK, MAX_VOCAB_BLOCK = 64, 4096
+CACHE_LINE = 32  # floats. The sampler reads at least so many of a group of ids at a time
 
 
 class TritonStep(NamedTuple):
@@ -181,7 +182,8 @@ class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
     def sample_on_device(self, logits: Tensor, rows: Sequence[Tensor], vocab_size: int, out: Tensor) -> None:
         sizes = self._over_vocabulary(vocab_size)
         padded = cdiv(vocab_size, sizes["BLOCK"]) * sizes["BLOCK"]
-        sizes |= {"PADDED": padded, "GROUPS": next_power_of_2(cdiv(padded, NOISE_GROUP))}
+        groups = min(next_power_of_2(cdiv(padded, NOISE_GROUP)), sizes["BLOCK"] // CACHE_LINE)
+        sizes |= {"PADDED": padded, "GROUPS": groups}
         arguments = logits, self._empty(len(logits), sizes["PADDED"]), out, *rows, logits.shape[1]
         self.launch(sampling.sample, (len(logits),), *arguments, **sizes, **self._card.sampler_options)
 

@@ -37,7 +37,7 @@ def sample(
     VOCAB: tl.constexpr,
     PADDED: tl.constexpr,  # to whole blocks
     BLOCK: tl.constexpr,
-    GROUPS: tl.constexpr,  # a power of two, and enough groups of ids to cover PADDED
+    GROUPS: tl.constexpr,  # of ids, which are weighed side by side. It divides BLOCK
 ) -> None:
     r = tl.program_id(0)
     row, gaps = logits + r.to(tl.int64) * stride, scratch + r.to(tl.int64) * PADDED
@@ -66,7 +66,7 @@ def sample(
         if (top_k > 0) & (top_k < VOCAB):
             limit = _cut_off(gaps, None, limit, tl.full((), VOCAB, tl.float32), top_k, PADDED, BLOCK)
         if top_p < 1:
-            mass = tl.sum(_group_masses(gaps, decay, limit, 0.0, PADDED, BLOCK, GROUPS), 0)
+            mass = _mass(gaps, decay, limit, PADDED, BLOCK)
             limit = _cut_off(gaps, decay, limit, mass, top_p * mass, PADDED, BLOCK)
         min_p, typical_p = tl.load(params + MIN_P), tl.load(params + TYPICAL_P)
         if typical_p < 1:
@@ -301,22 +301,13 @@ def _drop_atypical(
 
 
 @triton.jit
-def _group_masses(
-    gaps: tl.tensor,
-    decay: tl.tensor,
-    limit: tl.tensor,
-    min_p: tl.tensor,
-    PADDED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GROUPS: tl.constexpr,
+def _mass(
+    gaps: tl.tensor, decay: tl.tensor, limit: tl.tensor, PADDED: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Returns what the kept tokens weigh in each group of ids."""
-    i = tl.arange(0, GROUPS)[:, None] * GROUP + tl.arange(0, BLOCK // GROUPS)[None, :]
-    sums = tl.zeros((GROUPS, BLOCK // GROUPS), tl.float32)
-    for start in range(0, GROUP, BLOCK // GROUPS):
-        gap = tl.load(gaps + start + i, start + i < PADDED, other=float("inf"))
-        sums += _kept_weights(gap, decay, limit, min_p)
-    return tl.sum(sums, 1)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, PADDED, BLOCK):
+        sums += _kept_weights(tl.load(gaps + start + tl.arange(0, BLOCK)), decay, limit, 0.0)
+    return tl.sum(sums, 0)
 
 
 @triton.jit
@@ -331,12 +322,17 @@ def _pick(
     GROUPS: tl.constexpr,
 ) -> tl.tensor:
     """Returns a token, by the Gumbel-max that SamplingBatch describes, or -1 if none has any weight."""
-    masses = _group_masses(gaps, decay, limit, min_p, PADDED, BLOCK, GROUPS)
-    group = tl.argmax(masses / _draws(2 * tl.arange(0, GROUPS) + 1, params), 0)
+    best, group = tl.full((), 0, tl.float32), tl.full((), 0, tl.int32)
+    for first in range(0, (PADDED + GROUP - 1) // GROUP, GROUPS):
+        groups, sums = first + tl.arange(0, GROUPS), tl.zeros((GROUPS, BLOCK // GROUPS), tl.float32)
+        for start in range(0, min(GROUP, PADDED), BLOCK // GROUPS):
+            i = groups[:, None] * GROUP + start + tl.arange(0, BLOCK // GROUPS)[None, :]
+            sums += _kept_weights(tl.load(gaps + i, i < PADDED, other=float("inf")), decay, limit, min_p)
+        score, place = tl.max(tl.sum(sums, 1) / _draws(2 * groups + 1, params), 0, return_indices=True)
+        best, group = tl.maximum(best, score), tl.where(score > best, first + place, group)
     ids = group * GROUP + tl.arange(0, GROUP)
     weights = _kept_weights(tl.load(gaps + ids, ids < PADDED, other=float("inf")), decay, limit, min_p)
-    best, place = tl.max(weights / _draws(2 * ids, params), 0, return_indices=True)
-    return tl.where(best > 0, group * GROUP + place, -1)
+    return tl.where(best > 0, group * GROUP + tl.argmax(weights / _draws(2 * ids, params), 0), -1)
 
 
 @triton.jit
@@ -348,4 +344,5 @@ def _draws(counters: tl.tensor, params: tl.tensor) -> tl.tensor:
         x = (x ^ x >> 16) * 0x85EBCA6B
         x = (x ^ x >> 13) * 0xC2B2AE35
         x ^= x >> 16
-    return -tl.log(((x >> 9).to(tl.float32) + 0.5) * (1.0 / 2**23))
+    uniform = ((x >> 9).to(tl.float32) + 0.5) * (1.0 / 2**23)  # exact, and so below 1
+    return tl.maximum(-tl.log(uniform), 1 - uniform)  # a true bound, which keeps a rough log's draw above 0
