@@ -33,14 +33,14 @@ class Layer(Generic[Array, Prepared, LayerCache]):
         self._take = kernels.take
         self.qkv = kernels.normed_linear(norm("ln_1"), *dense("attn.c_attn", width, 3 * width), "linear")
         self.attention = kernels.attention(config, config.attention_scale(layer))
+        self.self_attention = kernels.self_attention(self.qkv, self.attention)
         self.attention_out = kernels.linear(*dense("attn.c_proj", width, width), "linear")
         up = kernels.normed_linear(norm("ln_2"), *dense("mlp.c_fc", width, inner), config.activation_function)
         self.mlp = kernels.mlp(up, kernels.linear(*dense("mlp.c_proj", inner, width), "linear"))
 
     def __call__(self, x: Array, step: Prepared, cache: LayerCache, outputs: Ints | None = None) -> Array:
         """Runs the layer. With `outputs`, it caches all keys and values, but finishes only those rows."""
-        qkv = self.qkv(x)  # [T, 3D]
-        mixed = self.attention(qkv, step, cache, outputs)  # [T, D]
+        mixed = self.self_attention(x, step, cache, outputs)  # [T, D]
         if outputs is not None:
             x, mixed = self._take(x, outputs), self._take(mixed, outputs)
             if not len(outputs):

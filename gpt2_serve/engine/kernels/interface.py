@@ -51,12 +51,12 @@ class ScoringHead(Protocol[ArrayIn]):
 
 class Linear(Protocol[Array]):
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
-        """Returns activation(x @ weight + bias) + residual."""
+        """Returns activation(x @ weight + bias) + residual. It may overwrite `residual`."""
 
 
 class Attention(Protocol[Array, PreparedIn, LayerCacheIn]):
     def __call__(
-        self, qkv: Array, step: PreparedIn, cache: LayerCacheIn, outputs: Ints | None = None
+        self, qkv: Array, /, step: PreparedIn, cache: LayerCacheIn, outputs: Ints | None = None
     ) -> Array:
         """Takes [T, 3D], writes its keys and values to the cache, attends causally, and gives [T, D].
 
@@ -94,6 +94,12 @@ class Kernels(Protocol[Array, Prepared, LayerCache]):
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Array, Prepared, LayerCache]:
         """Builds attention. With ALiBi's slopes, a head adds -slope x distance to its scaled scores."""
+
+    def self_attention(
+        self, qkv: Unary[Array], attention: Attention[Array, Prepared, LayerCache]
+    ) -> Attention[Array, Prepared, LayerCache]:
+        """Joins two layers as attention(qkv(x)), which takes [T, D]. Kernels that fuse them override this."""
+        return lambda x, step, cache, outputs=None: attention(qkv(x), step, cache, outputs)
 
     def head(self, head: FoldedHead, epsilon: float) -> Unary[Array]:
         """Builds the layer from hidden states [R, D], before the last norm, to float32 logits [R, V]."""
