@@ -93,6 +93,7 @@ def ours(oracle: Any, device: str, rounds: int, speeds: dict[str, float]) -> boo
 
     makers = {f"batch {size}": partial(workloads.batch, size=size) for size in BATCHES}
     makers[f"crowd of {clients}"] = partial(workloads.crowd, clients=clients, requests=requests)
+    makers["end of context"] = partial(_end_of_context, context=info.context)
     rows: dict[str, Callable[[], str]] = {name: partial(generate, make) for name, make in makers.items()}
     succeeded = print_rows(rows | {"scoring": score})
     thread.stop()
@@ -138,6 +139,12 @@ def check_scores(oracle: Any, ids: list[int], found: np.ndarray) -> None:
     error = abs(table[range(len(table)), ids[1:]].numpy() - found).mean()
     if not error <= NEAR_TIE:
         raise SystemExit(f"gpt2-serve's scores differ from the oracle's by {error:.3f} nats on average")
+
+
+def _end_of_context(tokens: list[int], context: int) -> Workload:
+    """One stream, which generates the last eighth of the context. Its time includes the prompt's."""
+    new = context // 8
+    return Workload("end of context", 1, [workloads.Request(tokens[: context - new], new)])
 
 
 def _check(oracle: Any, name: str, workload: Workload, outputs: list[list[int]]) -> None:

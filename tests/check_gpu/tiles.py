@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cuda.cards import Tile, best_tile, card_for, card_of
-from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
+from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels, TritonStep
+from gpt2_serve.engine.kernels.cuda.residual import Residual, values_of
 from gpt2_serve.engine.kernels.cuda.stream import CudaStream
-from gpt2_serve.engine.kernels.interface import FoldedHead
+from gpt2_serve.engine.kernels.interface import FoldedHead, LayerNorm
 
 CANDIDATES = (
     Tile(16, 32, 128, warps=4, stages=5),
@@ -33,7 +35,7 @@ class Matmul(NamedTuple):
     name: str
     depth: int
     width: int
-    epilogue: str  # an activation, "residual", or "head", which is timed with its norm
+    epilogue: str  # an activation after a norm, "residual", or "head", which is timed with its norm
     most_rows: int = ROWS[-1]
 
 
@@ -51,30 +53,40 @@ REHEARSED = (
 )
 
 
+def residual_of(kernels: TritonKernels, x: Floats) -> Residual:
+    """Returns an array's rows as the residual stream, by embedding them."""
+    rows = torch.arange(len(x), dtype=torch.int32, device=kernels.device)
+    stream: Residual = kernels.embedding(x, None)(TritonStep(*[rows] * 6))
+    return stream
+
+
 class Case:
     """One matmul on so many rows, with what each tile has shown there."""
 
-    def __init__(self, matmul: Matmul, layers: list[Any], rows: int, device: str) -> None:
+    def __init__(self, matmul: Matmul, layers: list[Any], rows: int, kernels: TritonKernels) -> None:
         self.matmul, self.rows, self._layers = matmul, rows, layers
         self.microseconds: dict[Tile, float] = {}
-        dtype = torch.float32 if matmul.epilogue == "head" else torch.float16
-        self._inputs = [torch.randn(rows, matmul.depth, dtype=dtype, device=device)]
-        if matmul.epilogue == "residual":
-            self._inputs.append(torch.randn(rows, matmul.width, device=device))
+        adds = matmul.epilogue == "residual"
+        self._stream = residual_of(kernels, torch.randn(rows, matmul.width if adds else matmul.depth).numpy())
+        self._start = [part.clone() for part in self._stream]
+        self._inputs = [torch.randn(rows, matmul.depth, device=kernels.device).half()] if adds else []
         self._expected: Tensor | None = None
 
     def measure(self, tile: Tile, stream: Any, rounds: int) -> bool:
         """Times the tile that the kernels now have. Returns whether it gave the first tile's bits."""
         replay, result = stream.capture(self._run)
         self.microseconds[tile] = 1e6 * _seconds(replay, stream, rounds) / len(self._layers)
+        for part, start in zip(self._stream, self._start, strict=True):  # which replays have added to
+            part.copy_(start)
+        replay()
         if self._expected is None:
             self._expected = result.clone()
         return torch.equal(result, self._expected)
 
     def _run(self) -> Tensor:
         for layer in self._layers:
-            result: Tensor = layer(*self._inputs)
-        return result
+            result = layer(*self._inputs, self._stream)
+        return values_of(result)
 
 
 def sweep(device: str, rounds: int) -> bool:
@@ -132,10 +144,12 @@ def _cases(kernels: TritonKernels, matmul: Matmul, weight_bytes: int) -> list[Ca
         layers = [
             kernels.head(FoldedHead(weight, weight[0], weight[:, 0].copy()), 1e-5) for _ in range(copies)
         ]
+    elif matmul.epilogue == "residual":
+        layers = [kernels.linear(weight, weight[0], "linear") for _ in range(copies)]
     else:
-        activation = "linear" if matmul.epilogue == "residual" else matmul.epilogue
-        layers = [kernels.linear(weight, weight[0], activation) for _ in range(copies)]
-    return [Case(matmul, layers, rows, kernels.device) for rows in ROWS if rows <= matmul.most_rows]
+        norm = LayerNorm(1 + weight[:, 0], weight[:, 1], 1e-5)
+        layers = [kernels.normed_linear(norm, weight, weight[0], matmul.epilogue) for _ in range(copies)]
+    return [Case(matmul, layers, rows, kernels) for rows in ROWS if rows <= matmul.most_rows]
 
 
 def _seconds(replay: Callable[[], None], stream: Any, rounds: int) -> float:

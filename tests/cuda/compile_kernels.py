@@ -28,7 +28,7 @@ from tests.cuda.stand_ins import DryKernels
 
 CONFIGS = [ModelConfig(n_embd=64 * heads, n_head=heads) for heads in (12, 16, 20, 25)]
 CONFIGS.append(ModelConfig(activation_function="gelu", alibi_slopes=(0.5,) * 12))
-POINTERS = {torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32"}
+POINTERS = {torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64"}
 
 
 @dataclasses.dataclass
@@ -48,13 +48,16 @@ def launches(card):
         embed = kernels.embedding(table, None if config.alibi_slopes else table)
         weight, bias, shift = (zeros.tensor("", *shape) for shape in ((vocab, width), (vocab,), (width,)))
         head = kernels.head(FoldedHead(weight.T, bias, shift), 1e-5)
+        final_norm = kernels.layer_norm(shift, shift, 1e-5)
         # Exact GELU has matmuls of its own. They are compiled for the tile that needs the most registers.
         tiles = card.tiles[-2:-1] if config.activation_function == "gelu" else card.tiles
         for rows, tile in itertools.product((1, 256), tiles or [None]):
             kernels.tiles = (tile,)
             numbers = np.arange(rows + 1, dtype=np.int32)
             step = kernels.prepare(Batch(numbers[1:], numbers[1:], numbers, np.zeros((rows, 64), np.int32)))
-            logits = head(block(embed(step), step, kernels.cache(config, 64)))
+            hidden = block(embed(step), step, kernels.cache(config, 64))
+            final_norm(hidden)
+            logits = head(hidden, head(hidden), step.tokens)  # as an eager step calls it, and as a graph does
             sampling = Sampler(vocab).pack([Sequence([0], 1)] * rows)
             kernels.sample_on_device(logits, [kernels._put(array) for array in sampling], vocab, step.tokens)
             kernels.log_sum_exp(logits, vocab)
@@ -110,6 +113,11 @@ def on_nvidia(compiled):
         "spilled": sum(int(re.search(rf"{kind}:(\d+)", usage)[1]) for kind in ("STACK", "LOCAL")),
         "instructions": sorted(set(re.findall(r"\bmma\.\w+\.aligned\.m\w+|\bwgmma\b", ptx))),
         "vector_loads": "ld.global.v4" in ptx,
+        "scalar_stores": "st.global.b16" in ptx,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "ordering": " ".join(
+            re.findall(r"bar\.sync|atom\.\w+\.\w+\.\w+|st\.global|ld\.global(?:\.cg)?", ptx)
+        ),
     }
 
 

@@ -110,6 +110,19 @@ def kernels_here(capability=(8, 0)):
     return TritonKernels(DEVICE, card_for(capability, amd=card.amd) if capability < (8, 0) else card)
 
 
+def sum_in_order(patch):
+    """Makes the interpreter add as tensor cores do, 16 terms at a time. BLAS's order depends on the shape."""
+
+    def dot(self, a, b, sums, *options):
+        result = sums.data
+        for k in range(0, len(b.data), 16):
+            terms = a.data[:, k : k + 16, None].astype(float) * b.data[k : k + 16]
+            result = (result + terms.sum(axis=1)).astype(result.dtype)
+        return interpreter.TensorHandle(result, sums.dtype.scalar)
+
+    patch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+
+
 class ImmediateStream:
     """Does at once whatever it is given."""
 

@@ -48,7 +48,7 @@ def test_our_figures_reach_the_file_on_a_machine_without_the_servers_libraries(t
     options = "--device", "cpu", "--only", "ours", "--rounds", "1", "--output", tmp_path / "results.md"
     subprocess.run([run.ROOT / "scripts/check-gpu", *options], env=bare(tmp_path, "numba"), check=True)
     rows = first_cells((tmp_path / "results.md").read_text())
-    assert rows == ["batch 1", "batch 32", "batch 256", "crowd of 8", "scoring"]
+    assert rows == ["batch 1", "batch 32", "batch 256", "crowd of 8", "end of context", "scoring"]
 
 
 def test_the_tests_load_there_too_and_have_no_deadline(tmp_path):
@@ -111,10 +111,11 @@ def test_the_sweep_marks_other_bits_and_goes_past_a_tile_that_fails(monkeypatch,
     launch = InterpretedKernels.launch
 
     def launch_badly(self, kernel, grid, *arguments, **constants):
-        if constants["num_stages"] == 8:
+        if constants.get("num_stages") == 8:
             raise RuntimeError("out of shared memory")
         launch(self, kernel, grid, *arguments, **constants)
-        arguments[4].add_(constants["num_stages"] == 7)
+        if constants.get("num_stages") == 7:
+            arguments[3].add_(1)
 
     monkeypatch.setattr(InterpretedKernels, "launch", launch_badly)
     monkeypatch.setattr(tiles, "CANDIDATES", tuple(Tile(16, 16, 128, 2, stages) for stages in (8, 7, 6)))

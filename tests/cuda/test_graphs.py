@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from gpt2_serve.engine.batch import BLOCK_SIZE
 from gpt2_serve.engine.kernels.cuda.cards import card_for
 from gpt2_serve.engine.kernels.cuda.graphs import StepGraphs, buckets
+from gpt2_serve.engine.kernels.cuda.residual import values_of
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
@@ -172,6 +173,31 @@ def test_a_step_neither_waits_for_the_device_nor_touches_the_host(capability, al
     assert launched.count("sample") == len(buckets(24 + 2 * 3))  # with the reserves
 
 
+class OtherLaunches(TorchDispatchMode):
+    """Notes PyTorch's own kernels. Views and allocations launch none."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not operation.is_view and operation is not torch.ops.aten.empty.memory_format:
+            self.operations.append(operation)
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("rows", [1, 256])
+def test_a_step_of_twelve_layers_is_64_launches(rows):
+    kernels = DryKernels(card_for((9, 0)))
+    engine = engine_of(tiny_model(n_layer=12), kernels, max_running_rows=rows, max_step_tokens=rows)
+    graphs = with_graphs(engine, ImmediateStream(lambda work: (work, work()))).graphs
+    kernels.launches.clear()
+    with OtherLaunches() as others:
+        graphs._layers[rows]()
+        graphs._heads[rows][0]()
+    assert (len(kernels.launches), others.operations) == (64, [])
+
+
 def test_close_frees_the_graphs_and_the_cache_without_the_garbage_collector(oracle):
     engine = with_graphs(engine_of(oracle, DryKernels(card_for((9, 0))), max_running_rows=1), DRY_STREAM)
     engine.kernels.launches.clear()
@@ -204,7 +230,7 @@ FAULTS = {
 def test_that_check_catches_a_planted_fault(oracle, fault, part):
     engine = engine_of(oracle, DryKernels(card_for((9, 0))), max_running_rows=1, max_step_tokens=1)
     layer = getattr(engine.model, part)
-    setattr(engine.model, part, lambda *given: FAULTS[fault](layer(*given)))
+    setattr(engine.model, part, lambda *given: FAULTS[fault](values_of(layer(*given))))
     with pytest.raises(Unsafe):
         with_graphs(engine, DRY_STREAM)
 

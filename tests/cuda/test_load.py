@@ -90,7 +90,7 @@ def test_slower_paths_can_be_asked_for(start, trusted):
     [
         ("attend", fail, "a planted failure"),
         ("attend", lambda *arguments: arguments[5].mul_(0.5), "logits differ"),
-        ("layer_norm", lambda *arguments: arguments[3][-1].fill_(torch.nan), "logits differ"),
+        ("head_norm", lambda *arguments: arguments[3][-1].fill_(torch.nan), "logits differ"),
         ("sample", lambda *arguments: arguments[2].zero_(), "the sampler picked"),
         ("log_sum_exp", lambda *arguments: arguments[1].add_(1), "log-probabilities differ"),
     ],

@@ -113,6 +113,14 @@ def test_a_whole_context_matches_its_oracle(pair):
     assert (expected.exp() * (expected - found)).sum(dim=1).mean() < 1e-5
 
 
+def test_a_long_sequence_decodes_with_the_bits_of_its_prefill(pair):
+    """Programs share each decoding row's attention, so a race among them would show here."""
+    _, engine = pair
+    skip_on_cublas(engine)
+    ids = random_ids(context := engine.model.config.n_positions, vocab_size=50257)
+    assert torch.equal(all_logits(engine.model, ids, cuts=range(500, context)), all_logits(engine.model, ids))
+
+
 def test_variances_and_alternatives_match_the_oracle(pair):
     oracle, engine = pair
     ids = random_ids(200, vocab_size=50257)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ import torch
 
 from gpt2_serve.engine.kernels.cuda import load
 from gpt2_serve.engine.kernels.cuda.cards import TENSOR_CORE_TILES, Tile, best_tile, card_for, grid_for
-from gpt2_serve.engine.kernels.interface import FoldedHead
+from gpt2_serve.engine.kernels.cuda.residual import values_of
+from gpt2_serve.engine.kernels.interface import FoldedHead, LayerNorm
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError
+from tests.check_gpu.tiles import residual_of
 from tests.cuda import DEVICE
 from tests.cuda.stand_ins import DryKernels, ImmediateStream, kernels_here
 from tests.cuda.test_graphs import capture_dry, with_graphs
@@ -35,21 +38,23 @@ def test_a_matmul_of_gpt2_has_a_program_for_most_of_an_h100s_multiprocessors(row
 def test_each_tile_multiplies_with_every_epilogue(tile):
     rows, depth, width = tile.rows + 3, 150, tile.columns + 5
     random = np.random.default_rng(0)
-    weight, bias, shift, x, residual = (
+    weight, bias, shift, gain, x, residual = (
         random.normal(size=shape).astype(np.float32) / 4
-        for shape in ((depth, width), width, depth, (rows, depth), (rows, width))
+        for shape in ((depth, width), width, depth, depth, (rows, depth), (rows, width))
     )
-    x, residual = (torch.from_numpy(part).to(DEVICE) for part in (x, residual))
 
-    def results(kernels, given):
+    def results(kernels, given, stream_of):
         plain, *gelus = (kernels.linear(weight, bias, name) for name in ("linear", "gelu_new", "gelu"))
-        logits = kernels.head(FoldedHead(weight, bias, shift), 1e-5)(x)[:, :width]
-        return torch.stack([plain(given), *(gelu(given) for gelu in gelus), plain(given, residual), logits])
+        normed = kernels.normed_linear(LayerNorm(gain, shift, 1e-5), weight, bias, "linear")(stream_of(x))
+        logits = kernels.head(FoldedHead(weight, bias, shift), 1e-5)(stream_of(x))[:, :width]
+        added = values_of(plain(given, stream_of(residual)))
+        return torch.stack([plain(given), *(gelu(given) for gelu in gelus), normed, added, logits])
 
-    kernels = kernels_here()
+    kernels, reference = kernels_here(), ReferenceKernels(DEVICE, "float32")
     kernels.tiles = (tile,)
-    expected = results(ReferenceKernels(DEVICE, "float32"), x)
-    torch.testing.assert_close(results(kernels, x.half()), expected, atol=0.01, rtol=0)
+    expected = results(reference, reference.upload(x), reference.upload)
+    found = results(kernels, reference.upload(x).half(), partial(residual_of, kernels))
+    torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("activation", ["gelu_new", "gelu"])
@@ -65,9 +70,9 @@ def test_no_graph_needs_a_binary_that_the_check_has_not_compiled(activation):
     def binaries():
         launches, kernels.launches = kernels.launches, []
         return {  # with each size and type that the compiler is told of
-            (repr(constants), arguments[4].dtype, *arguments[6:9])
+            (kernel, repr(constants), *arguments[5:8])
             for kernel, arguments, constants in launches
-            if kernel.fn.__name__ == "matmul"
+            if kernel.fn.__name__.startswith("matmul")
         }
 
     kernels = DryKernels(card_for((9, 0), multiprocessors=4))  # so few that a small model takes every tile
@@ -111,7 +116,7 @@ def start(monkeypatch):
         def launch_badly(kernel, grid, *arguments, **constants):
             launch(kernel, grid, *arguments, **constants)
             if constants.get("num_stages") == 3:
-                fault(arguments[4])
+                fault(arguments[3])
 
         kernels.launch = launch_badly
         monkeypatch.setattr(load, "triton_kernels", lambda device: kernels)

@@ -67,6 +67,9 @@ class ToyKernels(TritonKernels):
     def linear(self, weight, bias, activation):
         return lambda x, residual=None: x
 
+    def normed_linear(self, norm, weight, bias, activation):
+        return lambda x, cache=None, slots=None: x
+
     def attention(self, config, scale):
         def layer(x, step, cache, outputs=None):
             cached, out = cache.numpy()[:, 0, 0, 0], np.zeros(len(x), np.int64)
@@ -82,7 +85,7 @@ class ToyKernels(TritonKernels):
 
     def head(self, head, epsilon):
         table = 2 * torch.randn(STATES, len(head.bias), generator=torch.Generator().manual_seed(0))
-        return lambda x, out=None: torch.index_select(table, 0, x[:, 0].long(), out=out)
+        return lambda x, out=None, rows=slice(None): torch.index_select(table, 0, x[rows, 0].long(), out=out)
 
     def cache(self, config, num_blocks):
         return super().cache(config, num_blocks).zero_()

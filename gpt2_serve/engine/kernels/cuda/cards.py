@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from gpt2_serve.engine.sizing import ATTENTION_SPLITS, MAX_SPLIT_TOKENS
+
 H100_MULTIPROCESSORS = 132
+ATTENTION_PROGRAMS = 8  # for each multiprocessor, at most, in a step that is split. About half run at once
 
 
 class Tile(NamedTuple):
@@ -59,6 +62,12 @@ class Card:
     def cublas(self) -> bool:
         """Whether the matmuls go to cuBLAS, whose choice of algorithm, and so bits, depend on the batch."""
         return not self.tiles
+
+    def attention_shares(self, rows: int, heads: int) -> int:
+        """Returns how many programs may share the splits of one head of one tile, in a step of this size."""
+        if self.amd or rows > MAX_SPLIT_TOKENS:  # on AMD, a barrier does not wait for a program's stores
+            return 1
+        return min(max(ATTENTION_PROGRAMS * self.multiprocessors // (rows * heads), 1), ATTENTION_SPLITS)
 
 
 def card_for(

@@ -21,7 +21,7 @@ from gpt2_serve.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
 
-PROBE_TOKENS = 70  # more than one tile of rows, of queries and of keys
+PROBE_TOKENS = 70  # more than one tile of rows, of queries and of keys, and so more than one split
 TOLERANCE = 0.03  # of the logits' spread. float16 rounding is about a tenth of that
 
 

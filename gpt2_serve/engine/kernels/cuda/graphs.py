@@ -28,6 +28,7 @@ from gpt2_serve.engine.batch import (
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.kernels.cuda.attention import QUERY_TILE
 from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels, TritonStep
+from gpt2_serve.engine.kernels.cuda.residual import values_of
 from gpt2_serve.engine.kernels.cuda.staging import SIDES, Staging, pinned
 from gpt2_serve.engine.kernels.cuda.stream import CAPTURE_LOCK, DeviceStream, Result
 from gpt2_serve.engine.sizing import MAX_EDITS_PER_ROW, MAX_GRAPH_TOKENS
@@ -96,15 +97,16 @@ class StepGraphs:
         """Runs what a graph captures. It may depend only on its size and the fixed buffers' contents."""
         given = self._inputs.device
         ids, positions, slots = (given[name][:tokens] for name in ("tokens", "positions", "slots"))
-        tiles = given["tiles"][: self._most_tiles(tokens)]
-        step = TritonStep(ids, positions, slots, tiles, given["tables"], self._picked)
-        self._hidden[:tokens].copy_(self._model.forward(step, self._caches))
+        tiles, hidden = given["tiles"][: self._most_tiles(tokens)], self._hidden[:tokens]
+        step = TritonStep(ids, positions, slots, tiles, given["tables"], self._picked, hidden)
+        if (found := values_of(self._model.forward(step, self._caches))) is not hidden:  # as with cuBLAS
+            hidden.copy_(found)
 
     def run_head(self, picks: int, out: Tensor | None) -> Tensor:
         """As `run_layers`. Returns the logits, in `out` if that is given."""
         given = self._inputs.device
         head: Callable[..., Tensor] = self._model.head
-        logits = head(self._hidden.index_select(0, given["rows"][:picks]), out)
+        logits = head(self._hidden, out, given["rows"][:picks])
         edits = given["edit_starts"], self._edit_tokens.device["edits"], self._edit_values.device["edits"]
         sampling = *edits, self._masks.device["masks"], given["params"]
         self._kernels.sample_on_device(logits, sampling, self._vocab_size, self._picked)

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
-from triton.language import constexpr
 
 from gpt2_serve.engine.batch import (
     BLOCK_SIZE,
@@ -26,8 +25,10 @@ from gpt2_serve.engine.batch import (
 from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import Card, best_tile, grid_for
-from gpt2_serve.engine.kernels.interface import Attention, FoldedHead, Kernels, Linear, Unary
+from gpt2_serve.engine.kernels.cuda.residual import Residual, values_of
+from gpt2_serve.engine.kernels.interface import Attention, FoldedHead, Kernels, LayerNorm, Linear, Unary
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
+from gpt2_serve.engine.sizing import ATTENTION_SPLITS, MAX_SPLIT_TOKENS
 from gpt2_serve.models.config import ModelConfig
 
 MIN_VOCAB_BLOCK, MAX_VOCAB_BLOCK = 64, 4096
@@ -43,9 +44,12 @@ class TritonStep(NamedTuple):
     tiles: Tensor
     tables: Tensor
     picked: Tensor  # by the step before: a token below zero stands for picked[~token]
+    hidden: Tensor | None = None  # where to keep the residual stream's values, if not in a new array
 
 
-class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
+class TritonKernels(Kernels[Any, TritonStep, Tensor]):
+    """An array is a Tensor. The residual stream is a Residual, unless the matmuls go to cuBLAS."""
+
     precision = "float16"
 
     def __init__(self, device: torch.device | str, card: Card) -> None:
@@ -63,78 +67,119 @@ class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
         # The compiler would fuse multiplies and adds as it sees fit, which may differ from tile to tile.
         kernel[grid](*arguments, **constants, enable_fp_fusion=False)
 
-    def embedding(self, tokens: Floats, positions: Floats | None) -> Callable[[TritonStep], Tensor]:
+    def embedding(self, tokens: Floats, positions: Floats | None) -> Callable[[TritonStep], Any]:
         tables = self._torch.upload(tokens), None if positions is None else self._torch.upload(positions)
         width = tokens.shape[1]
 
-        def layer(step: TritonStep) -> Tensor:
-            out = self._empty(len(step.tokens), width)
-            arguments = *tables, step.tokens, step.picked, step.positions, out, width
-            self.launch(rowwise.embed, (len(out),), *arguments, BLOCK=next_power_of_2(width))
-            return out
+        def layer(step: TritonStep) -> Tensor | Residual:
+            rows = len(step.tokens)
+            out = Residual(
+                self._empty(rows, width) if step.hidden is None else step.hidden,
+                self._empty(rows, width, dtype=torch.float16),
+                *(self._empty(rows, 2, dtype=torch.int64) for _ in range(2)),
+            )
+            arguments = *tables, step.tokens, step.picked, step.positions, width, *out
+            self.launch(rowwise.embed, (rows,), *arguments, BLOCK=next_power_of_2(width))
+            return out.values if self._card.cublas else out
 
         return layer
 
-    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Unary[Tensor]:
+    def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Unary[Any]:
         gains, biases, width = self._torch.upload(gain), self._torch.upload(bias), len(gain)
 
-        def layer(x: Tensor) -> Tensor:
-            out = self._empty(*x.shape, dtype=torch.float16)
-            arguments = x, gains, biases, out, width, float(epsilon)
-            self.launch(rowwise.layer_norm, (len(x),), *arguments, BLOCK=next_power_of_2(width))
+        def layer(x: Tensor | Residual) -> Tensor:
+            out = self._empty(*values_of(x).shape, dtype=torch.float16)
+            arguments = values_of(x), gains, biases, out, width, float(epsilon)
+            self.launch(rowwise.layer_norm, (len(out),), *arguments, BLOCK=next_power_of_2(width))
             return out
 
         return layer
 
-    def linear(self, weight: Floats, bias: Floats, activation: str) -> Linear[Tensor]:
+    def linear(self, weight: Floats, bias: Floats, activation: str) -> Linear[Any]:
         if self._card.cublas:
             return self._torch.linear(weight, bias, activation)
-        multiply, width = self._matmul(weight, bias, exact_gelu=activation == "gelu"), len(bias)
-        gelu = activation in ("gelu_new", "gelu")
-        epilogue, afterwards = (matmul.GELU, "linear") if gelu else (matmul.PLAIN, activation)
+        multiply = self._matmul(weight, bias)
+        project = self._projection(multiply, len(bias), activation)
 
-        def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            if residual is not None:  # GPT-2 activates nothing that it adds to the residual stream
-                return multiply(x, torch.empty_like(residual), matmul.RESIDUAL, residual)
-            out = self._empty(len(x), width, dtype=torch.float16)
-            return ACTIVATIONS[afterwards](multiply(x, out, epilogue, out))
+        def layer(x: Tensor, residual: Residual | None = None) -> Tensor | Residual:
+            if residual is None:
+                return project(x)
+            values, rounded, moments, zeros = residual  # GPT-2 activates nothing that it adds to the stream
+            multiply(matmul.matmul_float32, x, values, 1, rounded, moments, zeros, values)
+            return Residual(values, rounded, zeros, moments)
 
         return layer
 
-    def attention(self, config: ModelConfig, scale: float) -> Attention[Tensor, TritonStep, Tensor]:
-        width, d = config.n_embd, config.head_dim
+    def normed_linear(self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str) -> Unary[Any]:
+        if self._card.cublas:
+            return super().normed_linear(norm, weight, bias, activation)
+        # NumPy's own reductions, and no BLAS: these bits must not depend on the number of threads.
+        folded_bias = bias + np.einsum("io,i->o", weight, norm.bias)
+        folded = weight * norm.gain[:, None]
+        folded -= folded.mean(axis=0)
+        return self._projection(self._matmul(folded, folded_bias), len(bias), activation, norm.epsilon)
+
+    def attention(self, config: ModelConfig, scale: float) -> Callable[..., Tensor]:
+        """The layer also takes queries alone, [T, D], whose keys and values are in the cache already."""
+        width, heads, d = config.n_embd, config.n_head, config.head_dim
         sizes = {"D": d, "D_PADDED": max(next_power_of_2(d), 16), "CACHE_BLOCK": BLOCK_SIZE}
         sizes |= {"QUERIES": attention.QUERY_TILE, "KEYS": self._card.key_tile}
         slopes = (
             self._torch.upload(np.array(config.alibi_slopes, np.float32)) if config.alibi_slopes else None
         )
+        arrivals = torch.zeros(MAX_SPLIT_TOKENS, heads, dtype=torch.int32, device=self.device)
 
         def layer(qkv: Tensor, step: TritonStep, cache: Tensor, outputs: Ints | None = None) -> Tensor:
-            block = next_power_of_2(width)
-            self.launch(attention.write_cache, (len(qkv), 2), qkv, step.slots, cache, width, BLOCK=block)
-            out = self._empty(len(qkv), width, dtype=torch.float16)
-            arguments = qkv, cache, step.positions, step.tiles, step.tables, out, step.tables.shape[1], width
+            rows, stride = qkv.shape
+            if stride > width:
+                block = next_power_of_2(width)
+                self.launch(attention.write_cache, (rows, 2), qkv, step.slots, cache, width, BLOCK=block)
+            out, shares = (
+                self._empty(rows, width, dtype=torch.float16),
+                self._card.attention_shares(rows, heads),
+            )
+            stored = rows * heads * ATTENTION_SPLITS if shares > 1 else 1
             self.launch(
-                attention.attend, (len(step.tiles), config.n_head), *arguments, scale, slopes, **sizes
+                attention.attend,
+                (len(step.tiles), heads, shares),
+                *(qkv, cache, step.positions, step.tiles, step.tables, out),
+                *(self._empty(stored, d), self._empty(stored, 2), arrivals),
+                *(stride, step.tables.shape[1], width, scale, slopes),
+                **sizes,
             )
             return out
 
         return layer
 
+    def self_attention(
+        self, qkv: Callable[..., Tensor], attention: Attention[Any, TritonStep, Tensor]
+    ) -> Attention[Any, TritonStep, Tensor]:
+        if self._card.cublas:
+            return super().self_attention(qkv, attention)
+        return lambda x, step, cache, outputs=None: attention(qkv(x, cache, step.slots), step, cache)
+
     def head(self, head: FoldedHead, epsilon: float) -> Callable[..., Tensor]:
-        """The layer also takes `out`: the first rows of an earlier result, to write over."""
+        """The layer also takes `out`, the first rows of an earlier result to write over, and `rows` of x."""
         if self._card.cublas:
             plain = self._torch.head(head, epsilon)
-            return lambda x, out=None: plain(x) if out is None else out.copy_(plain(x))
+
+            def on_cublas(x: Tensor, out: Tensor | None = None, rows: Tensor | None = None) -> Tensor:
+                logits = plain(x if rows is None else x.index_select(0, rows))
+                return logits if out is None else out.copy_(logits)
+
+            return on_cublas
         multiply, shift = self._matmul(head.weight, head.bias), self._torch.upload(head.shift)
         width, padded_vocab = len(shift), cdiv(len(head.bias), 16) * 16  # so that every row is aligned
+        unused = self._empty(1, dtype=torch.int64)
 
-        def layer(x: Tensor, out: Tensor | None = None) -> Tensor:
-            normal, shifts = self._empty(*x.shape, dtype=torch.float16), self._empty(len(x))
-            arguments = x, shift, normal, shifts, width, float(epsilon)
-            self.launch(rowwise.head_norm, (len(x),), *arguments, BLOCK=next_power_of_2(width))
-            out = self._empty(len(x), padded_vocab) if out is None else out
-            return multiply(normal, out, matmul.SHIFT, shifts)
+        def layer(x: Tensor | Residual, out: Tensor | None = None, rows: Tensor | None = None) -> Tensor:
+            count = len(values_of(x) if rows is None else rows)
+            normal, shifts = self._empty(count, width, dtype=torch.float16), self._empty(count)
+            arguments = values_of(x), rows, shift, normal, shifts, width, float(epsilon)
+            self.launch(rowwise.head_norm, (count,), *arguments, BLOCK=next_power_of_2(width))
+            out = self._empty(count, padded_vocab) if out is None else out
+            multiply(matmul.matmul_float32, normal, out, 0, normal, unused, unused, shifts)
+            return out
 
         return layer
 
@@ -171,7 +216,9 @@ class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
         """Returns `forward` as it is: the CUDA graphs replay it, with the head and the sampler."""
         return forward
 
-    def take(self, x: Tensor, rows: Ints) -> Tensor:
+    def take(self, x: Tensor | Residual, rows: Ints) -> Tensor | Residual:
+        if isinstance(x, Residual):
+            return Residual(*(self._torch.take(part, rows) for part in x))
         return self._torch.take(x, rows)
 
     def sample(self, logits: Tensor, rows: SamplingBatch, vocab_size: int) -> Ints:
@@ -226,8 +273,8 @@ class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
         rank, *others = self.read(found).T
         return Details(rank.astype(np.int32), *others)
 
-    def read(self, x: Tensor) -> Floats:
-        return self._torch.read(x)
+    def read(self, x: Tensor | Residual) -> Floats:
+        return self._torch.read(values_of(x))
 
     def finish(self) -> None:
         """Does nothing: everything has been launched already."""
@@ -238,33 +285,51 @@ class TritonKernels(Kernels[Tensor, TritonStep, Tensor]):
     def close(self) -> None:
         self._torch.close()
 
-    def _matmul(
-        self, weight: Floats, bias: Floats, exact_gelu: bool = False
-    ) -> Callable[[Tensor, Tensor, constexpr, Tensor], Tensor]:
+    def _matmul(self, weight: Floats, bias: Floats) -> Callable[..., None]:
+        """Stores a weight. Returns a function that launches either matmul, with its own last arguments."""
         card, (depth, width) = self._card, weight.shape
         deepest, widest = max(tile.depth for tile in card.tiles), max(tile.columns for tile in card.tiles)
         padding = 0, -depth % deepest, 0, -width % widest
         weights = F.pad(self._torch.upload(weight, torch.float16).T, padding).contiguous()
         biases = F.pad(self._torch.upload(bias), padding[2:])
 
-        def multiply(x: Tensor, out: Tensor, epilogue: constexpr, addend: Tensor) -> Tensor:
-            rows, columns = out.shape
+        def multiply(kernel: Any, x: Tensor, out: Tensor, *arguments: Any, **constants: Any) -> None:
+            rows, columns = len(out), max(out.shape[1], width)  # `out` may be padded, or lack the cache's
             tile = best_tile(self.tiles, card.multiprocessors, rows, columns)
             self.launch(
-                matmul.matmul,
+                kernel,
                 grid_for(tile, rows, columns),
-                *(x, weights, biases, addend, out, rows, depth, weights.shape[1], columns, epilogue.value),
+                *(x, weights, biases, out, rows, depth, weights.shape[1], out.shape[1], *arguments),
                 ROWS=tile.rows,
                 COLUMNS=tile.columns,
                 K_TILE=tile.depth,
-                EXACT_GELU=exact_gelu,
+                **constants,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 **card.matmul_options,
             )
-            return out
 
         return multiply
+
+    def _projection(
+        self, multiply: Callable[..., None], width: int, activation: str, epsilon: float = 0
+    ) -> Callable[..., Tensor]:
+        """Builds a layer with float16 results. It normalizes a Residual, so its weights must be folded.
+
+        Given a cache and the rows' slots, it stores the keys and values there, and returns the queries.
+        """
+        gelu, unused = activation in ("gelu_new", "gelu"), self._empty(1, dtype=torch.int32)
+        activate = ACTIVATIONS["linear" if gelu else activation]
+
+        def layer(x: Tensor | Residual, cache: Tensor | None = None, slots: Tensor = unused) -> Tensor:
+            x, moments = (x.rounded, x.moments) if isinstance(x, Residual) else (x, None)
+            cached = 0 if cache is None else 2 * width // 3
+            out = self._empty(len(x), width - cached, dtype=torch.float16)
+            arguments = moments, float(epsilon), int(gelu), out if cache is None else cache, slots, cached
+            multiply(matmul.matmul_float16, x, out, *arguments, EXACT_GELU=activation == "gelu")
+            return activate(out)
+
+        return layer
 
     def _over_vocabulary(self, vocab_size: int) -> dict[str, int]:
         block = min(max(next_power_of_2(vocab_size), MIN_VOCAB_BLOCK), MAX_VOCAB_BLOCK)

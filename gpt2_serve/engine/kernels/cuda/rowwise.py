@@ -1,7 +1,9 @@
-"""Embedding and layer norm. A program is one row, which fits in BLOCK."""
+"""Embedding, and the layer norms that no matmul takes. A program is one row, which fits in BLOCK."""
 
 import triton
 import triton.language as tl
+
+from gpt2_serve.engine.kernels.cuda.residual import in_units
 
 
 @triton.jit
@@ -11,18 +13,25 @@ def embed(
     tokens: tl.tensor,
     picked: tl.tensor,  # by the step before: a token below zero stands for picked[~token]
     positions: tl.tensor,
-    out: tl.tensor,
     width: tl.tensor,
+    out: tl.tensor,  # from here, a Residual
+    rounded: tl.tensor,
+    moments: tl.tensor,
+    zeros: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row, i = tl.program_id(0), tl.arange(0, BLOCK)
     given = tl.load(tokens + row)
     fed = tl.load(picked - 1 - given, given < 0, other=0)
     token_id = tl.maximum(tl.where(given < 0, fed, given), 0)  # a pick that failed is -1
-    x = tl.load(token_table + token_id * width + i, i < width)
+    x = tl.load(token_table + token_id * width + i, i < width, other=0.0)
     if position_table is not None:
-        x += tl.load(position_table + tl.load(positions + row) * width + i, i < width)
+        x += tl.load(position_table + tl.load(positions + row) * width + i, i < width, other=0.0)
     tl.store(out + row * width + i, x, i < width)
+    tl.store(rounded + row * width + i, x.to(tl.float16), i < width)
+    tl.store(moments + 2 * row, in_units(tl.sum(x, 0)))
+    tl.store(moments + 2 * row + 1, in_units(tl.sum(x * x, 0)))
+    tl.store(zeros + 2 * row + tl.arange(0, 2), 0)
 
 
 @triton.jit
@@ -52,6 +61,7 @@ def layer_norm(
 @triton.jit
 def head_norm(
     x: tl.tensor,
+    rows: tl.tensor | None,  # of x, if not all
     shift: tl.tensor,
     out: tl.tensor,
     shifts: tl.tensor,
@@ -61,6 +71,6 @@ def head_norm(
 ) -> None:
     """Computes the folded head's input, and each row's shift, which is taken before the rounding."""
     row, i = tl.program_id(0), tl.arange(0, BLOCK)
-    normal = _normalized(x + row * width, width, epsilon, BLOCK)
+    normal = _normalized(x + (row if rows is None else tl.load(rows + row)) * width, width, epsilon, BLOCK)
     tl.store(out + row * width + i, normal.to(tl.float16), i < width)
     tl.store(shifts + row, tl.sum(normal * tl.load(shift + i, i < width, other=0.0), 0))
