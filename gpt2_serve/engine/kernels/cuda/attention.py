@@ -35,8 +35,8 @@ def attend(
     tables: tl.tensor,
     out: tl.tensor,
     # These three are used only where programs share the splits.
-    split_sums: tl.tensor,  # [T, heads, SPLITS, D]
-    split_weights: tl.tensor,  # [T, heads, SPLITS, (peak, total)]
+    split_sums: tl.tensor,  # [T * heads * SPLITS, D]
+    split_weights: tl.tensor,  # [T * heads * SPLITS, (peak, total)]
     arrivals: tl.tensor,  # [tiles, heads], which are zero before and after a launch
     stride: tl.tensor,
     table_width: tl.tensor,
@@ -105,15 +105,12 @@ def attend(
             loaded, split = _no_keys(QUERIES, D_PADDED), 0
             while split < splits:
                 for _ in tl.static_range(LOADED_TOGETHER):
-                    pair, used = (
-                        split_weights + 2 * (stored + split * count + q),
-                        q < tl.where(split < splits, count, 0),
-                    )
+                    places, used = stored + split * count + q, q < tl.where(split < splits, count, 0)
                     loaded = _merge(
                         *loaded,
-                        _load_shared(pair, used, NO_PEAK),
-                        _load_shared(pair + 1, used, 0.0),
-                        _load_shared(split_sums + (stored + split * count + q) * D + d, used & (d < D), 0.0),
+                        _load_shared(split_weights + 2 * places, used, NO_PEAK),
+                        _load_shared(split_weights + 2 * places + 1, used, 0.0),
+                        _load_shared(split_sums + places * D + d, used & (d < D), 0.0),
                     )
                     split += 1
             _store_result(results, loaded[1], loaded[2], real)
@@ -121,7 +118,7 @@ def attend(
 
 @triton.jit
 def _store_result(results: tl.tensor, total: tl.tensor, mixed: tl.tensor, real: tl.tensor) -> None:
-    tl.store(results, (mixed / tl.where(total == 0, 1.0, total)).to(tl.float16), real)
+    tl.store(results, (mixed / tl.where(real, total, 1.0)).to(tl.float16), real)
 
 
 @triton.jit
