@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -65,32 +66,35 @@ def compare(
 
 
 def compare_stream(model: str, oracle: Any, tokens: list[int], peers: list[Entrant], rounds: int) -> None:
-    """Prints the speed of one sampled sequence. The peers decode greedily, which spares them the sampling."""
+    """Prints the speed of one sampled sequence, against peers that sample too, and that are spared it."""
     greedy = workloads.solo(tokens)
     sampled = workloads.sampled(greedy)
     plain = [peer for peer in peers if peer.bits <= 16 and not peer.speculates]
-    runs = {peer.name: partial(_fastest(peer, greedy).seconds, greedy) for peer in plain}
+    runs: dict[tuple[str, str], Callable[[], float]] = {}
+    for peer, workload in product(plain, (sampled, greedy)):
+        setup = _fastest(peer, workload)
+        check(oracle, peer.name, workload, setup.generate(workload), NEAR_TIE_OF_PEERS)
+        runs[peer.name, workload.name] = partial(setup.seconds, workload)
     for precision in COMPARED:
-        generate = ours(engine := on_cpu(model, precision, speculation=True))
-        check(oracle, precision, sampled, generate(sampled), near_tie_in(precision))
-        runs[precision] = partial(Setup.of(generate).seconds, sampled)
+        setup = Setup.of(ours(engine := on_cpu(model, precision, speculation=True)))
+        check(oracle, precision, sampled, setup.generate(sampled), near_tie_in(precision))
+        runs[precision, sampled.name] = partial(setup.seconds, sampled)
         if draft := engine.self_draft:
             print(f"{precision}'s draft: {draft.copy.nbytes / 1e6:.0f} MB, {draft.copy.share:.2f} of it")
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _, (name, run) in product(range(rounds), runs.items()):
+    found: dict[tuple[str, str], list[float]] = {key: [] for key in runs}
+    for _, (key, run) in product(range(rounds), runs.items()):
         time.sleep(0.3)
-        times[name].append(run())
-    speeds = {name: [greedy.new_tokens / each for each in found] for name, found in times.items()}
-    print(
-        *(f"{name}: {[round(each) for each in found]} tokens/s" for name, found in speeds.items()), sep="\n"
-    )
-    median = {name: statistics.median(found) for name, found in speeds.items()}
-    for precision in COMPARED:
-        rival = max((peer.name for peer in plain if peer.bits >= BITS[precision]), key=median.__getitem__)
-        print(
-            f"| {sampled.name} | {precision} | {rival} | {median[precision] / median[rival]:.2f}x |",
-            flush=True,
-        )
+        found[key].append(greedy.new_tokens / run())
+    speeds = {key: statistics.median(each) for key, each in found.items()}
+    print("\n| Tokens/s | Workload | Median | Rounds |\n|---|---|---|---|")
+    for key, each in found.items():
+        print(f"| {' | '.join(key)} | {speeds[key]:.0f} | {[round(speed) for speed in each]} |")
+    print("\n| Ours, sampled | The fastest peer | Its workload | Ratio |\n|---|---|---|---|")
+    for precision, workload in product(COMPARED, (sampled, greedy)):
+        fair = ((peer.name, workload.name) for peer in plain if peer.bits >= BITS[precision])
+        rival = max(fair, key=speeds.__getitem__)
+        ratio = speeds[precision, sampled.name] / speeds[rival]
+        print(f"| {precision} | {' | '.join(rival)} | {ratio:.2f}x |", flush=True)
 
 
 def _fastest(entrant: Entrant, workload: Workload) -> Setup:

@@ -67,7 +67,15 @@ def write_weights(oracle: Any, model: str, folder: Path) -> dict[str, Path]:
 
 
 def batch_seconds(weights: Path, flags: tuple[str, ...], workload: Workload) -> float:
-    """Times a workload's shape on its own benchmark, which does not even sample."""
+    """Times a greedy workload's shape on its own benchmark, which does not even pick tokens.
+
+    A sampled one is timed by its server's own clock, which leaves out HTTP.
+    """
+    if workload.temperature:
+        timings = [reply["timings"] for reply in _replies(weights, flags, workload)]
+        return float(
+            sum(each["prompt_ms"] + each["predicted_ms"] for each in timings) / 1000 / workload.clients
+        )
     request, batches = workload.requests[0], len(workload.requests) // workload.clients
     # The first new token comes of the prompt's pass.
     sizes = "-npp", str(len(request.prompt)), "-ntg", str(request.new_tokens - 1)
@@ -102,11 +110,16 @@ def server(weights: Path, flags: tuple[str, ...], workload: Workload) -> Iterato
 
 def generate(weights: Path, flags: tuple[str, ...], workload: Workload) -> list[list[int]]:
     """A batch workload's tokens, to be checked."""
-    body = {"prompt": [request.prompt for request in workload.requests], "temperature": 0, "ignore_eos": True}
+    return [reply["tokens"] for reply in _replies(weights, flags, workload)]
+
+
+def _replies(weights: Path, flags: tuple[str, ...], workload: Workload) -> list[dict[str, Any]]:
+    body: dict[str, Any] = {"prompt": [request.prompt for request in workload.requests], "ignore_eos": True}
+    body |= {"temperature": workload.temperature, "top_p": workload.top_p}
     body |= {"n_predict": workload.requests[0].new_tokens, "return_tokens": True}
     with server(weights, flags, workload) as url:
         replies = httpx.post(f"{url}/completion", json=body, timeout=600, trust_env=False).json()
-    return [reply["tokens"] for reply in (replies if isinstance(replies, list) else [replies])]
+    return replies if isinstance(replies, list) else [replies]
 
 
 def _common(weights: Path, workload: Workload, flags: tuple[str, ...]) -> list[str]:

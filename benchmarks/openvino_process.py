@@ -17,10 +17,12 @@ def main() -> None:
         properties["scheduler_config"] = scheduler
     pipeline = openvino_genai.LLMPipeline(folder, "CPU", **properties)
     for line in sys.stdin:
-        prompts, new_tokens = json.loads(line)
+        prompts, new_tokens, temperature, top_p = json.loads(line)
         ids = np.array(prompts, np.int64)
         inputs = openvino_genai.TokenizedInputs(openvino.Tensor(ids), openvino.Tensor(np.ones_like(ids)))
         config = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True, do_sample=False)
+        if temperature:
+            config.do_sample, config.temperature, config.top_p = True, temperature, top_p
         if properties.get("prompt_lookup"):
             config.num_assistant_tokens, config.max_ngram_size = 5, 3
         print(json.dumps(pipeline.generate(inputs, config).tokens), flush=True)

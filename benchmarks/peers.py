@@ -89,7 +89,8 @@ def _openvino(folder: Path, properties: dict[str, Any]) -> Iterator[Contender]:
 
         def generate(workload: Workload) -> list[list[int]]:
             assert process.stdout
-            batch = [request.prompt for request in workload.requests], workload.requests[0].new_tokens
+            prompts = [request.prompt for request in workload.requests]
+            batch = prompts, workload.requests[0].new_tokens, workload.temperature, workload.top_p
             print(json.dumps(batch), file=process.stdin, flush=True)
             tokens: list[list[int]] = json.loads(process.stdout.readline())
             return tokens

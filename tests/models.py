@@ -6,8 +6,10 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from gpt2_serve.engine import step
 from gpt2_serve.engine.model import Model
+from gpt2_serve.engine.prompt_lookup import PromptLookup
 from gpt2_serve.engine.sequence import HiddenStates, Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
+from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.models.checkpoint import Checkpoint, read_checkpoint
 from gpt2_serve.models.saved_model import find_model
 from tests.oracle import checkpoint_of
@@ -27,6 +29,20 @@ def tiny_model(seed=0, **options):
 
 def engine_of(oracle, kernels, **options):
     return build_engine(Model(checkpoint_of(oracle), kernels), EngineOptions(**options))
+
+
+def lookups(step_seconds=FREE_ROWS):
+    return Speculator(step_seconds, [PromptLookup()])
+
+
+def draft_itself(engine):
+    """Makes an engine draft with its low-bit copy at every step, whatever that costs."""
+    engine.speculator = lookups()
+    if copy := engine.kernels.low_bit_copy():  # the oldest Arm cores have none
+        engine.draft_with(copy)
+        engine.self_draft.cost = lambda sequences: 0.0
+        engine.make_draft()
+    return engine
 
 
 def all_logits(model, ids, cuts=()):

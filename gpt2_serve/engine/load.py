@@ -29,6 +29,7 @@ from gpt2_serve.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
+LEAST_ROW_SHARE = 0.02  # of a step on a CPU, that a further row takes. A noisy timing may show it as free
 LEAST_DRAFTED_WEIGHTS = 20_000_000  # a smaller model's step is not bound by reading them
 
 
@@ -104,6 +105,10 @@ def _add_speculation(engine: Engine) -> None:
     overlap, engine.overlap = engine.overlap, False
     seconds = _time_steps(engine)
     engine.overlap = overlap
+    if engine.kernels.device == "cpu":
+        seconds = {
+            rows: max(each, seconds[1] * (1 + LEAST_ROW_SHARE * (rows - 1))) for rows, each in seconds.items()
+        }
     saved = max(seconds[1] - _time_overlapped_step(engine), 0) if overlap else 0
     engine.counters = Counters()
     engine.speculator = Speculator(seconds, [PromptLookup()], saved)

@@ -206,7 +206,7 @@ class Sampler:
             leader.holds_engine = False
         return masks
 
-    def _keys(self, sequences: list[Sequence], positions: list[int]) -> NDArray[np.unsignedinteger]:
+    def _keys(self, sequences: list[Sequence], positions: list[int]) -> NDArray[np.uint32]:
         """Returns the key [R, 2] of each token's noise: a hash of the seed, the choice and the position."""
         digests, find = [], self._noise.get
         for sequence, position in zip(sequences, positions, strict=True):
@@ -216,7 +216,8 @@ class Sampler:
                 digests.append(noise.digest())
             else:
                 digests.append(bytes(8))
-        return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2) >> 8
+        keys: NDArray[np.uint32] = np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2) >> 8
+        return keys
 
 
 def _ahead(sequence: Sequence) -> range:

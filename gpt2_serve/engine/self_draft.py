@@ -160,7 +160,7 @@ class SelfDraft(Drafter):
         if self._guess_s:
             plain_s = seconds * self._step_seconds[sequences] / self._step_seconds[sequences + drafted]
             cost, share, self._guess_s = self._costs[sequences], self._guess_s / plain_s, 0.0
-            cost.add(min(max(share, cost.value / 1.5), cost.value * 1.5))  # either may have lost its core
+            cost.add(min(max(share, cost.value / 2), cost.value * 2))  # either may have lost its core
 
     def _add(self, sequence: Sequence, token: int, margin: float) -> float:
         """Adds a guess to a draft, and returns its chance."""

@@ -15,6 +15,8 @@ from gpt2_serve.engine.sequence import Sequence
 
 MAX_DRAFT_STEP_ROWS = 16  # in a step with drafts. Past this, a drafted row costs as much as any other
 ROW_MARGIN = 0.1  # the extra tokens that a row must gain, since its cost is measured on a short context
+# What a drafter must promise several sequences. Their drafts differ in length, and the slowest sets the pace.
+LEAST_GAIN = 1.1
 
 
 class Average:
@@ -66,6 +68,7 @@ class Speculator:
         rows, seconds = zip(*sorted(step_seconds.items()), strict=True)
         self.seconds = np.interp(range(rows[-1] + 1), rows, np.maximum.accumulate(seconds)).tolist()
         self.drafters, self._overlap_saves_s = drafters, overlap_saves_s
+        self._resting = 0  # steps until it plans again, since planning in vain for many sequences slows them
 
     def propose(self, sequences: list[Sequence]) -> None:
         """Gives a decode step its drafts. There may be none.
@@ -81,14 +84,19 @@ class Speculator:
             chances = {sequence: 1.0 for _, _, sequence, _ in planned}
             forecasts = {s: islice(drafter.forecast(s), 1, _most_drafts(s)) for s in chances}
             row_s = self.seconds[rows + 1] - self.seconds[rows] if rows < most_rows else math.inf
-            least = min(planned[-1][0], ROW_MARGIN + rate * (row_s + cost / len(chances)))
+            # The least chance that is worth a row. It lets through all that was planned.
+            least = min(
+                ROW_MARGIN + rate * row_s, max(planned[-1][0] - rate * cost / len(chances), ROW_MARGIN)
+            )
             rows -= len(planned)
             while going_on := list(chances)[: most_rows - rows]:
                 rows += len(going_on)
-                for sequence, chance in zip(going_on, drafter.extend(going_on), strict=True):
-                    chances[sequence] *= chance
-                    if chances[sequence] * next(forecasts[sequence], 0) < least:
-                        del chances[sequence]
+                found = zip(going_on, drafter.extend(going_on), strict=True)
+                chances = {s: chances[s] * chance for s, chance in found}
+                gains = {s: chance * next(forecasts[s], 0) - least for s, chance in chances.items()}
+                chances = {s: chances[s] for s, gain in gains.items() if gain >= 0}
+                if sum(gains[s] for s in chances) < rate * cost:
+                    break
 
     def expects_drafts(self, sequences: list[Sequence]) -> bool:
         """Returns whether drafts are likely to repay a wait for these sequences' tokens in flight."""
@@ -98,8 +106,10 @@ class Speculator:
         """Returns the fastest plan, and the seconds that each drafter takes for one guess."""
         count, best = len(sequences), Plan(0.0, [])
         costs: dict[Drafter, float] = {}
-        if not 0 < count < len(self.seconds) - 1:
+        self._resting -= 1
+        if not 0 < count < len(self.seconds) - 1 or (count > 1 and self._resting >= 0):
             return best, costs
+        best = self._fastest([], count, costs)
         # Less urgent work may not slow the step.
         drafting = [
             s for s in sequences if s.may_draft and s.priority is sequences[0].priority and not s.done
@@ -117,7 +127,9 @@ class Speculator:
             else:
                 guesses = [guess for plan in chosen.values() for guess in plan.guesses]
                 guesses.sort(key=lambda guess: -guess[0])  # stable, so each sequence's stay in order
-                best = max(best, self._fastest(guesses, count, costs), key=lambda plan: plan.rate)
+                if (plan := self._fastest(guesses, count, costs)).rate > best.rate * LEAST_GAIN:
+                    best = plan
+        self._resting = 0 if best.guesses else count // 2
         return best, costs
 
     def _fastest(self, guesses: list[Guess], count: int, costs: dict[Drafter, float], alike: int = 1) -> Plan:

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from gpt2_serve.cluster import resume
 from gpt2_serve.cluster.resume import Resumer
-from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.errors import Overloaded, ReplicaBroken, ReplicaLost, Unavailable
 from gpt2_serve.messages import Generation, Prompt, ScoreQuery, Update, join_chunks
 from gpt2_serve.sampling_params import Constraint, SamplingParams
 from gpt2_serve.services.generator.generator import Generator
+from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.stream import Stream
 from gpt2_serve.settings import load_settings
-from tests.models import FREE_ROWS
+from tests.models import draft_itself, lookups
 
 # " a", " b", the two halves of an emoji, and the end of text.
 BIAS = ((257, 20.0), (275, 20.0), (8582, 20.0), (25081, 20.0), (50256, 17.0))
@@ -116,6 +116,19 @@ def test_a_resumed_stream_has_the_same_text_and_digits(
         assert collect(Mortal(worker, lives), generation, max_retries=4) == expected
 
 
+def test_a_stream_that_drafts_with_the_models_copy_resumes_with_the_same_text_and_digits(tiny_folder):
+    options = SamplingParams(0.8, top_p=0.95, logit_bias=BIAS, max_tokens=40, n=2, best_of=2, logprobs=2)
+    generation = Generation((Prompt((64, 8582), 7),), options)
+    worker = ModelPool(load_settings({"model": str(tiny_folder), "device": "cpu", "speculation": False}))
+    try:
+        expected = collect(Mortal(worker, []), generation)
+        engine = draft_itself(worker.default.engine)
+        assert collect(Mortal(worker, [3, 1, 4]), generation, max_retries=4) == expected
+        assert engine.counters.accepted > 30
+    finally:
+        worker.stop()
+
+
 @pytest.mark.parametrize("stop", [" a a a", "a a a a a a a"])
 def test_tokens_drafted_past_a_stop_string_are_not_sent(tiny_pool, stop):
     options = SamplingParams(0, logit_bias=BIAS[:1], max_tokens=40, stop=(stop,), logprobs=1)
@@ -123,7 +136,7 @@ def test_tokens_drafted_past_a_stop_string_are_not_sent(tiny_pool, stop):
     with mock.patch.object(worker.default.engine, "speculator", None):
         expected = collect(Mortal(worker, []), generation)
     accepted = worker.default.engine.counters.accepted
-    with mock.patch.object(worker.default.engine, "speculator", Speculator(FREE_ROWS)):
+    with mock.patch.object(worker.default.engine, "speculator", lookups()):
         assert collect(Mortal(worker, []), generation) == expected
     assert worker.default.engine.counters.accepted - accepted > expected[0].num_tokens == stop.count("a")
 

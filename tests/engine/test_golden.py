@@ -15,12 +15,12 @@ from tests.engine.golden import ALIBI, digests
 from tests.engine.targets import runnable_targets
 
 GOLDEN = {
-    "float32": ["0e25c19d10e394bd", "85aecdbd8d74fac1", "96cbd0a0c5f070af"],
-    "float16": ["1d8a957138bdb957", "5d989a4f42148f21", "f03f338164197220"],
-    "int16": ["fd28b265cdaacc0c", "6c09b6c67faf7f38", "32051ea183cd2916"],
-    "int8": ["f432637ec467b828", "eaa354a61abbcc17", "f695e3bccb897fc0"],
+    "float32": ["0e25c19d10e394bd", "dddb69eee7f7e8d4", "c6b410b938adff31"],
+    "float16": ["1d8a957138bdb957", "0936c6b7804b5ad2", "9c91e9f42550a613"],
+    "int16": ["fd28b265cdaacc0c", "18f10291e9ad000a", "3cb3f57f579f627e"],
+    "int8": ["f432637ec467b828", "cb165f2373da2694", "b2d7f0d859e55d4d"],
 }
-GOLDEN_ALIBI = ["d8d6f0aeb7b3d0ef", "ce17418070ab2545", "e391f3e018655137"]  # with exact GELU
+GOLDEN_ALIBI = ["d8d6f0aeb7b3d0ef", "3830199317e5a0f1", "0a14f4b86e279bf5"]  # with exact GELU
 AVX2 = "+avx2,+fma,+f16c"
 LOAD = """
 from gpt2_serve.engine.load import load_engine

@@ -8,10 +8,11 @@ import pytest
 from llvmlite import ir
 
 from gpt2_serve.engine.kernels.cpu import microkernel
+from gpt2_serve.engine.kernels.cpu.draft import BITS, formats_for
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET, compiled
 from gpt2_serve.engine.kernels.cpu.linear import multiplier
-from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS, define_tile, pass_width
+from gpt2_serve.engine.kernels.cpu.microkernel import LOW_BIT_ROWS, MAX_ROWS, define_tile, pass_width
 from gpt2_serve.engine.kernels.cpu.tile_pass import RegisterTile
 from tests.engine.assembly import PROCESSORS, Processor, assemble, assemble_once, hot_loops, spills
 
@@ -58,6 +59,18 @@ def test_no_inner_loop_spills_or_copies_a_vector(processor, precision, shape):
     if format.integer:
         used = set(INTEGER_PRODUCT.findall("\n".join(instructions)))
         assert used == {INSTRUCTIONS[processor.name][precision == "int8"]}
+
+
+@pytest.mark.parametrize("precision", BITS)
+@pytest.mark.parametrize("processor", PROCESSORS, ids=lambda processor: processor.name)
+def test_nor_does_a_drafts_loop_spill(processor, precision):
+    formats = formats_for(WeightFormat(precision, processor.target))
+    assert (formats is None) == (processor.name == "generic")
+    for format in formats or ():
+        loops = loops_of(processor, RegisterTile(format))
+        assert len(loops) >= LOW_BIT_ROWS
+        # With 16 registers, some of the constants that unpack are read from the stack. No sum goes there.
+        assert [line for loop in loops for line in spills(loop) if "Reload" not in line] == []
 
 
 @pytest.mark.parametrize(

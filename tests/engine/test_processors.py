@@ -14,11 +14,10 @@ from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.processors import processors_for
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
-from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.errors import DeadEnd
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda.toy_device import ToyKernels, ToyStream
-from tests.models import FREE_ROWS, checkpoint_of, random_ids, tiny_model
+from tests.models import checkpoint_of, draft_itself, lookups, random_ids, tiny_model
 
 VOCAB = 40
 KINDS = {
@@ -40,7 +39,7 @@ def checkpoint():
 
 @functools.cache
 def cpu_model():
-    return Model(checkpoint(), CpuKernels("float16"))
+    return Model(checkpoint(), CpuKernels("int16"))
 
 
 def engine_on(device, overlap=False, **options):
@@ -95,7 +94,9 @@ def test_the_same_bits_alone_and_in_any_traffic(device, rows, blocks, **options)
     for sequences in expected:
         alone.run(sequences)
     engine = engine_on(device, overlap=True, kv_cache_bytes=blocks * alone.block_bytes, **options)
-    engine.speculator = Speculator(FREE_ROWS)
+    engine.speculator = lookups()
+    if device == "cpu" and len(rows) % 2:
+        draft_itself(engine)
     for step in range(25):
         for sequences, (*_, arrival, cancelled_at, _) in zip(found, rows, strict=True):
             if step == arrival:
@@ -146,7 +147,7 @@ class Fails:
 def test_a_processors_failure_fails_its_own_request(kind):
     engine, (expected,), (beside,) = engine_on("cpu"), *(request(KINDS["plain"], 5, 30) for _ in range(2))
     engine.run([expected])
-    engine.speculator = Speculator(FREE_ROWS)
+    draft_itself(engine)
     broken = request(KINDS[kind].changed(stop_token_ids=()), 5, 30, processors=(Fails(25),))
     engine.run([*broken, beside])
     assert (broken[0].error, broken[0].refusal) == ("KeyError: 'planted'", None)

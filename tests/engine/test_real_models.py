@@ -6,14 +6,18 @@ import pytest
 import torch
 import transformers
 
+from gpt2_serve.engine.engine import Counters
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.model import Model
+from gpt2_serve.engine.sequence import Sequence
+from gpt2_serve.engine.sizing import EngineOptions, build_engine, weight_bytes
 from gpt2_serve.models.file_versions import digest
+from gpt2_serve.sampling_params import SamplingParams
 from tests.accuracy import distance, odd_inputs, plant_outliers
 from tests.conftest import GPT2
 from tests.engine.disk_cache import cached
-from tests.models import open_checkpoint
+from tests.models import draft_itself, open_checkpoint
 from tests.oracle import checkpoint_of, load_oracle
 from tests.prose import PROSE
 
@@ -82,3 +86,30 @@ def test_integers_hold_on_odd_text_and_beside_planted_outliers(tokens):
 def test_reference_kernels_hold_in_float16_arithmetic(device, gpt2_logits, tokens):
     model = Model(open_checkpoint(GPT2), ReferenceKernels(torch.device(device), "float16"))
     assert distance(model, gpt2_logits, tokens[:24]).mean_kl < 1e-5
+
+
+def sampled_texts(engine, tokens, count, sampling, together=True):
+    sequences = [Sequence(tokens[90 * i :][:16], 48, sampling, seed=i) for i in range(count)]
+    for batch in [sequences] if together else [[each] for each in sequences]:
+        engine.run(batch)
+    return [sequence.generated for sequence in sequences]
+
+
+def engine_in(precision):
+    return build_engine(Model(open_checkpoint(GPT2), CpuKernels(precision)), EngineOptions())
+
+
+def test_most_seeds_give_the_same_text_in_the_default_precision_and_in_float32(tokens):
+    ours, exact = (sampled_texts(engine_in(p), tokens, 32, SamplingParams()) for p in ("int16", "float32"))
+    assert len(set(map(tuple, exact))) == 32
+    assert sum(a == b for a, b in zip(ours, exact, strict=True)) >= 27
+
+
+@pytest.mark.parametrize(("precision", "most_steps"), [("int16", 0.25), ("int8", 0.35)])
+def test_the_models_copy_is_small_and_foretells_most_of_a_sampled_text(precision, most_steps, tokens):
+    engine, sampling = engine_in(precision), SamplingParams(0.8, top_p=0.95)
+    expected = sampled_texts(engine, tokens, 2, sampling)
+    draft_itself(engine).counters = Counters()
+    assert sampled_texts(engine, tokens, 2, sampling, together=False) == expected
+    assert engine.counters.steps < most_steps * engine.counters.generated
+    assert engine.self_draft.held_bytes < 0.55 * weight_bytes(engine.model.config, precision, "numba")

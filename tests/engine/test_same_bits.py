@@ -14,11 +14,10 @@ from gpt2_serve.engine.kernels.cpu.thread_pool import ThreadPool
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
-from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.engine.step import block_tables, pack
 from gpt2_serve.sampling_params import SamplingParams
 from tests.engine.alibi import alibi_checkpoint
-from tests.models import FREE_ROWS, all_logits, checkpoint_of, random_ids, tiny_model
+from tests.models import all_logits, checkpoint_of, draft_itself, lookups, random_ids, tiny_model
 
 SHAPES = {
     "plain": lambda: checkpoint_of(tiny_model()),
@@ -88,9 +87,7 @@ def run(model, rows, threads=1, speculator=None, **options):
 )
 def test_alone_in_any_batch_joined_late_or_in_chunks(rows, budget, max_rows, threads, shape, precision):
     model = model_of(shape, precision)
-    together = run(
-        model, rows, threads, Speculator(FREE_ROWS), max_step_tokens=budget, max_running_rows=max_rows
-    )
+    together = run(model, rows, threads, lookups(), max_step_tokens=budget, max_running_rows=max_rows)
     assert together == [run(model, [row], max_running_rows=1)[0] for row in rows]
 
 
@@ -172,6 +169,7 @@ class Informed:
             temperature=st.sampled_from([0, 0.3, 1]),
             top_k=st.sampled_from([0, 4]),
             top_p=st.sampled_from([1, 0.8]),
+            typical_p=st.sampled_from([1, 1, 0.7]),
             repetition_penalty=st.sampled_from([1, 0.8, 1.3]),
             presence_penalty=st.sampled_from([0, 0.5]),
             frequency_penalty=st.sampled_from([0, -0.1, 0.4]),
@@ -184,14 +182,18 @@ class Informed:
     min_tokens=st.sampled_from([0, 9]),
     logprobs=st.sampled_from([None, 203]),
     seed=st.integers(0, 99),
-    informed=st.booleans(),
+    drafter=st.sampled_from(["informed", "lookup", "copy", "copy"]),
     shape=st.sampled_from(["plain", "alibi"]),
     precision=st.sampled_from(["float32", "float16", "int16", "int8"]),
 )
-def test_speculation_changes_no_bit(samplings, seed, informed, shape, precision, **options):
+def test_speculation_changes_no_bit(samplings, seed, drafter, shape, precision, **options):
+    precision = precision if drafter != "copy" or precision == "int8" else "int16"
+
     def results(speculator):
         engine = build_engine(model_of(shape, precision), EngineOptions())
         engine.speculator = speculator
+        if speculator and drafter == "copy":
+            draft_itself(engine)
         sequences = [
             Sequence(random_ids(5 + 9 * i, seed), 40 - 7 * i, sampling, seed, i, **options)
             for i, sampling in enumerate(samplings)
@@ -204,7 +206,7 @@ def test_speculation_changes_no_bit(samplings, seed, informed, shape, precision,
 
     expected = results(None)
     answers = [tokens for tokens, *_ in expected]
-    assert results(Informed(answers, seed) if informed else Speculator(FREE_ROWS)) == expected
+    assert results(Informed(answers, seed) if drafter == "informed" else lookups()) == expected
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16", "int16", "int8"])

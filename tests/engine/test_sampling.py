@@ -240,7 +240,7 @@ def test_the_noise_of_a_seed_never_changes():
     assert noise(places).tolist() == [
         [int.from_bytes(d[i : i + 3], "little") for i in (1, 5)] for d in digests
     ]
-    assert picks(np.ones(50_257), noise(places)).tolist() == [0, 0, 0]
+    assert picks(np.ones(50_257), noise(places)).tolist() == [33622, 32711, 20033]
 
 
 @pytest.mark.parametrize("size", [5, 700])

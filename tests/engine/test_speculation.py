@@ -7,22 +7,21 @@ from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions
-from gpt2_serve.engine.speculation import Speculator
 from gpt2_serve.sampling_params import SamplingParams
-from tests.models import FREE_ROWS, checkpoint_of, engine_of, oracle_greedy, random_ids
+from tests.models import FREE_ROWS, checkpoint_of, engine_of, lookups, oracle_greedy, random_ids
 
 GREEDY = SamplingParams(temperature=0)
 LOOP = [5, 6, 7] * 5
 
 
 def drafts(step_seconds, *sequences):
-    Speculator(step_seconds).propose(list(sequences))
+    lookups(step_seconds).propose(list(sequences))
     return [sequence.draft for sequence in sequences]
 
 
 def speculating(oracle, **options):
     engine = engine_of(oracle, CpuKernels("float16"), **options)
-    engine.speculator = Speculator(FREE_ROWS)
+    engine.speculator = lookups()
     return engine
 
 
@@ -57,7 +56,7 @@ def test_less_urgent_work_gets_no_draft_beside_a_live_stream():
 
 
 def test_it_backs_off_from_wrong_guesses_and_returns_when_they_come_right():
-    speculator, sequence, sizes = Speculator(FREE_ROWS), Sequence([0], 999, GREEDY), []
+    speculator, sequence, sizes = lookups(), Sequence([0], 999, GREEDY), []
     # 0 is followed by a new token each time, and in the end always by 1.
     for token in [token for new in range(2, 42) for token in (new, 0)] + [1, 0] * 20:
         sequence.tokens.append(token)

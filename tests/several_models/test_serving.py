@@ -5,23 +5,28 @@ import json
 import random
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import BertTokenizer, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from gpt2_serve import LLM, InvalidRequest, StartupError
+from gpt2_serve.engine import load
 from gpt2_serve.engine.kernels.cpu import weights
+from gpt2_serve.engine.self_draft import SelfDraft
+from gpt2_serve.engine.sizing import weight_bytes
 from gpt2_serve.errors import Overloaded
 from gpt2_serve.messages import Generation, Prompt
+from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.sampling_params import SamplingParams
-from gpt2_serve.services.generator import model_pool, residency
+from gpt2_serve.services.generator import engine_thread, model_pool, residency
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.stream import FlushClock
 from tests.cli.running import invoke
 from tests.loopback import wait_for
-from tests.models import oracle_states, relative_error
+from tests.models import TINY, oracle_states, relative_error
 from tests.several_models.conftest import NAMES, ONE_MODEL, OPTIONS, save, server, settings_of
 from tests.text.kinds import save_chinese
 
@@ -216,6 +221,27 @@ def test_an_evicted_model_comes_back_as_it_was_whatever_became_of_its_files(fold
         assert llm.generate("x", model="b", guided_choice=["yes"])[0].text == "yes"
         with pytest.raises(InvalidRequest, match="Use a or b"):
             llm.score("Hi", model="c")
+
+
+def test_a_draft_is_made_when_idle_and_given_up_before_any_model_is(folders, monkeypatch):
+    monkeypatch.setattr(load, "LEAST_DRAFTED_WEIGHTS", 0)
+    monkeypatch.setattr(SelfDraft, "cost", lambda *_: 0.0)
+    size = weight_bytes(ModelConfig(**TINY | {"vocab_size": 257}), "int16", "numba")
+    options = OPTIONS | {"precision": "int16", "speculation": True, "model_memory_bytes": 2 * size}
+    sampled = GREEDY | {"temperature": 1, "seed": 1, "max_tokens": 30}
+    with LLM(folders["a"], models={"b": folders["b"]}, **options) as llm:
+        pool = llm._runtime._pool
+        assert pool.held_bytes("a") == size
+        first = llm.generate(**sampled)[0].text
+        wait_for(lambda: pool.held_bytes("a") > size)
+        accepted = pool.stats()["accepted"]
+        assert llm.generate(**sampled)[0].text == first
+        assert pool.stats()["accepted"] - accepted > 15
+        for name in "ba":
+            text = llm.generate(**sampled, model=name)[0].text
+            time.sleep(3 * engine_thread.MAKE_DRAFT_AFTER_S)
+            assert [pool.held_bytes(each) for each in "ab"] == [size, size]
+        assert (text, pool.stats()["evictions"]) == (first, 0)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])

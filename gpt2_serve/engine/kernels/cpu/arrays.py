@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,7 +19,7 @@ def padded_width(width: int) -> int:
     return -(-width // PANEL) * PANEL
 
 
-def address(array: np.ndarray) -> int:
+def address(array: Any) -> int:
     """Returns where a contiguous array starts. A step asks often, and NumPy's own way is the slower."""
     return ctypes.addressof(_NO_BYTES.from_buffer(array)) if array.flags.writeable else array.ctypes.data
 

@@ -21,7 +21,7 @@ from gpt2_serve.engine.kernels.cpu import linear
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL
 from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer, Pinned
 from gpt2_serve.engine.kernels.cpu.formats import BUNDLE, GROUP, PAIRED, WeightFormat
-from gpt2_serve.engine.kernels.cpu.host import INTEGER, LANES, WORDS, Kernel, compiled, operation
+from gpt2_serve.engine.kernels.cpu.host import INTEGER, LANES, WORDS, Kernel, compile_all, compiled, operation
 from gpt2_serve.engine.kernels.cpu.matrix import Matrix, Packed
 from gpt2_serve.engine.kernels.cpu.memory import (
     address_of,
@@ -99,6 +99,7 @@ class CpuCopy(LowBitCopy[Buffer]):
             self._commands.add(requantizer(exact.format), matrix.width // PANEL, *arguments)
             address += _size(matrix, format)
         self._commands.run()
+        compile_all(*kernels_for(exact.format))  # so that the first draft does not wait for them
         if not self.is_made:  # another thread released it meanwhile
             self.release()
 

@@ -176,6 +176,10 @@ class Kernel:
         return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
 
 
+def compile_all(*kernels: Kernel) -> list[int]:
+    return [each.address for each in kernels]
+
+
 def kernel(*parameters: Any) -> Callable[[Callable[..., None]], Kernel]:
     return lambda function: Kernel(function, *parameters)
 

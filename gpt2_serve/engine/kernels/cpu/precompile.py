@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from gpt2_serve.engine.kernels.cpu import draft, linear, logprobs, sampling
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
-from gpt2_serve.engine.kernels.cpu.host import TARGET, Kernel
+from gpt2_serve.engine.kernels.cpu.host import TARGET, compile_all
 
 KERNELS = (
     *(sampling.sample, sampling.logprobs, sampling.details, sampling.top_tokens),
@@ -34,14 +34,10 @@ def precompiling(precision: str, threads: int, drafts: bool = False) -> Iterator
                 stack.callback(child.kill)
         yield
         # With many threads, a small model's warm-up multiplies only strips.
-        _compile(*KERNELS, linear.multiplier(format, PANEL), *reversed(missing))
-
-
-def _compile(*kernels: Kernel) -> list[int]:
-    return [kernel.address for kernel in kernels]
+        compile_all(*KERNELS, linear.multiplier(format, PANEL), *reversed(missing))
 
 
 if __name__ == "__main__":
-    _compile(*KERNELS)
+    compile_all(*KERNELS)
     for precision in sys.argv[1:]:
-        _compile(*draft.kernels_for(WeightFormat(precision, TARGET)))
+        compile_all(*draft.kernels_for(WeightFormat(precision, TARGET)))
