@@ -50,8 +50,7 @@ def sample(logits: Tensor, rows: SamplingBatch) -> Ints:
             mean = (weights * gaps.where(weights > 0, 0).double()).sum(dim=1, keepdim=True) / mass
             wanted = (mass * column("typical_p").double()).ceil().long().clamp(min=1)
             weights *= _within((gaps - mean.float()).abs(), weights, wanted)
-        keys = column("key_low").long(), column("key_high").long()
-        picked = _pick(weights, keys).where(inverse_temperature > 0, picked)
+        picked = _pick(weights, rows).where(inverse_temperature > 0, picked)
     return picked[:, 0].where(finite, -1).int().cpu().numpy()
 
 
@@ -91,18 +90,27 @@ def details(logits: Tensor, tokens: Ints, marks: Floats) -> Details:
     return Details(rank.cpu().numpy(), *torch.stack([entropy, marked, variance]).cpu().numpy())
 
 
-def _pick(weights: Tensor, keys: tuple[Tensor, Tensor]) -> Tensor:
-    """Returns each row's token [R, 1], by the Gumbel-max that SamplingBatch describes."""
+def _pick(weights: Tensor, rows: SamplingBatch) -> Tensor:
+    """Returns each row's token [R, 1], by the Gumbel-max that SamplingBatch describes.
 
-    def winner(weights: Tensor, counters: Tensor) -> Tensor:
-        draws: Tensor = -((noise_bits(counters, *keys).double() + 0.5) / 2**23).log()
-        return (weights / draws).argmax(dim=1, keepdim=True)
+    Each round has few candidates, so it is quicker in NumPy than as many small operations of PyTorch's.
+    """
+    size, keys = (
+        weights.shape[1],
+        [rows.column(key)[:, None].astype(np.int64) for key in ("key_low", "key_high")],
+    )
 
-    padded = torch.nn.functional.pad(weights, (0, -weights.shape[1] % NOISE_GROUP))
-    masses = padded.unflatten(1, (-1, NOISE_GROUP)).sum(dim=2)
-    group = winner(masses, 2 * torch.arange(masses.shape[1], device=weights.device) + 1)
-    ids = group * NOISE_GROUP + torch.arange(NOISE_GROUP, device=weights.device)
-    return ids.gather(1, winner(padded.gather(1, ids), 2 * ids))
+    def winner(weights: np.ndarray, counters: np.ndarray) -> np.ndarray:
+        scores: np.ndarray = weights / -np.log((noise_bits(counters, *keys) + 0.5) / 2**23)
+        return scores.argmax(axis=1, keepdims=True)
+
+    groups, rest = weights.tensor_split([size - size % NOISE_GROUP], dim=1)
+    masses = groups.unflatten(1, (size // NOISE_GROUP, NOISE_GROUP)).sum(dim=2), rest.sum(dim=1, keepdim=True)
+    group = winner(torch.cat(masses, dim=1).cpu().numpy(), 2 * np.arange(size // NOISE_GROUP + 1) + 1)
+    ids = group * NOISE_GROUP + np.arange(NOISE_GROUP)
+    inside = torch.from_numpy(np.minimum(ids, size - 1)).to(weights.device)
+    place = winner(weights.gather(1, inside).cpu().numpy() * (ids < size), 2 * ids)
+    return torch.from_numpy(group * NOISE_GROUP + place).to(weights.device)
 
 
 def _edited(logits: Tensor, rows: SamplingBatch) -> Tensor:
