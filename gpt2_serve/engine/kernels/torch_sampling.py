@@ -101,8 +101,9 @@ def _pick(weights: Tensor, rows: SamplingBatch) -> Tensor:
     )
 
     def winner(weights: np.ndarray, counters: np.ndarray) -> np.ndarray:
-        scores: np.ndarray = weights / -np.log((noise_bits(counters, *keys) + 0.5) / 2**23)
-        return scores.argmax(axis=1, keepdims=True)
+        draws = -np.log((noise_bits(counters, *keys) + 0.5) / 2**23)
+        places: np.ndarray = (weights / draws).argmax(axis=1, keepdims=True)
+        return places
 
     groups, rest = weights.tensor_split([size - size % NOISE_GROUP], dim=1)
     masses = groups.unflatten(1, (size // NOISE_GROUP, NOISE_GROUP)).sum(dim=2), rest.sum(dim=1, keepdim=True)
