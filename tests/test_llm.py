@@ -447,3 +447,11 @@ def test_the_manuals_examples_run(page, capsys):
     shown = capsys.readouterr().out
     assert " the world was a place of great beauty and great danger." in shown
     assert ", 384)" in shown
+
+
+def test_one_seed_gives_different_prompts_noise_of_their_own(llm):
+    """At this temperature the prompt hardly moves the odds, so equal noise would give equal texts."""
+    options = {"max_tokens": 20, "temperature": 1e4, "seed": 1, "ignore_eos": True, "return_token_ids": True}
+    first, other, again = (choice.token_ids for choice in llm.generate(["a", "b", "a"], **options))
+    assert first == again
+    assert sum(a == b for a, b in zip(first, other, strict=True)) < 3

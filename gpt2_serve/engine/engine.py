@@ -150,7 +150,7 @@ class Engine:
         assert self.speculator
         runner = DraftRunner(copy, lambda batch: self._eager.logits(batch), self._tables, self._sampler)
         self.scheduler.on_release += (runner.forget,)
-        self.self_draft = SelfDraft(runner, self.speculator.seconds, lambda: self._arrived < Priority.QUEUED)
+        self.self_draft = SelfDraft(runner, self.speculator.seconds, self._must_yield)
         self.speculator.drafters.append(self.self_draft)
 
     def make_draft(self) -> None:
@@ -404,6 +404,9 @@ class Engine:
         else:
             sequence.error = NOT_FINITE
         self._recorded.append(sequence)
+
+    def _must_yield(self) -> bool:
+        return self._arrived < Priority.QUEUED or self.scheduler.yields
 
     def _raise_if_interrupted(self, priority: Priority) -> None:
         self.kernels.finish()

@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 MARGINS = (0.08, 0.16, 0.32, 0.64)
 MARGIN_PRIOR = (0.6, 0.65, 0.8, 0.88, 0.99)
 USUAL_CHANCE = 0.9
-DRAFT_OVERHEAD = 0.1  # the share of a step that does not shrink with the weights
+# Shares of a step that the copy takes beyond its weights': for one sequence, and for each further one.
+DRAFT_OVERHEAD, ROW_OVERHEAD = 0.05, 0.025
 # The copy is made once it has been missed for so many steps, and enough are to come, to hide its making.
 LEAST_MISSED_STEPS, LEAST_USEFUL_STEPS = 50, 200
 
@@ -92,22 +93,29 @@ class SelfDraft(Drafter):
     """The copy is made only once a step could have used it, so that it delays no short first result."""
 
     def __init__(
-        self, runner: DraftRunner, step_seconds: list[float], has_arrivals: Callable[[], bool]
+        self, runner: DraftRunner, step_seconds: list[float], must_yield: Callable[[], bool]
     ) -> None:
-        """It stops drafting when a request has arrived, which should not have to wait for it."""
+        """`must_yield` says whether other work is waiting, which the copy should not hold up."""
         self.copy, self._runner = runner.copy, runner
-        self._step_seconds, self._has_arrivals = step_seconds, has_arrivals
+        self._step_seconds, self._must_yield = step_seconds, must_yield
         self._allowed = True
         self._missed_steps = 0
         self._agreements: WeakKeyDictionary[Sequence, _Agreement] = WeakKeyDictionary()
-        self._prior_cost = self.copy.share + DRAFT_OVERHEAD
-        self._costs = [Average(self._prior_cost, 2, 10) for _ in step_seconds]  # by the number of sequences
+        self._priors = [
+            self.copy.share + DRAFT_OVERHEAD + ROW_OVERHEAD * n for n in range(-1, len(step_seconds))
+        ]
+        self._costs = [Average(prior, 2, 10) for prior in self._priors]  # by the number of sequences
         self._guess_s = 0.0  # what the coming step's first guesses took
 
     @property
-    def is_missed(self) -> bool:
-        """Whether a step would have used the copy, had it been made."""
-        return bool(self._missed_steps) and self._allowed and not self.copy.is_made
+    def is_wanted(self) -> bool:
+        """Whether any step has used the copy, or would have."""
+        return self._missed_steps > 0 or self.copy.is_made
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the copy is wanted and allowed, but not yet made."""
+        return self._missed_steps > 0 and self._allowed and not self.copy.is_made
 
     @property
     def held_bytes(self) -> int:
@@ -120,20 +128,20 @@ class SelfDraft(Drafter):
             self.copy.release()
 
     def make(self) -> None:
-        self._missed_steps = 0
         if self._allowed:
+            self._missed_steps = 0
             with self._giving_up_on_errors():
                 self.copy.make()
-        self.allow(self._allowed)  # which may have changed meanwhile
+            if not self._allowed:  # another thread said so meanwhile
+                self.copy.release()
 
     def cost(self, sequences: list[Sequence]) -> float:
         # A sequence that takes no drafts would get one token from each of these longer steps.
-        if not self._allowed or any(
-            not s.may_draft and s.priority is sequences[0].priority for s in sequences
-        ):
+        holds_up = any(not s.may_draft and s.priority is sequences[0].priority for s in sequences)
+        if holds_up or (self._missed_steps and not self._allowed):
             return math.inf
-        cost = self._costs[len(sequences)]
-        cost.value += (self._prior_cost - cost.value) / 200  # so that one which is too high is tried again
+        cost, prior = self._costs[len(sequences)], self._priors[len(sequences)]
+        cost.value += (prior - cost.value) / 200  # so that one which is too high is tried again
         return cost.value
 
     def forecast(self, sequence: Sequence) -> Iterator[float]:
@@ -141,19 +149,21 @@ class SelfDraft(Drafter):
         agreement.check(sequence.tokens)
         return repeat(agreement.usual.value)
 
-    def extend(self, sequences: list[Sequence]) -> list[float]:
-        if not self.copy.is_made:
-            self._missed_steps += 1
-            useful = self._missed_steps + max(s.max_length - len(s.tokens) for s in sequences)
-            if self._missed_steps >= LEAST_MISSED_STEPS and useful >= LEAST_USEFUL_STEPS:
-                self.make()
-        elif not self._has_arrivals():
+    def extend(self, sequences: list[Sequence]) -> list[float | None]:
+        if self._must_yield():
+            return [None] * len(sequences)
+        if self.copy.is_made:
             with self._giving_up_on_errors():
                 began = time.perf_counter()
                 tokens, margins = self._runner.run(sequences)
                 self._guess_s = self._guess_s or time.perf_counter() - began
                 return list(map(self._add, sequences, tokens.tolist(), margins.tolist()))
-        return [0.0] * len(sequences)
+        else:
+            self._missed_steps += 1
+            useful = self._missed_steps + max(s.max_length - len(s.tokens) for s in sequences)
+            if self._missed_steps >= LEAST_MISSED_STEPS and useful >= LEAST_USEFUL_STEPS:
+                self.make()
+        return [None] * len(sequences)
 
     def learn_cost(self, sequences: int, drafted: int, seconds: float) -> None:
         """Compares the guesses' time with their step's. Load and the context's length slow both alike."""
@@ -162,10 +172,10 @@ class SelfDraft(Drafter):
             cost, share, self._guess_s = self._costs[sequences], self._guess_s / plain_s, 0.0
             cost.add(min(max(share, cost.value / 2), cost.value * 2))  # either may have lost its core
 
-    def _add(self, sequence: Sequence, token: int, margin: float) -> float:
+    def _add(self, sequence: Sequence, token: int, margin: float) -> float | None:
         """Adds a guess to a draft, and returns its chance."""
         if token < 0:
-            return 0.0
+            return None
         agreement = self._agreements[sequence]
         kind = agreement.by_margin[bisect(MARGINS, margin)]
         agreement.unchecked.append((len(sequence.tokens) + len(sequence.draft), token, kind))

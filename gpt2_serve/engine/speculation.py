@@ -6,7 +6,8 @@ the token it picks. A token's logits and its noise are the same in any step, so 
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from dataclasses import dataclass
+from itertools import islice, repeat
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -15,8 +16,9 @@ from gpt2_serve.engine.sequence import Sequence
 
 MAX_DRAFT_STEP_ROWS = 16  # in a step with drafts. Past this, a drafted row costs as much as any other
 ROW_MARGIN = 0.1  # the extra tokens that a row must gain, since its cost is measured on a short context
-# What a drafter must promise several sequences. Their drafts differ in length, and the slowest sets the pace.
-LEAST_GAIN = 1.1
+# What a drafter must promise several sequences, if its guesses are free and if not. Their drafts differ in
+# length, and the slowest sets the pace.
+LEAST_FREE_GAIN, LEAST_GAIN = 1.04, 1.12
 
 
 class Average:
@@ -40,10 +42,10 @@ class Drafter(Protocol):
         """
 
     def forecast(self, sequence: Sequence) -> Iterator[float]:
-        """Yields the likely chance of each guess that would follow the sequence's tokens."""
+        """Yields the likely chance of each guess that would follow the sequence's tokens and its draft."""
 
-    def extend(self, sequences: list[Sequence]) -> list[float]:
-        """Adds a guess to each sequence's draft, and returns their chances. With none to add, one is 0."""
+    def extend(self, sequences: list[Sequence]) -> list[float | None]:
+        """Adds a guess to each sequence's draft, and returns their chances: None where it has none to add."""
 
 
 # The chance that it and all before it are right, its place in the draft, whose it is, and who makes it.
@@ -55,6 +57,48 @@ class Plan(NamedTuple):
     guesses: list[Guess]  # the likeliest first
 
 
+@dataclass
+class _Drafts:
+    """Lengthens one step's drafts. A price is the tokens that as much time would give otherwise."""
+
+    room: int  # in rows
+    row_price: float
+
+    def extend(
+        self, chances: dict[Sequence, float], drafter: Drafter, price: float, free: Drafter | None
+    ) -> dict[Sequence, float]:
+        """Guesses for sequences, given their drafts' chances. Returns those that are left to `free`."""
+        forecasts = {s: islice(drafter.forecast(s), 1, _most_drafts(s)) for s in chances}
+        left: dict[Sequence, float] = {}
+        while going_on := list(chances)[: self.room]:
+            earlier, chances, gain = chances, {}, 0.0
+            for sequence, found in zip(going_on, drafter.extend(going_on), strict=True):
+                self.room -= found is not None
+                chance = earlier[sequence] * (1.0 if found is None else found)
+                following = 0.0 if found is None else next(forecasts[sequence], 0.0)
+                if free:
+                    own = self._worth(chance, repeat(following), sequence, price / len(going_on))
+                    if self._worth(chance, free.forecast(sequence), sequence, 0.0) > own:
+                        left[sequence] = chance
+                        continue
+                if following and chance * following >= self.row_price:
+                    chances[sequence] = chance
+                    gain += chance * following - self.row_price
+            if gain < price:
+                break
+        return left
+
+    def _worth(self, chance: float, forecast: Iterator[float], sequence: Sequence, price: float) -> float:
+        """Returns what further guesses should gain, beyond their price."""
+        worth = 0.0
+        for factor in islice(forecast, min(self.room, _most_drafts(sequence))):
+            chance *= factor
+            if chance <= self.row_price + price:
+                break
+            worth += chance - self.row_price - price
+        return worth
+
+
 class Speculator:
     """Chooses the drafts of each decode step, for the most tokens a second that it can expect."""
 
@@ -62,6 +106,8 @@ class Speculator:
         self, step_seconds: dict[int, float], drafters: list[Drafter], overlap_saves_s: float = 0.0
     ) -> None:
         """Takes a decode step's time for a few numbers of rows. It never drafts past the largest.
+
+        The drafters come cheapest first, and the first one's guesses are free.
 
         A step with drafts overlaps no other, so it must also make up for the time that overlap saves.
         """
@@ -74,29 +120,22 @@ class Speculator:
         """Gives a decode step its drafts. There may be none.
 
         A drafter may learn more of a guess's chance as it makes it. So a draft does not end at its planned
-        length, but where one more guess would not pay.
+        length, but where one more guess would not pay. A cheaper drafter may also take it over.
         """
         (rate, guesses), costs = self._plan(sequences, 0)
+        if not guesses:
+            return
         rows, most_rows = len(sequences) + len(guesses), len(self.seconds) - 1
-        for drafter, cost in costs.items():
-            if not (planned := [guess for guess in guesses if guess[3] is drafter]):
-                continue
-            chances = {sequence: 1.0 for _, _, sequence, _ in planned}
-            forecasts = {s: islice(drafter.forecast(s), 1, _most_drafts(s)) for s in chances}
-            row_s = self.seconds[rows + 1] - self.seconds[rows] if rows < most_rows else math.inf
-            # The least chance that is worth a row. It lets through all that was planned.
-            least = min(
-                ROW_MARGIN + rate * row_s, max(planned[-1][0] - rate * cost / len(chances), ROW_MARGIN)
-            )
-            rows -= len(planned)
-            while going_on := list(chances)[: most_rows - rows]:
-                rows += len(going_on)
-                found = zip(going_on, drafter.extend(going_on), strict=True)
-                chances = {s: chances[s] * chance for s, chance in found}
-                gains = {s: chance * next(forecasts[s], 0) - least for s, chance in chances.items()}
-                chances = {s: chances[s] for s, gain in gains.items() if gain >= 0}
-                if sum(gains[s] for s in chances) < rate * cost:
-                    break
+        row_s = self.seconds[rows + 1] - self.seconds[rows] if rows < most_rows else math.inf
+        prices = {drafter: rate * cost for drafter, cost in costs.items()}
+        # The least chance that is worth a row. It lets through all that was planned.
+        planned = min(chance - prices[drafter] / len(sequences) for chance, _, _, drafter in guesses)
+        drafts = _Drafts(most_rows - len(sequences), min(ROW_MARGIN + rate * row_s, max(planned, ROW_MARGIN)))
+        chances: dict[Sequence, float] = {}
+        for drafter in reversed(costs):
+            chances |= {sequence: 1.0 for _, _, sequence, maker in guesses if maker is drafter}
+            heir = None if drafter is self.drafters[0] else self.drafters[0]
+            chances = drafts.extend(chances, drafter, prices[drafter], heir)
 
     def expects_drafts(self, sequences: list[Sequence]) -> bool:
         """Returns whether drafts are likely to repay a wait for these sequences' tokens in flight."""
@@ -115,7 +154,7 @@ class Speculator:
             s for s in sequences if s.may_draft and s.priority is sequences[0].priority and not s.done
         ]
         chosen: dict[Sequence, Plan] = {}
-        for drafter in self.drafters:  # the cheapest come first. The next may take over some sequences
+        for drafter in self.drafters:  # each may take over some sequences from those before it
             costs[drafter] = drafter.cost(sequences) * self.seconds[count]
             for sequence in drafting if costs[drafter] < math.inf else ():
                 guesses = _likely_guesses(sequence, drafter, skipped, len(self.seconds) - 1 - count)
@@ -127,7 +166,8 @@ class Speculator:
             else:
                 guesses = [guess for plan in chosen.values() for guess in plan.guesses]
                 guesses.sort(key=lambda guess: -guess[0])  # stable, so each sequence's stay in order
-                if (plan := self._fastest(guesses, count, costs)).rate > best.rate * LEAST_GAIN:
+                plan = self._fastest(guesses, count, costs)
+                if plan.rate > best.rate * (LEAST_GAIN if costs[drafter] else LEAST_FREE_GAIN):
                     best = plan
         self._resting = 0 if best.guesses else count // 2
         return best, costs
@@ -161,7 +201,7 @@ def _likely_guesses(sequence: Sequence, drafter: Drafter, skipped: int, room: in
 
 
 def _most_drafts(sequence: Sequence) -> int:
-    return max(sequence.max_length - len(sequence.tokens) - 1, 0)
+    return max(sequence.max_length - len(sequence.tokens) - len(sequence.draft) - 1, 0)
 
 
 def verify_drafts(sequences: list[Sequence], picked: list[int]) -> list[list[int]]:

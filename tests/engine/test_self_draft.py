@@ -122,9 +122,9 @@ def expected(oracle):
 def test_the_copy_is_made_for_a_long_generation_and_not_for_a_short_one(engine, monkeypatch):
     monkeypatch.setattr(self_draft, "LEAST_USEFUL_STEPS", 130)
     engine.run([Sequence(random_ids(50), 0, logprobs=0, score_prompt=True)])
-    assert not engine.self_draft.is_missed
+    assert not engine.self_draft.is_due
     texts(engine)
-    assert (engine.self_draft.is_missed, engine.self_draft.held_bytes) == (True, 0)
+    assert (engine.self_draft.is_due, engine.self_draft.held_bytes) == (True, 0)
     texts(engine, [100])
     assert engine.self_draft.held_bytes > 0
     assert engine.counters.accepted > 40
@@ -198,6 +198,28 @@ def test_a_draft_ends_at_a_close_call(engine):
     assert length(0.0) < 3 < 10 < length(5.0)
 
 
+def test_lookup_takes_over_a_draft_that_repeats_the_text(engine):
+    sequence, guesses = Sequence(list(range(30)), 40, replace(GREEDY, logit_bias=((99, 100.0),))), []
+    engine.self_draft.cost = lambda _: 0.4
+    engine.self_draft._runner.run = lambda _: (
+        guesses.append(len(guesses)) or (np.array(guesses[-1:]), np.array([5.0]))
+    )
+    (found,) = drafts(engine, sequence)
+    assert found == list(range(len(found)))
+    assert len(guesses) < 4 < 10 < len(found)
+
+
+def test_a_copy_that_keeps_guessing_wrong_is_left_alone(engine, expected):
+    guesses = []
+    engine.self_draft.cost = lambda _: 0.6
+    engine.self_draft._runner.run = lambda s: (
+        guesses.append(s[0].num_generated) or (np.array([0]), np.array([5.0]))
+    )
+    engine.make_draft()
+    assert texts(engine) == expected
+    assert 0 < max(guesses) < 20
+
+
 def test_a_copy_that_proves_slow_is_left_alone_and_later_tried_again(engine):
     drafter, sequences = engine.self_draft, [Sequence([0], 9)]
     for _ in range(40):
@@ -216,8 +238,9 @@ def test_no_request_waits_for_the_copy(engine):
     engine.speculator.propose([pair[0]])
     assert pair[0].draft == []
     engine.forget_interruptions()
-    engine.speculator.propose([pair[0]])
-    assert pair[0].draft
+    for engine.scheduler.yields in (True, False):  # to another model
+        engine.speculator.propose([pair[0]])
+        assert bool(pair[0].draft) != engine.scheduler.yields
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ from tests.several_models.conftest import NAMES, ONE_MODEL, OPTIONS, save, serve
 from tests.text.kinds import save_chinese
 
 GREEDY = {"prompt": "Hello", "max_tokens": 12, "temperature": 0, "ignore_eos": True}
+INT16_MODEL = weight_bytes(ModelConfig(**TINY | {"vocab_size": 257}), "int16", "numba")
+DRAFT = 75_008  # its bytes
 
 
 @pytest.fixture(autouse=True)
@@ -223,25 +225,47 @@ def test_an_evicted_model_comes_back_as_it_was_whatever_became_of_its_files(fold
             llm.score("Hi", model="c")
 
 
-def test_a_draft_is_made_when_idle_and_given_up_before_any_model_is(folders, monkeypatch):
+@pytest.fixture
+def drafting(folders, monkeypatch):
+    """Two models with drafts, in a budget of both models and so many drafts."""
     monkeypatch.setattr(load, "LEAST_DRAFTED_WEIGHTS", 0)
     monkeypatch.setattr(SelfDraft, "cost", lambda *_: 0.0)
-    size = weight_bytes(ModelConfig(**TINY | {"vocab_size": 257}), "int16", "numba")
-    options = OPTIONS | {"precision": "int16", "speculation": True, "model_memory_bytes": 2 * size}
-    sampled = GREEDY | {"temperature": 1, "seed": 1, "max_tokens": 30}
-    with LLM(folders["a"], models={"b": folders["b"]}, **options) as llm:
+    monkeypatch.setattr(engine_thread, "MAKE_DRAFT_AFTER_S", 0.001)
+    options = OPTIONS | {"precision": "int16", "speculation": True, "models": {"b": folders["b"]}}
+    return lambda drafts: LLM(
+        folders["a"], model_memory_bytes=2 * INT16_MODEL + int(drafts * DRAFT), **options
+    )
+
+
+def sample_and_rest(llm, name):
+    """Returns a text, and then the models that hold a draft."""
+    pool = llm._runtime._pool
+    text = llm.generate(**GREEDY | {"temperature": 1, "seed": 1, "max_tokens": 30}, model=name)[0].text
+    wait_for(lambda: not pool.residency.slots[name].users and not pool.loaded[name].engine.self_draft.is_due)
+    return text, [each for each in "ab" if pool.held_bytes(each) > INT16_MODEL]
+
+
+def test_a_draft_is_made_when_idle_and_given_up_before_any_model_is(drafting):
+    with drafting(0) as llm:
         pool = llm._runtime._pool
-        assert pool.held_bytes("a") == size
-        first = llm.generate(**sampled)[0].text
-        wait_for(lambda: pool.held_bytes("a") > size)
+        assert pool.held_bytes("a") == INT16_MODEL
+        text, holders = sample_and_rest(llm, "a")
+        assert (holders, pool.held_bytes("a")) == (["a"], INT16_MODEL + DRAFT)
         accepted = pool.stats()["accepted"]
-        assert llm.generate(**sampled)[0].text == first
+        assert sample_and_rest(llm, "a") == (text, ["a"])
         assert pool.stats()["accepted"] - accepted > 15
-        for name in "ba":
-            text = llm.generate(**sampled, model=name)[0].text
-            time.sleep(3 * engine_thread.MAKE_DRAFT_AFTER_S)
-            assert [pool.held_bytes(each) for each in "ab"] == [size, size]
-        assert (text, pool.stats()["evictions"]) == (first, 0)
+        assert sample_and_rest(llm, "b")[1] == []
+        assert (sample_and_rest(llm, "a"), pool.stats()["evictions"]) == ((text, []), 0)
+
+
+def test_room_for_one_draft_stays_with_a_model_that_uses_it(drafting, monkeypatch):
+    with drafting(1.5) as llm:
+        sample_and_rest(llm, "a")
+        llm.score("Hi", model="b")
+        assert [sample_and_rest(llm, name)[1] for name in "bab"] == [["a"]] * 3
+        monkeypatch.setattr(model_pool, "DRAFT_KEPT_S", 0.05)
+        time.sleep(0.1)
+        assert [sample_and_rest(llm, name)[1] for name in "bb"][-1] == ["b"]
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])

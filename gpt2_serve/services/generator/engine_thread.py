@@ -173,6 +173,10 @@ class EngineThread:
         """Lets a paused engine take steps again. Any thread may call it."""
         self._inbox.put(partial(self._resume, engine))
 
+    def wake(self) -> None:
+        """Has an idle thread look again for drafts to make. Any thread may call it."""
+        self._inbox.put(lambda: None)
+
     def abandon(self, engine: Engine, reason: str) -> None:
         """Ends the requests of a paused engine that cannot go on. Any thread may call it."""
         for stream in [stream for stream in list(self._open) if stream.engine is engine]:
@@ -260,7 +264,7 @@ class EngineThread:
     def _next_task(self) -> Callable[[], None] | None:
         """Waits for a task. Meanwhile it makes the drafts that have been missed, and then frees memory."""
         for engine in self._idle_since:
-            if engine.self_draft and engine.self_draft.is_missed:
+            if engine.self_draft and engine.self_draft.is_due:
                 try:
                     return self._inbox.get(timeout=MAKE_DRAFT_AFTER_S)
                 except queue.Empty:

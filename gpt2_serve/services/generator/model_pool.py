@@ -5,6 +5,7 @@
 
 import asyncio
 import logging
+import math
 import sys
 import threading
 from collections.abc import AsyncIterator
@@ -37,6 +38,7 @@ if TYPE_CHECKING:  # they need llguidance and pydantic, and `scripts/check-gpu` 
 logger = logging.getLogger("ray.serve")
 
 FIRST_REQUEST_S = 0.25  # a model that was loaded to be described stays this long, for the request that asked
+DRAFT_KEPT_S = 10  # a model that has been idle for longer loses its draft's room to one that wants it
 KEPT_VOCABULARIES = 8  # whose grammars, and the processes that try them, are kept
 
 
@@ -202,15 +204,20 @@ class ModelPool:
         if model := self.loaded.get(name):
             model.engine.scheduler.draining = draining
 
-    def fit_drafts(self, names: list[str], held_bytes: int) -> None:
-        spare = self._draft_budget - held_bytes
-        drafts = {
-            name: draft for name, model in self.loaded.copy().items() if (draft := model.engine.self_draft)
-        }
-        for name in dict.fromkeys([*names, *drafts]):
-            if draft := drafts.get(name):
-                draft.allow(fits := name in names and draft.copy.nbytes <= spare)
-                spare -= draft.copy.nbytes * fits
+    def fit_drafts(self, idle_s: dict[str, float], held_bytes: int) -> None:
+        models, spare = self.loaded.copy().items(), self._draft_budget - held_bytes
+        drafts = {name: draft for name, model in models if (draft := model.engine.self_draft)}
+
+        def rank(name: str) -> tuple[bool, bool, bool, float]:
+            idle, draft = idle_s.get(name, math.inf), drafts[name]
+            return not draft.is_wanted, idle > DRAFT_KEPT_S, not draft.held_bytes, idle
+
+        for name in sorted(drafts, key=rank):
+            size = drafts[name].copy.nbytes
+            drafts[name].allow(fits := name in idle_s and size <= spare)
+            spare -= size * fits
+            if drafts[name].is_due:
+                self.thread.wake()
 
     def _load(self, name: str, opened: OpenedModel) -> None:
         with self._changing[name], self._building:

@@ -3,6 +3,7 @@
 Each kind of request has its own `SequenceOutput`: completions, scores and hidden states.
 """
 
+import hashlib
 from collections.abc import Callable
 from functools import partial
 
@@ -22,7 +23,16 @@ from gpt2_serve.engine.sequence import (
     Priority,
     Sequence,
 )
-from gpt2_serve.messages import Chunk, Generation, ModelInfo, ScoreQuery, Scores, StatesQuery, TokenLogprob
+from gpt2_serve.messages import (
+    Chunk,
+    Generation,
+    ModelInfo,
+    Prompt,
+    ScoreQuery,
+    Scores,
+    StatesQuery,
+    TokenLogprob,
+)
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.text.detokenizing import IncrementalDecoder, Spacing, StopMatcher
 from gpt2_serve.text.token_bytes import TokenBytes
@@ -176,6 +186,7 @@ def choices_of(
     # Candidates are ranked by their log-probabilities, even if none are reported.
     scored = params.reports_logprobs or params.ranked
     num_top = max(params.logprobs or 0, params.prompt_logprobs or 0) if scored else None
+    seeds = [0 if params.greedy else _noise_seed(prompt) for prompt in generation.prompts]
     for index in range(len(generation.prompts) * params.num_candidates):
         delivered = generation.delivered[index] if generation.delivered else ()
         if delivered is None:
@@ -187,7 +198,7 @@ def choices_of(
             list(prompt.ids),
             params.most_tokens(length),
             params,
-            prompt.seed,
+            seeds[index // params.num_candidates],
             choice=index % params.num_candidates,
             stop_ids=stop_ids,
             min_tokens=params.fewest_tokens(length),
@@ -213,6 +224,12 @@ def choices_of(
             has_stop = partial(_completes_a_stop, stops, unwritten, tokens, prompt_ids) if stops else None
             BeamSearch(sequences, has_stop)
     return choices
+
+
+def _noise_seed(prompt: Prompt) -> int:
+    """Mixes a prompt into its seed. With equal noise, different prompts would favour the same words."""
+    text = b"%d " % prompt.seed + np.array(prompt.ids, "<i4").tobytes()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
 
 
 def _unwritten_ids(

@@ -77,8 +77,8 @@ class Loader(Protocol):
 
     def set_draining(self, name: str, draining: bool) -> None: ...
 
-    def fit_drafts(self, names: list[str], held_bytes: int) -> None:
-        """Lets these models, in order, use what the weights leave for their drafts. It frees all others."""
+    def fit_drafts(self, idle_s: dict[str, float], held_bytes: int) -> None:
+        """Gives what the weights leave to the drafts of these loaded models, and frees all others."""
 
 
 class State(Enum):
@@ -203,6 +203,8 @@ class Residency:
         slot = self.slots[name]
         slot.users.remove(Use(background, tokens))
         slot.used_at = time.monotonic()
+        if not slot.users and len(self.slots) > 1:
+            self._fit_drafts()
         if not slot.users and (self._waiting[False] or self._waiting[True] or self._paused()):
             self._plan()
 
@@ -268,10 +270,9 @@ class Residency:
         self._start(slot, State.UNLOADING, self._pause if slot.users else self._unload)
 
     def _fit_drafts(self) -> None:
-        loaded = sorted((s for s in self.slots.values() if s.state is State.LOADED), key=lambda s: -s.used_at)
-        self._loader.fit_drafts(
-            [slot.name for slot in loaded], sum(s.held_bytes for s in self.slots.values())
-        )
+        now, slots = time.monotonic(), self.slots.values()
+        idle_s = {s.name: 0 if s.users else now - s.used_at for s in slots if s.state is State.LOADED}
+        self._loader.fit_drafts(idle_s, sum(slot.held_bytes for slot in slots))
 
     def _paused(self) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.paused_at]
