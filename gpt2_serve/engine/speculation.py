@@ -16,9 +16,9 @@ from gpt2_serve.engine.sequence import Sequence
 
 MAX_DRAFT_STEP_ROWS = 16  # in a step with drafts. Past this, a drafted row costs as much as any other
 ROW_MARGIN = 0.1  # the extra tokens that a row must gain, since its cost is measured on a short context
-# What a drafter must promise several sequences, if its guesses are free and if not. Their drafts differ in
-# length, and the slowest sets the pace.
-LEAST_FREE_GAIN, LEAST_GAIN = 1.04, 1.12
+# What a drafter must promise several sequences, whose drafts differ in length while the slowest sets the
+# pace. Free guesses at greedy text need promise nothing, since its repetitions last.
+LEAST_GAIN = 1.1
 
 
 class Average:
@@ -153,6 +153,7 @@ class Speculator:
         drafting = [
             s for s in sequences if s.may_draft and s.priority is sequences[0].priority and not s.done
         ]
+        greedy = any(sequence.sampling.greedy for sequence in drafting)
         chosen: dict[Sequence, Plan] = {}
         for drafter in self.drafters:  # each may take over some sequences from those before it
             costs[drafter] = drafter.cost(sequences) * self.seconds[count]
@@ -167,9 +168,9 @@ class Speculator:
                 guesses = [guess for plan in chosen.values() for guess in plan.guesses]
                 guesses.sort(key=lambda guess: -guess[0])  # stable, so each sequence's stay in order
                 plan = self._fastest(guesses, count, costs)
-                if plan.rate > best.rate * (LEAST_GAIN if costs[drafter] else LEAST_FREE_GAIN):
+                if plan.rate > best.rate * (1 if greedy and not costs[drafter] else LEAST_GAIN):
                     best = plan
-        self._resting = 0 if best.guesses else count // 2
+        self._resting = 0 if best.guesses or greedy else count // 2
         return best, costs
 
     def _fastest(self, guesses: list[Guess], count: int, costs: dict[Drafter, float], alike: int = 1) -> Plan:
