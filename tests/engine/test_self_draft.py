@@ -8,6 +8,7 @@ import pytest
 
 from gpt2_serve.engine import load, self_draft
 from gpt2_serve.engine.kernels.cpu import draft
+from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.kernels.interface import FoldedHead
@@ -23,6 +24,7 @@ pytestmark = pytest.mark.skipif(TARGET.arm and TARGET.dot_product == "plain", re
 
 GREEDY = SamplingParams(0)
 INPUTS, VOCABULARY = 256 + 123, 3000  # a whole group, and a padded one
+TARGETS = [each for each in runnable_targets() if draft.formats_for(WeightFormat("int8", *each.values))]
 # AMX's layout is read by the register tile too.
 LAYOUTS = [pytest.param(replace(TARGET, amx=True, winograd=False), id="AMX's")] * (
     TARGET.dot_product == "vnni"
@@ -69,7 +71,7 @@ def test_the_likeliest_logits_are_the_models_own(precision):
     )
 
 
-@pytest.mark.parametrize("target", runnable_targets() + LAYOUTS)
+@pytest.mark.parametrize("target", TARGETS + LAYOUTS)
 @pytest.mark.parametrize("precision", draft.BITS)
 def test_each_instruction_and_layout_gives_the_same_copy(precision, target):
     np.testing.assert_array_equal(both_ways(precision, target, rows=3), both_ways(precision, rows=3))

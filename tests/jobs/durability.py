@@ -111,6 +111,7 @@ def recover(url: str, crashed: Crash) -> Outcome:
 
         def is_wrong(prompt_id: str, body: dict[str, Any]) -> bool:
             options = {name: value for name, value in body.items() if name != "text"}
+            options["skip_special_tokens"] = True  # as the queue does by default
             live = http.post("/v1/completions", json=options | {"prompt": body["text"]}).raise_for_status()
             return bool(live.json()["choices"][0]["text"] != done.get(prompt_id, {}).get("completion"))
 
