@@ -28,7 +28,7 @@ from gpt2_serve.models.weight_files import raise_if_out_of_memory, summary_of
 GENERATION_CONFIG = "generation_config.json"
 MAX_ALIBI_CONTEXT = 16_384  # to which `max_model_len` may extend a model with no position embedding
 
-WeightReader = Callable[[], ArrayLike]  # returns a new copy of one weight at each call
+WeightReader = Callable[[], ArrayLike]  # returns one weight: a new copy, or a view that is read-only
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Checkpoint:
     generation_json: dict[str, Any] = field(default_factory=dict)  # its options for generating
     versions: FileVersions = field(default_factory=FileVersions)  # of the files, as they were opened
 
-    def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
-        """Returns a float32 copy of a weight, which must have the given shape."""
+    def view(self, name: str, *shape: int) -> NDArray[np.float32]:
+        """Returns a weight of the given shape in float32. It may be read-only, and may not be finite."""
         if name not in self.readers:
             raise missing_weight(self.source, name)
         try:
@@ -55,15 +55,23 @@ class Checkpoint:
                 f"model {self.source!r}: {name} cannot be read ({summary_of(error)})"
             ) from error
 
+    def tensor(self, name: str, *shape: int) -> NDArray[np.float32]:
+        """Returns a float32 copy of a weight, which must have the given shape and be finite."""
+        weight: NDArray[np.float32] = np.require(self.view(name, *shape), requirements="W")
+        with np.errstate(over="ignore", invalid="ignore"):
+            if not np.isfinite(weight.sum()):
+                raise self.not_finite(name)
+        return weight
+
+    def not_finite(self, name: str) -> StartupError:
+        return StartupError(f"model {self.source!r}: {name} holds NaN or infinity")
+
     def _as_float32(self, name: str, tensor: np.ndarray, shape: Shape) -> NDArray[np.float32]:
         check_shape(self.source, name, tensor.shape, shape)
         if tensor.dtype.kind != "f":
             raise StartupError(f"model {self.source!r}: {name} is {tensor.dtype}, not floating point")
         with np.errstate(over="ignore", invalid="ignore"):
-            weight: NDArray[np.float32] = np.require(tensor, np.float32, ["C", "W"])
-            if not np.isfinite(weight.sum()):
-                raise StartupError(f"model {self.source!r}: {name} holds NaN or infinity")
-        return weight
+            return np.ascontiguousarray(tensor, np.float32)
 
 
 def read_checkpoint(model: SavedModel, max_model_len: int | None = None) -> Checkpoint:
