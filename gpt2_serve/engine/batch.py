@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2_serve.sampling_params import FILTERS
+from gpt2_serve.sampling_params import FILTERS, OPTIONS
 
 BLOCK_SIZE = 16  # positions in one block of the paged KV cache
 
@@ -19,6 +19,7 @@ SAMPLING_COLUMNS = {
     name: i for i, name in enumerate(("inverse_temperature", "key_low", "key_high", "mask", *FILTERS))
 }
 NOISE_GROUP = 256  # consecutive ids, which a pick first chooses among as one
+BANNED = -1e30  # stands for a logit of -inf. The kernels take any that is not finite for a model's failure
 
 
 def noise_bits(counter: Any, key_low: Any, key_high: Any) -> Any:
@@ -30,6 +31,11 @@ def noise_bits(counter: Any, key_low: Any, key_high: Any) -> Any:
         x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
         x = x ^ x >> 16
     return x >> 9
+
+
+def inverse_of(temperature: float) -> float:
+    """It is bounded, so that its product with any difference of logits is a number."""
+    return 1 / min(max(temperature, 1e-20), 1e20)
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -99,6 +105,28 @@ class SamplingBatch(NamedTuple):
     masks: Ints  # [M, mask_words(V)]
     params: Floats  # [R, len(SAMPLING_COLUMNS)]
 
+    @classmethod
+    def unedited(cls, params: Floats) -> "SamplingBatch":
+        """Returns rows with these options, and no edit or mask."""
+        edits = np.zeros(len(params) + 1, np.int32), np.empty(0, np.int32), np.empty((0, 3), np.float32)
+        rows = cls(*edits, np.empty((0, 1), np.int32), params.copy())
+        rows.column("mask")[:] = 0
+        return rows
+
+    @classmethod
+    def at_temperature(cls, temperature: float, count: int) -> "SamplingBatch":
+        """Returns rows with no edit, mask or filter."""
+        values = {name: OPTIONS[name].default for name in FILTERS}
+        values["inverse_temperature"] = inverse_of(temperature)
+        row = np.array([values.get(name, 0) for name in SAMPLING_COLUMNS], np.float32)
+        return cls.unedited(np.tile(row, (count, 1)))
+
+    def filtered(self) -> NDArray[np.bool_]:
+        """Says of each row whether it samples through a filter."""
+        is_on = [self.column(name) != OPTIONS[name].default for name in FILTERS]
+        found: NDArray[np.bool_] = np.any(is_on, axis=0) & (self.column("inverse_temperature") > 0)
+        return found
+
     def column(self, name: str) -> Floats:
         """Returns a view [R] of one column of `params`."""
         return self.params[:, SAMPLING_COLUMNS[name]]
@@ -116,7 +144,7 @@ class SamplingBatch(NamedTuple):
 class RowLogprobs(NamedTuple):
     """The log-probability of each row's token, and its top K log-probabilities."""
 
-    chosen: Floats  # [R]
+    chosen: Floats  # [R], or [R, N] for N tokens in each row
     top_ids: Ints  # [R, K], most likely first, and the lowest id among equal logits
     top: Floats  # [R, K]
 

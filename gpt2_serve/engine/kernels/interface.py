@@ -156,6 +156,12 @@ class Kernels(Protocol[Array, Prepared, LayerCache]):
         A row gets -1 if its logits are not finite, or if it is allowed no token.
         """
 
+    def processed(self, logits: Array, rows: SamplingBatch, picks: Ints, vocab_size: int) -> Array:
+        """Returns the logits whose softmax `sample` drew `picks` from. A token that it left out is BANNED.
+
+        A greedy row gets only its edits and its mask. A row that nothing changes keeps its bits.
+        """
+
     def top_tokens(
         self, logits: Array, rows: SamplingBatch, num_top: int, vocab_size: int, width: int
     ) -> TopTokens:
@@ -165,13 +171,16 @@ class Kernels(Protocol[Array, Prepared, LayerCache]):
         """
 
     def logprobs(self, logits: Array, tokens: Ints, num_top: int, vocab_size: int) -> RowLogprobs:
-        """Returns each row's log-probability of its token, and its top log-probabilities."""
+        """Returns each row's log-probability of its token or tokens, and its top log-probabilities."""
 
     def details(self, logits: Array, tokens: Ints, marks: Floats, vocab_size: int) -> Details:
         """Returns each row's rank, entropy and variance, and the log-probability of the tokens marked 1."""
 
     def read(self, x: Array) -> Floats:
         """Returns the values on the host. A norm's output may be in float16."""
+
+    def from_host(self, logits: Floats) -> Array:
+        """Returns logits [R, V] as these kernels hold them."""
 
     def finish(self) -> None:
         """Ends a step: layers may only have queued their work, and nothing need have asked for a result."""

@@ -187,6 +187,9 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
     def sample(self, logits: Tensor, rows: SamplingBatch, vocab_size: int) -> Ints:
         return torch_sampling.sample(logits[:, :vocab_size], rows)
 
+    def processed(self, logits: Tensor, rows: SamplingBatch, picks: Ints, vocab_size: int) -> Tensor:
+        return torch_sampling.processed(logits, rows, picks, vocab_size)
+
     def top_tokens(
         self, logits: Tensor, rows: SamplingBatch, num_top: int, vocab_size: int, width: int
     ) -> TopTokens:
@@ -200,6 +203,9 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
 
     def read(self, x: Tensor) -> Floats:
         return x.cpu().numpy()
+
+    def from_host(self, logits: Floats) -> Tensor:
+        return torch.from_numpy(logits).to(self.device)
 
     def finish(self) -> None:
         """Does nothing: PyTorch has launched everything already."""

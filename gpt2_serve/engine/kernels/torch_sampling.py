@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from gpt2_serve.engine.batch import (
+    BANNED,
     NOISE_GROUP,
     SAMPLING_COLUMNS,
     Details,
@@ -22,36 +23,61 @@ SORTED_ROWS = 64  # at once, since a sort takes several times its rows' memory
 
 def sample(logits: Tensor, rows: SamplingBatch) -> Ints:
     """Picks a token for each row, or -1 if its logits are not finite or it is allowed none."""
+    finite = logits.sum(dim=1).isfinite()
+    logits = _edited(logits.where(finite[:, None], 0), rows)
+    peak, picked = logits.max(dim=1, keepdim=True)
+    finite &= peak[:, 0].isfinite()
+    if (samples := rows.column("inverse_temperature") > 0).any():
+        weights = _weights(logits.where(finite[:, None], 0), peak.where(finite[:, None], 0), rows)
+        picked = _pick(weights, rows).where(_column(samples, logits), picked)
+    return picked[:, 0].where(finite, -1).int().cpu().numpy()
+
+
+def processed(logits: Tensor, rows: SamplingBatch, picks: Ints, vocab_size: int) -> Tensor:
+    edited, factors = _edited(logits[:, :vocab_size].clone(), rows), rows.column("inverse_temperature")
+    peak, out = edited.amax(dim=1, keepdim=True), torch.full_like(logits, BANNED)
+    scaled = (edited - peak) * _column(factors, logits)
+    values = edited.where(_column(np.isin(factors, (0, 1)), logits), scaled).clamp_(min=BANNED)
+    if (filtered := rows.filtered()).any():
+        finite = peak.isfinite()
+        dropped = (_weights(edited.where(finite, 0), peak.where(finite, 0), rows) == 0) & _column(
+            filtered, logits
+        )
+        # Triton's sampler rounds its sums otherwise, so it may have kept a token at the very edge.
+        values.masked_fill_(dropped.scatter_(1, _column(picks.clip(min=0), logits).long(), False), BANNED)
+    out[:, :vocab_size] = values
+    return out
+
+
+def _weights(logits: Tensor, peak: Tensor, rows: SamplingBatch) -> Tensor:
+    """Returns each token's weight under the temperature, as an integer. The filters make some 0."""
     params, vocab_size = torch.from_numpy(rows.params).to(logits.device), logits.shape[1]
 
     def column(name: str) -> Tensor:
         return params[:, SAMPLING_COLUMNS[name], None]
 
-    finite = logits.sum(dim=1).isfinite()
-    logits = _edited(logits.where(finite[:, None], 0), rows)
-    peak, picked = logits.max(dim=1, keepdim=True)
-    finite &= peak[:, 0].isfinite()
-    if rows.column("inverse_temperature").any():
-        logits, peak = logits.where(finite[:, None], 0), peak.where(finite[:, None], 0)
-        gaps = (peak - logits).abs()  # abs() turns -0.0, whose bits would sort last, into 0.0
-        inverse_temperature = column("inverse_temperature")
-        relative = (-gaps * inverse_temperature.clamp(min=1e-20)).exp()  # the likeliest token has 1
-        weights = (relative * _ONE).long()
-        if (rows.column("top_k") > 0).any():
-            counts = column("top_k").long().clamp(max=vocab_size)
-            weights *= _within(gaps, torch.ones_like(weights), counts.where(counts > 0, vocab_size))
-        if (rows.column("top_p") < 1).any():
-            wanted = weights.sum(dim=1, keepdim=True) * column("top_p").double()
-            weights *= _within(gaps, weights, wanted.ceil().long().clamp(min=1))
-        weights *= relative >= column("min_p")
-        if (rows.column("typical_p") < 1).any():
-            # A token's surprisal differs from the entropy as its gap does from the mean gap.
-            mass = weights.sum(dim=1, keepdim=True)
-            mean = (weights * gaps.where(weights > 0, 0).double()).sum(dim=1, keepdim=True) / mass
-            wanted = (mass * column("typical_p").double()).ceil().long().clamp(min=1)
-            weights *= _within((gaps - mean.float()).abs(), weights, wanted)
-        picked = _pick(weights, rows).where(inverse_temperature > 0, picked)
-    return picked[:, 0].where(finite, -1).int().cpu().numpy()
+    gaps = (peak - logits).abs()  # abs() turns -0.0, whose bits would sort last, into 0.0
+    relative = (-gaps * column("inverse_temperature").clamp(min=1e-20)).exp()  # the likeliest token has 1
+    weights = (relative * _ONE).long()
+    if (rows.column("top_k") > 0).any():
+        counts = column("top_k").long().clamp(max=vocab_size)
+        weights *= _within(gaps, torch.ones_like(weights), counts.where(counts > 0, vocab_size))
+    if (rows.column("top_p") < 1).any():
+        wanted = weights.sum(dim=1, keepdim=True) * column("top_p").double()
+        weights *= _within(gaps, weights, wanted.ceil().long().clamp(min=1))
+    weights *= relative >= column("min_p")
+    if (rows.column("typical_p") < 1).any():
+        # A token's surprisal differs from the entropy as its gap does from the mean gap.
+        mass = weights.sum(dim=1, keepdim=True)
+        mean = (weights * gaps.where(weights > 0, 0).double()).sum(dim=1, keepdim=True) / mass
+        wanted = (mass * column("typical_p").double()).ceil().long().clamp(min=1)
+        weights *= _within((gaps - mean.float()).abs(), weights, wanted)
+    return weights
+
+
+def _column(values: np.ndarray, like: Tensor) -> Tensor:
+    """Returns a value for each row, [R, 1], on the device of another tensor."""
+    return torch.from_numpy(np.ascontiguousarray(values)).to(like.device)[:, None]
 
 
 def top_tokens(logprobs: Tensor, rows: SamplingBatch, num_top: int) -> TopTokens:
@@ -62,7 +88,7 @@ def top_tokens(logprobs: Tensor, rows: SamplingBatch, num_top: int) -> TopTokens
 
 def logprobs(logits: Tensor, tokens: Ints, num_top: int) -> RowLogprobs:
     table = logits.log_softmax(dim=1)
-    chosen = table.gather(1, torch.from_numpy(tokens).to(logits.device).long()[:, None])[:, 0]
+    chosen = table.gather(1, _column(tokens, logits).long().flatten(1)).reshape(tokens.shape)
     ids = likeliest(logits, num_top)
     return RowLogprobs(chosen.cpu().numpy(), ids.int().cpu().numpy(), table.gather(1, ids).cpu().numpy())
 
@@ -81,7 +107,7 @@ def likeliest(logits: Tensor, num_top: int) -> Tensor:
 
 
 def details(logits: Tensor, tokens: Ints, marks: Floats) -> Details:
-    chosen = logits.gather(1, torch.from_numpy(tokens).to(logits.device).long()[:, None])
+    chosen = logits.gather(1, _column(tokens, logits).long())
     table = logits.log_softmax(dim=1)
     rank = (logits > chosen).sum(dim=1).int() + 1
     entropy = -(table.exp() * table).sum(dim=1)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpt2_serve.engine.batch import (
+    BANNED,
     BLOCK_SIZE,
     Batch,
     Details,
@@ -253,10 +254,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
     def _queue_picks(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> tuple[Ints, Floats]:
         """Returns the arrays that will hold the picks and their margins."""
-        tokens, margins = np.empty(logits.rows, np.int32), np.empty(logits.rows, np.float32)
-        scratch = self.commands.buffer(logits.rows, 2 * padded_width(logits.width + logits.width // LANES))
-        arrays = map(self.commands.hold, (tokens, margins, *rows))
-        arguments = logits.address, logits.width, vocab_size, scratch.address, scratch.width, *arrays
+        (tokens, margins), _scratch, arguments = self._sampler_arguments(logits, rows, vocab_size)
         parts = min(self.commands.pool.threads // max(logits.rows, 1), vocab_size // LANES)
         if parts < LEAST_SAMPLING_PARTS:
             self.commands.add(sampling.sample, logits.rows, EDIT | WEIGH | PICK, 1, *arguments)
@@ -264,6 +262,38 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
             for phase, tasks in ((EDIT, parts), (WEIGH, parts), (PICK, 1)):
                 self.commands.add(sampling.sample, logits.rows * tasks, phase, parts, *arguments)
         return tokens, margins
+
+    def _sampler_arguments(
+        self, logits: Buffer, rows: SamplingBatch, vocab_size: int
+    ) -> tuple[tuple[Ints, Floats], Buffer, tuple[int, ...]]:
+        """Returns the arrays for the picks and their margins, the scratch, and the arguments of `sample`."""
+        picks = np.empty(logits.rows, np.int32), np.empty(logits.rows, np.float32)
+        scratch = self.commands.buffer(logits.rows, 2 * padded_width(logits.width + logits.width // LANES))
+        arrays = map(self.commands.hold, (*picks, *rows))
+        return (
+            picks,
+            scratch,
+            (logits.address, logits.width, vocab_size, scratch.address, scratch.width, *arrays),
+        )
+
+    def processed(self, logits: Buffer, rows: SamplingBatch, picks: Ints, vocab_size: int) -> Buffer:
+        def scratch_after(phases: int) -> Floats:
+            _, scratch, arguments = self._sampler_arguments(logits, rows, vocab_size)
+            self.commands.add(sampling.sample, logits.rows, phases, 1, *arguments)
+            self.finish()
+            return scratch.view()[:, :vocab_size]
+
+        out, filtered = self.commands.buffer(logits.rows, logits.width), rows.filtered()
+        edited, values = scratch_after(EDIT), out.view()[:, :vocab_size]
+        with np.errstate(all="ignore"):  # a row that is not finite stays so
+            for row, given, factor in zip(values, edited, rows.column("inverse_temperature"), strict=True):
+                np.maximum(given if factor in (0, 1) else (given - given.max()) * factor, BANNED, out=row)
+        if filtered.any():
+            weights = scratch_after(EDIT | WEIGH | PICK)
+            for r in filtered.nonzero()[0]:
+                np.putmask(values[r], weights[r] == 0, BANNED)
+        out.view()[:, vocab_size:] = BANNED
+        return out
 
     def top_tokens(
         self, logits: Buffer, rows: SamplingBatch, num_top: int, vocab_size: int, width: int
@@ -279,7 +309,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
     def logprobs(self, logits: Buffer, tokens: Ints, num_top: int, vocab_size: int) -> RowLogprobs:
         shape, scratch = (logits.rows, num_top), self.commands.buffer(logits.rows, logits.width)
         found = RowLogprobs(
-            np.empty(logits.rows, np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32)
+            np.empty(tokens.shape, np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32)
         )
         inputs = (
             logits.address,
@@ -287,6 +317,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
             vocab_size,
             scratch.address,
             self.commands.hold(tokens),
+            tokens.size // max(logits.rows, 1),
             num_top,
         )
         self.commands.add(sampling.logprobs, logits.rows, *inputs, *map(self.commands.hold, found))
@@ -304,6 +335,12 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
     def read(self, x: Buffer) -> Floats:
         self.finish()
         return x.view().copy()
+
+    def from_host(self, logits: Floats) -> Buffer:
+        self.finish()  # since a queued operation may still use the memory that is lent
+        out = self.commands.buffer(len(logits), padded_width(logits.shape[1]))
+        out.view()[:, : logits.shape[1]] = logits
+        return out
 
     def finish(self) -> None:
         self.commands.run()

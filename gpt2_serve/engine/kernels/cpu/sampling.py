@@ -132,11 +132,12 @@ def top_tokens(arguments: Any, r: int) -> None:
 @operation
 def logprobs(arguments: Any, r: int) -> None:
     """Fills row r of a RowLogprobs."""
-    logits, stride, vocab_size, scratch, tokens, num_top, chosen, top_ids, top = unpack(arguments, 9)
+    logits, stride, vocab_size, scratch, tokens, each, num_top, chosen, top_ids, top = unpack(arguments, 10)
     row, count = at(floats(scratch), r * stride), round_up(vocab_size)
     finite = _copy_row(at(floats(logits), r * stride), vocab_size, row)
     log_sum = log_sum_exp(row, count) if finite else np.nan
-    floats(chosen)[r] = row[ints(tokens)[r]] - log_sum
+    for i in range(r * each, (r + 1) * each):
+        floats(chosen)[i] = row[ints(tokens)[i]] - log_sum
     if num_top:
         _most_likely(
             row, count, log_sum, num_top, at(ints(top_ids), r * num_top), at(floats(top), r * num_top)

@@ -246,6 +246,9 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         )
         return out
 
+    def processed(self, logits: Tensor, rows: SamplingBatch, picks: Ints, vocab_size: int) -> Tensor:
+        return torch_sampling.processed(logits, rows, picks, vocab_size)
+
     def top_tokens(
         self, logits: Tensor, rows: SamplingBatch, num_top: int, vocab_size: int, width: int
     ) -> TopTokens:
@@ -254,13 +257,14 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
 
     def logprobs(self, logits: Tensor, tokens: Ints, num_top: int, vocab_size: int) -> RowLogprobs:
         sums = self.log_sum_exp(logits, vocab_size)
-        parts = [logits.gather(1, self._put(tokens.astype(np.int64))[:, None]) - sums]
+        chosen = logits.gather(1, self._put(tokens.astype(np.int64)).reshape(len(logits), -1)) - sums
+        parts, count = [chosen], chosen.shape[1]
         if num_top:
             ids = torch_sampling.likeliest(logits[:, :vocab_size], num_top)
             # An id below 2**24 is exact as a float, and one copy then brings everything back.
             parts += logits.gather(1, ids) - sums, ids.float()
-        found = self.read(torch.cat(parts, dim=1))
-        return RowLogprobs(found[:, 0], found[:, 1 + num_top :].astype(np.int32), found[:, 1 : 1 + num_top])
+        own, top, top_ids = np.split(self.read(torch.cat(parts, dim=1)), [count, count + num_top], axis=1)
+        return RowLogprobs(own.reshape(tokens.shape), top_ids.astype(np.int32), top)
 
     def details_on_device(self, logits: Tensor, tokens: Tensor, marks: Tensor, vocab_size: int) -> Tensor:
         out = self._empty(len(logits), len(Details._fields))
@@ -275,6 +279,10 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
 
     def read(self, x: Tensor | Residual) -> Floats:
         return self._torch.read(values_of(x))
+
+    def from_host(self, logits: Floats) -> Tensor:
+        """Pads them as the head does, since a row's alignment may decide the order of its sums."""
+        return F.pad(self._put(logits), (0, 0 if self._card.cublas else -logits.shape[1] % 16))
 
     def finish(self) -> None:
         """Does nothing: everything has been launched already."""
