@@ -100,6 +100,7 @@ class SelfDraft(Drafter):
         self._step_seconds, self._must_yield = step_seconds, must_yield
         self._allowed = True
         self._missed_steps = 0
+        self._due_after = 1  # missed steps, for an idle engine to make the copy
         self._agreements: WeakKeyDictionary[Sequence, _Agreement] = WeakKeyDictionary()
         self._priors = [
             self.copy.share + DRAFT_OVERHEAD + ROW_OVERHEAD * n for n in range(-1, len(step_seconds))
@@ -115,7 +116,7 @@ class SelfDraft(Drafter):
     @property
     def is_due(self) -> bool:
         """Whether the copy is wanted and allowed, but not yet made."""
-        return self._missed_steps > 0 and self._allowed and not self.copy.is_made
+        return self._missed_steps >= self._due_after and self._allowed and not self.copy.is_made
 
     @property
     def held_bytes(self) -> int:
@@ -134,6 +135,14 @@ class SelfDraft(Drafter):
                 self.copy.make()
             if not self._allowed:  # another thread said so meanwhile
                 self.copy.release()
+
+    def forget_weights(self) -> None:
+        """Releases the copy of weights that are being replaced.
+
+        The new ones may not last either, so they get a copy only after enough steps to pay for it.
+        """
+        self._missed_steps, self._due_after = 0, LEAST_USEFUL_STEPS
+        self.copy.release()
 
     def cost(self, sequences: list[Sequence]) -> float:
         # A sequence that takes no drafts would get one token from each of these longer steps.

@@ -184,7 +184,7 @@ def test_the_packing_kernel_rounds_and_lays_out_weights_as_numpy_does(shape, lay
     expected = padded(weight.astype(dtype)).reshape(len(weight), -1, PANEL).transpose(1, 0, 2)
     commands = CommandBuffer(Workspace(2))
     address = pack(commands, WeightFormat(dtype.__name__, TARGET), weight)
-    assert ctypes.string_at(address, expected.nbytes) == expected.tobytes()
+    assert ctypes.string_at(int(address), expected.nbytes) == expected.tobytes()
 
 
 def test_folding_the_head_in_slices_changes_no_bit():

@@ -8,7 +8,7 @@ a step's batch) and `LayerCache`. Arrays may be wider than the model's sizes, wi
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 from gpt2_serve.engine.batch import Batch, Details, Floats, Ints, RowLogprobs, SamplingBatch, TopTokens
 from gpt2_serve.errors import StartupError
@@ -130,6 +130,18 @@ class Kernels(Protocol[Array, Prepared, LayerCache]):
     def low_bit_copy(self) -> LowBitCopy[Array] | None:
         """Returns a copy of the layers that have been built, where these kernels can run one."""
         return None
+
+    def twin(self) -> Self:
+        """Returns kernels that store weights as these do. Their layers are built, but never called.
+
+        They may be built on any thread, while these kernels step.
+        """
+
+    def take_weights(self, twin: Self) -> None:
+        """Gives each layer the weights of the same layer of a twin, which may then be closed.
+
+        It allocates nothing, and may be called again if it was interrupted. No step may be running.
+        """
 
     def block_bytes(self, config: ModelConfig) -> int:
         """Returns the size of one block of one layer's cache."""

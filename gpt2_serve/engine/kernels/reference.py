@@ -4,11 +4,14 @@ Matmuls and attention run in the chosen precision. The residual stream, the norm
 float32. PyTorch picks its algorithms by shape, so a row's last bits can depend on its batch.
 """
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -99,6 +102,8 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
         self._threads = threads
         self.precision = precision
         self._dtype = torch.float16 if precision == "float16" else torch.float32
+        self._weights: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # in order. Layers own them
+        self._numbers = itertools.count()
 
     def platform(self) -> str:
         return torch_platform(self.device)
@@ -153,6 +158,17 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
             return torch.addmm(bias, normal, weight).add_((normal @ shift)[:, None])
 
         return layer
+
+    def twin(self) -> Self:
+        """The twin's tensors are on the host, since a card's KV cache may leave no room for them."""
+        return type(self)("cpu", self.precision)
+
+    def take_weights(self, twin: Self) -> None:
+        """Overwrites the tensors in place, since CUDA graphs hold their addresses."""
+        pairs = list(zip(self._weights.values(), twin._weights.values(), strict=True))
+        with self.scope(), torch.inference_mode():  # which the model may have been loaded in
+            for own, new in pairs:
+                own.copy_(new)
 
     def block_bytes(self, config: ModelConfig) -> int:
         return BLOCK_SIZE * 2 * config.n_embd * self._dtype.itemsize
@@ -228,7 +244,12 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
         """Returns a copy of a weight on the device."""
         if dtype == torch.float16:
             check_float16_range(max(weight.max(), -weight.min()))
-        return torch.from_numpy(weight).to(self.device, dtype, copy=True)
+        return self.keep(torch.from_numpy(weight).to(self.device, dtype, copy=True))
+
+    def keep(self, weight: Tensor) -> Tensor:
+        """Notes a tensor for `take_weights` to overwrite, for as long as a layer holds it."""
+        self._weights[next(self._numbers)] = weight
+        return weight
 
     def _group(self, batch: Batch, tiles: Ints) -> _Group:
         sequences, first, count = tiles.T[:, :, None]  # each [N, 1]

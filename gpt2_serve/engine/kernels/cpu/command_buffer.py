@@ -6,7 +6,7 @@ sixth of a step at batch 1. So layers only describe their work, and it all runs 
 
 import array as compact
 from collections import defaultdict
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from gpt2_serve.engine.kernels.cpu.arrays import address, aligned, padded_width
 from gpt2_serve.engine.kernels.cpu.host import Kernel
 from gpt2_serve.engine.kernels.cpu.thread_pool import LINE, ThreadPool
-from gpt2_serve.engine.kernels.cpu.weights import WeightStore
+from gpt2_serve.engine.kernels.cpu.weights import Address, WeightStore
 
 Recording = tuple[bytes, int]
 _HELD_TYPES = {np.dtype(np.int32), np.dtype(np.float32)}
@@ -64,9 +64,9 @@ class Workspace:
 
 
 class CommandBuffer:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, weights: WeightStore | None = None) -> None:
         self.pool, self._free = workspace.pool, workspace.free
-        self.weights = WeightStore()
+        self.weights = weights or WeightStore()
         self.drafting = False  # whether matmuls are queued on the low-bit copy of their weights
         self.clear()
 
@@ -80,12 +80,12 @@ class CommandBuffer:
         free = self._free[size]
         return Buffer(rows, width, free.pop() if free else Pinned(aligned(size)), free)
 
-    def keep(self, values: ArrayLike) -> int:
+    def keep(self, values: ArrayLike) -> Address:
         """Stores float32 values until `close`, with zeros after each row. Returns their address."""
         *rows, width = np.shape(values)
         copy = self.weights.allocate(*rows, padded_width(width))
         copy[..., :width], copy[..., width:] = np.asarray(values), 0
-        return Pinned(copy).address
+        return self.weights.address_of(copy)
 
     def hold(self, array: np.ndarray) -> int:
         """Returns the address of an array that operations use, and keeps it alive until they have run."""
@@ -95,11 +95,12 @@ class CommandBuffer:
         self._held.append(pinned)
         return pinned.address
 
-    def add(self, kernel: Kernel, tasks: int, *arguments: int, repeatable: bool = False) -> None:
+    def add(self, kernel: Kernel, tasks: int, *arguments: SupportsIndex, repeatable: bool = False) -> None:
         """Queues one operation, which the threads share as `tasks` tasks. thread_pool.py has the rest."""
         if tasks:
             share = -(-tasks // (self.pool.threads * LINE)) * LINE
-            self._words.extend((kernel.address, tasks, repeatable, share, len(arguments), *arguments))
+            words = kernel.address, tasks, repeatable, share, len(arguments), *arguments
+            self._words.extend(words)  # type: ignore[arg-type]
             self._counters += LINE + self.pool.threads * share
 
     def recording(self) -> Recording:
@@ -112,7 +113,8 @@ class CommandBuffer:
     def run(self) -> None:
         if self._words:
             self._words.extend((0, 0))  # an operation with no tasks ends the list
-            self.pool.run(np.frombuffer(self._words, np.int64), self._counters, (self, self.weights.mappings))
+            memory = self, self._held, self.weights.mappings  # after Ctrl-C, the helpers may go on alone
+            self.pool.run(np.frombuffer(self._words, np.int64), self._counters, memory)
         self.clear()
 
     def close(self) -> None:

@@ -91,7 +91,7 @@ class CpuCopy(LowBitCopy[Buffer]):
         self._commands.clear()  # of whatever a step that failed had queued
         address, self.is_made = Pinned(np.frombuffer(self._memory, np.uint8)).address, True
         for matrix, format in self._formats.items():
-            exact, rounding = matrix.exact, Rounding(*matrix.exact.rounding)
+            exact, rounding = matrix.exact, matrix.exact.rounding
             inputs = Rounding.of_inputs(format, rounding.width, rounding.factors, rounding.epsilon)
             matrix.draft = Packed(format, address, inputs)
             source = exact.address, exact.format.panel_bytes(matrix.inputs)

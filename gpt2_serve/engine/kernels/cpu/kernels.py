@@ -1,8 +1,10 @@
 """The kernel interface on the CPU: each layer packs its weights once, and then queues operations."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import chain
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +29,7 @@ from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, LANES, TARGET, CpuTa
 from gpt2_serve.engine.kernels.cpu.matrix import TASKS_PER_THREAD, Matrix
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.sampling import EDIT, PICK, WEIGH
+from gpt2_serve.engine.kernels.cpu.weights import Address
 from gpt2_serve.engine.kernels.interface import Attention, FoldedHead, Kernels, LayerNorm, Linear, Unary
 from gpt2_serve.models.config import ModelConfig
 
@@ -91,7 +94,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
     ) -> None:
         """Starts `threads` of its own, unless it is one of several models that share a workspace."""
         self.precision = precision
-        self._shares = shared is not None
+        self._shares, self._owns_workspace = shared is not None, shared is None
         self._workspace = shared or Workspace(threads)
         self.commands = CommandBuffer(self._workspace)
         self._step = Pinned(np.zeros(7, np.int64))  # as `prepare` fills it, and the operations unpack it
@@ -180,6 +183,16 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
             return draft.CpuCopy(self.commands, self._matrices, self._head, formats, self._record_picks)
         return None
 
+    def twin(self) -> Self:
+        """The twin packs on the same threads. A step steals the tasks of any that is busy with that."""
+        twin = copy.copy(self)
+        twin.commands = CommandBuffer(self._workspace, self.commands.weights.twin())
+        twin._matrices, twin._owns_workspace = [], False
+        return twin
+
+    def take_weights(self, twin: Self) -> None:
+        self.commands.weights.take(twin.commands.weights)
+
     def block_bytes(self, config: ModelConfig) -> int:
         return sum(part.array.nbytes for part in self.cache(config, 1))
 
@@ -215,8 +228,13 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         A forward pass starts a step, so no other buffer is in use that a recording might overwrite.
         """
         recordings: dict[tuple[int, bool], tuple[Recording, Buffer]] = {}
+        version = self.commands.weights.version
 
         def replay(rows: CpuStep) -> Buffer:
+            nonlocal version
+            if version != self.commands.weights.version:
+                recordings.clear()
+                version = self.commands.weights.version
             if (key := (rows, self.commands.drafting)) in recordings:
                 recording, hidden = recordings[key]
                 self.commands.restore(recording)
@@ -349,7 +367,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         return nullcontext()
 
     def close(self) -> None:
-        if not self._shares:
+        if self._owns_workspace:
             self._workspace.close()
         self.commands.close()
 
@@ -372,10 +390,10 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
             commands.run()
         return np.array_equal(results[0].view(), results[1].view())
 
-    def _keep_table(self, table: Floats) -> int:
+    def _keep_table(self, table: Floats) -> Address:
         """Stores an embedding table. Among several models it lies on disk: it is over a third of GPT-2."""
         if self._shares:
             with suppress(OSError):
                 rows = table if table.shape[1] % PANEL == 0 else padded(table)
-                return Pinned(self.commands.weights.map_from_disk(rows)).address
+                return self.commands.weights.address_of(self.commands.weights.map_from_disk(rows))
         return self.commands.keep(table)

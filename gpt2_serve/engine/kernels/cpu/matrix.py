@@ -1,6 +1,6 @@
 """A linear layer on the CPU: it packs its weights once, and then queues each matmul as tasks."""
 
-from typing import NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cpu import linear, quantize
@@ -30,8 +30,8 @@ class Packed(NamedTuple):
     """A matrix's weights in one format."""
 
     format: WeightFormat
-    address: int
-    rounding: tuple[int, ...]  # of its inputs
+    address: SupportsIndex
+    rounding: quantize.Rounding  # of its inputs
     amx: bool = False
 
 
@@ -51,7 +51,7 @@ class Matrix:
         self.inputs, self.width = len(weight), padded_width(weight.shape[1])
         self.depth = format.depth(self.inputs)
         self._groups, kind = -(-self.inputs // GROUP), ACTIVATIONS.index(activation)
-        rounding: tuple[int, ...] = (0,) * quantize.ROUNDING_WORDS
+        rounding = quantize.Rounding._make([0] * quantize.ROUNDING_WORDS)
         factors = None
         if format.integer:
             input_factors, factors = quantize.balance(weight, norm.gain if norm else 1.0, format.precision)
@@ -90,7 +90,7 @@ class Matrix:
         self.queue(inputs, GROUP, linear.round_sums, *arguments)
         return out
 
-    def queue(self, x: Buffer | Rounded, columns: int, epilogue: Kernel, *arguments: int) -> None:
+    def queue(self, x: Buffer | Rounded, columns: int, epilogue: Kernel, *arguments: SupportsIndex) -> None:
         """Queues the matmul in tasks of PANEL or GROUP columns. Many threads share a PANEL in strips."""
         format, weights, rounding, amx = self._packed
         x, threads, record = self._prepared(x), self._commands.pool.threads, format.record_bytes

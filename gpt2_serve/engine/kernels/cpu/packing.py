@@ -6,7 +6,7 @@ import numpy as np
 
 from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL, padded, padded_width
-from gpt2_serve.engine.kernels.cpu.command_buffer import CommandBuffer, Pinned
+from gpt2_serve.engine.kernels.cpu.command_buffer import CommandBuffer
 from gpt2_serve.engine.kernels.cpu.formats import GROUP, PAIRED, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES, compiled, operation
 from gpt2_serve.engine.kernels.cpu.memory import (
@@ -22,17 +22,20 @@ from gpt2_serve.engine.kernels.cpu.memory import (
 )
 from gpt2_serve.engine.kernels.cpu.quantize import Rounding
 from gpt2_serve.engine.kernels.cpu.vector import put
+from gpt2_serve.engine.kernels.cpu.weights import Address
 
 _STRIDE = GROUP + LANES  # of a slab's columns while they are rounded, so that they do not evict each other
 _RECORD = 2 * GROUP + CACHE_LINE
 _SLAB_FLOATS, _RECORDS_FLOATS = PANEL * _STRIDE, PANEL * _RECORD // 4
 
 
-def pack(commands: CommandBuffer, format: WeightFormat, weight: Floats, factors: Floats | None = None) -> int:
+def pack(
+    commands: CommandBuffer, format: WeightFormat, weight: Floats, factors: Floats | None = None
+) -> Address:
     """Stores weights [K, N], and returns their address. Integer ones are multiplied by `factors` [K]."""
     (depth, width), panel_bytes = weight.shape, format.panel_bytes(len(weight))
     panels = padded_width(width) // PANEL
-    address = Pinned(commands.weights.allocate(panels, panel_bytes, dtype=np.uint8)).address
+    address = commands.weights.address_of(commands.weights.allocate(panels, panel_bytes, dtype=np.uint8))
     by_columns = weight.flags.f_contiguous
     source = (commands.hold(weight.T), 1, depth) if by_columns else (commands.hold(weight), width, 1)
     arguments = *source, depth, width, address, panel_bytes, format.itemsize

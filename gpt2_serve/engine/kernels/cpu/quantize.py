@@ -11,7 +11,7 @@ Both go through `round_rows`, in three steps. The first two change no sum of pro
 
 import hashlib
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -81,8 +81,8 @@ class Rounding(NamedTuple):
 
     kernel: int
     width: int
-    factors: int
-    epsilon: int  # the address of a layer norm's, if the rows are to be normalized too
+    factors: SupportsIndex
+    epsilon: SupportsIndex  # the address of a layer norm's, if the rows are to be normalized too
     itemsize: int
     planes: int
     offset: int
@@ -90,7 +90,9 @@ class Rounding(NamedTuple):
     winograd: int
 
     @classmethod
-    def of_inputs(cls, format: WeightFormat, width: int, factors: int, epsilon: int = 0) -> "Rounding":
+    def of_inputs(
+        cls, format: WeightFormat, width: int, factors: SupportsIndex, epsilon: SupportsIndex = 0
+    ) -> "Rounding":
         layout = format.itemsize, format.planes, format.offset, format.record_bytes, format.winograd
         return cls(round_rows.address, width, factors, epsilon, *layout)
 

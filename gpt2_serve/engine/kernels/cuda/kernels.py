@@ -1,8 +1,9 @@
 """The kernel interface on a GPU: each layer stores its weights once, and then launches Triton kernels."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -183,6 +184,15 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
 
         return layer
 
+    def twin(self) -> Self:
+        twin = copy.copy(self)
+        twin._torch = self._torch.twin()
+        twin.device = twin._torch.device
+        return twin
+
+    def take_weights(self, twin: Self) -> None:
+        self._torch.take_weights(twin._torch)
+
     def block_bytes(self, config: ModelConfig) -> int:
         return self._torch.block_bytes(config)
 
@@ -298,8 +308,9 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         card, (depth, width) = self._card, weight.shape
         deepest, widest = max(tile.depth for tile in card.tiles), max(tile.columns for tile in card.tiles)
         padding = 0, -depth % deepest, 0, -width % widest
-        weights = F.pad(self._torch.upload(weight, torch.float16).T, padding).contiguous()
-        biases = F.pad(self._torch.upload(bias), padding[2:])
+        keep, upload = self._torch.keep, self._torch.upload
+        weights = keep(F.pad(upload(weight, torch.float16).T, padding).contiguous())
+        biases = keep(F.pad(upload(bias), padding[2:]))
 
         def multiply(kernel: Any, x: Tensor, out: Tensor, *arguments: Any, **constants: Any) -> None:
             rows, columns = len(out), max(out.shape[1], width)  # `out` may be padded, or lack the cache's
