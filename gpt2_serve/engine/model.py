@@ -1,15 +1,21 @@
 """GPT-2, written once over the kernel interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Generic
 
-import numpy as np
-
 from gpt2_serve.engine.batch import Floats, Ints
-from gpt2_serve.engine.kernels.interface import Array, FoldedHead, Kernels, LayerCache, LayerNorm, Prepared
+from gpt2_serve.engine.kernels.interface import (
+    Array,
+    Kernels,
+    LayerCache,
+    LayerNorm,
+    Linear,
+    NotFinite,
+    Prepared,
+    Unary,
+)
 from gpt2_serve.models.checkpoint import Checkpoint
-
-SLICE_ROWS = 64  # of the head are folded in float64 at a time, so that they stay in the cache
 
 
 class Layer(Generic[Array, Prepared, LayerCache]):
@@ -21,22 +27,24 @@ class Layer(Generic[Array, Prepared, LayerCache]):
         config = checkpoint.config
         width, inner = config.n_embd, config.inner_dim
 
-        def norm(name: str) -> LayerNorm:
-            gain = checkpoint.tensor(f"h.{layer}.{name}.weight", width)
-            bias = checkpoint.tensor(f"h.{layer}.{name}.bias", width)
-            return LayerNorm(gain, bias, config.layer_norm_epsilon)
+        def linear(name: str, inputs: int) -> Linear[Array]:
+            with _matrix(checkpoint, f"h.{layer}.{name}.weight", inputs, width) as weight:
+                bias = checkpoint.tensor(f"h.{layer}.{name}.bias", width)
+                return kernels.linear(weight, bias, "linear")
 
-        def dense(name: str, inputs: int, outputs: int) -> tuple[Floats, Floats]:
-            weight = checkpoint.tensor(f"h.{layer}.{name}.weight", inputs, outputs)
-            return weight, checkpoint.tensor(f"h.{layer}.{name}.bias", outputs)
+        def normed_linear(norm_name: str, name: str, outputs: int, activation: str) -> Unary[Array]:
+            norm = _norm(checkpoint, f"h.{layer}.{norm_name}")
+            with _matrix(checkpoint, f"h.{layer}.{name}.weight", width, outputs) as weight:
+                bias = checkpoint.tensor(f"h.{layer}.{name}.bias", outputs)
+                return kernels.normed_linear(norm, weight, bias, activation)
 
         self._take = kernels.take
-        self.qkv = kernels.normed_linear(norm("ln_1"), *dense("attn.c_attn", width, 3 * width), "linear")
+        self.qkv = normed_linear("ln_1", "attn.c_attn", 3 * width, "linear")
         self.attention = kernels.attention(config, config.attention_scale(layer))
         self.self_attention = kernels.self_attention(self.qkv, self.attention)
-        self.attention_out = kernels.linear(*dense("attn.c_proj", width, width), "linear")
-        up = kernels.normed_linear(norm("ln_2"), *dense("mlp.c_fc", width, inner), config.activation_function)
-        self.mlp = kernels.mlp(up, kernels.linear(*dense("mlp.c_proj", inner, width), "linear"))
+        self.attention_out = linear("attn.c_proj", width)
+        up = normed_linear("ln_2", "mlp.c_fc", inner, config.activation_function)
+        self.mlp = kernels.mlp(up, linear("mlp.c_proj", inner))
 
     def __call__(self, x: Array, step: Prepared, cache: LayerCache, outputs: Ints | None = None) -> Array:
         """Runs the layer. With `outputs`, it caches all keys and values, but finishes only those rows."""
@@ -52,20 +60,19 @@ class Model(Generic[Array, Prepared, LayerCache]):
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Array, Prepared, LayerCache]) -> None:
         self.config = config = checkpoint.config
         self.kernels = kernels
-        width = config.n_embd
-        tokens = checkpoint.tensor("wte.weight", config.vocab_size, width)
-        positions = (
-            None if config.alibi_slopes else checkpoint.tensor("wpe.weight", config.n_positions, width)
-        )
-        self.embed = kernels.embedding(tokens, positions)
+        shape = config.vocab_size, config.n_embd
         # As in transformers, a head that the checkpoint holds is used even where the config says "tied".
         tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint.readers
-        if not tied:
-            tokens = checkpoint.tensor("lm_head.weight", config.vocab_size, width)
-        final_norm = checkpoint.tensor("ln_f.weight", width), checkpoint.tensor("ln_f.bias", width)
-        self.final_norm = kernels.layer_norm(*final_norm, config.layer_norm_epsilon)  # for hidden states
-        self.head = kernels.head(fold_head(tokens, *final_norm), config.layer_norm_epsilon)
-        del tokens, positions  # before the layers are read, so that loading needs no more memory than serving
+        with _matrix(checkpoint, "wte.weight", *shape) as tokens:
+            positions = (
+                None if config.alibi_slopes else checkpoint.tensor("wpe.weight", config.n_positions, shape[1])
+            )
+            self.embed = kernels.embedding(tokens, positions)
+            norm = _norm(checkpoint, "ln_f")
+            self.final_norm = kernels.layer_norm(*norm)  # for hidden states
+            with nullcontext(tokens) if tied else _matrix(checkpoint, "lm_head.weight", *shape) as head:
+                self.head = kernels.normed_head(norm, head)
+        del tokens, positions, head  # before the layers are read, so that loading needs no more than serving
         self.layers = [Layer(checkpoint, kernels, layer) for layer in range(config.n_layer)]
 
     def close(self) -> None:
@@ -102,31 +109,16 @@ class Model(Generic[Array, Prepared, LayerCache]):
         return self.head(self.kernels.take(hidden, rows))
 
 
-def fold_head(head: Floats, gain: Floats, bias: Floats) -> FoldedHead:
-    """Folds the last norm's gain and bias [D] into the head [V, D], so that the head survives rounding.
+def _norm(checkpoint: Checkpoint, name: str) -> LayerNorm:
+    config = checkpoint.config
+    gain, bias = (checkpoint.tensor(f"{name}.{part}", config.n_embd) for part in ("weight", "bias"))
+    return LayerNorm(gain, bias, config.layer_norm_epsilon)
 
-    That norm has a few huge gains, and all rows of the head share a large common part. Rounding the plain
-    head to float16 causes 40 times the KL divergence of rounding everything else. With n the normalized
-    hidden state, which sums to zero, and m the head's mean row:
 
-        logits = (n * gain + bias) @ W.T
-               = n @ centred((W - m) * gain).T      the folded head, which may be rounded
-               + W @ bias                           its bias, kept in float32
-               + n @ (m * gain)                     one shift for the whole row, kept in float32
-
-    Softmax ignores the shift, but the repetition penalty depends on each logit's sign and size. The
-    array `head` is overwritten.
-    """
-    # NumPy's own reductions, and no BLAS: these bits must not depend on the number of threads.
-    mean_row = head.mean(axis=0, dtype=np.float64)
-    wide_gain, wide_bias = gain.astype(np.float64), bias.astype(np.float64)
-    folded_bias = np.empty(len(head), np.float32)
-    for start in range(0, len(head), SLICE_ROWS):
-        part = slice(start, start + SLICE_ROWS)
-        rows = head[part].astype(np.float64)
-        folded_bias[part] = np.einsum("vd,d->v", rows, wide_bias)
-        rows -= mean_row
-        rows *= wide_gain
-        rows -= rows.mean(axis=1, keepdims=True)
-        head[part] = rows
-    return FoldedHead(head.T, folded_bias, (mean_row * wide_gain).astype(np.float32))
+@contextmanager
+def _matrix(checkpoint: Checkpoint, name: str, *shape: int) -> Iterator[Floats]:
+    """Gives a large weight with no copy. The kernels check it as they store it, and this names it."""
+    try:
+        yield checkpoint.view(name, *shape)
+    except NotFinite:
+        raise checkpoint.not_finite(name) from None

@@ -15,7 +15,8 @@ from gpt2_serve.engine.kernels.cuda.cards import Tile, best_tile, card_for, card
 from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels, TritonStep
 from gpt2_serve.engine.kernels.cuda.residual import Residual, values_of
 from gpt2_serve.engine.kernels.cuda.stream import CudaStream
-from gpt2_serve.engine.kernels.interface import FoldedHead, LayerNorm
+from gpt2_serve.engine.kernels.folded_head import FoldedHead
+from gpt2_serve.engine.kernels.interface import LayerNorm
 
 CANDIDATES = (
     Tile(16, 32, 128, warps=4, stages=5),

@@ -19,7 +19,7 @@ from triton.compiler import ASTSource, make_backend
 
 from gpt2_serve.engine.batch import Batch
 from gpt2_serve.engine.kernels.cuda.cards import card_for
-from gpt2_serve.engine.kernels.interface import FoldedHead
+from gpt2_serve.engine.kernels.folded_head import FoldedHead
 from gpt2_serve.engine.model import Layer
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence

@@ -11,7 +11,8 @@ import torch
 from gpt2_serve.engine.kernels.cuda import load
 from gpt2_serve.engine.kernels.cuda.cards import TENSOR_CORE_TILES, Tile, best_tile, card_for, grid_for
 from gpt2_serve.engine.kernels.cuda.residual import values_of
-from gpt2_serve.engine.kernels.interface import FoldedHead, LayerNorm
+from gpt2_serve.engine.kernels.folded_head import FoldedHead
+from gpt2_serve.engine.kernels.interface import LayerNorm
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError

@@ -18,9 +18,10 @@ from gpt2_serve.engine.kernels.cpu.arrays import PANEL, padded
 from gpt2_serve.engine.kernels.cpu.command_buffer import CommandBuffer, Workspace
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import TARGET
-from gpt2_serve.engine.kernels.cpu.packing import pack
+from gpt2_serve.engine.kernels.cpu.packing import pack_floats
+from gpt2_serve.engine.kernels.cpu.source import Source
+from gpt2_serve.engine.kernels.folded_head import SLICE_ROWS, fold_head
 from gpt2_serve.engine.load import load_engine, pick_device
-from gpt2_serve.engine.model import SLICE_ROWS, fold_head
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
 from gpt2_serve.errors import StartupError
@@ -183,7 +184,9 @@ def test_the_packing_kernel_rounds_and_lays_out_weights_as_numpy_does(shape, lay
     weight = layout(exact.astype(np.float32))
     expected = padded(weight.astype(dtype)).reshape(len(weight), -1, PANEL).transpose(1, 0, 2)
     commands = CommandBuffer(Workspace(2))
-    address = pack(commands, WeightFormat(dtype.__name__, TARGET), weight)
+    address = pack_floats(
+        commands, WeightFormat(dtype.__name__, TARGET), Source(weight, weight.flags.f_contiguous)
+    )
     assert ctypes.string_at(int(address), expected.nbytes) == expected.tobytes()
 
 

@@ -11,7 +11,7 @@ from gpt2_serve.engine.kernels.cpu import draft
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES, TARGET
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
-from gpt2_serve.engine.kernels.interface import FoldedHead
+from gpt2_serve.engine.kernels.folded_head import FoldedHead
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.sizing import EngineOptions

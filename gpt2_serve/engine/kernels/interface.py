@@ -1,16 +1,19 @@
 """Defines what the model asks of a set of kernels.
 
-Each layer is built once from float32 weights, which the kernels copy and store in their own way. A set of
-kernels has three types of its own, which the model only passes along: `Array`, `Prepared` (its form of
-a step's batch) and `LayerCache`. Arrays may be wider than the model's sizes, with padding at the end.
+Each layer is built once from float32 weights, which the kernels copy and store in their own way. A matrix or
+a table may be the user's own memory: they never write to it, and raise `NotFinite` unless it is finite.
+
+A set of kernels has three types of its own, which the model only passes along: `Array`, `Prepared` (its form
+of a step's batch) and `LayerCache`. Arrays may be wider than the model's sizes, with padding at the end.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 from gpt2_serve.engine.batch import Batch, Details, Floats, Ints, RowLogprobs, SamplingBatch, TopTokens
+from gpt2_serve.engine.kernels.folded_head import FoldedHead, fold_head
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models.config import ModelConfig
 
@@ -32,13 +35,8 @@ class LayerNorm(NamedTuple):
     epsilon: float
 
 
-@dataclass(frozen=True)
-class FoldedHead:
-    """logits = n @ weight + bias + n @ shift, where n is normalized with no gain or bias. See `fold_head`."""
-
-    weight: Floats  # [D, V]
-    bias: Floats  # [V]
-    shift: Floats  # [D]
+class NotFinite(StartupError):
+    """A layer's weights hold NaN or infinity, or are so large that their squares do."""
 
 
 @runtime_checkable
@@ -107,7 +105,7 @@ class Kernels(Protocol[Array, Prepared, LayerCache]):
         """Builds a linear layer from a weight [inputs, outputs]."""
 
     def normed_linear(self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str) -> Unary[Array]:
-        """Builds a layer norm and the linear layer after it. Fused, they may overwrite `weight`."""
+        """Builds a layer norm and the linear layer after it. Kernels that fuse them override this."""
         normalize, project = self.layer_norm(*norm), self.linear(weight, bias, activation)
         return lambda x: project(normalize(x))
 
@@ -126,6 +124,10 @@ class Kernels(Protocol[Array, Prepared, LayerCache]):
 
     def head(self, head: FoldedHead, epsilon: float) -> Unary[Array]:
         """Builds the layer from hidden states [R, D], before the last norm, to float32 logits [R, V]."""
+
+    def normed_head(self, norm: LayerNorm, weight: Floats) -> Unary[Array]:
+        """Builds `head` from the last layer norm and the plain head [V, D]."""
+        return self.head(fold_head(weight, norm.gain, norm.bias), norm.epsilon)
 
     def low_bit_copy(self) -> LowBitCopy[Array] | None:
         """Returns a copy of the layers that have been built, where these kernels can run one."""
@@ -204,7 +206,13 @@ class Kernels(Protocol[Array, Prepared, LayerCache]):
         """Ends the kernels' threads and frees their memory. No layer may be called afterwards."""
 
 
-def check_float16_range(largest: float) -> None:
-    """Raises if a weight of this magnitude cannot be stored in float16."""
-    if largest > FLOAT16_MAX:
+def check_weights(weights: Floats, precision: str = "float32") -> None:
+    check_range(max(weights.max(), -weights.min()), precision)
+
+
+def check_range(largest: float, precision: str = "float32") -> None:
+    """Raises if a weight of this magnitude is not finite, or cannot be stored in the precision."""
+    if not math.isfinite(largest):
+        raise NotFinite("the model has weights that are NaN or infinity")
+    if precision == "float16" and largest > FLOAT16_MAX:
         raise StartupError("the model has weights too large for float16: set precision to float32")

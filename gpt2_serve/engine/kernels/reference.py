@@ -29,13 +29,13 @@ from gpt2_serve.engine.batch import (
     TopTokens,
 )
 from gpt2_serve.engine.kernels import torch_sampling
+from gpt2_serve.engine.kernels.folded_head import FoldedHead
 from gpt2_serve.engine.kernels.interface import (
     Attention,
-    FoldedHead,
     Kernels,
     Linear,
     Unary,
-    check_float16_range,
+    check_weights,
 )
 from gpt2_serve.engine.torch_build import torch_platform
 from gpt2_serve.models.config import ModelConfig
@@ -242,9 +242,8 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
 
     def upload(self, weight: Floats, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns a copy of a weight on the device."""
-        if dtype == torch.float16:
-            check_float16_range(max(weight.max(), -weight.min()))
-        return self.keep(torch.from_numpy(weight).to(self.device, dtype, copy=True))
+        check_weights(weight, str(dtype).removeprefix("torch."))
+        return self.keep(torch.tensor(weight, dtype=dtype, device=self.device))
 
     def keep(self, weight: Tensor) -> Tensor:
         """Notes a tensor for `take_weights` to overwrite, for as long as a layer holds it."""

@@ -115,6 +115,7 @@ class CommandBuffer:
             self._words.extend((0, 0))  # an operation with no tasks ends the list
             memory = self, self._held, self.weights.mappings  # after Ctrl-C, the helpers may go on alone
             self.pool.run(np.frombuffer(self._words, np.int64), self._counters, memory)
+            self._held.clear()
         self.clear()
 
     def close(self) -> None:

@@ -28,9 +28,12 @@ from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, LANES, TARGET, CpuTarget
 from gpt2_serve.engine.kernels.cpu.matrix import TASKS_PER_THREAD, Matrix
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
+from gpt2_serve.engine.kernels.cpu.packing import pack_table
 from gpt2_serve.engine.kernels.cpu.sampling import EDIT, PICK, WEIGH
+from gpt2_serve.engine.kernels.cpu.source import Centring, fold_lazily
 from gpt2_serve.engine.kernels.cpu.weights import Address
-from gpt2_serve.engine.kernels.interface import Attention, FoldedHead, Kernels, LayerNorm, Linear, Unary
+from gpt2_serve.engine.kernels.folded_head import FoldedHead
+from gpt2_serve.engine.kernels.interface import Attention, Kernels, LayerNorm, Linear, Unary, check_weights
 from gpt2_serve.models.config import ModelConfig
 
 KeysAndValues = tuple[Pinned, Pinned]
@@ -173,10 +176,16 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
         return layer
 
-    def head(self, head: FoldedHead, epsilon: float) -> Head:
+    def head(self, head: FoldedHead, epsilon: float, centring: Centring | None = None) -> Head:
         normalize = self.layer_norm(np.ones_like(head.shift), np.zeros_like(head.shift), epsilon)
-        self._head = Matrix(self.commands, self._format, head.weight, head.bias, amx=self.amx)
+        self._head = Matrix(
+            self.commands, self._format, head.weight, head.bias, amx=self.amx, centring=centring
+        )
         return Head(self.commands, normalize, self._head, head)
+
+    def normed_head(self, norm: LayerNorm, weight: Floats) -> Head:
+        head, centring = fold_lazily(self.commands, weight, norm.gain, norm.bias)
+        return self.head(head, norm.epsilon, centring)
 
     def low_bit_copy(self) -> draft.CpuCopy | None:
         if self._head and (formats := draft.formats_for(self._format)):
@@ -393,7 +402,8 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
     def _keep_table(self, table: Floats) -> Address:
         """Stores an embedding table. Among several models it lies on disk: it is over a third of GPT-2."""
         if self._shares:
+            check_weights(table)
             with suppress(OSError):
                 rows = table if table.shape[1] % PANEL == 0 else padded(table)
                 return self.commands.weights.address_of(self.commands.weights.map_from_disk(rows))
-        return self.commands.keep(table)
+        return pack_table(self.commands, table)

@@ -2,18 +2,22 @@
 
 from typing import NamedTuple, SupportsIndex
 
+import numpy as np
+
 from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cpu import linear, quantize
 from gpt2_serve.engine.kernels.cpu.activations import LINEAR, activation_kernel
 from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS, LEAST_AMX_ROWS, amx_multiplier
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL, padded_width
+from gpt2_serve.engine.kernels.cpu.balance import balance
 from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer
 from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES, Kernel
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
-from gpt2_serve.engine.kernels.cpu.packing import pack
+from gpt2_serve.engine.kernels.cpu.packing import pack_floats, pack_integers
+from gpt2_serve.engine.kernels.cpu.source import Centring, Source
 from gpt2_serve.engine.kernels.cpu.thread_pool import SCRATCH_WORDS
-from gpt2_serve.engine.kernels.interface import LayerNorm, check_float16_range
+from gpt2_serve.engine.kernels.interface import LayerNorm
 from gpt2_serve.models.config import ACTIVATIONS
 
 TASKS_PER_THREAD = 4  # at least, where the work allows, so that the threads end together
@@ -45,24 +49,25 @@ class Matrix:
         activation: str = "linear",
         norm: LayerNorm | None = None,
         amx: bool = False,
+        centring: Centring | None = None,
     ) -> None:
-        """An integer matrix may fold in the layer norm before it, and then overwrites `weight`."""
+        """An integer matrix may fold in the layer norm before it."""
         self._commands = commands
         self.inputs, self.width = len(weight), padded_width(weight.shape[1])
         self.depth = format.depth(self.inputs)
         self._groups, kind = -(-self.inputs // GROUP), ACTIVATIONS.index(activation)
-        rounding = quantize.Rounding._make([0] * quantize.ROUNDING_WORDS)
-        factors = None
+        by_columns = weight.flags.f_contiguous and not norm  # a norm's bias is multiplied in row by row
+        source = Source(weight if by_columns else np.ascontiguousarray(weight), by_columns, centring)
         if format.integer:
-            input_factors, factors = quantize.balance(weight, norm.gain if norm else 1.0, format.precision)
+            input_factors, factors = balance(commands, source, norm.gain if norm else 1.0, format.precision)
             epsilon = commands.keep([norm.epsilon]) if norm else 0
             rounding = quantize.Rounding.of_inputs(format, self.inputs, commands.keep(input_factors), epsilon)
-        elif format.precision == "float16":
-            check_float16_range(max(weight.max(), -weight.min()))
-        self.exact = self.draft = Packed(format, pack(commands, format, weight, factors), rounding, amx)
-        if norm:
-            weight *= norm.bias[:, None]
-            bias = bias + weight.sum(axis=0)
+            address, product = pack_integers(commands, format, source, factors, norm.bias if norm else None)
+            bias = bias + product if norm else bias
+        else:
+            rounding = quantize.Rounding._make([0] * quantize.ROUNDING_WORDS)
+            address = pack_floats(commands, format, source)
+        self.exact = self.draft = Packed(format, address, rounding, amx)
         self.bias = commands.keep(bias)
         self._activation = 0 if kind == LINEAR else activation_kernel(kind).address, kind
 

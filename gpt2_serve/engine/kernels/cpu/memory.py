@@ -24,6 +24,7 @@ def _pointer_to(dtype: Any) -> Any:
 
 
 floats = _pointer_to(types.float32)
+doubles = _pointer_to(types.float64)
 halves = _pointer_to(types.uint16)  # Numba has no float16
 bytes_ = _pointer_to(types.int8)
 shorts = _pointer_to(types.int16)

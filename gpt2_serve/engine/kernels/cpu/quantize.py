@@ -3,19 +3,18 @@
 Both go through `round_rows`, in three steps. The first two change no sum of products.
 
 1. Each value is multiplied by its input's factor, which moves range from one operand to the other.
+   balance.py chooses those.
 2. Each group is rotated by a Hadamard transform, which spreads an outlier over all of its values.
 3. Each group gets a scale. In int8 its largest value becomes 127. In int16 its Euclidean norm becomes
    LARGEST_NORM, or less if a value would pass LARGEST_INT16. By the Cauchy-Schwarz inequality, the sum of two
    such groups' products then fits int32.
 """
 
-import hashlib
 import math
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL
 from gpt2_serve.engine.kernels.cpu.formats import GROUP, PAIRED, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import INTEGER, LANES, WORDS, compiled, kernel, operation
@@ -52,28 +51,6 @@ _LEAST_SCALE = 1e-20  # squares that underflow are far too small to matter at th
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the lowest bits
 AT_ONCE = 4  # rows, so that one's horizontal sums and divisions overlap the next one's work
 _GROUPS_FLOATS, _NUMBERS = AT_ONCE * GROUP, 3 * AT_ONCE
-_MEASURED_AT_ONCE = 1 << 17  # weights, so that their squares stay in the cache
-
-
-def balance(weight: Floats, gain: Floats | float, precision: str) -> tuple[Floats, Floats]:
-    """Returns a factor [K] for each input, and one for the weights [K, N] that it meets.
-
-    The two multiply to `gain`. An input's rounding matters more the larger its weights are, so it is
-    multiplied by a power of their root mean square. On GPT-2 the error is least near 1/2 in int16, and near
-    5/8 in int8. The factors have random signs, or the rotation would gather a group's mean into one value.
-    """
-    # NumPy's own reductions and square roots, and no BLAS or pow: the bits must not depend on the processor.
-    if weight.flags.f_contiguous:
-        parts = np.array_split(weight.T, -(-weight.size // _MEASURED_AT_ONCE))
-        squares = np.sum([np.square(part).sum(axis=0) for part in parts], axis=0, dtype=np.float64)
-    else:
-        parts = np.array_split(weight, -(-weight.size // _MEASURED_AT_ONCE))
-        squares = np.concatenate([np.square(part).sum(axis=1) for part in parts], dtype=np.float64)
-    factors = np.sqrt(np.sqrt(squares / weight.shape[1]) * np.abs(gain))
-    if precision == "int8":
-        factors *= np.sqrt(np.sqrt(factors))
-    factors *= np.frombuffer(hashlib.shake_128(b"signs").digest(len(weight)), np.uint8) % 2 * 2.0 - 1
-    return factors.astype(np.float32), (gain / np.where(factors, factors, np.inf)).astype(np.float32)
 
 
 class Rounding(NamedTuple):

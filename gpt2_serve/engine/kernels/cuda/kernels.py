@@ -27,7 +27,8 @@ from gpt2_serve.engine.kernels import torch_sampling
 from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import Card, best_tile, grid_for
 from gpt2_serve.engine.kernels.cuda.residual import Residual, values_of
-from gpt2_serve.engine.kernels.interface import Attention, FoldedHead, Kernels, LayerNorm, Linear, Unary
+from gpt2_serve.engine.kernels.folded_head import FoldedHead
+from gpt2_serve.engine.kernels.interface import Attention, Kernels, LayerNorm, Linear, Unary
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 from gpt2_serve.engine.sizing import ATTENTION_SPLITS, MAX_SPLIT_TOKENS
 from gpt2_serve.models.config import ModelConfig
@@ -115,9 +116,10 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         if self._card.cublas:
             return super().normed_linear(norm, weight, bias, activation)
         # NumPy's own reductions, and no BLAS: these bits must not depend on the number of threads.
-        folded_bias = bias + np.einsum("io,i->o", weight, norm.bias)
-        folded = weight * norm.gain[:, None]
-        folded -= folded.mean(axis=0)
+        with np.errstate(invalid="ignore", over="ignore"):  # what is not finite is refused when it is stored
+            folded_bias = bias + np.einsum("io,i->o", weight, norm.bias)
+            folded = weight * norm.gain[:, None]
+            folded -= folded.mean(axis=0)
         return self._projection(self._matmul(folded, folded_bias), len(bias), activation, norm.epsilon)
 
     def attention(self, config: ModelConfig, scale: float) -> Callable[..., Tensor]:
