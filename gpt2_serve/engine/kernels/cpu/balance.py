@@ -87,10 +87,8 @@ def _joined(sums: Iterator[Floats], length: int) -> Floats:
 
 @operation
 def _square_rows(arguments: Any, task: int) -> None:
-    (_, weight, depth, width), (runs, count, sums) = (
-        unpack(arguments, 4),
-        unpack(at(arguments, SOURCE_WORDS), 3),
-    )
+    _, weight, depth, width = unpack(arguments, 4)
+    runs, count, sums = unpack(at(arguments, SOURCE_WORDS), 3)
     for k in range(task * PANEL, min((task + 1) * PANEL, depth)):
         values = at(floats(weight), k * width)
         for run in range(count):
@@ -102,10 +100,8 @@ def _square_rows(arguments: Any, task: int) -> None:
 
 @operation
 def _square_columns(arguments: Any, part: int) -> None:
-    (read_column, _, depth), (bounds, sums, stride) = (
-        unpack(arguments, 3),
-        unpack(at(arguments, SOURCE_WORDS), 3),
-    )
+    read_column, _, depth = unpack(arguments, 3)
+    bounds, sums, stride = unpack(at(arguments, SOURCE_WORDS), 3)
     values = stack_floats(GROUP)
     for column in range(np.int64(ints(bounds)[part]), ints(bounds)[part + 1]):
         for first in range(0, depth, GROUP):

@@ -1,4 +1,7 @@
-"""Packs a matrix into the panels of its format, and checks that it is finite. A task is one panel."""
+"""Packs a matrix into the panels of its format, or copies a table. A task is PANEL columns, or rows.
+
+Floats are checked as they are stored. The weights of an integer matrix have been checked by `balance`.
+"""
 
 from typing import Any
 
@@ -8,10 +11,11 @@ from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL, padded, padded_width
 from gpt2_serve.engine.kernels.cpu.command_buffer import CommandBuffer
 from gpt2_serve.engine.kernels.cpu.formats import GROUP, PAIRED, WeightFormat
-from gpt2_serve.engine.kernels.cpu.host import FLOATS, INTEGER, LANES, kernel, operation
+from gpt2_serve.engine.kernels.cpu.host import FLOATS, INTEGER, LANES, compiled, kernel, operation
 from gpt2_serve.engine.kernels.cpu.memory import (
     address_of,
     at,
+    bytes_,
     call,
     floats,
     halves,
@@ -32,8 +36,7 @@ _STRIDE = GROUP + LANES  # of a slab's columns while they are rounded, so that t
 _RECORD = 2 * GROUP + CACHE_LINE
 _SLAB_FLOATS, _RECORDS_FLOATS, _BAND_FLOATS = PANEL * _STRIDE, PANEL * _RECORD // 4, PANEL * HALF_LANES
 _HEADER_WORD = 2 * GROUP // 4  # of a record
-_ROWS_AHEAD = 16  # that are prefetched
-_FLOATS_AHEAD = 1024
+_ROWS_AHEAD, _FLOATS_AHEAD = 16, 1024  # that are prefetched, of a panel and of a table
 
 
 def pack_table(commands: CommandBuffer, table: Floats) -> Address:
@@ -135,13 +138,11 @@ def _pack_floats(arguments: Any, panel: int) -> None:
 
 @operation
 def _pack_integers(arguments: Any, panel: int) -> None:
-    """Rounds each slab's columns as rows of inputs are rounded, and then interleaves them.
-
-    `unit` is the bytes of one column in one plane of one step. `flip` adds the format's offset to four bytes.
-    """
-    (read_column, weight, depth, width), rest = unpack(arguments, 4), at(arguments, SOURCE_WORDS)
-    panels, panel_bytes, itemsize, transposer, row, product, planes, unit, flip, winograd = unpack(rest, 10)
-    count, slab, settings = min(PANEL, width - panel * PANEL), panels + panel * panel_bytes, at(rest, 10)
+    """Rounds each slab's columns as rows of inputs are rounded, and then interleaves them."""
+    read_column, weight, depth, width = unpack(arguments, 4)
+    panels, panel_bytes, itemsize, transposer, row, product = unpack(at(arguments, SOURCE_WORDS), 6)
+    layout, rounding = at(arguments, SOURCE_WORDS + 6), at(arguments, SOURCE_WORDS + 10)
+    count, slab = min(PANEL, width - panel * PANEL), panels + panel * panel_bytes
     columns, records = stack_floats(_SLAB_FLOATS), stack_floats(_RECORDS_FLOATS)
     band, sums = stack_floats(_BAND_FLOATS), at(floats(product), panel * PANEL)
     for first in range(0, depth, GROUP):
@@ -162,27 +163,38 @@ def _pack_integers(arguments: Any, panel: int) -> None:
                         if row:
                             store(sums, c, load(sums, c) + values * floats(row)[k])
                 call(transposer, (band, PANEL, HALF_LANES, PANEL, at(columns, top - first), _STRIDE))
-        call(
-            settings[0], (settings, address_of(columns), _STRIDE, PANEL, first, size, address_of(records), 0)
-        )
-        # The columns now become the records' words: the first of every column, then the second, and so on.
-        size, words = (size + PANEL - 1) // PANEL * PANEL, ints(address_of(columns))
+        unrounded = address_of(columns), _STRIDE, PANEL, first, size
+        call(rounding[0], (rounding, *unrounded, address_of(records), 0))
         call(transposer, (records, _RECORD // 4, PANEL, _HEADER_WORD + HALF_LANES, columns, PANEL))
-        for i in range(0, (1 + winograd) * PANEL, LANES):  # the header: scales, and corrections
-            store(floats(slab), i, load(columns, _HEADER_WORD * PANEL + i))
-        slab += 4 * (1 + winograd) * PANEL
-        for step in range(size * itemsize // (planes * unit)):
-            in_threes = winograd and size == GROUP and step < 3 * PAIRED // 2
-            start = unit * (step // 3 + step % 3 * PAIRED // 2 if in_threes else step)
-            for plane in range(planes):
-                source_words = at(words, (plane * GROUP + start) // 4 * PANEL)
-                if unit == 4:
-                    for c in range(PANEL):
-                        ints(slab)[c] = source_words[c] ^ flip
-                elif unit == 8:
-                    for c in range(PANEL):
-                        ints(slab)[2 * c], ints(slab)[2 * c + 1] = source_words[c], source_words[PANEL + c]
-                else:
-                    for c in range(PANEL):
-                        shorts(slab)[c] = source_words[c] >> 8 * (start % 4)
-                slab += PANEL * unit
+        slab = _write_slab(columns, (size + PANEL - 1) // PANEL * PANEL, itemsize, layout, slab)
+
+
+@compiled
+def _write_slab(words: Any, size: int, itemsize: int, layout: Any, slab: int) -> int:
+    """Stores a slab from its columns' records, transposed to [words, PANEL]. Returns where it ends.
+
+    `unit` is the bytes of one column in one plane of one step. `flip` adds the format's offset to four bytes.
+    """
+    planes, unit, flip, winograd = unpack(layout, 4)
+    for i in range(0, (1 + winograd) * PANEL, LANES):  # the header: scales, and corrections
+        store(floats(slab), i, load(words, _HEADER_WORD * PANEL + i))
+    slab += 4 * (1 + winograd) * PANEL
+    for step in range(size * itemsize // (planes * unit)):
+        in_threes = winograd and size == GROUP and step < 3 * PAIRED // 2
+        start = unit * (step // 3 + step % 3 * PAIRED // 2 if in_threes else step)
+        for plane in range(planes):
+            source = at(ints(address_of(words)), (plane * GROUP + start) // 4 * PANEL)
+            if unit == 4:
+                for c in range(PANEL):
+                    ints(slab)[c] = source[c] ^ flip
+            elif unit == 8:
+                for c in range(PANEL):
+                    ints(slab)[2 * c], ints(slab)[2 * c + 1] = source[c], source[PANEL + c]
+            elif unit == 2:
+                for c in range(PANEL):
+                    shorts(slab)[c] = source[c] >> 8 * (start % 4)
+            else:
+                for c in range(PANEL):
+                    bytes_(slab)[c] = source[c] >> 8 * (start % 4)
+            slab += PANEL * unit
+    return slab
