@@ -1,45 +1,33 @@
 """`LLM`: generates, scores and embeds in the caller's process, through the server's own flows."""
 
-import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+import asyncio
 import os
-import sys
+import queue
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self, TypeVar, cast, overload
-
-import numpy as np
-from more_itertools import chunked, constrained_batches, consume
-from tqdm import tqdm
+from typing import Any, Literal, Self, cast, overload
 
 from gpt2_serve.core import inputs as read
-from gpt2_serve.core.complete import Completion
 from gpt2_serve.core.embed import Floats
-from gpt2_serve.core.registry import Flows
-from gpt2_serve.core.requests import ChatBody, CompletionBody, EmbedBody, GenerationBody, ScoreBody
-from gpt2_serve.core.runtime import Runtime
-from gpt2_serve.core.validation import CompletionRequest
-from gpt2_serve.corpus.runner import run_batches
-from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest
-from gpt2_serve.messages import Caller
-from gpt2_serve.results import Answer, ChatChoice, Choice, TextScore
+from gpt2_serve.core.recipe import Recipe
+from gpt2_serve.core.runtime import CLOSED, Runtime
+from gpt2_serve.errors import InvalidRequest, Unavailable
+from gpt2_serve.library import texts
+from gpt2_serve.library.calls import Calls
+from gpt2_serve.library.completions import Completions
+from gpt2_serve.results import ChatChoice, Choice, TextScore
 
-Message = Mapping[str, Any]
-Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-# Twice what the engine runs at once is in flight, so that a sequence that ends is replaced at the next step.
-COMPLETION_BATCHES = 32
-# While one batch of texts runs, the others are tokenized, or have their results described.
-TEXT_BATCHES = 3
-SCORE_CHARACTERS_PER_STEP_TOKEN = 16  # so a batch is about four steps of the engine
-CHARACTERS_PER_TOKEN = 4  # in English
-EMBED_CHARACTERS, MOST_TEXTS = 100_000, 512
-BAR_DELAY_S = 2.0  # quicker work shows no bar
+Message = Mapping[str, Any]
+Conversations = Iterable[Message] | Iterable[Iterable[Message]]
+# A text or its token ids, any number of those, or a tokenizer's batch.
+Texts = str | Iterable[str] | Sequence[int] | Iterable[Sequence[int]] | Mapping[str, Any]
 
 
 class LLM:
@@ -51,15 +39,13 @@ class LLM:
             print(llm.generate("Once upon a time,", max_tokens=20, temperature=0)[0].text)
     """
 
-    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        """Loads a model, by hub id or path. Any setting may be a keyword, and wins over its variable."""
-        self._runtime = Runtime({"model": model, **settings})
-        weakref.finalize(self, self._runtime.begin_closing)
-        try:
-            self._runtime.flows()
-        except BaseException:
-            self.close()
-            raise
+    def __init__(self, model: Any = None, **settings: Any) -> None:
+        """Loads a model: a hub id, a path, a transformers or PEFT module, or a state dict with `config`.
+
+        Any setting may be a keyword, and wins over its variable. `tokenizer` may be one of transformers'.
+        """
+        self.__setstate__(None)
+        self._open(Runtime({"model": model, **settings}))
 
     def __enter__(self) -> Self:
         return self
@@ -68,139 +54,104 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        settings = self._runtime.settings
+        settings = self._own.settings if self._own else cast(Recipe, self._recipe).settings()
         return f"LLM({settings.model!r}, precision={settings.precision!r})"
+
+    def __getstate__(self) -> Recipe:
+        """It is pickled as its settings, and the copy loads the model at its first call."""
+        return self._own.recipe() if self._own else cast(Recipe, self._recipe)
+
+    def __setstate__(self, recipe: Recipe | None) -> None:
+        self._own: Runtime | None = None
+        self._recipe, self._is_closed, self._pid = recipe, False, 0
+        self._opening: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
 
     def close(self) -> None:
         """Ends any calls in progress, and frees the threads and the memory."""
-        self._runtime.close()
+        self._is_closed = True
+        if self._own and self._pid == os.getpid():
+            self._own.close()
+            self._calls.close()
 
-    def generate(
-        self,
-        prompt: str | Iterable[str] | Sequence[int] | Iterable[Sequence[int]] = "",
-        *,
-        progress: bool = True,
-        **options: Any,
-    ) -> list[Choice]:
+    def load_weights(self, weights: Any, *, model: str | None = None, config: Any = None) -> None:
+        """Replaces a model's weights with those of a module, a state dict or a saved model of the same shape.
+
+        It waits for the calls in progress, which finish on the old weights. If it fails, those go on serving.
+        """
+        runtime = self._runtime
+        with self._calls.swapping() as drain, runtime.staged_weights(weights, model, config) as commit:
+            drain()
+            commit()
+
+    def generate(self, prompt: Texts = "", *, progress: bool = True, **options: Any) -> list[Choice]:
         """Continues one prompt or any number, each a text or token ids. Returns `n` choices each, in order.
 
         `options` are the fields of POST /v1/completions, such as `max_tokens` (16), `temperature` (1),
-        `top_p`, `seed`, `stop`, `n` and `logprobs`.
+        `top_p`, `seed`, `stop`, `n` and `logprobs`. Each may be a list, with a value for each prompt. There
+        are also transformers' `attention_mask`, `logits_processor` and `prefix_allowed_tokens_fn`.
         """
-        (flows, request), prompts = self._completion_request(options), read.prompts(prompt)
-        params, rows = request.params, self._runtime.batch_limits.sequences
-        per_batch = max(2 * rows // (COMPLETION_BATCHES * params.num_rows), 1)
-        in_flight = max(2 * rows // (per_batch * params.num_rows), 2)
+        with self._call() as runtime:
+            return Completions(runtime, read.prompts(*_with_mask(prompt, options)), options).run(progress)
 
-        async def complete(first: int, batch: Sequence[read.PromptInput]) -> list[Choice]:
-            completion = await _start(flows, request, first, batch)
-            return _numbered(await completion.answer(), first * params.n)
-
-        # A prompt that cannot fit is found first, and not after hours of work on those before it.
-        if (prompts.count or 0) > per_batch * in_flight:
-            check = partial(self._runtime.submit, _start, flows, request)
-            consume(run_batches(check, chunked(prompts, 256), 1))
-        submit, batches = partial(self._runtime.submit, complete), chunked(prompts, per_batch)
-        with closing(_in_batches(submit, batches, in_flight, prompts, "prompt", progress)) as results:
-            return [choice for choices in results for choice in choices]
-
-    def chat(
-        self,
-        messages: Iterable[Message] | Iterable[Iterable[Message]],
-        *,
-        progress: bool = True,
-        **options: Any,
-    ) -> list[ChatChoice]:
+    def chat(self, messages: Conversations, *, progress: bool = True, **options: Any) -> list[ChatChoice]:
         """Replies to one conversation or any number, each a list of messages. Returns `n` choices each.
 
-        `options` are the fields of POST /v1/chat/completions.
+        `options` are the fields of POST /v1/chat/completions, and may be lists as in `generate`.
         """
-        body = ChatBody.of(**options | {"messages": [{"role": "user", "content": ""}]})
-        flows = self._flows_for(body)
-        request, conversations = body.decode(), read.conversations(messages)
-        params, rows = request.completion.params, self._runtime.batch_limits.sequences
+        with self._call() as runtime:
+            replies = Completions(runtime, read.conversations(messages), options, is_chat=True).run(progress)
+        return cast(list[ChatChoice], replies)
 
-        async def reply(index: int, batch: Sequence[tuple[dict[str, str], ...]]) -> list[Choice]:
-            try:
-                completion = await flows.chat.start(replace(request, messages=batch[0]), Caller())
-            except InvalidRequest as error:
-                about_it = error.param == "messages" or isinstance(error, ContextLengthExceeded)
-                if conversations.count == 1 or not about_it:
-                    raise
-                raise type(error)(f"messages[{index}]: {error}", error.param) from None
-            return _numbered(await completion.answer(), index * params.n)
-
-        submit, in_flight = partial(self._runtime.submit, reply), max(2 * rows // params.num_rows, 2)
-        results = _in_batches(submit, zip(conversations), in_flight, conversations, "conversation", progress)
-        with closing(results):
-            return cast(list[ChatChoice], [choice for choices in results for choice in choices])
-
-    def stream(self, prompt: str | Sequence[int] = "", **options: Any) -> Generator[str, None, None]:
+    def stream(self, prompt: Texts = "", **options: Any) -> Generator[str, None, None]:
         """Continues one prompt, and yields the text as it is made. Closing the iterator stops the work.
 
         `options` are those of `generate`, but for those that need more than one text, such as `n`,
         `num_beams` and `logprobs`.
         """
-        flows, request = self._completion_request(options)
-        prompts = tuple(itertools.islice(read.prompts(prompt), 2))
-        for name, wrong in (
-            ("prompt", len(prompts) != 1),
-            ("n", request.params.n > 1),
-            ("logprobs", request.params.logprobs is not None),
-            ("return_token_ids", request.return_token_ids),
-        ):
-            if wrong:
-                raise InvalidRequest(
-                    f"stream gives one prompt's one text. For this {name}, use generate.", name
-                )
-        request, start = replace(request, prompts=prompts, stream=True), flows.complete.start
-        return self._keeping_open(self._runtime.pieces(self._runtime.run(start, request, Caller())))
+
+        def pieces() -> Generator[str, None, None]:
+            made: queue.SimpleQueue[str] = queue.SimpleQueue()
+            work = self._start_stream(prompt, options, made.put)
+            try:
+                yield ""
+                yield from iter(made.get, "")
+                work.result()
+            finally:
+                work.cancel()
+
+        next(started := pieces())  # so that it raises here, and an iterator that is dropped stops the work
+        return started
 
     def score(
         self,
-        input: str | Iterable[str] | None = None,
+        input: Texts | None = None,
         *,
         words: Iterable[str] | Iterable[Iterable[str]] | None = None,
-        context: str | Iterable[str] | None = None,
+        context: Texts | None = None,
         detail: Literal["none", "tokens", "words"] | None = None,
         progress: bool = True,
         **options: Any,
     ) -> list[TextScore]:
-        """Says how likely one text is, or each of any number. A text may have any length.
+        """Says how likely one text is, or each of any number. A text may have any length, and may be ids.
 
         `words` stands in for `input`, with texts that are already cut into words. `context` is conditioned on
-        and not scored: one for all, or one each. `options` are the other fields of POST /score: `bos`,
-        `stride`, `top`, `truncate`, `separator`, `attach_punctuation` and `bow_correction`.
+        and not scored: one for all, or one each. `options` are the other fields of POST /score, such as
+        `bos`, `temperature`, `layer`, `top` and `truncate`.
         """
-        given = {"input": None if input is None else "", "words": None if words is None else [""]}
-        body = ScoreBody.of(**options | given | {"detail": detail})
-        body.check()
-        texts: read.Inputs[Any] = read.texts(input, "input") if words is None else read.word_lists(words)
-        self._runtime.flows(body.model)  # which refuses an unknown one, even for no texts
-        characters = SCORE_CHARACTERS_PER_STEP_TOKEN * self._runtime.batch_limits.step_tokens
-
-        def score(_: int, batch: Sequence[tuple[Any, str]]) -> Future[Answer[TextScore]]:
-            scored, contexts = zip(*batch, strict=True)
-            fields = {body.param: scored, "context": contexts[:1] if len(set(contexts)) == 1 else contexts}
-            return self._runtime.score(body.model_copy(update=fields))
-
-        pairs = _with_contexts(texts, read.texts("" if context is None else context, "context"))
-        batches = constrained_batches(
-            pairs, characters, MOST_TEXTS, partial(_characters, body.truncate), strict=False
-        )
-        with closing(_in_batches(score, batches, TEXT_BATCHES, texts, "text", progress)) as answers:
-            return [result for answer in answers for result in answer.results]
+        with self._call() as runtime:
+            given, mask = _with_mask(input, options)
+            return texts.score(runtime, given, mask, words, context, options | {"detail": detail}, progress)
 
     @overload
     def embed(
-        self, inputs: str | Iterable[str], *, pooling: Literal["none"], progress: bool = True, **options: Any
+        self, inputs: Texts = ..., *, pooling: Literal["none"], progress: bool = True, **options: Any
     ) -> list[Floats]: ...
 
     @overload
-    def embed(self, inputs: str | Iterable[str], *, progress: bool = True, **options: Any) -> Floats: ...
+    def embed(self, inputs: Texts = ..., *, progress: bool = True, **options: Any) -> Floats: ...
 
     def embed(
-        self, inputs: str | Iterable[str], *, progress: bool = True, **options: Any
+        self, inputs: Texts | None = None, *, progress: bool = True, **options: Any
     ) -> Floats | list[Floats]:
         """Returns an array with a row for each text. Or with `pooling="none"`, an array for each text.
 
@@ -208,94 +159,127 @@ class LLM:
         `truncation_direction`. A `layer`, or a `model` that names a GPT-2, gives that GPT-2's hidden states.
         Otherwise the first call loads the setting `embedding_model`.
         """
-        body = EmbedBody.of(**options | {"inputs": ""})
-        texts, flow = read.texts(inputs, "inputs"), self._runtime.embed_flow(body)
+        with self._call() as runtime:
+            return texts.embed(runtime, *_with_mask(inputs, options), options, progress)
 
-        def embed(first: int, batch: Sequence[str]) -> Future[Answer[Floats]]:
-            return self._runtime.embed(body.model_copy(update={"inputs": tuple(batch)}), first)
+    @overload
+    def logits(
+        self, inputs: Texts = ..., *, positions: Literal["all"], progress: bool = True, **options: Any
+    ) -> list[Floats]: ...
 
-        batches = constrained_batches(texts, EMBED_CHARACTERS, MOST_TEXTS, strict=False)
-        width = self._runtime.run(flow.width)  # which loads the model
-        data = bytearray()
-        with closing(_in_batches(embed, batches, TEXT_BATCHES, texts, "text", progress)) as answers:
-            if body.pooling == "none":  # texts that are equal would otherwise share an array
-                return [states.copy() for answer in answers for states in answer.results]
-            for vectors, _ in answers:
-                data += b"".join(vector.tobytes() for vector in vectors)
-                width = len(vectors[0])
-        return np.frombuffer(data, np.float32).reshape(-1, width)
+    @overload
+    def logits(self, inputs: Texts = ..., *, progress: bool = True, **options: Any) -> Floats: ...
 
-    def _completion_request(self, options: dict[str, Any]) -> tuple[Flows, CompletionRequest]:
-        body = CompletionBody.of(**options)
-        return self._flows_for(body), body.decode()
+    def logits(
+        self, inputs: Texts | None = None, *, progress: bool = True, **options: Any
+    ) -> Floats | list[Floats]:
+        """Returns the logits of each input's next token. With `positions="all"`, an array for each input.
 
-    def _flows_for(self, body: GenerationBody) -> Flows:
-        if body.stream:
-            raise InvalidRequest("stream is a method here: call llm.stream(prompt).", "stream")
-        return self._runtime.flows(body.model)
+        The other options are `model`, and `truncate`, which keeps the end of an input that is too long.
+        """
+        with self._call() as runtime:
+            return texts.logits(runtime, *_with_mask(inputs, options), options, progress)
 
-    def _keeping_open(self, pieces: Generator[str, None, None]) -> Generator[str, None, None]:
-        """Yields the pieces that have text. It refers to this LLM, which is closed once nothing does."""
-        with closing(pieces):
-            yield from filter(None, pieces)
+    def tokenize(
+        self, texts: str | Iterable[str], *, model: str | None = None, add_special_tokens: bool = True
+    ) -> list[list[int]]:
+        """Returns the token ids of one text, or of each of any number."""
+        runtime, given = self._runtime, list(read.texts(texts, "texts"))
+        found = runtime.run(runtime.flows(model).tokenizer.tokenize, given, add_special_tokens, False)
+        return [tokens.ids.tolist() for tokens in found]
 
+    def detokenize(
+        self, ids: Texts, *, model: str | None = None, skip_special_tokens: bool = False
+    ) -> list[str]:
+        """Returns the text of one list of token ids, or of each of any number."""
+        runtime, given = self._runtime, list(read.id_lists(ids, "ids"))
+        decode = runtime.flows(model).tokenizer.decode
 
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # tqdm's monitor is a thread that would outlive the LLM
+        async def each() -> list[str]:
+            return [await decode(list(one), skip_special_tokens, "ids") for one in given]
 
+        return runtime.run(each)
 
-_Bar.set_lock(threading.RLock())  # tqdm's own lock would fix multiprocessing's start method
+    async def agenerate(self, prompt: Texts = "", **options: Any) -> list[Choice]:
+        """As `generate`. Cancelling it stops the work, as with all the async methods."""
+        return await self._in_thread(partial(self.generate, prompt, **options))
 
+    async def achat(self, messages: Conversations, **options: Any) -> list[ChatChoice]:
+        return await self._in_thread(partial(self.chat, messages, **options))
 
-def _in_batches(
-    submit: Callable[[int, Sequence[Item]], Future[Result]],
-    batches: Iterable[Sequence[Item]],
-    in_flight: int,
-    inputs: read.Inputs[Any],
-    unit: str,
-    progress: bool,
-) -> Generator[Result, None, None]:
-    """As `run_batches`, with a progress bar that counts the inputs."""
-    hidden: Any = {} if progress and sys.stderr else {"disable": True}  # otherwise TQDM_DISABLE decides
-    with _Bar(total=inputs.expected, unit=unit, delay=BAR_DELAY_S, miniters=0, smoothing=0, **hidden) as bar:
-        yield from run_batches(submit, batches, in_flight, bar.update)
+    async def ascore(self, input: Texts | None = None, **options: Any) -> list[TextScore]:
+        return await self._in_thread(partial(self.score, input, **options))
 
+    async def aembed(self, inputs: Texts | None = None, **options: Any) -> Any:
+        return await self._in_thread(partial(self.embed, inputs, **options))
 
-async def _start(
-    flows: Flows, request: CompletionRequest, first: int, batch: Sequence[read.PromptInput]
-) -> Completion:
-    """Validates a batch. If a prompt is at fault, the error gives its index among all the caller's."""
-    try:
-        return await flows.complete.start(replace(request, prompts=tuple(batch)), Caller())
-    except InvalidRequest as error:
-        if error.param != "prompt" and not isinstance(error, ContextLengthExceeded):
+    async def alogits(self, inputs: Texts | None = None, **options: Any) -> Any:
+        return await self._in_thread(partial(self.logits, inputs, **options))
+
+    async def astream(self, prompt: Texts = "", **options: Any) -> AsyncGenerator[str, None]:
+        made: asyncio.Queue[str] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def put(piece: str) -> None:
+            with suppress(RuntimeError):  # the loop has closed, so nobody is reading
+                loop.call_soon_threadsafe(made.put_nowait, piece)
+
+        work = await self._in_thread(partial(self._start_stream, prompt, options, put))
+        try:
+            while piece := await made.get():
+                yield piece
+            work.result()
+        finally:
+            work.cancel()
+
+    @property
+    def _runtime(self) -> Runtime:
+        """This process's. A copy that was unpickled or forked opens its own."""
+        if self._is_closed:
+            raise Unavailable(CLOSED)
+        if self._pid != os.getpid():
+            with self._opening.setdefault(os.getpid(), threading.Lock()):
+                if self._pid != os.getpid():
+                    self._open(Runtime.from_recipe(self.__getstate__()))
+        return cast(Runtime, self._own)
+
+    def _open(self, runtime: Runtime) -> None:
+        weakref.finalize(self, runtime.begin_closing)
+        try:
+            runtime.flows()
+        except BaseException:
+            runtime.close()
             raise
-        refusal = error
-    for index, prompt in enumerate(batch if len(batch) > 1 else (), first):
-        await _start(flows, request, index, (prompt,))
-    raise type(refusal)(f"prompt[{first}]: {refusal}", refusal.param)
+        self._own, self._calls, self._pid = runtime, Calls(), os.getpid()
+
+    @contextmanager
+    def _call(self) -> Iterator[Runtime]:
+        runtime = self._runtime
+        with self._calls.running():
+            yield runtime
+
+    async def _in_thread(self, call: Callable[[], Result]) -> Result:
+        if self._is_closed or self._pid != os.getpid():
+            await asyncio.to_thread(lambda: self._runtime)
+        return await self._calls.in_thread(call)
+
+    def _start_stream(
+        self, prompt: Texts, options: dict[str, Any], put: Callable[[str], object]
+    ) -> Future[None]:
+        """`put` is given each piece of text, and then an empty one."""
+        with self._call() as runtime:
+            work = Completions(runtime, read.prompts(*_with_mask(prompt, options)), options).stream(put)
+            self._calls.prolong(work)
+        work.add_done_callback(lambda _: put(""))
+        return work
 
 
-def _with_contexts(texts: read.Inputs[Any], contexts: read.Inputs[str]) -> Iterator[tuple[Any, str]]:
-    mismatch = InvalidRequest("context must be one text, or one for each text.", "context")
-    if contexts.count == 1:
-        yield from zip(texts, itertools.repeat(*contexts), strict=False)
-        return
-    if None not in (texts.count, contexts.count) and texts.count != contexts.count:
-        raise mismatch
-    for text, context in itertools.zip_longest(texts, contexts):
-        if text is None or context is None:
-            raise mismatch
-        yield text, context
-
-
-def _characters(truncate: int | None, pair: tuple[str | list[str], str]) -> int:
-    """Estimates a text's work. What is cut off counts a little, since it is held in memory too."""
-    text, context = pair
-    size = len(text) if isinstance(text, str) else sum(map(len, text))
-    return len(context) + (min(size, CHARACTERS_PER_TOKEN * truncate + size // 100) if truncate else size)
-
-
-def _numbered(answer: Answer[Choice], first: int) -> list[Choice]:
-    """Numbers a batch's choices among all of the call's."""
-    return [replace(choice, index=first + choice.index) for choice in answer.results]
+def _with_mask(given: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Returns the inputs and their mask, which it takes out of the options, as in `generate(**batch)`."""
+    if "input_ids" in options:
+        if not (given is None or (isinstance(given, str) and not given)):
+            raise InvalidRequest(
+                "input_ids stands in for the first argument. Give only one of them.", "input_ids"
+            )
+        given = options.pop("input_ids")
+    return given, options.pop("attention_mask", None)

@@ -1,8 +1,8 @@
 """The frozen types that the flows and the services exchange."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,8 @@ from gpt2_serve.sampling_params import SamplingParams
 
 ModelState = Literal["loaded", "loading", "not_loaded", "failed", "unknown"]
 StatesPooling = Literal["none", "last", "mean"]
+TextOrIds = str | tuple[int, ...]
+LOGITS = -1  # stands for a layer, to ask for the head's output
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,17 @@ class Prompt:
     ids: tuple[int, ...]
     seed: int = 0
     echo: bool = False
+
+
+class LogitsCallback(Protocol):
+    """A Python caller's own code, which edits one sequence's logits before each pick. It may be slow."""
+
+    call: object  # the callbacks of one call run in turn
+
+    def __call__(
+        self, tokens: list[int], num_prompt: int, logits: NDArray[np.float32]
+    ) -> NDArray[np.float32]:
+        """Returns the logits [V] to pick from. It may change those that it is given."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,7 @@ class Generation:
     # When resumed: the ids that the client has of each sequence, or None for one that has finished.
     delivered: tuple[tuple[int, ...] | None, ...] = ()
     tokenizer_digest: str = ""  # of the one that made the ids
+    callbacks: tuple[Callable[[], LogitsCallback], ...] = ()  # for each prompt, or none: makes a sequence's
 
 
 class TokenLogprob(NamedTuple):
@@ -100,6 +114,7 @@ class Window(NamedTuple):
     ids: NDArray[np.int32]
     first_scored: int
     look_past_end: bool = False  # also find how likely a new word is after the last token
+    rivals: tuple[int, ...] = ()  # other last tokens, which are scored from the same row, after its own
 
 
 @dataclass(frozen=True)
@@ -111,6 +126,8 @@ class ScoreQuery:
     accepted: bool = False  # an earlier part of the request was admitted, so this one is not refused
     tokenizer_digest: str = ""  # of the one that made the ids
     num_top: int = 0  # likeliest tokens to find at each position, if detailed
+    temperature: float = 1.0
+    layer: int | None = None  # whose states go to the head, if not the last's
 
 
 class Scores(NamedTuple):
@@ -143,7 +160,7 @@ class StatesQuery:
     """Asks for the hidden states of texts that fit the context. The last fields are as in ScoreQuery."""
 
     texts: tuple[NDArray[np.int32], ...]
-    layer: int  # from 0 for the embeddings, to the number of layers
+    layers: tuple[int, ...]  # from 0 for the embeddings, to the number of layers. Or (LOGITS,)
     pooling: StatesPooling
     background: bool = False
     cache_salt: str = ""
@@ -154,7 +171,7 @@ class StatesQuery:
 @dataclass(frozen=True)
 class States:
     fingerprint: str
-    texts: tuple[NDArray[np.float32], ...]  # each [D], or with no pooling, [T, D]
+    texts: tuple[NDArray[np.float32], ...]  # each [layers, D], or with no pooling, [layers, T, D]
 
 
 class Tokens(NamedTuple):
@@ -227,6 +244,11 @@ class ModelInfo:
     num_layers: int = 0
     width: int = 0  # of a hidden state
     max_rows: int = LEAST_ROWS  # that one generator runs at once
+
+    @property
+    def num_logits(self) -> int:
+        """The width of the head, which may be padded beyond `vocab_size`."""
+        return int(self.config.get("vocab_size") or 50257)
 
 
 class ModelStatus(NamedTuple):

@@ -1,7 +1,8 @@
 """The results of every way in. `LLM` returns them, HTTP replies encode them, and a file's rows hold them."""
 
 from dataclasses import dataclass, field
-from typing import Generic, Literal, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
@@ -10,8 +11,38 @@ Result = TypeVar("Result")
 FinishReason = Literal["stop", "length"]
 
 
+class Row(Mapping[str, Any]):
+    """Lets a result stand as a row of a table: by its fields' names it gives plain lists and dicts."""
+
+    __slots__ = ()
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.__dataclass_fields__:
+            raise KeyError(name)
+        return _plain(getattr(self, name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__dataclass_fields__)
+
+    def __len__(self) -> int:
+        return len(self.__dataclass_fields__)
+
+
+def _plain(value: Any) -> Any:
+    """A dict by token becomes a list, since a table would give each token a column."""
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return [
+            {"id": int(key), **each} if isinstance(each, dict) else {"token": key, "logprob": each}
+            for key, each in value.items()
+        ]
+    return dict(value) if isinstance(value, Row) else value
+
+
 @dataclass(frozen=True, slots=True)
-class Logprobs:
+class Logprobs(Row):
     """Four aligned lists, with an entry for each token. An echoed prompt's first token has None."""
 
     tokens: list[str]
@@ -30,7 +61,7 @@ PromptLogprobs = list[dict[str, RankedToken] | None]  # at each position, by tok
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Row):
     """One completion. `index` is the prompt's index times `n`, plus the choice's.
 
     The fields after `finish_reason` are None unless an option asked for them.
@@ -53,7 +84,7 @@ class ChatChoice(Choice):
 
 
 @dataclass(frozen=True, slots=True)
-class Alternative:
+class Alternative(Row):
     """One of the likeliest tokens at a position. Part of a character is spelt as its bytes."""
 
     id: int
@@ -62,7 +93,7 @@ class Alternative:
 
 
 @dataclass(frozen=True, slots=True)
-class TokenScore:
+class TokenScore(Row):
     """One token of a scored text. `start` and `end` index the text.
 
     `entropy` and `variance`, which is the log-probability's, describe the distribution that the token was
@@ -81,7 +112,7 @@ class TokenScore:
 
 
 @dataclass(frozen=True, slots=True)
-class WordScore:
+class WordScore(Row):
     """One word of a scored text. `start` and `end` index the text.
 
     `shares_token` says that one token holds characters of this word and of another. The first has its score.
@@ -97,7 +128,7 @@ class WordScore:
 
 
 @dataclass(frozen=True, slots=True)
-class TextScore:
+class TextScore(Row):
     """How likely a text is, in nats. `tokens` and `words` are empty unless `detail` asked for them."""
 
     num_tokens: int

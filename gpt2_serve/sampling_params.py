@@ -14,6 +14,7 @@ StopStrings = tuple[str, ...]
 TokenIds = tuple[int, ...]
 Phrases = tuple[TokenIds, ...]
 EarlyStopping = bool | Literal["never"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
 class Constraint(NamedTuple):
@@ -101,6 +102,9 @@ class SamplingParams:
     prompt_logprobs: int | None = _option(
         None, "The same for the prompt's tokens, with their ranks.", has_flag=False, ge=0, le=INT_MAX
     )
+    logprobs_mode: LogprobsMode = _option(
+        "raw_logprobs", "processed_logprobs follow the temperature, penalties and filters.", has_flag=False
+    )
 
     # Only a dialect sets these.
     constraint: Constraint | None = None
@@ -139,6 +143,10 @@ class SamplingParams:
     @property
     def reports_logprobs(self) -> bool:
         return self.logprobs is not None or self.prompt_logprobs is not None
+
+    @property
+    def reports_processed(self) -> bool:
+        return self.logprobs is not None and self.logprobs_mode == "processed_logprobs"
 
     def most_tokens(self, num_prompt: int) -> int:
         """Returns how many tokens may follow a prompt, under both limits."""

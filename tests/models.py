@@ -86,7 +86,7 @@ def oracle_states(oracle, ids):
 
 
 def wanting_states(ids, layer, first=0):
-    return Sequence(ids, 0, priority=Priority.SCORING, hidden_states=HiddenStates(layer, first, len(ids)))
+    return Sequence(ids, 0, priority=Priority.SCORING, hidden_states=HiddenStates((layer,), first, len(ids)))
 
 
 def relative_error(found, expected):

@@ -93,7 +93,7 @@ class CompletionFlow:
         info = await self._generator.info()
         request = with_defaults(request, info)
         generation, _ = await validate(request, info, self._settings, self._tokenizer, caller.entropy)
-        cache = self._cache if request.repeatable else None
+        cache = self._cache if request.cacheable else None
         keys = self._keys(caller, info.fingerprint, generation)
 
         hits: Hits = {}
@@ -106,7 +106,7 @@ class CompletionFlow:
         updates = self._updates(generation, caller, info, hits, request.stream, store)
         if len(hits) == len(keys):
             return Completion(request, "HIT", generation.prompts, updates)
-        if request.repeatable and caller.read_cache and not request.stream:
+        if request.cacheable and caller.read_cache and not request.stream:
             updates = self._shared((caller.background, *keys), updates)
         return Completion(request, "MISS" if cache else "BYPASS", generation.prompts, updates)
 

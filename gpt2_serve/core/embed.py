@@ -3,6 +3,8 @@
 Each settles the options, looks every text up, computes what is missing, and stores it.
 """
 
+from collections import deque
+from collections.abc import AsyncIterator
 import asyncio
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
@@ -10,7 +12,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2_serve.core.per_text import CacheStatus, each_cached, in_parts
+from gpt2_serve.core.per_text import CacheStatus, each_cached, given_ids, in_parts, layer_number
 from gpt2_serve.errors import (
     ContextLengthExceeded,
     GenerationFailed,
@@ -22,6 +24,7 @@ from gpt2_serve.errors import (
     too_long,
 )
 from gpt2_serve.messages import (
+    LOGITS,
     Caller,
     EmbedBatch,
     EmbedderInfo,
@@ -30,6 +33,7 @@ from gpt2_serve.messages import (
     PoolingConfig,
     StatesPooling,
     StatesQuery,
+    TextOrIds,
     Truncation,
 )
 from gpt2_serve.services.interface import CacheService, EmbedderService, GeneratorService, TokenizerService
@@ -37,6 +41,7 @@ from gpt2_serve.services.token_counts import AtLeast, fewest_tokens, in_groups
 from gpt2_serve.settings import Settings
 
 Pooling = Literal["pooler", "cls", "mean"]
+Layers = int | tuple[int, ...] | Literal["all"]  # all but one number give each result an axis for them
 Vectors = TypeVar("Vectors")
 
 
@@ -120,8 +125,8 @@ PARAM = "inputs"  # the field that holds the texts
 
 @dataclass(frozen=True)
 class StatesRequest:
-    texts: tuple[str, ...]
-    layer: int = -1
+    texts: tuple[TextOrIds, ...]
+    layer: Layers | Literal["logits"] = -1
     pooling: StatesPooling = "mean"
     normalize: bool = False
     truncate: bool = False
@@ -143,20 +148,24 @@ class HiddenStatesFlow:
         self._generator = generator
         self._cache = cache
 
-    async def width(self) -> int:
-        """Returns the number of values in a vector."""
-        return (await self._generator.info()).width
+    async def shape(self, layer: Layers | Literal["logits"]) -> tuple[int, ...]:
+        """Returns the shape of one text's pooled result."""
+        info = await self._generator.info()
+        if layer == "logits":
+            return (info.num_logits,)
+        return (*(() if isinstance(layer, int) else (len(self._layers(layer, info)),)), info.width)
 
     async def run(self, request: StatesRequest, caller: Caller) -> Embedded[Floats]:
-        """Returns an array for each text: [D], or with no pooling, [T, D]."""
+        """Returns an array for each text: [D], or with no pooling, [T, D]. Any axis of layers is first."""
         check_limit("The number of texts", len(request.texts), self._settings.max_texts, PARAM)
         info = await self._generator.info()
-        layer = self._layer(request.layer, info)
-        ids = await self._checked_ids(request, info)
+        asked = self._layers(request.layer, info)
+        layers, width = tuple(dict.fromkeys(asked)), info.num_logits if asked == (LOGITS,) else info.width
+        ids = await self._checked_ids(request, info, len(asked))
 
         async def send(texts: tuple[Ids, ...], accepted: bool) -> tuple[str, tuple[Floats, ...]]:
             options = caller.background, caller.owner, accepted, info.tokenizer_digest
-            found = await self._generator.hidden_states(StatesQuery(texts, layer, request.pooling, *options))
+            found = await self._generator.hidden_states(StatesQuery(texts, layers, request.pooling, *options))
             if not all(np.isfinite(states).all() for states in found.texts):
                 raise GenerationFailed(
                     "The hidden states are not finite. If they overflow float16, use precision float32."
@@ -166,40 +175,69 @@ class HiddenStatesFlow:
         async def compute(missing: list[bytes]) -> list[Floats]:
             texts = [np.frombuffer(text, np.int32) for text in missing if text]
             found = iter(await in_parts(texts, len, send, info.fingerprint))
-            return [next(found) if text else np.empty((0, info.width), np.float32) for text in missing]
+            return [
+                next(found) if text else np.empty((len(layers), 0, width), np.float32) for text in missing
+            ]
 
-        # A text is known by the ids that are read, which covers its truncation. Unpooled states take
-        # megabytes, and would push all else out of the cache.
-        cache = None if request.pooling == "none" else self._cache
-        identity = "hidden states", self._name, info.fingerprint, layer, request.pooling
+        # A text is known by the ids that are read, which covers its truncation. Logits and unpooled states
+        # take megabytes, and would push all else out of the cache.
+        cache = None if request.pooling == "none" or request.layer == "logits" else self._cache
+        identity = "hidden states", self._name, info.fingerprint, layers, request.pooling
         status, states = await each_cached(cache, caller, identity, [text.tobytes() for text in ids], compute)
+        if isinstance(request.layer, int) or request.layer == "logits":
+            states = [each[0] for each in states]
+        elif asked != layers:
+            states = [each[[layers.index(layer) for layer in asked]] for each in states]
         if request.normalize:
             states = await asyncio.to_thread(_normalized, states)
         return Embedded(status, states, info.fingerprint)
 
-    def _layer(self, layer: int, info: ModelInfo) -> int:
-        """Returns the layer's number from 0."""
-        count = info.num_layers + 1
-        if not -count <= layer < count:
-            raise InvalidRequest(
-                f"layer must be from {-count} to {count - 1} for {self._name}, but is {quote(layer)}.",
-                "layer",
-            )
-        return layer % count
+    def _layers(self, layer: Layers | Literal["logits"], info: ModelInfo) -> tuple[int, ...]:
+        if isinstance(layer, str):
+            return (LOGITS,) if layer == "logits" else tuple(range(info.num_layers + 1))
+        given = (layer,) if isinstance(layer, int) else layer
+        check_limit("The number of layers", len(given), info.num_layers + 1, "layer")
+        return tuple(layer_number(each, info, self._name) for each in given)
 
-    async def _checked_ids(self, request: StatesRequest, info: ModelInfo) -> list[Ids]:
-        truncation = Truncation(info.context, request.keep_end) if request.truncate else None
+    async def _checked_ids(self, request: StatesRequest, info: ModelInfo, num_layers: int) -> list[Ids]:
         ids: list[Ids] = []
         for group in in_groups(request.texts):
-            if not truncation and (fewest := await fewest_tokens(self._tokenizer, group[0], info.context)):
-                self._check_text(request, info, len(ids), fewest)
-            for tokens in await self._tokenizer.tokenize(group, True, False, (), truncation):
-                self._check_text(request, info, len(ids), len(tokens.ids))
-                ids.append(tokens.ids)
+            async for own in self._read(group, request, info, len(ids)):
+                self._check_text(request, info, len(ids), len(own))
+                ids.append(given_ids(own, info, PARAM) if isinstance(own, tuple) else own)
             total = sum(map(len, ids))
-            self._check_total(request, info, total if len(ids) == len(request.texts) else AtLeast(total))
+            self._check_total(
+                request, info, total if len(ids) == len(request.texts) else AtLeast(total), num_layers
+            )
         check_ids([int(text.max(initial=0)) for text in ids], info.vocab_size, PARAM)
         return ids
+
+    async def _read(
+        self, group: list[TextOrIds], request: StatesRequest, info: ModelInfo, first: int
+    ) -> AsyncIterator[Ids | tuple[int, ...]]:
+        """Yields the ids that are read of each input. For its logits, a text is read as a prompt is."""
+        texts, context = [text for text in group if isinstance(text, str)], info.context
+        if (
+            texts
+            and not request.truncate
+            and (fewest := await fewest_tokens(self._tokenizer, texts[0], context))
+        ):
+            self._check_text(request, info, first, fewest)
+        found: deque[Ids | tuple[int, ...]] = deque()
+        if texts and request.layer == "logits":
+            start = () if info.start_id is None else (info.start_id,)
+            for text, prompt in zip(texts, await self._tokenizer.encode(texts, context), strict=True):
+                if not request.truncate and prompt.count > context:
+                    self._check_text(request, info, first + group.index(text), prompt.count)
+                found.append(prompt.ids if text else start)
+        elif texts:
+            truncation = Truncation(context, request.keep_end) if request.truncate else None
+            found += (
+                tokens.ids for tokens in await self._tokenizer.tokenize(texts, True, False, (), truncation)
+            )
+        kept = slice(-context, None) if request.keep_end else slice(context)
+        for given in group:
+            yield found.popleft() if isinstance(given, str) else given[kept] if request.truncate else given
 
     def _check_text(self, request: StatesRequest, info: ModelInfo, position: int, count: int) -> None:
         name = f"{PARAM}[{request.first_index + position}]"
@@ -212,10 +250,10 @@ class HiddenStatesFlow:
         if request.pooling != "none" and not count:
             raise InvalidRequest(f"{name} has no tokens to embed.", PARAM)
 
-    def _check_total(self, request: StatesRequest, info: ModelInfo, total: int) -> None:
+    def _check_total(self, request: StatesRequest, info: ModelInfo, total: int, num_layers: int) -> None:
         check_limit("The number of tokens to compute", total, self._settings.max_computed_tokens, PARAM)
         vectors, limit = (
-            total if request.pooling == "none" else len(request.texts),
+            (total if request.pooling == "none" else len(request.texts)) * num_layers,
             self._settings.max_hidden_values,
         )
         if vectors * info.width > limit:

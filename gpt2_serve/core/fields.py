@@ -26,6 +26,7 @@ from gpt2_serve.errors import (
     joined,
     quote,
 )
+from gpt2_serve.messages import TextOrIds
 from gpt2_serve.sampling_params import (
     OPTIONS,
     Constraint,
@@ -100,6 +101,25 @@ def as_texts(value: Any) -> tuple[str, ...]:
 
 
 Texts = Annotated[tuple[str, ...], PlainValidator(as_texts, json_schema_input_type=str | list[str])]
+
+
+def _texts_or_ids(value: Any) -> tuple[TextOrIds, ...]:
+    if isinstance(value, str):
+        return (value,)
+    kinds = set(map(type, value)) if isinstance(value, list) else set()
+    if kinds == {str}:
+        return tuple(value)
+    if kinds == {int}:
+        return (tuple(value),)
+    if kinds == {list} and all(set(map(type, ids)) <= {int} for ids in value):
+        return tuple(map(tuple, value))
+    raise ValueError("should be a text, or a non-empty list of texts, of token ids or of lists of ids")
+
+
+TextsOrIds = Annotated[
+    tuple[TextOrIds, ...],
+    PlainValidator(_texts_or_ids, json_schema_input_type=str | list[str] | list[int] | list[list[int]]),
+]
 
 B = TypeVar("B", bound=Body)
 

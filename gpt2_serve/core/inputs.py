@@ -1,5 +1,8 @@
 """Reads the values that Python callers pass, and refuses a wrong one by its index."""
 
+import itertools
+from functools import partial
+from gpt2_serve.messages import TextOrIds
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -12,8 +15,11 @@ from gpt2_serve.errors import InvalidRequest, quote
 
 Item = TypeVar("Item")
 
-PromptInput = str | tuple[int, ...]
 _CONVERSATION = 'a list of messages, such as [{"role": "user", "content": "Hello"}]'
+_UNREAD_INPUTS = {
+    "token_type_ids": "Tokenize with return_token_type_ids=False, unless the model was trained with them.",
+    "position_ids": "Leave them out if they only count the tokens that the mask keeps.",
+}
 
 
 class Inputs(Generic[Item]):
@@ -50,6 +56,12 @@ class Inputs(Generic[Item]):
                 ) from None
 
 
+class Unpadded(tuple[int, ...]):
+    """The ids of one row of a batch that its mask keeps."""
+
+    padded: list[int]
+
+
 class _Wrong(Exception):
     """An item is not what it should be. The message says what that is."""
 
@@ -58,8 +70,33 @@ def texts(given: Any, param: str) -> Inputs[str]:
     return Inputs(given, param, _text)
 
 
-def prompts(given: Any) -> Inputs[PromptInput]:
-    return Inputs(_nested(given, numbers.Integral), "prompt", _prompt)
+def prompts(given: Any, mask: Any = None) -> Inputs[TextOrIds]:
+    return texts_or_ids(given, "prompt", mask, _prompt)
+
+
+def texts_or_ids(
+    given: Any, param: str, mask: Any = None, read: Callable[[Any], TextOrIds] | None = None
+) -> Inputs[TextOrIds]:
+    """Also reads a tokenizer's batch. The ids that its mask or this one marks as padding are left out."""
+    if isinstance(given, Mapping) and "input_ids" in given:
+        for name in given.keys() & _UNREAD_INPUTS:
+            raise InvalidRequest(f"{param} has {name}, which would be ignored. {_UNREAD_INPUTS[name]}", param)
+        given, mask = given["input_ids"], given.get("attention_mask") if mask is None else mask
+    rows = _nested(given, numbers.Integral)
+    return Inputs(rows if mask is None else _unpadded(rows, mask), param, read or _text_or_ids)
+
+
+def id_lists(given: Any, param: str) -> Inputs[tuple[int, ...]]:
+    return Inputs(_nested(given, numbers.Integral), param, partial(_ids, wanted="a list of token ids"))
+
+
+def per_input(option: Any, depth: int) -> list[Any] | None:
+    """Returns an option's value for each input, or None if it is one value, which has lists so deep."""
+    if not _is_indexed(option):
+        return None
+    values = list(map(_plain, _plain(option)))
+    is_deeper = (each is None or per_input(each, depth - 1) is not None for each in values)
+    return values if not depth or any(is_deeper) else None
 
 
 def conversations(given: Any) -> Inputs[tuple[dict[str, str], ...]]:
@@ -99,6 +136,8 @@ def _nested(given: Any, part: type) -> Any:
 
 def _plain(value: Any) -> Any:
     """Turns the values of NumPy, PyTorch and Arrow into Python's."""
+    if type(value) in (str, int):
+        return value
     if hasattr(value, "as_py"):
         return value.as_py()
     return value.tolist() if hasattr(value, "tolist") else value
@@ -114,13 +153,48 @@ def _text(value: Any) -> str:
     return value
 
 
-def _prompt(value: Any) -> PromptInput:
+def _ids(value: Any, wanted: str) -> tuple[int, ...]:
+    if not _is_indexed(value):
+        raise _Wrong(wanted)
+    ids = value if isinstance(value, tuple) else tuple(value)
+    if not set(map(type, ids)) <= {int} and set(map(type, ids := tuple(map(_plain, ids)))) != {int}:
+        raise _Wrong(wanted)
+    return ids
+
+
+def _text_or_ids(value: Any) -> TextOrIds:
+    return _text(value) if isinstance(value, str) else _ids(value, "a text, or a list of token ids")
+
+
+def _prompt(value: Any) -> TextOrIds:
     if isinstance(value, str):
         return _text(value)
-    ids = tuple(map(_plain, value)) if _is_indexed(value) else ()
-    if set(map(type, ids)) != {int}:
-        raise _Wrong("a text, or a non-empty list of token ids")
-    return ids
+    if ids := _ids(value, wanted := "a text, or a non-empty list of token ids"):
+        return ids
+    raise _Wrong(wanted)
+
+
+def _unpadded(rows: Any, mask: Any) -> list[Unpadded]:
+    """As in transformers' `generate`, positions count only the tokens that are kept."""
+    fault = "attention_mask should have a 0 or a 1 for each token id"
+    masks = _nested(_plain(mask), numbers.Real)
+    if not (_is_ordered(rows) and _is_ordered(masks)):
+        raise InvalidRequest(f"{fault}, and does not go with a text.", "attention_mask")
+    found = []
+    for index, pair in enumerate(itertools.zip_longest(rows, masks)):
+        ids, flags = (list(map(_plain, _plain(part))) if _is_indexed(part) else None for part in pair)
+        if (
+            ids is None
+            or flags is None
+            or len(ids) != len(flags)
+            or not all(flag in (0, 1) for flag in flags)
+        ):
+            raise InvalidRequest(
+                f"{fault}, but row {index} has {quote(pair[1])} for {quote(pair[0])}.", "attention_mask"
+            )
+        found.append(Unpadded(itertools.compress(ids, flags)))
+        found[-1].padded = ids
+    return found
 
 
 def _conversation(value: Any) -> tuple[dict[str, str], ...]:

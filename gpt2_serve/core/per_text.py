@@ -1,4 +1,4 @@
-"""What scoring and embedding share: a cache entry for each text, and large requests sent in parts.
+"""What scoring and embedding share: inputs and layers, a cache entry for each text, and requests in parts.
 
 The parts keep a generator busy, while it never holds much of one request.
 """
@@ -10,10 +10,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 from more_itertools import constrained_batches
+from numpy.typing import NDArray
 
-from gpt2_serve.errors import ModelChanged
-from gpt2_serve.messages import Caller
+from gpt2_serve.errors import InvalidRequest, ModelChanged, check_ids, quote
+from gpt2_serve.messages import Caller, ModelInfo
 from gpt2_serve.services.interface import CacheService
 
 CacheStatus = Literal["HIT", "MISS", "BYPASS"]
@@ -22,6 +24,21 @@ PART_TOKENS, PART_SEQUENCES, PARTS_AT_ONCE = 16_384, 256, 2
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def given_ids(ids: Sequence[int], info: ModelInfo, param: str) -> NDArray[np.int32]:
+    check_ids(ids, info.vocab_size, param)
+    return np.array(ids, np.int32)
+
+
+def layer_number(layer: int, info: ModelInfo, name: str) -> int:
+    """Returns a layer's number from 0, or refuses one that the model of this name lacks."""
+    count = info.num_layers + 1
+    if not -count <= layer < count:
+        raise InvalidRequest(
+            f"layer must be from {-count} to {count - 1} for {name}, but is {quote(layer)}.", "layer"
+        )
+    return layer % count
 
 
 async def in_parts(

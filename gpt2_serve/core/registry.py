@@ -48,7 +48,7 @@ class Flows:
 
         The cached description may be older than a reload with other files, so one token is run to refresh it.
         """
-        await self.generator.hidden_states(StatesQuery((np.zeros(1, np.int32),), 0, "last"))
+        await self.generator.hidden_states(StatesQuery((np.zeros(1, np.int32),), (0,), "last"))
         return await self.generator.info()
 
 

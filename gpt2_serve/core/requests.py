@@ -7,12 +7,12 @@ the flow checks them against the limits and the model.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import AfterValidator, Field, PlainValidator, field_validator
 
 from gpt2_serve.core.chat import ChatRequest, Message
-from gpt2_serve.core.embed import EmbedRequest, StatesRequest
+from gpt2_serve.core.embed import EmbedRequest, Layers, StatesRequest
 from gpt2_serve.core.fields import (
     KINDS,
     MANY_KEYS,
@@ -22,7 +22,7 @@ from gpt2_serve.core.fields import (
     SamplingFields,
     Schema,
     StructuredOutputs,
-    Texts,
+    TextsOrIds,
     constraint_of,
     read_response_format,
     read_structured_outputs,
@@ -32,6 +32,7 @@ from gpt2_serve.core.fields import (
 from gpt2_serve.core.joining import Joiner
 from gpt2_serve.core.validation import CompletionRequest
 from gpt2_serve.errors import InvalidRequest, ModelNotFound, check_limit, quote, refuse, served_name
+from gpt2_serve.messages import TextOrIds
 from gpt2_serve.sampling_params import ALIASES, INT_MAX, Constraint
 from gpt2_serve.settings import PLACEHOLDERS, Settings
 
@@ -49,8 +50,11 @@ class StreamOptions(Body):
 class GenerationBody(SamplingFields):
     aliases: ClassVar[dict[str, str]] = ALIASES
     field_advice: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(("attention_mask", "use_cache", "return_dict_in_generate"), _NOT_NEEDED),
-        **dict.fromkeys(("output_scores", "output_logits"), "Use logprobs."),
+        "attention_mask": "Take the padding out of each prompt's ids, and then leave the mask out.",
+        **dict.fromkeys(("use_cache", "return_dict_in_generate"), _NOT_NEEDED),
+        "output_scores": 'Use logprobs, with logprobs_mode "processed_logprobs".',
+        "output_logits": "Use logprobs, or in Python, LLM.logits.",
+        "logits_processor": "Only LLM, in Python, runs one. Use logit_bias or structured_outputs.",
         **dict.fromkeys(("stop_strings", "stop_sequences", "stopping_criteria"), "Use stop."),
         **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "top_h"), "Use min_p, top_p or typical_p."),
         **dict.fromkeys(("num_beam_groups", "diversity_penalty"), "Use num_beams, or sample with n."),
@@ -104,7 +108,7 @@ class GenerationBody(SamplingFields):
             )
 
     def completion_request(
-        self, prompts: tuple[str | tuple[int, ...], ...], echo: bool = False, **options: Any
+        self, prompts: tuple[TextOrIds, ...], echo: bool = False, **options: Any
     ) -> CompletionRequest:
         """`options` are those that a dialect has worked out for itself."""
         sent, faults = self.model_fields_set, []
@@ -158,25 +162,10 @@ def _disagreement(first: str, value: object, second: str, other: object) -> Inva
     return InvalidRequest(f"{first} ({value}) and {second} ({other}) disagree. Send one of them.", first)
 
 
-def _prompts(value: Any) -> tuple[str | tuple[int, ...], ...]:
-    if isinstance(value, str):
-        return (value,)
-    kinds = set(map(type, value)) if isinstance(value, list) else set()
-    if kinds == {str}:
-        return tuple(value)
-    if kinds == {int}:
-        return (tuple(value),)
-    if kinds == {list} and all(set(map(type, ids)) == {int} for ids in value):
-        return tuple(tuple(ids) for ids in value)
-    raise ValueError(
-        "should be a text, or a non-empty list of texts, of token ids or of non-empty lists of ids"
-    )
-
-
-Prompts = Annotated[
-    tuple[str | tuple[int, ...], ...],
-    PlainValidator(_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]]),
-]
+def _none_empty(prompts: tuple[TextOrIds, ...]) -> tuple[TextOrIds, ...]:
+    if () in prompts:
+        raise ValueError("should have only non-empty lists of ids")
+    return prompts
 
 
 class CompletionBody(GenerationBody):
@@ -188,7 +177,7 @@ class CompletionBody(GenerationBody):
         "return_full_text": "Use echo.",
     }
 
-    prompt: Prompts = Field(
+    prompt: Annotated[TextsOrIds, AfterValidator(_none_empty)] = Field(
         default_factory=lambda: ("",),
         description="A text, texts, token ids, or lists of ids. Empty text starts a new document.",
     )
@@ -319,7 +308,9 @@ WordLists = Annotated[
 
 class ScoreBody(Body):
     model: str | None = Field(None, description="A served name, or its last part.")
-    input: Texts | None = Field(None, description="A text or texts, of any length.")
+    input: TextsOrIds | None = Field(
+        None, description="A text, texts, token ids or lists of ids, of any length."
+    )
     words: WordLists | None = Field(
         None, description="Instead of input: words, which are joined with the separator."
     )
@@ -327,7 +318,7 @@ class ScoreBody(Body):
     attach_punctuation: bool = Field(
         False, description="Put no separator before closing punctuation, or after opening punctuation."
     )
-    context: Texts | None = Field(
+    context: TextsOrIds | None = Field(
         None, description="Conditioned on, and not scored: one for all, or one each."
     )
     bos: bool = Field(True, description="Put the start token first.")
@@ -344,6 +335,10 @@ class ScoreBody(Body):
     )
     truncate: int | None = Field(
         None, ge=1, le=2**31 - 1, description="Score only each text's first so many tokens."
+    )
+    temperature: float = Field(1.0, gt=0, description="The logits are divided by it.")
+    layer: int | None = Field(
+        None, description="Whose states go through the last norm and the head: the logit lens. As in /embed."
     )
 
     @property
@@ -390,13 +385,25 @@ class ScoreBody(Body):
                 yield InvalidRequest(f"{name} says how words are joined: send words in place of input.", name)
 
 
+def _layers(value: Any) -> Layers:
+    if type(value) is int or value == "all":
+        return cast(Layers, value)
+    if not isinstance(value, list) or set(map(type, value)) != {int}:
+        raise ValueError("should be a layer's number, a non-empty list of them, or 'all'")
+    return tuple(value)
+
+
 class EmbedBody(Body):
     model: str | None = Field(
         None, description="The embedding model, or a GPT-2 for its hidden states. A name's last part will do."
     )
-    inputs: Texts = Field(description="A text, or texts.")
-    layer: int | None = Field(
-        None, description="Of a GPT-2, numbered as transformers' `hidden_states`. The last by default."
+    inputs: TextsOrIds = Field(description="A text, or texts. A GPT-2 also takes token ids, or lists of ids.")
+    layer: Annotated[
+        Layers | None, PlainValidator(_layers, json_schema_input_type=int | list[int] | Literal["all"] | None)
+    ] = Field(
+        None,
+        description="Of a GPT-2, numbered as transformers' `hidden_states`. The last by default. "
+        "With a list, or `all`, each text's result gains an axis for the layer.",
     )
     pooling: Literal["pooler", "cls", "mean", "last", "none"] | None = Field(
         None,
@@ -436,8 +443,11 @@ class EmbedBody(Body):
             raise InvalidRequest(f"layer {fix}", "layer")
         if self.pooling in ("last", "none"):
             raise InvalidRequest(f'pooling "{self.pooling}" {fix}', "pooling")
+        texts = tuple(text for text in self.inputs if isinstance(text, str))
+        if len(texts) < len(self.inputs):
+            raise InvalidRequest(f"A list of token ids in inputs {fix}", "inputs")
         return EmbedRequest(
-            self.inputs, "inputs", self.pooling, self.normalize, self.truncate, keep_end=self._keep_end
+            texts, "inputs", self.pooling, self.normalize, self.truncate, keep_end=self._keep_end
         )
 
     def decode_for_gpt2(self) -> StatesRequest:

@@ -2,18 +2,21 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from itertools import cycle
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from more_itertools import map_reduce
 from numpy.typing import NDArray
 
 from gpt2_serve.core import surprisal
-from gpt2_serve.core.per_text import CacheStatus, each_cached, in_parts
+from gpt2_serve.core.per_text import CacheStatus, each_cached, given_ids, in_parts, layer_number
 from gpt2_serve.core.requests import ScoreBody
 from gpt2_serve.errors import InvalidRequest, check_ids, check_limit, quote
-from gpt2_serve.messages import Caller, ModelInfo, ScoreQuery, Scores, Tokens, Truncation, Window
+from gpt2_serve.messages import Caller, ModelInfo, ScoreQuery, Scores, TextOrIds, Tokens, Truncation, Window
 from gpt2_serve.results import TextScore
 from gpt2_serve.services.interface import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.services.token_counts import LONG_TEXT, AtLeast, fewest_of_all
@@ -22,25 +25,34 @@ from gpt2_serve.settings import Settings
 MANY_TOKENS = 5_000  # describing more would hold up every stream on the event loop
 
 Result = TypeVar("Result")
+Ids = NDArray[np.int32]
+NO_SPANS = np.empty((0, 2), np.int32)
 
 
-@dataclass(frozen=True, repr=False)
-class Document:
-    """Tokens of any number, cut into the windows that score each of them once."""
+class Context:
+    """What is conditioned on and not scored: any start token, and a context's tokens."""
 
-    ids: NDArray[np.int32]
-    first_scored: int  # the start token and the context come before it
+    def __init__(self, ids: Ids) -> None:
+        self.ids, self.digest = ids, hashlib.sha256(ids.tobytes()).hexdigest()
+
+
+class Document(NamedTuple):
+    """A text of any length, after its context."""
+
+    context: Context
+    ids: Ids
 
     def __repr__(self) -> str:
         """Its cache key."""
-        return f"{self.first_scored} {hashlib.sha256(self.ids.tobytes()).hexdigest()}"
+        return f"{self.context.digest} {hashlib.sha256(self.ids.tobytes()).hexdigest()}"
 
     def windows(self, size: int, stride: int, look_past_end: bool) -> Iterator[Window]:
-        scored = self.first_scored
-        for start in _starts(len(self.ids), size, stride):
-            end = min(start + size, len(self.ids))
+        """Cuts it into the windows that score each token once."""
+        ids, scored = np.concatenate([self.context.ids, self.ids]), max(len(self.context.ids), 1)
+        for start in _starts(len(ids), size, stride):
+            end = min(start + size, len(ids))
             if end > scored:
-                yield Window(self.ids[start:end], scored - start, look_past_end and end == len(self.ids))
+                yield Window(ids[start:end], scored - start, look_past_end and end == len(ids))
                 scored = end
 
 
@@ -61,7 +73,7 @@ class ScoredTexts:
     cache: CacheStatus
     fingerprint: str
     prompt_tokens: int
-    texts: tuple[str, ...]
+    texts: list[str]  # of token ids, their names joined, if details were asked for
     tokens: list[Tokens]
     scores: list[Scores]  # of a text's last tokens: with nothing before it, its first has no score
     cuts: list[int | None]  # where each text's first dropped token starts, if it has one and is detailed
@@ -113,13 +125,15 @@ class ScoreFlow:
         num_words = self._count_words(body)
         body.check()
         joiner, word_lists = body.joiner, body.words or []
-        texts = body.input or await _in_thread_if_many(num_words, lambda: tuple(map(joiner.join, word_lists)))
+        given = body.input or await _in_thread_if_many(num_words, lambda: tuple(map(joiner.join, word_lists)))
         info = await self._generator.info()
-        stride, num_top = self._check(body, len(texts), info), body.top or 0
-        await self._check_long_texts(body, texts, info.context, stride)
-        read, contexts = await self._tokenize(body, list(texts))
+        stride, num_top = self._check(body, len(given), info), body.top or 0
+        layer = layer_number(-1 if body.layer is None else body.layer, info, self._settings.names[0])
+        lens = None if layer == info.num_layers else layer
+        await self._check_long_texts(body, given, info.context, stride)
+        texts, read, contexts = await self._tokenize(body, given, info)
         most, look_past_end = body.truncate, body.bow_correction
-        tokens = [Tokens(text.ids[:most], text.spans[:most]) for text in read]
+        tokens = [Tokens(text.ids[:most], text.spans[:most]) for text in read] if most else read
         # The correction of a cut text's last word needs the token that follows, so that is scored too.
         computed = read if look_past_end else tokens
         documents = self._documents(body, info, stride, computed, contexts)
@@ -128,24 +142,33 @@ class ScoreFlow:
         async def score(windows: tuple[Window, ...], accepted: bool) -> tuple[str, tuple[Scores, ...]]:
             options = body.detailed, caller.background, caller.owner, accepted
             scored = await self._generator.score(
-                ScoreQuery(windows, *options, info.tokenizer_digest, num_top)
+                ScoreQuery(windows, *options, info.tokenizer_digest, num_top, body.temperature, lens)
             )
             return scored.fingerprint, scored.windows
 
         async def compute(missing: list[Document]) -> list[Scores]:
-            windows = [list(document.windows(info.context, stride, look_past_end)) for document in missing]
+            groups = [[document] for document in missing] if look_past_end else _rivals(missing)
+            windows = [list(group[0].windows(info.context, stride, look_past_end)) for group in groups]
+            for group, parts in zip(groups, windows, strict=True):
+                if len(group) > 1 and parts:
+                    parts[-1] = parts[-1]._replace(rivals=tuple(int(each.ids[-1]) for each in group[1:]))
             flat = [window for parts in windows for window in parts]
             found = iter(await in_parts(flat, lambda window: len(window.ids), score, info.fingerprint))
-            return [_join([next(found) for _ in parts]) for parts in windows]
+            results: dict[int, Scores] = {}
+            for group, parts in zip(groups, windows, strict=True):
+                results |= zip(
+                    map(id, group), _apart(_join([next(found) for _ in parts]), len(group)), strict=True
+                )
+            return [results[id(document)] for document in missing]
 
-        options = stride, body.detailed, look_past_end, num_top
+        options = stride, body.detailed, look_past_end, num_top, body.temperature, lens
         identity = "score", self._settings.names[0], info.fingerprint, *options
         status, scores = await each_cached(self._cache, caller, identity, documents, compute)
         surplus = [len(text.ids) - len(kept.ids) for text, kept in zip(computed, tokens, strict=True)]
         scores = [each.without_last() if more else each for each, more in zip(scores, surplus, strict=True)]
-        prompt_tokens = sum(len(document.ids) for document in documents) - sum(surplus)
+        prompt_tokens = sum(len(context.ids) + len(ids) for context, ids in documents) - sum(surplus)
         cuts = [int(text.spans[most, 0]) if most and len(text.spans) > most else None for text in read]
-        names = await self._names(scores) if num_top else {}
+        names = await self._names([each.top_ids.ravel() for each in scores]) if num_top else {}
         located = word_lists if body.level == "words" else []
         spans = await _in_thread_if_many(num_words, lambda: list(map(joiner.spans, located)))
         return ScoredTexts(
@@ -164,19 +187,38 @@ class ScoreFlow:
         )
         return words
 
-    async def _tokenize(self, body: ScoreBody, texts: list[str]) -> tuple[list[Tokens], list[Tokens]]:
-        """Returns the texts' tokens and the contexts'. A text that is cut keeps one more than is scored."""
-        contexts, tokenize = list(body.context or ()), self._tokenizer.tokenize
-        continuing = {i for i in range(len(texts)) if contexts and contexts[i % len(contexts)]}
-        if body.truncate is None:
-            both = await tokenize(texts + contexts, False, body.detailed, continuing)
-            return both[: len(texts)], both[len(texts) :]
-        starts = await tokenize(texts, False, body.detailed, continuing, Truncation(body.truncate + 1))
-        return starts, await tokenize(contexts, False, False) if contexts else []
+    async def _tokenize(
+        self, body: ScoreBody, given: Sequence[TextOrIds], info: ModelInfo
+    ) -> tuple[list[str], list[Tokens], list[Ids]]:
+        """Returns the texts, their tokens and the contexts' ids. A text that is cut keeps one token more."""
+        contexts, tokenize = body.context or (), self._tokenizer.tokenize
+        places = [i for i, text in enumerate(given) if isinstance(text, str)]
+        texts = [text for text in given if isinstance(text, str)]
+        before = list({text: None for text in contexts if isinstance(text, str)})
+        continuing = {n for n, i in enumerate(places) if contexts and contexts[i % len(contexts)]}
+        most = None if body.truncate is None else body.truncate + 1
+        if most:
+            found = await tokenize(texts, False, body.detailed, continuing, Truncation(most))
+            found += await tokenize(before, False, False) if before else []
+        else:
+            found = (
+                await tokenize(texts + before, False, body.detailed, continuing) if texts or before else []
+            )
+        known = dict(zip(before, found[len(texts) :], strict=True))
+        context_ids = [
+            known[c].ids if isinstance(c, str) else given_ids(c, info, "context") for c in contexts
+        ]
+        if len(texts) == len(given):
+            return texts, found[: len(texts)], context_ids
 
-    async def _names(self, scores: list[Scores]) -> dict[int, str]:
-        every = np.concatenate([each.top_ids.ravel() for each in scores])
-        ids = np.bincount(every).nonzero()[0].tolist()
+        ids = [given_ids(each[:most], info, body.param) for each in given if not isinstance(each, str)]
+        names = await self._names(ids) if body.detailed else None
+        of_texts, of_ids = zip(texts, found, strict=False), (_spelt(each, names) for each in ids)
+        pairs = [next(of_texts if isinstance(each, str) else of_ids) for each in given]
+        return [text for text, _ in pairs], [tokens for _, tokens in pairs], context_ids
+
+    async def _names(self, tokens: list[Ids]) -> dict[int, str]:
+        ids = np.bincount(np.concatenate(tokens)).nonzero()[0].tolist()
         return dict(zip(ids, await self._tokenizer.token_names(ids), strict=True))
 
     def _check(self, body: ScoreBody, num_texts: int, info: ModelInfo) -> int:
@@ -200,12 +242,12 @@ class ScoreFlow:
         return stride
 
     async def _check_long_texts(
-        self, body: ScoreBody, texts: tuple[str, ...], context: int, stride: int
+        self, body: ScoreBody, texts: Sequence[TextOrIds], context: int, stride: int
     ) -> None:
         """Refuses texts that are far over a limit, before they are encoded."""
         settings, contexts = self._settings, body.context
 
-        async def fewest(texts: tuple[str, ...], is_detailed: bool, cut: int | None) -> tuple[int, int]:
+        async def fewest(texts: Sequence[TextOrIds], is_detailed: bool, cut: int | None) -> tuple[int, int]:
             """Returns numbers of tokens: in the texts, and in their windows."""
             limit = settings.max_computed_tokens
             if min(map(len, texts)) > LONG_TEXT:  # so fewer will do, as their windows overlap
@@ -214,8 +256,9 @@ class ScoreFlow:
                 limit = min(limit, settings.max_detailed_tokens)
             if cut is not None and len(texts) * cut <= limit:
                 return 0, 0
-            long, rest = await fewest_of_all(self._tokenizer, texts, limit)
-            *each, others = (min(count, cut or count) for count in (*long, rest))
+            long, rest = await fewest_of_all(self._tokenizer, [t for t in texts if isinstance(t, str)], limit)
+            lengths = [len(ids) for ids in texts if not isinstance(ids, str)]
+            *each, others = (min(count, cut or count) for count in (*long, *lengths, rest))
             return sum(each) + others, sum(tokens_in_windows(n, context, stride) for n in each) + others
 
         count, computed = await fewest(texts, body.detailed, body.truncate)
@@ -242,22 +285,49 @@ class ScoreFlow:
         info: ModelInfo,
         stride: int,
         tokens: list[Tokens],
-        contexts: list[Tokens],
+        contexts: list[Ids],
     ) -> list[Document]:
         start = np.array([info.bos_id] if body.bos else [], np.int32)
-        before = [np.concatenate([start, context.ids]) for context in contexts] or [start]
-        pairs = [(before[i % len(before)], text.ids) for i, text in enumerate(tokens)]
-        computed = sum(tokens_in_windows(len(a) + len(b), info.context, stride) for a, b in pairs)
-        self._check_computed(body, computed)
-        for param, texts in ((body.param, tokens), ("context", contexts)):
-            check_ids([int(text.ids.max(initial=0)) for text in texts], info.vocab_size, param)
-        return [Document(np.concatenate(pair), max(len(pair[0]), 1)) for pair in pairs]
+        lengths = [len(start) + len(ids) for ids in contexts] or [len(start)]
+        sizes = Counter(length + len(text.ids) for length, text in zip(cycle(lengths), tokens))
+        self._check_computed(
+            body, sum(n * tokens_in_windows(size, info.context, stride) for size, n in sizes.items())
+        )
+        for param, texts in ((body.param, [text.ids for text in tokens]), ("context", contexts)):
+            check_ids([int(np.concatenate([start, *texts]).max(initial=0))], info.vocab_size, param)
+        before = [Context(np.concatenate([start, ids])) for ids in contexts] or [Context(start)]
+        return [Document(context, text.ids) for context, text in zip(cycle(before), tokens)]
+
+
+def _spelt(ids: Ids, names: Mapping[int, str] | None) -> tuple[str, Tokens]:
+    """Gives token ids a text, which is their names joined, so that their details can point into it."""
+    if names is None:
+        return "", Tokens(ids, NO_SPANS)
+    parts = [names[token] for token in ids.tolist()]
+    edges = np.cumsum([0, *map(len, parts)], dtype=np.int32)
+    return "".join(parts), Tokens(ids, np.stack([edges[:-1], edges[1:]], axis=1))
+
+
+def _rivals(documents: list[Document]) -> list[list[Document]]:
+    """Groups the documents that differ only in their last token. One pass scores a whole group."""
+    groups = map_reduce(documents, lambda each: (each.context.digest, len(each.ids), each.ids.tobytes()[:-4]))
+    return list(groups.values())
 
 
 def _join(windows: list[Scores]) -> Scores:
-    if not windows:
-        return Scores(np.empty(0, np.float32))
+    if len(windows) < 2:
+        return windows[0] if windows else Scores(np.empty(0, np.float32))
     return Scores(*map(np.concatenate, zip(*windows, strict=True)))
+
+
+def _apart(scores: Scores, count: int) -> list[Scores]:
+    """Gives each of so many rivals the scores that they share, and then that of its own last token."""
+    if count == 1 or not len(scores.logprobs):
+        return [scores] * count
+    shared = len(scores.logprobs) - count
+    places = np.tile(np.arange(shared + 1), (count, 1))
+    places[:, -1] += np.arange(count)
+    return list(map(Scores, *(part[places] for part in scores if len(part))))
 
 
 async def _in_thread_if_many(count: int, work: Callable[[], Result]) -> Result:

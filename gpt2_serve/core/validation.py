@@ -2,7 +2,7 @@
 its seeds."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from gpt2_serve.errors import (
     over_limit,
     refuse,
 )
-from gpt2_serve.messages import Encoded, Generation, ModelInfo, Prompt
+from gpt2_serve.messages import Encoded, Generation, LogitsCallback, ModelInfo, Prompt, TextOrIds
 from gpt2_serve.sampling_params import FILTERS, INT_MAX, OPTIONS, SamplingParams
 from gpt2_serve.services.interface import TokenizerService
 from gpt2_serve.services.token_counts import LONG_TEXT, AtLeast, encode_prompts
@@ -31,7 +31,7 @@ class CompletionRequest:
     Where `max_length` alone limits the text, `max_tokens` is INT_MAX.
     """
 
-    prompts: tuple[str | tuple[int, ...], ...]
+    prompts: tuple[TextOrIds, ...]
     params: SamplingParams
     echo: bool = False
     stream: bool = False
@@ -39,10 +39,15 @@ class CompletionRequest:
     shrinks_to_fit: bool = False  # max_tokens is only a default, and gives way to a long prompt
     return_token_ids: bool = False
     turn_ends: tuple[str, ...] = ()  # a chat transcript's stop strings, which no limit counts
+    callbacks: tuple[Callable[[], LogitsCallback], ...] = ()  # as in a Generation
 
     @property
     def repeatable(self) -> bool:
         return self.params.seed not in (None, -1) or self.params.greedy or not self.params.max_tokens
+
+    @property
+    def cacheable(self) -> bool:
+        return self.repeatable and not self.callbacks
 
 
 async def validate(
@@ -78,7 +83,9 @@ async def validate(
     params = _canonical(request, info.context - max((len(prompt.ids) for prompt in prompts), default=0), info)
     if params.reports_logprobs:
         _check_logprob_entries(params, prompts, settings)
-    generation = Generation(tuple(prompts), params, tokenizer_digest=info.tokenizer_digest)
+    generation = Generation(
+        tuple(prompts), params, tokenizer_digest=info.tokenizer_digest, callbacks=request.callbacks
+    )
     return generation, [encoded.count for encoded in encodings]
 
 
@@ -133,6 +140,12 @@ def _conflicts(request: CompletionRequest, info: ModelInfo) -> Iterator[InvalidR
         ):
             if wrong:
                 yield InvalidRequest(f"{search} {reason}.", name)
+    if params.reports_processed and (beams > 1 or params.num_candidates > n):
+        yield InvalidRequest(
+            "processed_logprobs are those of sampling one text, so they do not go with num_beams or best_of. "
+            "Leave out logprobs_mode.",
+            "logprobs_mode",
+        )
     if params.constraint:
         field = params.constraint.param
         if params.stop:

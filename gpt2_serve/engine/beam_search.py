@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpt2_serve.engine.batch import BLOCK_SIZE, SamplingBatch, blocks_for
+from gpt2_serve.engine.batch import BLOCK_SIZE, SamplingBatch, TopTokens, blocks_for
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import LOGPROB, TOP, BeamGroup, Sequence
 from gpt2_serve.engine.step import Step
@@ -155,6 +155,7 @@ class BeamSearch(BeamGroup):
             min_tokens=parent.min_tokens,
             processors=tuple(processor.fork() for processor in parent.processors),
             mask_work=parent.mask_work,
+            callback=parent.callback,
             priority=parent.priority,
             search=self,
             num_computed=len(parent.tokens),
@@ -183,31 +184,40 @@ class BeamSearch(BeamGroup):
             sequence.finish_reason = hypothesis.finish_reason
 
 
-def score_beams(
-    model: Model[Any, Any, Any], vocab_size: int, step: Step, logits: Any, sampling: SamplingBatch
-) -> Iterator[tuple[int, Sequence, BeamSearch, NextTokens]]:
-    """Finds the best next tokens of all the beams in a step, whichever searches they belong to.
-
-    Yields each beam's row among the step's picks, the beam, its search, and its next tokens.
-    """
-    beams, row = [], 0
-    for sequence in step.picking:
-        if isinstance(sequence.search, BeamSearch) and not sequence.search.leader.done:
-            beams.append((row, sequence, sequence.search))
-        row += 1 + len(sequence.draft)
-    if not beams:
-        return
-    kernels, width = model.kernels, model.config.vocab_size
-    rows = np.array([row for row, _, _ in beams], np.int32)
-    logits = kernels.take(logits, rows)
-    num_top = min(max(search.num_top for _, _, search in beams), vocab_size)
-    best = kernels.top_tokens(logits, sampling.take(rows), num_top, vocab_size, width)
-    likeliest = np.empty((len(rows), 0, 2), np.float32)
-    if num_reported := min(max(search.leader.logprobs or 0 for _, _, search in beams), vocab_size):
-        _, ids, logprobs = kernels.logprobs(logits, np.zeros_like(rows), num_reported, width)
+def next_tokens(
+    model: Model[Any, Any, Any], searches: list[BeamSearch], vocab_size: int, logits: Any, best: TopTokens
+) -> Iterator[NextTokens]:
+    """Describes the next tokens of beams, given the search, the logits and the best tokens of each."""
+    likeliest = np.empty((len(searches), 0, 2), np.float32)
+    if num_reported := min(max(search.leader.logprobs or 0 for search in searches), vocab_size):
+        unused = np.zeros(len(searches), np.int32)
+        _, ids, logprobs = model.kernels.logprobs(logits, unused, num_reported, model.config.vocab_size)
         likeliest = np.stack([ids, logprobs], axis=2, dtype=np.float32)
-    for i, (row, beam, search) in enumerate(beams):
+    for i, search in enumerate(searches):
         # Each takes no more than its own search asks for, whatever the others in the step want.
         tokens = zip(*(part[i, : search.num_top].tolist() for part in best), strict=True)
-        reported = likeliest[i, : search.leader.logprobs or 0].ravel().tolist()
-        yield row, beam, search, NextTokens(list(tokens), reported)
+        yield NextTokens(list(tokens), likeliest[i, : search.leader.logprobs or 0].ravel().tolist())
+
+
+def score_beams(
+    model: Model[Any, Any, Any], vocab_size: int, step: Step, logits: Any, sampling: SamplingBatch
+) -> Iterator[tuple[int, Sequence, NextTokens]]:
+    """Finds the best next tokens of the beams in a step that wait for no callback, whatever their searches.
+
+    Yields each beam's row among the step's picks, the beam, and its next tokens.
+    """
+    beams = [
+        (row, beam, beam.search)
+        for row, beam in step.first_picks()
+        if isinstance(beam.search, BeamSearch) and not beam.search.leader.done and not beam.in_callback
+    ]
+    if not beams:
+        return
+    rows, searches = np.array([row for row, _, _ in beams], np.int32), [search for _, _, search in beams]
+    logits = model.kernels.take(logits, rows)
+    num_top = min(max(search.num_top for search in searches), vocab_size)
+    best = model.kernels.top_tokens(logits, sampling.take(rows), num_top, vocab_size, model.config.vocab_size)
+    for (row, beam, _), tokens in zip(
+        beams, next_tokens(model, searches, vocab_size, logits, best), strict=True
+    ):
+        yield row, beam, tokens

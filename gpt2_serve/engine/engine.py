@@ -11,12 +11,13 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Ints, SamplingBatch
-from gpt2_serve.engine.beam_search import BeamSearch, score_beams
+from gpt2_serve.engine.beam_search import BeamSearch, NextTokens, score_beams
+from gpt2_serve.engine.callbacks import Callbacks
 from gpt2_serve.engine.kernels.interface import LowBitCopy
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sampler import Sampler
@@ -86,6 +87,7 @@ class Engine:
         self.scorer = Scorer(model, vocab_size)
         self.caches: list[Any] = []  # one for each layer
         self._sampler = Sampler(vocab_size)
+        self._callbacks = Callbacks(model, vocab_size, self.scorer, self._sampler.masker.submit)
         self._tables = block_tables(model.config.n_positions)
         self._in_flight: tuple[Step, Computed, SamplingBatch] | None = None
         self._last_picks = np.empty(0, np.int32)
@@ -198,10 +200,13 @@ class Engine:
 
     def _step(self) -> None:
         speculator = self.speculator
-        if self._in_flight:  # drafts and beams need the tokens of the step in flight
+        if self._in_flight:  # drafts, beams and callbacks need the results of the step in flight
             step = self._in_flight[0]
-            if step.has_drafts or step.has_beams or (speculator and speculator.expects_drafts(step.picking)):
+            is_needed = step.has_drafts or step.has_beams or step.has_callbacks
+            if is_needed or (speculator and speculator.expects_drafts(step.picking)):
                 self._record()
+        if self._callbacks.returned:
+            self._resume_callbacks()
         plan = self.scheduler.schedule()
         self._copy_blocks()
         if any(sequence.mask_work for sequence, _ in plan):
@@ -218,7 +223,7 @@ class Engine:
                 )
         elif self._in_flight:
             self._record()
-        else:
+        elif not self._recorded:
             self._sampler.masker.wait_for_any()
         if not self._in_flight:  # otherwise the next step's `schedule` does this
             self.scheduler.release_done()
@@ -283,7 +288,7 @@ class Engine:
         # A graph keeps no layer's hidden states.
         if (
             self.graphs
-            and not step.taps
+            and not (step.taps or step.lenses)
             and (computed := self.graphs.launch(step.batch, step.rows, sampling))
         ):
             return computed, sampling, True
@@ -318,11 +323,15 @@ class Engine:
         self._recorded += step.sequences
         try:
             if scored := [span for span in step.scored if not span.sequence.done]:
-                self.scorer.score(scored, computed.logits_of, computed.logprobs_of)
+                self.scorer.score_prompts(
+                    scored, {None: computed.logits_of, **computed.lenses}, computed.logprobs_of
+                )
             self._last_picks = computed.wait()
+            if step.has_callbacks:
+                self._callbacks.start(step, computed.logits, sampling, self._last_picks)
             if step.has_beams:
                 self._advance_searches(step, computed, sampling)
-            self._append(self._gains(step, computed))
+            self._append(self._gains(step, computed, sampling))
         except Exception as error:
             if device_failed(error):
                 raise
@@ -332,14 +341,16 @@ class Engine:
         for sequence in step.ending:
             sequence.finish_reason = "length"
 
-    def _gains(self, step: Step, computed: Computed) -> Iterable[tuple[Sequence, int]]:
+    def _gains(
+        self, step: Step, computed: Computed, sampling: SamplingBatch
+    ) -> Iterable[tuple[Sequence, int]]:
         """Returns each new token with its sequence. Also scores tokens, and verifies the drafts."""
         picked = self._last_picks.tolist()
         if not step.has_drafts and not step.scores_picks:
             return zip(step.picking, picked, strict=True)
         spans, row = [], 0
         for sequence, tokens in zip(step.picking, verify_drafts(step.picking, picked), strict=True):
-            if tokens and not sequence.done and not sequence.search:
+            if tokens and not (sequence.done or sequence.search or sequence.in_callback):
                 spans.append(Span(sequence, len(sequence.tokens), row, tokens))
             row += 1 + len(sequence.draft)
             if sequence.draft and not sequence.done:  # its rejected keys and values are written over later
@@ -348,8 +359,8 @@ class Engine:
                 self.counters.drafted += len(sequence.draft)
                 self.counters.accepted += max(len(tokens) - 1, 0)
             sequence.draft = []
-        if scored := [span for span in spans if span.sequence.logprobs is not None]:
-            self.scorer.score(scored, partial(self.kernels.take, computed.logits))
+        if step.scores_picks:
+            self.scorer.score_picks(spans, computed.logits, sampling, self._last_picks)
         return [(span.sequence, token) for span in spans for token in span.tokens]
 
     def _append(self, gains: Iterable[tuple[Sequence, int]]) -> None:
@@ -368,20 +379,40 @@ class Engine:
                 sequence.finish_reason = "length"
         self.counters.generated += generated
 
+    def _resume_callbacks(self) -> None:
+        """Gives tokens to the sequences whose callbacks have returned."""
+        returned = self._callbacks.take()
+        try:
+            for held in returned:
+                if held.error:
+                    self._fail(held.sequence, held.error)
+                    held.sequence.leader.refusal = held.error
+            self._append(picks := self._callbacks.picks(returned))
+            self._recorded += [sequence for sequence, _ in picks]
+            for beam, tokens in self._callbacks.next_tokens(returned):
+                self._offer(beam, tokens)
+        except Exception as error:
+            if device_failed(error):
+                raise
+            logger.exception("The logits of callbacks were lost")
+            for held in returned:
+                self._fail(held.sequence, error)
+
     def _advance_searches(self, step: Step, computed: Computed, sampling: SamplingBatch) -> None:
-        """Gives each beam of a step its best next tokens. A search moves on once all its beams have them."""
-        scored = score_beams(self.model, self.vocab_size, step, computed.logits, sampling)
-        for row, beam, search, tokens in scored:
+        for row, beam, tokens in score_beams(self.model, self.vocab_size, step, computed.logits, sampling):
             failure = self._sampler.failures.get(beam)
             # A dead end ends only its own beam, unless the search has no other beam or hypothesis.
-            goes_on = isinstance(failure, DeadEnd) and search.has_others
+            goes_on = isinstance(failure, DeadEnd) and cast(BeamSearch, beam.search).has_others
             if self._last_picks[row] < 0 and not goes_on:
                 self._fail(beam, failure)
-            elif not search.leader.done and search.offer(beam, tokens):
-                self._advance_search(search)
+            else:
+                self._offer(beam, tokens)
 
-    def _advance_search(self, search: BeamSearch) -> None:
-        leader = search.leader
+    def _offer(self, beam: Sequence, tokens: NextTokens) -> None:
+        """Gives a beam its best next tokens. Its search moves on once all its beams have them."""
+        search, leader = cast(BeamSearch, beam.search), beam.leader
+        if leader.done or not search.offer(beam, tokens):
+            return
         self.scheduler.notify_released(search.beams)
         leader.holds_engine = True
         try:

@@ -5,7 +5,7 @@ decides which step a sequence is in, and never its tokens.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from gpt2_serve.engine.batch import Ints
@@ -74,8 +74,12 @@ class Masker:
         self._tasks += wait(quick, MASK_WAIT_S).not_done
         return {work for work in lacking if work.is_pending}
 
+    def submit(self, work: Callable[[], None]) -> None:
+        """Starts other work that sequences wait for, on a thread of its own."""
+        self._tasks = [*(task for task in self._tasks if not task.done()), self._threads.submit(work)]
+
     def wait_for_any(self) -> None:
-        """Waits a moment for a late request's masks, if there are any."""
+        """Waits a moment for a late request's masks or callbacks, if there are any."""
         self._tasks = [*wait(self._tasks, IDLE_WAIT_S, FIRST_COMPLETED).not_done]
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from gpt2_serve.engine.batch import SAMPLING_COLUMNS, Floats, Ints, SamplingBatch, mask_words
+from gpt2_serve.engine.batch import SAMPLING_COLUMNS, Floats, Ints, SamplingBatch, inverse_of, mask_words
 from gpt2_serve.engine.masker import Masker
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.step import RowTable
@@ -153,8 +153,7 @@ class Sampler:
         sampling = sequence.sampling
         values = {name: getattr(sampling, name) for name in FILTERS}
         if not sampling.greedy:
-            # Bounded, so that its product with any difference of logits is a number.
-            values["inverse_temperature"] = 1 / min(max(sampling.temperature, 1e-20), 1e20)
+            values["inverse_temperature"] = inverse_of(sampling.temperature)
             self._noise[sequence] = hashlib.blake2b(
                 b"%d %d " % (sequence.seed, sequence.choice), digest_size=8
             )

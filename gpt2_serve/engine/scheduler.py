@@ -15,9 +15,9 @@ The rule runs once for each priority, on that priority's part of the budget:
 Within a priority, each reserve has the first claim on a quarter, and also gets what the common lane leaves.
 
 A live request is *large* if it is *wide* (it has many rows) or *long* (its prompts exceed a step's budget).
-Any other is a *newcomer* until it has generated FIRST_TOKENS. Newcomers are served first, and to keep their
-steps short the large requests then share an eighth of the budget. If all of those are wide they share a
-sixteenth, because each row reads its own keys and values.
+Any other is a *newcomer* until it has generated FIRST_TOKENS, unless it has a callback, which may be slow.
+Newcomers are served first, and to keep their steps short the large requests then share an eighth of the
+budget. If all of those are wide they share a sixteenth, because each row reads its own keys and values.
 """
 
 from collections.abc import Callable, Iterable
@@ -121,7 +121,7 @@ class Scheduler:
     def has_newcomer(self) -> bool:
         """Returns whether a live request that is not large is running, and in its first tokens."""
         return any(
-            not request.large and leading(sequence).num_generated < FIRST_TOKENS
+            not request.large and not sequence.callback and leading(sequence).num_generated < FIRST_TOKENS
             for lane in self._lanes(Priority.LIVE)
             for sequence, request in lane.running.items()
         )
@@ -193,7 +193,7 @@ def _continue(running: Iterable[Sequence], budget: int) -> tuple[Plan, int]:
     for sequence in running:
         if budget <= 0:
             break
-        if sequence.mask_work and sequence.mask_work.is_pending:
+        if sequence.in_callback or (sequence.mask_work and sequence.mask_work.is_pending):
             continue
         length = len(sequence.tokens)
         count = length - sequence.num_computed

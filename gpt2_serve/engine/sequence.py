@@ -14,6 +14,7 @@ from gpt2_serve.engine.batch import BLOCK_SIZE, Floats, Ints, blocks_for
 from gpt2_serve.engine.processors import LogitsProcessor, MaskWork
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.machine.shortage import shortage
+from gpt2_serve.messages import LogitsCallback
 from gpt2_serve.results import FinishReason
 from gpt2_serve.sampling_params import SamplingParams
 
@@ -82,23 +83,23 @@ class ScoreTable(Mapping[int, PositionScores]):
 
 @dataclass(eq=False, slots=True)
 class HiddenStates:
-    """One layer's states for a prompt's positions from `first` up to `end`.
+    """Some layers' states for a prompt's positions from `first` up to `end`, or its LOGITS there.
 
     Layers are numbered as transformers' `hidden_states` are: 0 is the embeddings, i is the output of the i-th
     layer, and the last has also been through the final norm.
     """
 
-    layer: int
+    layers: tuple[int, ...]
     first: int
     end: int
-    rows: Floats = field(init=False, default_factory=lambda: np.empty((0, 0), np.float32))
+    rows: Floats = field(init=False, default_factory=lambda: np.empty((0, 0, 0), np.float32))  # [L, T, D]
 
-    def write(self, position: int, rows: Floats) -> None:
-        """Stores the states from `position` on. A step that is run again writes the same ones."""
+    def write(self, layer: int, position: int, rows: Floats) -> None:
+        """Stores a layer's states from `position` on. A step that is run again writes the same ones."""
         if not len(self.rows):  # only now, so that a sequence that waits holds no memory
-            self.rows = np.empty((self.end - self.first, rows.shape[1]), np.float32)
+            self.rows = np.empty((len(self.layers), self.end - self.first, rows.shape[1]), np.float32)
         start = position - self.first
-        self.rows[start : start + len(rows)] = rows
+        self.rows[self.layers.index(layer), start : start + len(rows)] = rows
 
 
 class Priority(IntEnum):
@@ -121,13 +122,16 @@ class Sequence:
     logprobs: int | None = None  # None scores no token; k scores each, with k top log-probabilities
     score_prompt: bool = False
     first_scored: int = 1  # the position from which a prompt is scored
-    following: list[int] = field(default_factory=list)  # at most one token after the prompt, only scored
+    following: list[int] = field(default_factory=list)  # each is only scored, as the token after the prompt
+    score_temperature: float = 1.0  # of its prompt's scores
+    score_layer: int | None = None  # whose states the head reads for them, if not the last's
     detailed: bool = False
     hidden_states: HiddenStates | None = None  # of its prompt, to be filled
     priority: Priority = Priority.LIVE
     cache_salt: str = ""  # goes into its block hashes, so that tenants share no prefix
     processors: tuple[LogitsProcessor, ...] = ()
     mask_work: MaskWork | None = None  # its request's, if a processor may be slow
+    callback: LogitsCallback | None = None
     search: "BeamGroup | None" = None  # the beam search of which it is a result or a beam
 
     num_prompt: int = field(init=False)
@@ -141,13 +145,14 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)  # of its reusable tokens
     draft: list[int] = field(default_factory=list)  # guesses at its next tokens, for the coming step to check
     may_draft: bool = True
+    in_callback: bool = False  # its callback has its logits, and it joins no step until they come back
     next_mask: tuple[int, Ints | Exception] | None = None  # a position, and its mask or why it has none
     # Set while the engine's thread works for this request alone, so a stuck engine can blame the request.
     holds_engine: bool = False
     scores: ScoreTable = field(init=False)  # by the position of the token scored
     finish_reason: FinishReason | None = None
     error: str | None = None
-    refusal: InvalidRequest | None = None  # the error, if the request itself is at fault
+    refusal: Exception | None = None  # the error, if the request itself or its callback is at fault
 
     def __post_init__(self) -> None:
         self.num_prompt = len(self.tokens)

@@ -4,7 +4,7 @@
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,8 +15,9 @@ from gpt2_serve.engine.batch import Batch, Floats, Ints, SamplingBatch, blocks_f
 from gpt2_serve.engine.kernels.interface import ScoringHead
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.scheduler import Plan
-from gpt2_serve.engine.scoring import Span, prompt_span, rows_of
+from gpt2_serve.engine.scoring import SCORE_SLICE, LogitsOf, Span, prompt_spans, rows_of
 from gpt2_serve.engine.sequence import HiddenStates, Sequence
+from gpt2_serve.messages import LOGITS
 
 
 class RowTable(dict[Sequence, int]):
@@ -73,9 +74,18 @@ class Step(NamedTuple):
     scored: list[Span]  # the prompt tokens to score
     ending: list[Sequence]  # those that generate nothing, and whose prompts end in this step
     has_drafts: bool
-    scores_picks: bool  # a picking sequence needs log-probabilities, as a beam does
+    scores_picks: bool  # a picking sequence needs its logits again, as a beam or a callback does
     has_beams: bool
+    has_callbacks: bool
     taps: list[Tap]  # rows whose hidden states are wanted
+    lenses: set[int]  # earlier layers whose states the head reads, to score a prompt
+
+    def first_picks(self) -> Iterator[tuple[int, Sequence]]:
+        """Yields each picking sequence, after the index of its first pick. Its draft's picks follow that."""
+        row = 0
+        for sequence in self.picking:
+            yield row, sequence
+            row += 1 + len(sequence.draft)
 
 
 class Computed(NamedTuple):
@@ -86,6 +96,7 @@ class Computed(NamedTuple):
     logits_of: Callable[[Ints], Any]  # computes the logits of rows that predict prompt tokens
     # Scores such rows' tokens without storing their logits, where the kernels can.
     logprobs_of: Callable[[Ints, Ints], Floats] | None = None
+    lenses: Mapping[int | None, LogitsOf] = {}  # as `logits_of`, from the states of earlier layers
 
 
 def block_tables(context: int) -> RowTable:
@@ -118,8 +129,8 @@ def pack(plan: Plan, tables: RowTable) -> Step:
         tokens += known[first : first + count] + sequence.draft
         positions += range(first, first + count + len(sequence.draft))
         starts.append(len(tokens))
-        if sequence.score_prompt and (span := prompt_span(sequence, count, row)).tokens:
-            scored.append(span)
+        if sequence.score_prompt:
+            scored += prompt_spans(sequence, count, row)
         if sequence.hidden_states and len((tap := _tap_for(sequence.hidden_states, first, count, row)).rows):
             taps.append(tap)
         if first + count == len(known) and sequence.max_tokens:
@@ -130,11 +141,10 @@ def pack(plan: Plan, tables: RowTable) -> Step:
             ending.append(sequence)
     blocks = tables.gather(sequences)
     batch = Batch(_ints(tokens), _ints(positions), _ints(starts), blocks)
-    read = [sequence for sequence in picking if sequence.logprobs is not None or sequence.search]
-    has_beams = any(sequence.search for sequence in read)
-    return Step(
-        plan, sequences, batch, picking, _ints(rows), scored, ending, has_drafts, bool(read), has_beams, taps
-    )
+    read = [s for s in picking if s.logprobs is not None or s.search or s.callback]
+    needs = has_drafts, bool(read), any(s.search for s in read), any(s.callback for s in read)
+    lenses = {layer for span in scored if (layer := span.sequence.score_layer) is not None}
+    return Step(plan, sequences, batch, picking, _ints(rows), scored, ending, *needs, taps, lenses)
 
 
 def _ints(values: list[int]) -> Ints:
@@ -144,32 +154,54 @@ def _ints(values: list[int]) -> Ints:
 class _StateCollector:
     """Sets a step's tapped rows aside as the layers run, and reads them once all have been launched."""
 
-    def __init__(self, model: Model[Any, Any, Any], taps: list[Tap]) -> None:
-        self._model = model
+    def __init__(self, model: Model[Any, Any, Any], step: Step) -> None:
+        self._model, self._step = model, step
         self._taps: dict[int, list[Tap]] = {}
-        for tap in taps:
-            self._taps.setdefault(tap.states.layer, []).append(tap)
+        for tap in step.taps:
+            for layer in tap.states.layers:
+                self._taps.setdefault(layer, []).append(tap)
         self._taken: dict[int, Any] = {}
-        self.final_rows = self._rows(len(model.layers))  # the last layer must not skip these
+        self.lenses: dict[int | None, LogitsOf] = {}
+        # The last layer must not skip these.
+        self.final_rows = np.union1d(self._rows(len(model.layers)), self._rows(LOGITS))
 
     def before_layer(self, layer: int, x: Any) -> None:
+        take = self._model.kernels.take
         if layer in self._taps:
-            self._taken[layer] = self._model.kernels.take(x, self._rows(layer))
+            self._taken[layer] = take(x, self._rows(layer))
+        if layer in self._step.lenses:  # a copy, since the layer may write over its input
+            every_row = np.arange(len(self._step.batch.tokens), dtype=np.int32)
+            self.lenses[layer] = partial(self._model.logits, take(x, every_row))
 
     def finish(self, hidden: Any, outputs: Ints) -> None:
         """Gives each sequence its states. `hidden` is what the last layer gave, for the rows `outputs`."""
-        model = self._model
-        if len(self.final_rows):
-            rows = np.searchsorted(outputs, self.final_rows).astype(np.int32)
-            self._taken[len(model.layers)] = model.final_norm(model.kernels.take(hidden, rows))
+        model, kernels, last = self._model, self._model.kernels, len(self._model.layers)
         for layer, taps in self._taps.items():
-            found, start = model.kernels.read(self._taken.pop(layer))[:, : model.config.n_embd], 0
-            for states, position, rows in taps:
-                states.write(position, found[start : start + len(rows)])
-                start += len(rows)
+            rows = np.searchsorted(outputs, self._rows(layer)).astype(np.int32)
+            if layer == LOGITS:
+                parts = (
+                    model.logits(hidden, rows[i : i + SCORE_SLICE]) for i in range(0, len(rows), SCORE_SLICE)
+                )
+                _share_out(taps, layer, (kernels.read(part)[:, : model.config.vocab_size] for part in parts))
+            else:
+                taken = (
+                    model.final_norm(kernels.take(hidden, rows)) if layer == last else self._taken.pop(layer)
+                )
+                _share_out(taps, layer, iter([kernels.read(taken)[:, : model.config.n_embd]]))
 
     def _rows(self, layer: int) -> Ints:
         return np.concatenate([np.empty(0, np.int32), *(tap.rows for tap in self._taps.get(layer, ()))])
+
+
+def _share_out(taps: list[Tap], layer: int, parts: Iterator[Floats]) -> None:
+    """Gives each tap its rows of one layer, which come in parts of any size."""
+    left = np.empty((0, 0), np.float32)
+    for states, position, rows in taps:
+        end = position + len(rows)
+        while position < end:
+            own, left = np.split(left if len(left) else next(parts), [end - position])
+            states.write(layer, position, own)
+            position += len(own)
 
 
 class EagerRunner:
@@ -187,7 +219,7 @@ class EagerRunner:
         """Runs the model, and picks the tokens. The last layer skips the rows that nobody reads."""
         model, kernels = self._model, self._model.kernels
         outputs = np.union1d(step.rows, rows_of(step.scored)) if step.scored else step.rows
-        collector = _StateCollector(model, step.taps) if step.taps else None
+        collector = _StateCollector(model, step) if step.taps or step.lenses else None
         if collector:
             outputs = np.union1d(outputs, collector.final_rows)
         only = outputs if len(outputs) < len(step.batch.tokens) else None
@@ -216,7 +248,10 @@ class EagerRunner:
         else:
             kernels.finish()
             logits, tokens = None, np.empty(0, np.int32)
-        return Computed(lambda: tokens, logits, logits_of, logprobs_of if self._scoring_head else None)
+        lenses = collector.lenses if collector else {}
+        return Computed(
+            lambda: tokens, logits, logits_of, logprobs_of if self._scoring_head else None, lenses
+        )
 
 
 def all_logits(model: Model[Any, Any, Any], tokens: list[int], cuts: Iterable[int] = ()) -> Floats:

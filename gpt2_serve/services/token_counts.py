@@ -1,6 +1,7 @@
 """Finds that long texts have too many tokens, without encoding them whole."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
+from typing import TypeVar
 
 from more_itertools import constrained_batches
 
@@ -9,6 +10,8 @@ from gpt2_serve.services.interface import TokenizerService
 
 LONG_TEXT = 100_000  # characters. Fewer take a tenth of a second, and are always counted exactly
 MAX_CHARACTERS_PER_TOKEN = 256  # twice as many as GPT-2's longest token has
+
+Text = TypeVar("Text", bound=Sized)
 
 
 class AtLeast(int):
@@ -50,7 +53,7 @@ async def fewest_of_all(
     return long, AtLeast(max(await fewest_tokens(tokenizer, "\n".join(short), limit) - len(short), 0))
 
 
-def in_groups(texts: Sequence[str]) -> Iterator[list[str]]:
+def in_groups(texts: Sequence[Text]) -> Iterator[list[Text]]:
     """Shares texts out among calls, so that a refusal need not wait for them all. A long one goes alone."""
     return map(list, constrained_batches(texts, LONG_TEXT, strict=False))
 

@@ -173,7 +173,7 @@ class TextEncoder:
             is_written = self._has_words and parts[0].ids[: len(self.opening)].tolist() == self.opening
             if not is_written:
                 parts.insert(0, _added_tokens(self.opening, with_spans))
-        return Tokens(*map(np.concatenate, zip(*parts, strict=True)))
+        return parts[0] if len(parts) == 1 else Tokens(*map(np.concatenate, zip(*parts, strict=True)))
 
     def enclose(self, tokens: Tokens, with_spans: bool) -> Tokens:
         """Adds all that the tokenizer puts round a text, with empty spans. That is not for a prompt."""

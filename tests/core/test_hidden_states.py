@@ -123,7 +123,7 @@ def test_a_query_outlives_its_generator(tiny_pool, monkeypatch):
             return found
 
     monkeypatch.setattr(resume, "PAUSE_S", 0)
-    mortal, query = Mortal(tiny_pool), StatesQuery((np.arange(3, dtype=np.int32),), 1, "none")
+    mortal, query = Mortal(tiny_pool), StatesQuery((np.arange(3, dtype=np.int32),), (1,), "none")
     found = asyncio.run(
         resume.Resumer(load_settings({}), mortal.ping, lambda: None).repeat(mortal.hidden_states, query)
     )

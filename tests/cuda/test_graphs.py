@@ -64,7 +64,7 @@ def test_hidden_states_are_read_in_an_eager_step_between_overlapped_graphs(oracl
     engine.run(texts := [wanting_states(ids, 0), wanting_states(ids, 1)])
     assert stream.generated == oracle_greedy(oracle, [5, 6], 4)
     for text, expected in zip(texts, oracle_states(oracle, ids), strict=True):
-        assert relative_error(text.hidden_states.rows, expected) < 5e-3
+        assert relative_error(text.hidden_states.rows[0], expected) < 5e-3
 
 
 def test_replays_of_mixed_steps_equal_eager_steps_and_padding_touches_no_sequence(oracle):

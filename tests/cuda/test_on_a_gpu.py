@@ -193,7 +193,7 @@ def test_hidden_states_match_transformers_alone_and_in_a_crowd(precision, tolera
             engine.run([sequence])
         engine.run([*(Sequence([i], 40, seed=i) for i in range(5)), *crowded])
     for one, other, expected in zip(alone, crowded, oracle_states(model, ids), strict=True):
-        assert relative_error(other.hidden_states.rows, expected) < tolerance
+        assert relative_error(other.hidden_states.rows[0], expected) < tolerance
         if engine.kernels.batch_invariant:
             assert one.hidden_states.rows.tobytes() == other.hidden_states.rows.tobytes()
 

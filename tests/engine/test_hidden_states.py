@@ -14,7 +14,10 @@ def test_every_layer_is_transformers_when_read_in_chunks(oracle, kernels):
     sequences = [wanting_states(ids, layer, first) for layer in range(3) for first in (0, 69)]
     engine_of(oracle, kernels, max_step_tokens=48).run(sequences)
     for states in (sequence.hidden_states for sequence in sequences):
-        assert relative_error(states.rows, oracle_states(oracle, ids)[states.layer][states.first :]) < 1e-4
+        assert (
+            relative_error(states.rows[0], oracle_states(oracle, ids)[states.layers[0]][states.first :])
+            < 1e-4
+        )
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16", "int16", "int8"])

@@ -21,7 +21,7 @@ KINDS = {
     "echo": lambda length, _: Sequence([0] * length, 0, score_prompt=True),
     "window": lambda length, _: Sequence([0] * length, 0, score_prompt=True, priority=Priority.SCORING),
     "states": lambda length, _: Sequence(
-        [0] * length, 0, priority=Priority.SCORING, hidden_states=HiddenStates(0, 0, length)
+        [0] * length, 0, priority=Priority.SCORING, hidden_states=HiddenStates((0,), 0, length)
     ),
     "queued": lambda length, new: Sequence([0] * length, new, priority=Priority.QUEUED),
     "queued window": lambda length, _: Sequence([0] * length, 0, priority=Priority.QUEUED),

@@ -21,7 +21,7 @@ EXAMPLES: dict[str, dict[str, Any]] = {
 
 def embed_routes(models: Registry) -> APIRouter:
     router = APIRouter(tags=["Embeddings"], responses=ERRORS)
-    reply = list[list[float]] | list[list[list[float]]]
+    reply = list[list[float]] | list[list[list[float]]] | list[list[list[list[float]]]]
 
     @router.post("/embed", openapi_extra=documented(EmbedBody, EXAMPLES), responses={200: {"model": reply}})
     async def embed(request: Request) -> Response:
@@ -30,7 +30,11 @@ def embed_routes(models: Registry) -> APIRouter:
         name = body.gpt2_name(models.settings)
         flow = models.embed if name is None else models.resolve(name).hidden_states
         cache, arrays, fingerprint = await embed_texts(body, flow, caller_of(request))
-        vectors = (array.tolist() if array.ndim == 1 else map(np.ndarray.tolist, array) for array in arrays)
-        return with_fingerprint(await long_json_reply(vectors, cache), fingerprint)
+        return with_fingerprint(await long_json_reply(map(_lazily, arrays), cache), fingerprint)
 
     return router
+
+
+def _lazily(array: np.ndarray) -> Any:
+    """As `tolist`, a vector at a time."""
+    return array.tolist() if array.ndim == 1 else map(_lazily, array)

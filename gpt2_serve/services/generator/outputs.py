@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from gpt2_serve.engine.batch import Floats
+from gpt2_serve.engine.batch import BANNED, Floats
 from gpt2_serve.engine.beam_search import BeamSearch
 from gpt2_serve.engine.processors import LogitsProcessor, MaskWork, processors_for
 from gpt2_serve.engine.sequence import (
@@ -165,7 +165,9 @@ class ChoiceOutput:
         if position == 0:
             return TokenLogprob(token, name, text, offset, None, ())
         score = self.sequence.scores[position]
-        top = tuple((other, self._tokens.name(other), logprob) for other, logprob in score.top[:num_top])
+        top = tuple(
+            (i, self._tokens.name(i), logprob) for i, logprob in score.top[:num_top] if logprob > BANNED / 2
+        )
         return TokenLogprob(token, name, text, offset, score.logprob, top, score.rank)
 
 
@@ -209,8 +211,9 @@ def choices_of(
             cache_salt=generation.cache_salt,
             processors=(*shared, grammar_for(length, stop_ids)) if grammar_for else shared,
             mask_work=mask_work,
+            callback=generation.callbacks[index // params.num_candidates]() if generation.callbacks else None,
             # A grammar's limits count its work so far, which drafts would make depend on the load.
-            may_draft=not grammar_for,
+            may_draft=not grammar_for and not generation.callbacks,
         )
         sequence.tokens += delivered
         spacing = None if tokens.is_byte_level else Spacing(tokens, () if prompt.echo else prompt.ids)
@@ -276,7 +279,7 @@ class ScoringWindow:
         self.scores = Scores(np.empty(0, np.float32))
         ids = window.ids.tolist()
         # The last token is only predicted, unless the position after it is wanted. Then 0 is a placeholder.
-        read, following = (ids, [0]) if window.look_past_end else (ids[:-1], ids[-1:])
+        read, following = (ids, [0]) if window.look_past_end else (ids[:-1], [ids[-1], *window.rivals])
         self.sequence = Sequence(
             read,
             max_tokens=0,
@@ -287,6 +290,8 @@ class ScoringWindow:
             first_scored=window.first_scored,
             following=following,
             detailed=scoring.detailed,
+            score_temperature=scoring.temperature,
+            score_layer=scoring.layer,
         )
 
     def advance(self) -> bool:
@@ -294,7 +299,8 @@ class ScoringWindow:
         sequence, window = self.sequence, self._window
         if not sequence.done:
             return False
-        scored, rows = window.ids[window.first_scored :], sequence.scores.rows
+        scored = np.concatenate([window.ids[window.first_scored :], np.array(window.rivals, np.int32)])
+        rows = sequence.scores.rows
         own = rows[: len(scored)]
         self.scores = Scores(own[:, LOGPROB].copy())
         if sequence.detailed:
@@ -325,7 +331,7 @@ class PooledText:
     def __init__(self, index: int, query: StatesQuery) -> None:
         self._index, self._pooling = index, query.pooling
         ids = query.texts[index].tolist()
-        self._states = HiddenStates(query.layer, len(ids) - 1 if query.pooling == "last" else 0, len(ids))
+        self._states = HiddenStates(query.layers, len(ids) - 1 if query.pooling == "last" else 0, len(ids))
         self.result: Floats = self._states.rows
         self.sequence = Sequence(
             ids,
@@ -340,10 +346,10 @@ class PooledText:
         if not self.sequence.done:
             return False
         rows, self._states.rows = self._states.rows, self.result
-        # Whole texts are pooled, so no sum depends on how the prompt was cut into chunks.
-        self.result = (
-            rows if self._pooling == "none" else rows.mean(axis=0, dtype=np.float64).astype(np.float32)
-        )
+        if self._pooling == "mean":  # of whole texts, so no sum depends on how the prompt was cut into chunks
+            self.result = rows.mean(axis=1, dtype=np.float64).astype(np.float32)
+        else:
+            self.result = rows if self._pooling == "none" else rows[:, 0]
         return True
 
     def take(self) -> Chunk:

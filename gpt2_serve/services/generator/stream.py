@@ -16,7 +16,7 @@ from typing import Protocol
 from gpt2_serve.engine.admission import is_small
 from gpt2_serve.engine.engine import Engine
 from gpt2_serve.engine.sequence import Sequence
-from gpt2_serve.errors import GenerationFailed, ServeError
+from gpt2_serve.errors import GenerationFailed
 from gpt2_serve.messages import Chunk, join_chunks
 
 SECONDS_PER_MESSAGE = 0.002  # so all streams together get up to 500 messages a second
@@ -60,7 +60,7 @@ class Stream:
         self.loop = asyncio.get_running_loop()
         self._arrived: asyncio.Future[None] = self.loop.create_future()
         self._chunks: list[Chunk] = []
-        self._error: ServeError | None = None
+        self._error: Exception | None = None
 
     @property
     def cached_tokens(self) -> int:
@@ -94,7 +94,7 @@ class Stream:
         self.finished = finished
         self._wake()
 
-    def fail(self, error: ServeError) -> None:
+    def fail(self, error: Exception) -> None:
         """Any thread may call it."""
         self._error = error
         with suppress(RuntimeError):  # the loop has closed, so nobody is reading

@@ -1,0 +1,1 @@
+"""What the methods of `LLM` are made of."""
