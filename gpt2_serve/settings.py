@@ -43,14 +43,14 @@ MAX_MODELS = 1000
 MAX_NAME_BYTES = 100  # the queue keeps names in an index, whose entries are limited
 
 
-def _absolute(source: str) -> str:
+def absolute(source: str) -> str:
     """Replicas may run in another folder, so paths are made absolute here."""
     source = expand_home(source)
     return os.path.abspath(source) if os.path.exists(source) or source.startswith(("./", "../")) else source
 
 
-Source = Annotated[Name, AfterValidator(_absolute)]  # a hub id or a path
-Template = Annotated[Name, AfterValidator(lambda t: t if t.lower() == "dialogpt" else _absolute(t))]
+Source = Annotated[Name, AfterValidator(absolute)]  # a hub id or a path
+Template = Annotated[Name, AfterValidator(lambda t: t if t.lower() == "dialogpt" else absolute(t))]
 
 
 class ModelEntry(BaseModel):
@@ -74,7 +74,15 @@ class ModelEntry(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_source(cls, entry: Any) -> Any:
-        return {"model": os.fspath(entry)} if isinstance(entry, str | os.PathLike) else entry
+        if isinstance(entry, str | os.PathLike):
+            return {"model": os.fspath(entry)}
+        given = (entry, *entry.values()) if isinstance(entry, Mapping) else (entry,)
+        if any(hasattr(each, trait) for each in given for trait in ("state_dict", "shape", "get_vocab")):
+            raise ValueError(
+                "only the default model may be in memory: name a path or a hub id here, "
+                "and then call load_weights(weights, model=name)"
+            )
+        return entry
 
 
 # A model that leaves these out takes the server's. The others describe the default model's files alone.

@@ -10,28 +10,35 @@ import queue
 import threading
 import warnings
 from collections import abc
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing, contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from gpt2_serve.core.complete import Completion
 from gpt2_serve.core.embed import EmbedFlow, Floats, HiddenStatesFlow
+from gpt2_serve.core.recipe import EMBEDDING_MODEL, Recipe
 from gpt2_serve.core.registry import Flows, Registry, embed_texts
 from gpt2_serve.core.requests import ChatBody, CompletionBody, EmbedBody, ScoreBody
-from gpt2_serve.errors import Unavailable
+from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable
 from gpt2_serve.machine import heap
 from gpt2_serve.machine.home import provide_cache
 from gpt2_serve.machine.shortage import naming_shortages
 from gpt2_serve.messages import Caller, WhichTokenizer
+from gpt2_serve.models.model_files import IN_MEMORY
 from gpt2_serve.models.spec import pinned
+from gpt2_serve.models.stamps import Stamps, stamp
 from gpt2_serve.results import Answer, Choice, TextScore
 from gpt2_serve.services.cache import Cache
 from gpt2_serve.services.embedder import Embedder
 from gpt2_serve.services.generator.generator import Generator
+from gpt2_serve.services.generator.given import ONLY_WITH_STATE_DICT, open_given, open_replacement
+from gpt2_serve.services.generator.load import OpenedModel
 from gpt2_serve.services.generator.model_pool import ModelPool
+from gpt2_serve.services.generator.sources import Sources
 from gpt2_serve.services.tokenizer import Tokenizers
+from gpt2_serve.text.vocabulary import Vocabulary
 from gpt2_serve.settings import Settings, load_settings
 
 Result = TypeVar("Result")
@@ -76,6 +83,10 @@ class LocalServices:
             self._settings, lambda name: of(partial(which, name)), generator, self._cache, self.embedder
         )
 
+    def keep_tokenizer(self, name: str, vocabulary: Vocabulary) -> None:
+        if self._tokenizer:
+            self._tokenizer.keep(self._settings.name_unless_default(name), vocabulary)
+
     def close(self) -> None:
         self.embedder.close()
         if self._tokenizer:
@@ -89,6 +100,18 @@ def local_settings(keywords: Mapping[str, Any]) -> Settings:
     return settings.model_copy(update=dict.fromkeys(_LIFTED, 2**62) | {"max_choices": MAX_CHOICES})
 
 
+def _objects_in(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the model and the tokenizer, of those that are given as objects. Raises for any misuse."""
+    given = {name: keywords.get(name) for name in ("model", "tokenizer")}
+    objects = {name: each for name, each in given.items() if not isinstance(each, str | os.PathLike | None)}
+    if "model" not in objects and keywords.get("config") is not None:
+        raise StartupError(ONLY_WITH_STATE_DICT)
+    for name in ("revision", "base_model", "base_revision"):
+        if "model" in objects and keywords.get(name):
+            raise StartupError(f"{name} is for a saved model: leave it out, since this one is in memory")
+    return objects
+
+
 class BatchLimits(NamedTuple):
     """What the engine runs at once."""
 
@@ -99,11 +122,35 @@ class BatchLimits(NamedTuple):
 class Runtime:
     @naming_shortages()
     def __init__(self, keywords: Mapping[str, Any]) -> None:
-        """Takes settings, which win over their variables. It loads no model."""
-        settings = local_settings(keywords)
+        """Takes settings, which win over their variables. It loads no model, but for one in memory.
+
+        `model` may be a module, or a state dict with `config`, and `tokenizer` one of transformers'.
+        """
+        objects = _objects_in(keywords)
+        named = {name: value for name, value in keywords.items() if name != "config"}
+        settings = local_settings(named | dict.fromkeys(objects, IN_MEMORY))
         provide_cache()
         # The default model's files are all found at once, so it needs no pinning by itself.
-        self.settings = settings = pinned(settings) if settings.models else settings
+        self._start(pinned(settings) if settings.models else settings, Stamps())
+        if objects:  # which the program may change at any time
+            with self._closing_on_failure():
+                model, tokenizer = objects.get("model"), objects.get("tokenizer")
+                opened = open_given(self.settings, model, tokenizer, keywords.get("config"))
+                self._load(opened)
+
+    @classmethod
+    @naming_shortages()
+    def from_recipe(cls, recipe: Recipe) -> Self:
+        """Loads the default model. Raises StartupError if the results would not be the first runtime's."""
+        provide_cache()
+        runtime = cls.__new__(cls)
+        runtime._start(recipe.settings(), recipe.stamps())
+        with runtime._closing_on_failure():
+            recipe.check(runtime._load().default_info.fingerprint)
+        return runtime
+
+    def _start(self, settings: Settings, stamps: Stamps) -> None:
+        self.settings, self._stamps = settings, stamps
         self._services: LocalServices | None = LocalServices(settings)
         self._pool: ModelPool | None = None
         self._models: Registry | None = None
@@ -128,16 +175,38 @@ class Runtime:
 
     def flows(self, model: str | None = None) -> Flows:
         """Returns a model's flows. The first call loads the default model, on the caller's thread."""
-        self._if_open(self)
+        self._load()
         with self._loading:
-            if not self._models:
-                services, self._pool = self.services, ModelPool(self.settings, serving=False)
-                self._models = services.registry(self._pool)
-                scheduler = self._pool.default.engine.scheduler
-                self.batch_limits = BatchLimits(scheduler.max_rows, scheduler.max_step_tokens)
-                for warning in self._pool.default_info.warnings:
-                    warnings.warn(warning, RuntimeWarning, stacklevel=3)
-            return self._models.resolve(model)
+            return self._if_open(self._models).resolve(model)
+
+    @contextmanager
+    def staged_weights(
+        self, weights: Any, model: str | None = None, config: Any = None
+    ) -> Iterator[Callable[[], None]]:
+        """Stages a module, a state dict or a saved model, and gives the call that makes `model` serve it.
+
+        Calls may go on while it stages, but none may be in progress at the commit. With no commit, or after a
+        StartupError, the old weights go on serving.
+        """
+        flows, pool = self.flows(model), self._load()
+
+        def run(work: Callable[..., Coroutine[Any, Any, Result]], *arguments: Any) -> Result:
+            try:
+                return self.run(work, *arguments)
+            except ModelUnavailable as error:
+                raise StartupError(str(error)) from None
+
+        with pool.sources.holding(flows.name), ExitStack() as stack:
+            with naming_shortages():
+                served = run(pool.loaded_model, flows.name)
+                self.services.keep_tokenizer(flows.name, served.vocabulary)
+                opened = open_replacement(served.opened, weights, config, flows.settings)
+                commit = stack.enter_context(pool.staging(flows.name, opened))
+            yield partial(run, commit)
+
+    def recipe(self) -> Recipe:
+        """Raises TypeError if anything came from memory. A forked child may call it on a loaded runtime."""
+        return Recipe.of(self._pool or self._load(), self._stamps)
 
     def complete(self, body: CompletionBody | ChatBody) -> Future[Answer[Choice]]:
         """Starts a completion or a chat. Like `score` and `embed`, it first loads the model if need be."""
@@ -182,6 +251,8 @@ class Runtime:
         name = body.gpt2_name(self.settings)
         if name is None:
             body.decode(self.settings)
+            if EMBEDDING_MODEL not in self._stamps.noted:
+                self._stamps.note(EMBEDDING_MODEL, stamp(self.settings.embedding_model))
             return self.services.embed
         body.decode_for_gpt2()
         return self.flows(name).hidden_states
@@ -220,6 +291,8 @@ class Runtime:
 
     def begin_closing(self) -> None:
         """Ends the calls in progress, and lets the threads end. Any thread may call it, the loop's too."""
+        if os.getpid() != self._pid:
+            return
         with self._submitting:
             if not self._closed:
                 self._closed = True
@@ -230,6 +303,32 @@ class Runtime:
         if os.getpid() == self._pid:
             self.begin_closing()
             self._thread.join()
+
+    def _load(self, given: OpenedModel | None = None) -> ModelPool:
+        """Returns the pool. The first call makes it, with the default model."""
+        self._if_open(self)
+        with self._loading:
+            if not self._models:
+                services, sources = self.services, Sources(self._stamps)
+                if given:
+                    sources.give(self.settings.names[0], given)
+                self._pool = pool = ModelPool(self.settings, serving=False, sources=sources)
+                if given:
+                    sources.give(pool.default_name, given.without_memory())
+                self._models = services.registry(pool)
+                scheduler = pool.default.engine.scheduler
+                self.batch_limits = BatchLimits(scheduler.max_rows, scheduler.max_step_tokens)
+                for warning in pool.default_info.warnings:
+                    warnings.warn(warning, RuntimeWarning, stacklevel=5 if given else 4)
+            return self._if_open(self._pool)
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
 
     def _if_open(self, part: Result | None) -> Result:
         if os.getpid() != self._pid:

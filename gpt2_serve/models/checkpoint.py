@@ -1,5 +1,6 @@
 """Opens a GPT-2 in whichever format it was saved. No weight is read until the model asks for it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gpt2_serve.errors import StartupError
+from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.models.config import POSITIONS, ModelConfig, Shape, options_in, parse_config
 from gpt2_serve.models.file_versions import FileVersions
 from gpt2_serve.models.formats import lora, nanogpt, pretrained, zero_transformer
@@ -27,6 +28,7 @@ from gpt2_serve.models.weight_files import raise_if_out_of_memory, summary_of
 
 GENERATION_CONFIG = "generation_config.json"
 MAX_ALIBI_CONTEXT = 16_384  # to which `max_model_len` may extend a model with no position embedding
+_ENCODERS = re.compile("bert|mpnet|electra")  # among model types
 
 WeightReader = Callable[[], ArrayLike]  # returns one weight: a new copy, or a view that is read-only
 
@@ -90,14 +92,20 @@ def _read(model: SavedModel, max_model_len: int | None) -> Checkpoint:
         weights = lora.merge(model.source, weights, config, adapter.tensors)
         weights.check(model.source)
         files = (*files, *model.weights, model.folder / ADAPTER_CONFIG)
-    if max_model_len:
-        weights = _with_context(model.source, weights, max_model_len)
-    described = {name: value for name, value in weights.config_json.items() if name != "_name_or_path"}
     saved = [each.folder / GENERATION_CONFIG for each in (model, whole) if each.has(GENERATION_CONFIG)]
-    defaults = read_json(saved[0]) if saved else options_in(described)
-    return Checkpoint(
-        model.source, weights.config, dict(weights.tensors), files, described, defaults, model.versions
-    )
+    checkpoint = checkpoint_of(model.source, weights, read_json(saved[0]) if saved else None, max_model_len)
+    return replace(checkpoint, files=files, versions=model.versions)
+
+
+def checkpoint_of(
+    source: str, weights: ModelWeights, generation: dict[str, Any] | None, max_model_len: int | None
+) -> Checkpoint:
+    """With no `generation` config, the options for generating are those in the model's own."""
+    if max_model_len:
+        weights = _with_context(source, weights, max_model_len)
+    described = {name: value for name, value in weights.config_json.items() if name != "_name_or_path"}
+    defaults = options_in(described) if generation is None else generation
+    return Checkpoint(source, weights.config, dict(weights.tensors), (), described, defaults)
 
 
 def check_configs(model: SavedModel) -> None:
@@ -106,11 +114,18 @@ def check_configs(model: SavedModel) -> None:
         lora.LoraConfig(model.folder / ADAPTER_CONFIG)
         model = model.base
     if model.has("config.json"):
+        raw: dict[str, Any] = {}
         try:
-            parse_config(read_json(model.folder / "config.json"), model.folder / "config.json")
+            parse_config(raw := read_json(model.folder / "config.json"), model.folder / "config.json")
         except StartupError:
-            if not model.candidate_names:  # which may describe themselves
-                raise
+            if model.candidate_names:  # which may describe themselves
+                return
+            if _ENCODERS.search(kind := str(raw.get("model_type"))):
+                raise StartupError(
+                    f"model {model.source!r} is an encoder, of model_type {quote(kind)}, and no GPT-2: "
+                    f"to embed with it, name it as embedding_model={model.source!r}, or --embedding-model"
+                ) from None
+            raise
 
 
 def _read_whole(model: SavedModel, adapted: bool) -> ModelWeights:

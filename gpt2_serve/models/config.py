@@ -114,7 +114,7 @@ def shapes(config: ModelConfig) -> Iterator[tuple[str, Shape]]:
     yield from (("ln_f.weight", (width,)), ("ln_f.bias", (width,)), (HEAD, (config.vocab_size, width)))
 
 
-def parse_config(raw: dict[str, Any], path: Path) -> ModelConfig:
+def parse_config(raw: dict[str, Any], path: Path | str) -> ModelConfig:
     """Checks a config in transformers' terms. Errors name `path`, where it came from."""
     # The oldest checkpoints have no model_type.
     if raw.get("model_type", "gpt2" if "n_embd" in raw else None) != "gpt2":

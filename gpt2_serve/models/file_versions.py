@@ -15,12 +15,17 @@ LARGE_FILE_BYTES = 16 << 20  # from this size, a file's digest is kept on disk
 SETTLED_S = 2  # a file that changed this recently could change again and keep its timestamps
 
 
-def digest(paths: Iterable[Path]) -> str:
-    """Hashes the contents of files, in order."""
+def digest(paths: Iterable[Path], more: Iterable[bytes] = ()) -> str:
+    """Hashes the contents of files, in order, and then of those whose `content_digest` is given."""
     total = hashlib.blake2b(digest_size=16)
     for path in paths:
         total.update(_file_digest(path))
+    total.update(b"".join(more))
     return total.hexdigest()
+
+
+def content_digest(content: bytes) -> bytes:
+    return hashlib.blake2b(content).digest()
 
 
 def _file_digest(path: Path) -> bytes:

@@ -17,6 +17,7 @@ from gpt2_serve.errors import StartupError
 OUTAGE_S = 300  # how long a server that is starting waits for the hub
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 2, 30
+IN_MEMORY = "<in memory>"  # stands for an object, where the settings have a source
 
 logger = logging.getLogger("ray.serve")
 
@@ -32,7 +33,7 @@ class HubStartupError(StartupError):
 
 def is_on_hub(source: str) -> bool:
     """Says whether a source is taken for a hub id."""
-    return not source.startswith(("/", ".", "~")) and not os.path.exists(source)
+    return not source.startswith(("/", ".", "~", IN_MEMORY)) and not os.path.exists(source)
 
 
 def fetch(source: str, revision: str | None, patterns: list[str], role: str = "model") -> Path:

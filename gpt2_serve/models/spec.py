@@ -31,6 +31,8 @@ END_OF_TEXT = "<|endoftext|>"
 ADDED_TOKEN_FILES = ("tokenizer_config.json", "added_tokens.json")
 PINNING_THREADS = 16
 
+Pins = dict[str, str | None]  # the settings that name exactly what a model was read from
+
 
 class Location(NamedTuple):
     name: str  # a hub id or a path
@@ -47,6 +49,16 @@ class ModelSpec:
     tokenizer_is_named: bool  # by the settings, and not found beside the model
     chat_template: str | None
     applies_generation_config: bool
+
+
+def weight_pins(model: SavedModel) -> Pins:
+    base = model.base
+    return {
+        "model": model.source,
+        "revision": model.commit,
+        "base_model": base.source if base else None,
+        "base_revision": base.commit if base else None,
+    }
 
 
 def resolve(settings: "Settings") -> ModelSpec:

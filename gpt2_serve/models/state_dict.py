@@ -46,7 +46,7 @@ _LANDMARK = re.compile(
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor whose shape is known. Each call reads a new copy of it."""
+    """A tensor whose shape is known. Each call reads a new copy of it, or a view that is read-only."""
 
     shape: Shape
     read: Callable[[], np.ndarray]

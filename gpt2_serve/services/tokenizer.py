@@ -63,6 +63,10 @@ class Tokenizers:
             return held
         return await self._loads.run(which, lambda: self._in_thread(which))
 
+    def keep(self, model: str | None, vocabulary: Vocabulary) -> None:
+        """Takes a model's tokenizer from its generator, so that the files are not needed again."""
+        self._vocabularies[model] = vocabulary
+
     def close(self) -> None:
         self.long_work.shutdown(cancel_futures=True)
         self._loader.shutdown(wait=False, cancel_futures=True)

@@ -17,6 +17,7 @@ from gpt2_serve.errors import StartupError
 from gpt2_serve.machine.home import cache_folder
 from gpt2_serve.messages import Encoded
 from gpt2_serve.models import model_files
+from gpt2_serve.models.file_versions import content_digest
 from gpt2_serve.models.pickles import unpickle
 from gpt2_serve.models.saved_model import CHARACTERS
 from gpt2_serve.models.weight_files import raise_if_out_of_memory
@@ -47,6 +48,10 @@ UNSPACED = r"[\p{Han}\x{3001}-\x{312F}\x{31F0}-\x{31FF}\x{FE10}-\x{FE1F}\x{FE30}
 NO_SUCH_TOKEN = "<|no unknown token|>"
 
 
+class NoTokenizerStartupError(StartupError):
+    """The source could be read, and has none. The name ends as `HubStartupError` explains."""
+
+
 class SharedTokenizer:
     """What identical files have in common. GPT-2's takes about 40 MB."""
 
@@ -56,7 +61,7 @@ class SharedTokenizer:
 
     def __init__(self, digest: str) -> None:
         self.digest = digest
-        self._building, self._is_built = threading.Lock(), False
+        self._building, self.is_built = threading.Lock(), False
 
     @cached_property
     def size(self) -> int:
@@ -64,9 +69,9 @@ class SharedTokenizer:
 
     def build_once(self, contents: dict[str, bytes]) -> None:
         with self._building:
-            if not self._is_built:
+            if not self.is_built:
                 self._build(contents)
-                self._is_built = True
+                self.is_built = True
 
     def _build(self, contents: dict[str, bytes]) -> None:
         if CHARACTERS in contents:
@@ -96,12 +101,27 @@ _in_use: weakref.WeakValueDictionary[str, SharedTokenizer] = weakref.WeakValueDi
 _looking_up = threading.Lock()
 
 
+def _after_fork() -> None:
+    """Forgets what the parent's other threads were doing, since they will never finish it here."""
+    global _looking_up
+    _looking_up = threading.Lock()
+    for key in [key for key, shared in _in_use.items() if not shared.is_built]:
+        del _in_use[key]
+    # If this variable asks for it, the library waits for its pool of threads, which is gone too.
+    if "TOKENIZERS_PARALLELISM" in os.environ:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """A tokenizer with its named tokens. It never changes, so any number of threads can share it."""
 
     _shared: SharedTokenizer
     files: tuple[Path, ...]  # those that decide the tokens
+    file_digests: tuple[bytes, ...]  # as they were read, since they may be gone by now
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -176,7 +196,9 @@ def load_vocabulary(source: str, revision: str | None = None) -> Vocabulary:
     """Loads the tokenizer of a folder, a file or a hub id, without importing transformers or torch."""
     files = _find_files(source, revision)
     try:
-        return Vocabulary(_shared_tokenizer(_read_files(files)), tuple(files.values()))
+        contents = {name: path.read_bytes() for name, path in files.items()}
+        digests = tuple(map(content_digest, contents.values()))
+        return Vocabulary(_shared_tokenizer(_deciding(files, contents)), tuple(files.values()), digests)
     except Exception as error:  # the library raises nothing more specific
         place = source if Path(source).is_file() else next(iter(files.values())).parent
         raise_if_out_of_memory(f"the tokenizer in {place}", error)
@@ -210,7 +232,7 @@ def _find_files(source: str, revision: str | None) -> Files:
     named = _class_in(folder / "tokenizer_config.json") or _class_in(folder / "config.json")
     if named == BYTES_CLASS:
         return _settings(folder)
-    raise StartupError(
+    raise NoTokenizerStartupError(
         f"{source!r} has no tokenizer ({WHAT_LOADS}){f' for its {named}' if named else ''}: save one beside "
         "the model with tokenizer.save_pretrained(), or name one, as in --tokenizer openai-community/gpt2"
     )
@@ -225,13 +247,12 @@ def local_files(source: str) -> list[Path]:
     return [path, *map(path.with_name, names)] if path.is_file() else [path / name for name in names]
 
 
-def _read_files(files: Files) -> dict[str, bytes]:
+def _deciding(files: Files, contents: dict[str, bytes]) -> dict[str, bytes]:
     """Returns the files' contents. Of the model's config.json, only what chooses a tokenizer is kept."""
-    contents = {name: path.read_bytes() for name, path in files.items()}
     if "config.json" in files:
         config = model_files.read_json(files["config.json"])
         chosen = {key: config.get(key) for key in ("tokenizer_class", "model_type")}
-        contents["config.json"] = json.dumps(chosen).encode()
+        return contents | {"config.json": json.dumps(chosen).encode()}
     return contents
 
 

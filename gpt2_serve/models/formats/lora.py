@@ -85,9 +85,11 @@ BLAS_SLICE_VALUES = 1 << 21
 class LoraConfig:
     """Reads PEFT's adapter_config.json, and refuses by name what merging cannot honour."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | str, options: dict[str, Any] | None = None) -> None:
+        """If the `options` are given, `path` only names them in errors."""
         self._path = path
-        self._raw = raw = {name: value for name, value in read_json(path).items() if value is not None}
+        options = read_json(Path(path)) if options is None else options
+        self._raw = raw = {name: value for name, value in options.items() if value is not None}
         if raw.get("num_virtual_tokens"):
             learned = "it learned virtual tokens to put before each prompt, which no weights can stand for"
             raise self._unsupported("peft_type", f"{learned}, so {_ONLY_PEFT}")

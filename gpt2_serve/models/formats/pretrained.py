@@ -1,6 +1,8 @@
 """Reads a GPT-2 under transformers' names, beside its config.json."""
 
 import re
+from pathlib import Path
+from typing import Any
 
 from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.models.config import (
@@ -27,19 +29,25 @@ def read(model: SavedModel, tensors: dict[str, LazyTensor], strict: bool) -> Mod
     """With `strict`, a tensor that GPT-2 does not have is refused."""
     _check_names(model, tensors)
     path = model.folder / "config.json"
-    raw = read_json(path)
+    return with_config(model.source, tensors, read_json(path), path, strict)
+
+
+def with_config(
+    source: str, tensors: dict[str, LazyTensor], raw: dict[str, Any], path: Path | str, strict: bool
+) -> ModelWeights:
+    """Joins tensors with a config, whose errors name `path`."""
     config = parse_config(raw, path)
     if HEAD not in tensors and not raw.get("architectures"):
         for architecture, (module, task) in OTHER_HEADS.items():
             if f"{module}.weight" in tensors:
-                raise not_a_language_model(f"model {model.source!r} has the head of a {architecture}", task)
+                raise not_a_language_model(f"model {source!r} has the head of a {architecture}", task)
     if config.tie_word_embeddings and HEAD in tensors:  # safetensors' save_model keeps one of a tied pair
         tensors = {EMBEDDING: tensors[HEAD]} | tensors
     weights = ModelWeights(config, tensors, raw)
     if strict:
-        weights.check(model.source)
+        weights.check(source)
         unknown = tensors.keys() - dict(shapes(config)).keys()
-        refuse_unknown(model.source, [name for name in unknown if not _UNUSED.fullmatch(name)], "GPT-2")
+        refuse_unknown(source, [name for name in unknown if not _UNUSED.fullmatch(name)], "GPT-2")
     return weights
 
 
@@ -60,13 +68,18 @@ def _check_names(model: SavedModel, tensors: dict[str, LazyTensor]) -> None:
     found = f"model {model.source!r}"
     if any(".lora_" in name for name in tensors):
         raise StartupError(f"{found} holds LoRA weights that are not a saved adapter's: {_for_lora(model)}")
-    if scale := next(filter(_SCALE.search, tensors), None):
-        raise quantized(f"{found} holds {quote(scale)}")
-    if FIRST_NORM not in tensors:
-        some = ", ".join(repr(name[:60]) for name in list(tensors)[:3]) or "none"
-        raise StartupError(f"{found} is not a GPT-2 (its weights begin {some}): {WHAT_LOADS}")
+    check_is_gpt2(model.source, tensors)
     if not model.has("config.json"):
         raise StartupError(
             f"{found} has no config.json, and its weights do not say how many heads it has: "
             "save one beside it with model.config.save_pretrained()"
         )
+
+
+def check_is_gpt2(source: str, tensors: dict[str, LazyTensor]) -> None:
+    found = f"model {source!r}"
+    if scale := next(filter(_SCALE.search, tensors), None):
+        raise quantized(f"{found} holds {quote(scale)}")
+    if FIRST_NORM not in tensors:
+        some = ", ".join(repr(name[:60]) for name in list(tensors)[:3]) or "none"
+        raise StartupError(f"{found} is not a GPT-2 (its weights begin {some}): {WHAT_LOADS}")

@@ -170,7 +170,7 @@ class EngineThread:
         self._between_steps(hold)
 
     def resume(self, engine: Engine) -> None:
-        """Lets a paused engine take steps again. Any thread may call it."""
+        """Lets a paused or released engine take steps again. Any thread may call it."""
         self._inbox.put(partial(self._resume, engine))
 
     def wake(self) -> None:
@@ -205,6 +205,8 @@ class EngineThread:
         self._paused.discard(engine)
         if not engine.idle:
             self._turns.join(engine)
+        else:
+            self._idle_since.setdefault(engine, time.monotonic())
 
     def _reserve_room(self, stream: Stream) -> Overloaded | None:
         """Counts a request as waiting, or returns its refusal. Only near a limit are the others recounted."""

@@ -4,6 +4,7 @@
 then builds a warm engine, and names what it computes with a fingerprint.
 """
 
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,7 +19,8 @@ from gpt2_serve.models.checkpoint import Checkpoint, read_checkpoint
 from gpt2_serve.models.config import read_defaults
 from gpt2_serve.models.file_versions import digest
 from gpt2_serve.models.fingerprint import fingerprint
-from gpt2_serve.models.spec import ModelSpec
+from gpt2_serve.models.model_files import commit_of, is_on_hub
+from gpt2_serve.models.spec import Location, ModelSpec, Pins, weight_pins
 from gpt2_serve.services.generator.outputs import GrammarFor, PooledText, ScoringWindow, choices_of
 from gpt2_serve.services.generator.stream import Stream
 from gpt2_serve.text.chat_files import load_chat_template
@@ -32,24 +34,38 @@ if TYPE_CHECKING:  # it needs Numba, and `scripts/check-gpu` runs this without
 LIBRARIES = ("transformers", "tokenizers", "jinja2", "llguidance")
 
 
+class OpenedTokenizer(NamedTuple):
+    vocabulary: Vocabulary
+    template: ChatTemplate
+    pins: Pins
+
+
 class OpenedModel(NamedTuple):
-    spec: ModelSpec
     checkpoint: Checkpoint
     vocabulary: Vocabulary
     template: ChatTemplate
+    pins: Pins
+    applies_generation_config: bool
 
     def digest(self) -> str:
         """Hashes the weights and the tokenizer. Queued work is stored under it, so it must never change."""
-        files = (*self.checkpoint.files, *self.vocabulary.files)
-        with self.checkpoint.versions.unchanged(files):
-            return digest(files)
+        if not self.checkpoint.files:  # hashing weights in memory would take longer than loading them
+            return uuid.uuid4().hex
+        with self.checkpoint.versions.unchanged(self.checkpoint.files):
+            return digest(self.checkpoint.files, self.vocabulary.file_digests)
+
+    def without_memory(self) -> "OpenedModel":
+        """Returns what can be kept: it refers to no weights in the user's memory."""
+        checkpoint = self.checkpoint
+        return self if checkpoint.files else self._replace(checkpoint=replace(checkpoint, readers={}))
 
 
 class LoadedModel:
     """A warm engine with its description. It makes the streams of its requests."""
 
-    def __init__(self, engine: Engine, info: ModelInfo, vocabulary: Vocabulary, tokens: TokenBytes) -> None:
-        self.engine, self.info, self.vocabulary = engine, info, vocabulary
+    def __init__(self, engine: Engine, info: ModelInfo, opened: OpenedModel, tokens: TokenBytes) -> None:
+        self.engine, self.info, self.vocabulary = engine, info, opened.vocabulary
+        self.opened = opened.without_memory()
         self._tokens = tokens
 
     @property
@@ -81,13 +97,13 @@ class LoadedModel:
         self.engine.release_memory()
 
 
-def open_model(spec: ModelSpec) -> OpenedModel:
-    """Downloads the model's files if need be, and checks them."""
+def open_model(spec: ModelSpec, tokenizer: OpenedTokenizer | None = None) -> OpenedModel:
+    """Downloads the model's files if need be, and checks them. A `tokenizer` takes the place of its own."""
     with spec.model.versions.unchanged():
         # A hub model's weights take long to download, so a fault in its tokenizer must show before that.
-        tokenizer = _open_tokenizer(spec) if spec.model.commit else None
+        tokenizer = tokenizer or (_own_tokenizer(spec) if spec.model.commit else None)
         checkpoint = read_checkpoint(spec.model, spec.max_model_len)
-        vocabulary, template = tokenizer or _open_tokenizer(spec)
+        vocabulary, template, pins = tokenizer or _own_tokenizer(spec)
     size = checkpoint.config.vocab_size
     # Any run's meta.pkl may lie near a checkpoint, so only one that is named may leave ids as padding.
     fits = vocabulary.size <= size if spec.tokenizer_is_named else vocabulary.size == size
@@ -96,14 +112,21 @@ def open_model(spec: ModelSpec) -> OpenedModel:
             f"{vocabulary.files[0]} has {vocabulary.size} characters, but model {checkpoint.source!r} has "
             f"{size}: name the meta.pkl that it was trained with, with --tokenizer"
         )
-    return OpenedModel(spec, checkpoint, vocabulary, template)
+    pins = pins | weight_pins(spec.model)
+    return OpenedModel(checkpoint, vocabulary, template, pins, spec.applies_generation_config)
 
 
-def _open_tokenizer(spec: ModelSpec) -> tuple[Vocabulary, ChatTemplate]:
-    source, revision = spec.tokenizer
-    spec.model.versions.note(local_files(source))
+def _own_tokenizer(spec: ModelSpec) -> OpenedTokenizer:
+    spec.model.versions.note(local_files(spec.tokenizer.name))
+    return open_tokenizer(spec.tokenizer, spec.chat_template)
+
+
+def open_tokenizer(location: Location, chat_template: str | None) -> OpenedTokenizer:
+    source, revision = location
     vocabulary = load_vocabulary(source, revision)
-    return vocabulary, load_chat_template(spec.chat_template, source, vocabulary)
+    template = load_chat_template(chat_template, source, vocabulary)
+    commit = commit_of(source, vocabulary.files[0].parent) if is_on_hub(source) else None
+    return OpenedTokenizer(vocabulary, template, {"tokenizer": source, "tokenizer_revision": commit})
 
 
 def load_model(opened: OpenedModel, options: EngineOptions) -> LoadedModel:
@@ -112,7 +135,11 @@ def load_model(opened: OpenedModel, options: EngineOptions) -> LoadedModel:
         hashing = pool.submit(opened.digest)
         engine = load_engine(opened.checkpoint, options, opened.vocabulary.size)
     try:
-        return _with_engine(opened, engine, describe(opened, hashing.result()))
+        tokens = TokenBytes(opened.vocabulary.tokenizer)
+        begins_word = [tokens.begins_word(token) for token in range(opened.checkpoint.config.vocab_size)]
+        if any(begins_word):
+            engine.scorer.word_starts[:] = begins_word
+        return LoadedModel(engine, describe_running(opened, hashing.result(), engine), opened, tokens)
     except BaseException:
         engine.close()
         raise
@@ -120,12 +147,12 @@ def load_model(opened: OpenedModel, options: EngineOptions) -> LoadedModel:
 
 def describe(opened: OpenedModel, model_digest: str) -> ModelInfo:
     """Describes a model from its files. All that depends on how it runs is left blank."""
-    spec, checkpoint, vocabulary, template = opened
+    checkpoint, vocabulary, template, _, applies_generation_config = opened
     config, configs = checkpoint.config, (checkpoint.config_json, checkpoint.generation_json)
     vocab_size = usable_vocabulary(config, vocabulary.size)
     end_ids = vocabulary.end_of_text_ids(configs, vocab_size)
     defaults, unapplied = read_defaults(
-        checkpoint.generation_json, spec.applies_generation_config, vocab_size, config.n_positions
+        checkpoint.generation_json, applies_generation_config, vocab_size, config.n_positions
     )
     known_bos = vocabulary.bos_id is not None and vocabulary.bos_id < vocab_size
     return ModelInfo(
@@ -151,12 +178,10 @@ def describe(opened: OpenedModel, model_digest: str) -> ModelInfo:
     )
 
 
-def _with_engine(opened: OpenedModel, engine: Engine, info: ModelInfo) -> LoadedModel:
-    _, checkpoint, vocabulary, template = opened
-    kernels, tokens = engine.kernels, TokenBytes(vocabulary.tokenizer)
-    begins_word = [tokens.begins_word(token) for token in range(checkpoint.config.vocab_size)]
-    if any(begins_word):
-        engine.scorer.word_starts[:] = begins_word
+def describe_running(opened: OpenedModel, model_digest: str, engine: Engine) -> ModelInfo:
+    """Describes a model as this engine runs it."""
+    checkpoint, vocabulary, template, *_ = opened
+    info, kernels = describe(opened, model_digest), engine.kernels
     # All that can change a result, and no name or path. The cause of a template's failure may hold either.
     identity = (
         (info.model_digest, vocabulary.digest, astuple(checkpoint.config)),
@@ -165,7 +190,7 @@ def _with_engine(opened: OpenedModel, engine: Engine, info: ModelInfo) -> Loaded
         (kernels.precision, kernels.name, kernels.platform(), kernels.batch_invariant),
         ("gumbel-max", NOISE_GROUP),
     )
-    info = replace(
+    return replace(
         info,
         fingerprint=fingerprint(identity, LIBRARIES),
         device=kernels.device,
@@ -177,4 +202,3 @@ def _with_engine(opened: OpenedModel, engine: Engine, info: ModelInfo) -> Loaded
         warnings=(*engine.warnings, *info.warnings),
         max_rows=engine.scheduler.max_rows,
     )
-    return LoadedModel(engine, info, vocabulary, tokens)

@@ -8,26 +8,29 @@ import logging
 import math
 import sys
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import asdict, fields
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpt2_serve.engine.engine import Counters
 from gpt2_serve.engine.load import pick_device
 from gpt2_serve.engine.sizing import EngineOptions, SharedDevice, default_model_memory, model_bytes
+from gpt2_serve.engine.weight_swap import stage_weights
 from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable, device_failed
 from gpt2_serve.machine import heap
 from gpt2_serve.machine.shortage import naming_shortages
 from gpt2_serve.messages import ModelInfo, ModelStatus
 from gpt2_serve.models.config import ModelConfig
-from gpt2_serve.models.spec import resolve
+from gpt2_serve.models.stamps import Stamps
 from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.services.generator.engine_thread import EngineThread
-from gpt2_serve.services.generator.load import LoadedModel, OpenedModel, describe, load_model, open_model
+from gpt2_serve.services.generator.load import LoadedModel, OpenedModel, describe, describe_running, load_model
 from gpt2_serve.services.generator.outputs import GrammarFor
 from gpt2_serve.services.generator.residency import PendingLoad, Residency
+from gpt2_serve.services.generator.sources import Sources
 from gpt2_serve.services.generator.stream import FlushClock
 from gpt2_serve.text.vocabulary import Vocabulary
 
@@ -39,18 +42,20 @@ logger = logging.getLogger("ray.serve")
 
 FIRST_REQUEST_S = 0.25  # a model that was loaded to be described stays this long, for the request that asked
 DRAFT_KEPT_S = 10  # a model that has been idle for longer loses its draft's room to one that wants it
+LEAVING_POLL_S = 0.001  # while a swap waits for cancelled requests to leave
 KEPT_VOCABULARIES = 8  # whose grammars, and the processes that try them, are kept
 
 
 class ModelPool:
     @naming_shortages()
-    def __init__(self, settings: "Settings", serving: bool = True) -> None:
+    def __init__(self, settings: "Settings", serving: bool = True, sources: Sources | None = None) -> None:
         """Returns when the default model is loaded and warm. The others load at their first request.
 
         Unless `serving`, the readers are in this process and may want the GPU too. Streams then get every
         step's text, and a KV cache takes no more than the batch can fill.
         """
         self.settings, self._serving = settings, serving
+        self.sources = sources or Sources()
         self.default_name = name = settings.names[0]
         self._own_settings = {name: settings} | {each: settings.for_model(each) for each in settings.models}
         self._grammars: dict[object, Grammars] = {}  # the latest used is last
@@ -62,11 +67,13 @@ class ModelPool:
         # One model alone may outgrow the default budget, but its draft may not. Only a CPU has drafts.
         self._draft_budget = settings.model_memory_bytes or default_model_memory("cpu", 1)
 
-        default = load_model(open_model(resolve(settings)), self._engine_options(name))
+        default = load_model(self._open(name), self._engine_options(name))
         self.default_info = default.info  # the others run on the same device and kernels
         self.loaded = {name: default}  # a model stays here while its weights are swapped out
         self.infos = {name: default.info}  # from each model's last load
         self._closed_counters = {each: Counters() for each in self._own_settings}  # of its earlier engines
+        self.pins = {name: default.opened.pins}  # likewise
+        self._staying: set[str] = set()  # the models that were evicted, and could not leave memory
         self._cannot_swap: set[str] = set()  # the models whose last swap to disk failed
         self._changing = {each: threading.Lock() for each in self._own_settings}
         # One model is built or closed at a time, since building takes more memory than the result.
@@ -131,6 +138,39 @@ class ModelPool:
             del kept[next(iter(kept))]
         return await grammars.compile(constraint, owner)
 
+    async def loaded_model(self, name: str) -> LoadedModel:
+        """Loads a model if need be. Unless `sources` holds it, it may be closed again at any time."""
+        async with self.using(name) as model:
+            return model
+
+    @contextmanager
+    def staging(self, name: str, opened: OpenedModel) -> Iterator[Callable[[], Coroutine[Any, Any, None]]]:
+        """Stages weights for a model that `sources` holds, and gives their commit, to await on the loop."""
+        changing = self._changing[name]
+        with ExitStack() as stack:
+            with changing, ThreadPoolExecutor(1, "digest") as pool:
+                model, hashing = self._loaded(name), pool.submit(opened.digest)
+                staged = stage_weights(model.engine, opened.checkpoint)
+                stack.callback(_holding, changing, staged.discard)
+                info = describe_running(opened, hashing.result(), model.engine)
+            kept = opened.without_memory()
+            stamp = Stamps.of_model(self._own_settings[name].model_copy(update=opened.pins))
+            opened.checkpoint.versions.check()  # so the stamp is that of what was read
+
+            async def commit() -> None:
+                while self.residency.slots[name].is_wanted:
+                    await asyncio.sleep(LEAVING_POLL_S)
+                async with self.using(name):
+                    with changing:  # and nothing is awaited, so no request starts meanwhile
+                        self.thread.release(model.engine)
+                        staged.commit()
+                        model.opened, model.info = kept, info
+                        self.infos[name], self.pins[name] = info, kept.pins
+                        self.sources.give(name, kept, stamp)
+                        self.thread.resume(model.engine)
+
+            yield commit
+
     def statuses(self) -> dict[str, ModelStatus]:
         return {
             name: ModelStatus.of(slot.status, self.infos.get(name), slot.failure)
@@ -174,7 +214,7 @@ class ModelPool:
     def prepare(self, name: str) -> PendingLoad:
         if model := self.loaded.get(name):
             return PendingLoad(self._size(name, model.engine.model.config), partial(self._swap_in, name))
-        opened = open_model(resolve(self._own_settings[name]))
+        opened = self._open(name)
         return PendingLoad(self._size(name, opened.checkpoint.config), partial(self._load, name, opened))
 
     def unload(self, name: str) -> None:
@@ -183,6 +223,9 @@ class ModelPool:
                 self.thread.release(model.engine)
                 if self._swap_out(name, model):
                     model.clear_cache()
+                elif self.sources.must_stay(name):
+                    model.clear_cache()
+                    self._stay(name)
                 else:
                     self._close(name)
         heap.trim()
@@ -219,6 +262,14 @@ class ModelPool:
             if drafts[name].is_due:
                 self.thread.wake()
 
+    def _open(self, name: str) -> OpenedModel:
+        return self.sources.open(name, self._own_settings[name])
+
+    def _stay(self, name: str) -> None:
+        if name not in self._staying:
+            logger.warning(f"{name} stays in memory beyond model_memory_bytes: its weights are in no file")
+        self._staying.add(name)
+
     def _load(self, name: str, opened: OpenedModel) -> None:
         with self._changing[name], self._building:
             if self._stopped:
@@ -231,7 +282,7 @@ class ModelPool:
                 raise
             finally:
                 heap.trim()
-            self.infos[name] = model.info
+            self.infos[name], self.pins[name] = model.info, opened.pins
         logger.info(f"Loaded {name}, in {model.info.precision}")
         if logger.hasHandlers():  # or Python would print them in the user's program
             for warning in model.info.warnings:
@@ -252,7 +303,7 @@ class ModelPool:
 
     def _swap_in(self, name: str) -> None:
         with self._changing[name]:
-            if (model := self.loaded.get(name)) and model.weights:
+            if (model := self.loaded.get(name)) and model.weights and name not in self._cannot_swap:
                 try:
                     model.weights.swap_in()
                 except OSError as error:
@@ -270,7 +321,7 @@ class ModelPool:
     def _describe(self, name: str) -> tuple[ModelInfo, Vocabulary]:
         if model := self.loaded.get(name):
             return model.info, model.vocabulary
-        opened = open_model(resolve(self._own_settings[name]))
+        opened = self._open(name)
         return describe(opened, opened.digest()), opened.vocabulary
 
     def _engine_options(self, name: str) -> EngineOptions:
@@ -290,6 +341,11 @@ class ModelPool:
         if model := self.loaded.get(name):
             return model
         raise ModelUnavailable(f"The model {name} is closed.")
+
+
+def _holding(lock: threading.Lock, work: Callable[[], None]) -> None:
+    with lock:
+        work()
 
 
 def budgeted_bytes(
