@@ -1,17 +1,15 @@
 """`LLM`: generates, scores and embeds in the caller's process, through the server's own flows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import TypeVar
 import asyncio
 import os
 import queue
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Literal, Self, cast, overload
+from typing import Any, Literal, Self, TypeVar, cast, overload
 
 from gpt2_serve.core import inputs as read
 from gpt2_serve.core.embed import Floats

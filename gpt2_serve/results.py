@@ -1,7 +1,7 @@
 """The results of every way in. `LLM` returns them, HTTP replies encode them, and a file's rows hold them."""
 
-from dataclasses import dataclass, field
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12

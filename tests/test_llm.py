@@ -337,9 +337,9 @@ def test_ctrl_c_stops_the_work_and_the_llm_goes_on(llm):
 
 def test_only_long_work_shows_a_progress_bar(llm, monkeypatch, capsys):
     monkeypatch.delenv("TQDM_DISABLE", raising=False)
-    monkeypatch.setattr("gpt2_serve.llm.BAR_DELAY_S", 3600)
+    monkeypatch.setattr("gpt2_serve.library.calls.BAR_DELAY_S", 3600)
     llm.score(TEXTS)
-    monkeypatch.setattr("gpt2_serve.llm.BAR_DELAY_S", 0)
+    monkeypatch.setattr("gpt2_serve.library.calls.BAR_DELAY_S", 0)
     llm.score(TEXTS, progress=False)
     assert capsys.readouterr() == ("", "")
     llm.score(TEXTS)

@@ -3,9 +3,9 @@
 Each settles the options, looks every text up, computes what is missing, and stores it.
 """
 
+import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-import asyncio
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 

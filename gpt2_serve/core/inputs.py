@@ -1,17 +1,17 @@
 """Reads the values that Python callers pass, and refuses a wrong one by its index."""
 
 import itertools
-from functools import partial
-from gpt2_serve.messages import TextOrIds
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from more_itertools import consume, spy
 
 from gpt2_serve.core.requests import ChatBody
 from gpt2_serve.errors import InvalidRequest, quote
+from gpt2_serve.messages import TextOrIds
 
 Item = TypeVar("Item")
 

@@ -36,7 +36,7 @@ class Calls:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Counts a call as in progress. It waits for a swap, unless a call that the swap waits for makes it."""
+        """Counts a call as in progress. It waits for a swap, unless it is made within another call."""
         with self._changed:
             self._changed.wait_for(lambda: not self._is_shut or self in _INSIDE.get())
             self._running += 1
@@ -73,7 +73,7 @@ class Calls:
                     self._changed.notify_all()
 
     async def in_thread(self, call: Callable[[], Result]) -> Result:
-        """Runs a blocking call. It needs nothing of the caller's event loop, which may thus wait for a swap."""
+        """Runs a blocking call. It needs nothing of the caller's loop, which may thus wait for a swap."""
         cancelled: Future[None] = Future()
         context = copy_context()
         context.run(_CANCELLED.set, cancelled)

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from more_itertools import chunked, consume
 
 from gpt2_serve.core import inputs as read
+from gpt2_serve.core.chat import ChatRequest
 from gpt2_serve.core.complete import Completion
 from gpt2_serve.core.registry import Flows
 from gpt2_serve.core.requests import ChatBody, CompletionBody
 from gpt2_serve.core.runtime import Runtime
 from gpt2_serve.core.validation import CompletionRequest
-from gpt2_serve.core.chat import ChatRequest
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest
 from gpt2_serve.library import processors
 from gpt2_serve.library.calls import in_batches

@@ -52,7 +52,7 @@ def score(
     def work_of(pair: tuple[Any, TextOrIds]) -> int:
         """What is cut off counts a little, since it is held in memory. A shared context is read once."""
         nonlocal last_context
-        (text, context), size = pair, _characters(pair[0])
+        size, context = _characters(pair[0]), pair[1]
         if body.truncate:
             size = min(size, CHARACTERS_PER_TOKEN * body.truncate + size // 100)
         is_new, last_context = context != last_context, context
@@ -111,7 +111,7 @@ def _arrays(
     shape: tuple[int, ...] | None,
     progress: bool,
 ) -> Floats | list[Floats]:
-    """Returns one array of all the texts' results. With no `shape` for those, it returns an array for each."""
+    """Returns one array of all the texts' results. With no `shape` for those, an array for each."""
     batches = constrained_batches(texts, EMBED_CHARACTERS, MOST_TEXTS, _characters, strict=False)
     with closing(in_batches(submit, batches, TEXT_BATCHES, texts, "text", progress)) as answers:
         arrays = (

@@ -27,7 +27,13 @@ from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.models.stamps import Stamps
 from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.services.generator.engine_thread import EngineThread
-from gpt2_serve.services.generator.load import LoadedModel, OpenedModel, describe, describe_running, load_model
+from gpt2_serve.services.generator.load import (
+    LoadedModel,
+    OpenedModel,
+    describe,
+    describe_running,
+    load_model,
+)
 from gpt2_serve.services.generator.outputs import GrammarFor
 from gpt2_serve.services.generator.residency import PendingLoad, Residency
 from gpt2_serve.services.generator.sources import Sources
