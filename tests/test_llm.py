@@ -248,8 +248,8 @@ def test_inputs_are_read_only_as_there_is_room_and_fill_the_batch(llm):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda llm: llm.score(["a", float("nan")]), r"input\[1\] should be a text, but is nan"),
-        (lambda llm: llm.embed(iter(["a", None])), r"inputs\[1\] should be a text, but is None"),
+        (lambda llm: llm.score(["a", float("nan")]), r"input\[1\] should be a text, or a list of token ids, but is nan"),
+        (lambda llm: llm.embed(iter(["a", None])), r"inputs\[1\] should be a text, or a list of token ids, but is None"),
         (lambda llm: llm.embed(["a"] * 600 + ["b " * 600]), r"but inputs\[600\] has"),
         (lambda llm: llm.score("a\ud800"), r"input\[0\] should be valid Unicode"),
         (lambda llm: llm.score(pd.DataFrame({"text": ["a"]})), "but is a DataFrame"),
@@ -388,12 +388,11 @@ def test_closing_ends_the_calls_of_other_threads(tiny_folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_process_is_refused_and_does_not_hang(llm):
+def test_a_forked_process_loads_the_model_for_itself(llm):
+    expected = llm.score("a")
     if not (child := os.fork()):
         try:
-            llm.score("a")
-        except ServeError as error:
-            os._exit(7 if "forked" in str(error) else 1)
+            os._exit(7 if llm.score("a") == expected else 1)
         finally:
             os._exit(2)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

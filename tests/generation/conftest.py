@@ -19,6 +19,12 @@ END, PAD, START, SIZE, CONTEXT = 256, 257, 258, 259, 400
 TINY = {"device": "cpu", "precision": "float32", "threads": 1}
 
 
+def retrained(seed=1):
+    """Returns the model with other weights."""
+    ids = {"eos_token_id": END, "pad_token_id": PAD, "bos_token_id": START}
+    return tiny_model(seed, vocab_size=SIZE, n_positions=CONTEXT, **ids)
+
+
 @pytest.fixture(scope="package")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "bytes"
@@ -29,8 +35,7 @@ def folder(tmp_path_factory):
     tokenizer.add_special_tokens(["<|endoftext|>", "<|pad|>", "<|start|>"])
     named = {"eos_token": "<|endoftext|>", "pad_token": "<|pad|>", "bos_token": "<|start|>"}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named).save_pretrained(folder)
-    ids = {"eos_token_id": END, "pad_token_id": PAD, "bos_token_id": START}
-    tiny_model(vocab_size=SIZE, n_positions=CONTEXT, **ids).save_pretrained(folder)
+    retrained(seed=0).save_pretrained(folder)
     return folder
 
 
