@@ -248,8 +248,14 @@ def test_inputs_are_read_only_as_there_is_room_and_fill_the_batch(llm):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda llm: llm.score(["a", float("nan")]), r"input\[1\] should be a text, or a list of token ids, but is nan"),
-        (lambda llm: llm.embed(iter(["a", None])), r"inputs\[1\] should be a text, or a list of token ids, but is None"),
+        (
+            lambda llm: llm.score(["a", float("nan")]),
+            r"input\[1\] should be a text, or a list of token ids, but is nan",
+        ),
+        (
+            lambda llm: llm.embed(iter(["a", None])),
+            r"inputs\[1\] should be a text, or a list of token ids, but is None",
+        ),
         (lambda llm: llm.embed(["a"] * 600 + ["b " * 600]), r"but inputs\[600\] has"),
         (lambda llm: llm.score("a\ud800"), r"input\[0\] should be valid Unicode"),
         (lambda llm: llm.score(pd.DataFrame({"text": ["a"]})), "but is a DataFrame"),

@@ -19,6 +19,7 @@ from gpt2_serve.engine.kernels.cuda.residual import values_of
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, build_engine
+from gpt2_serve.messages import LOGITS
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda.stand_ins import DryKernels, ImmediateStream, kernels_here, record, stream_here
 from tests.engine.alibi import alibi_checkpoint
@@ -26,6 +27,7 @@ from tests.models import (
     checkpoint_of,
     engine_of,
     oracle_greedy,
+    oracle_logits,
     oracle_states,
     random_ids,
     relative_error,
@@ -65,6 +67,21 @@ def test_hidden_states_are_read_in_an_eager_step_between_overlapped_graphs(oracl
     assert stream.generated == oracle_greedy(oracle, [5, 6], 4)
     for text, expected in zip(texts, oracle_states(oracle, ids), strict=True):
         assert relative_error(text.hidden_states.rows[0], expected) < 5e-3
+
+
+def test_logits_and_the_logit_lens_are_read_beside_graphs(oracle):
+    engine = with_graphs(
+        engine_of(oracle, kernels_here(), max_running_rows=2, max_step_tokens=16), stream_here()
+    )
+    ids = random_ids(3, 0, 61)
+    lens = Sequence(ids[:2], 0, score_prompt=True, following=ids[2:], score_layer=0)
+    engine.run([lens, text := wanting_states(ids, LOGITS)])
+    assert np.allclose(text.hidden_states.rows[0], oracle_logits(oracle, ids), atol=0.02)
+    with torch.no_grad():
+        table = oracle.lm_head(
+            oracle.transformer.ln_f(torch.from_numpy(oracle_states(oracle, ids)[0]))
+        ).log_softmax(1)
+    assert np.allclose(lens.scores.rows[:, 0], table[[0, 1], ids[1:]], atol=0.02)
 
 
 def test_replays_of_mixed_steps_equal_eager_steps_and_padding_touches_no_sequence(oracle):

@@ -3,6 +3,7 @@
 import functools
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +20,16 @@ from tests.models import checkpoint_of, engine_of, random_ids, tiny_model
 pytestmark = pytest.mark.triton
 
 VOCAB = 24
+
+
+class Rolling:
+    call = None
+
+    def __call__(self, tokens, num_prompt, logits):
+        return np.roll(logits, tokens[-1])
+
+
+SCORING = {"max_tokens": 0, "score_prompt": True, "priority": Priority.SCORING}
 KINDS = {
     "greedy": {"sampling": SamplingParams(temperature=0)},
     "sampled": {"sampling": SamplingParams(top_p=0.9)},
@@ -28,7 +39,13 @@ KINDS = {
     "penalized": {"sampling": SamplingParams(repetition_penalty=1.5, frequency_penalty=2)},
     "logprobs": {"logprobs": 2},
     "echo": {"logprobs": 1, "score_prompt": True},
-    "scoring": {"max_tokens": 0, "score_prompt": True, "priority": Priority.SCORING},
+    "processed": {
+        "logprobs": 1,
+        "sampling": SamplingParams(0.5, top_k=3, logprobs=1, logprobs_mode="processed_logprobs"),
+    },
+    "callback": {"logprobs": 1, "callback": Rolling(), "may_draft": False},
+    "scoring": SCORING,
+    "rivals": SCORING | {"following": [1, 2, 3], "score_temperature": 2},
     "queued": {"priority": Priority.QUEUED},
 }
 
@@ -55,7 +72,7 @@ class Drafter:
         return self.random.random() < 0.4
 
     def propose(self, sequences):
-        for sequence in sequences:
+        for sequence in (each for each in sequences if each.may_draft):
             size = min(self.random.randrange(4), sequence.max_length - len(sequence.tokens) - 1)
             right = (self.answers[sequence.seed][len(sequence.tokens) :] + [0] * size)[:size]
             sequence.draft = [token if self.random.random() < 0.8 else 4 for token in right]

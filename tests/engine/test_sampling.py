@@ -18,6 +18,7 @@ from transformers import (
     TypicalLogitsWarper,
 )
 
+from gpt2_serve.engine.batch import BANNED, SamplingBatch
 from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
 from gpt2_serve.engine.kernels.reference import ReferenceKernels
 from gpt2_serve.engine.processors import processors_for
@@ -257,3 +258,29 @@ def test_picks_at_neighbouring_seeds_choices_and_positions_are_independent(varyi
     places = [[i if axis == varying else 0 for axis in range(3)] for i in range(6000)]
     pairs = np.searchsorted(tokens, picks(weights, noise(places))).reshape(-1, 2)
     assert chi_squared_is_small(np.bincount(pairs @ [5, 1], minlength=25), np.outer(shares, shares) * 3000)
+
+
+def test_processed_logits_are_transformers_scores_and_can_be_picked_from_again(kernels):
+    logits = np.random.default_rng(0).normal(-90, 2, (4, 70)).astype(np.float32)
+    options = [
+        {"temperature": 0.5, "top_k": 9, "top_p": 0.8},
+        {},
+        {"temperature": 0, "top_k": 2},
+        {"suppress_tokens": (3,)},
+    ]
+    rows = Sampler(67).pack([sequence_of(67, **each) for each in options])
+    picked = kernels.sample(held := kernels.from_host(logits), rows, 67)
+    found = kernels.read(processed := kernels.processed(held, rows, picked, 67))[:, :70]
+
+    expected = torch.from_numpy(logits[:, :67].copy())
+    for warper in (TemperatureLogitsWarper(0.5), TopKLogitsWarper(9), TopPLogitsWarper(0.8)):
+        expected[:1] = warper(None, expected[:1])
+    expected[3, 3] = -math.inf
+    assert np.array_equal(found[:, :67] == BANNED, expected.isinf())
+    assert (found[:, 67:] == BANNED).all()
+    assert np.array_equal(found[1:3, :67], logits[1:3, :67])
+    tokens = np.stack([picked, expected.argmax(dim=1).int()], axis=1)
+    right = expected.log_softmax(dim=1).gather(1, torch.from_numpy(tokens).long())
+    assert np.allclose(kernels.logprobs(processed, tokens, 2, 70).chosen, right, atol=1e-4)
+    again = kernels.sample(kernels.from_host(found), SamplingBatch.unedited(rows.params), 67)
+    assert again[1:].tolist() == picked[1:].tolist()
