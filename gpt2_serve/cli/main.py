@@ -4,16 +4,30 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from gpt2_serve import __version__
 from gpt2_serve.cli import commands
 from gpt2_serve.cli.flags import LoadingFlags, PromptingFlags, given_flags, with_groups
 from gpt2_serve.errors import StartupError
 
+
+class Commands(TyperGroup):
+    """Points to `start` from `serve`, which is its name in transformers and vLLM."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] == "serve":
+            ctx.fail("No such command 'serve'. Use start, as in: gpt2-serve start --model gpt2")
+        return super().resolve_command(ctx, args)
+
+
 # Plain help, since rich takes longer to load than all the rest, and cuts long option names.
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=Commands,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 

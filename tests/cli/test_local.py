@@ -121,6 +121,7 @@ def test_a_failure_is_one_line(local, save):
         (("generate", "a", "--precision", "int8"), "--precision needs --local"),
         (("embed", "a", "--device", "cpu"), "--device needs --local"),
         (("score", "a", "--local", "--model", "one", "--model=two"), "--model is given twice"),
+        (("serve", "gpt2"), "gpt2-serve start --model gpt2"),
         (("generate", "-f", "a.csv", "-o", "b.csv", "--output", "c.csv"), "--output is given twice"),
         (("score", "-f", "a.csv", "-o", "b.csv", "--resume", "--overwrite"), "Choose one"),
         (("score", "-f", "a.csv", "--overwrite"), "--overwrite needs an --output"),
