@@ -189,6 +189,18 @@ def check_limit(what: str, value: int, limit: int, param: str) -> None:
         raise fault
 
 
+def over_setting(what: str, value: int, settings: object, name: str, param: str) -> LimitExceeded | None:
+    """As `over_limit`, for the limit in the setting `name`, which the message gives."""
+    if value <= (limit := getattr(settings, name)):
+        return None
+    return LimitExceeded(f"{what} is {value}, and the limit is {limit:d} (the setting {name}).", param)
+
+
+def check_setting(what: str, value: int, settings: object, name: str, param: str) -> None:
+    if fault := over_setting(what, value, settings, name, param):
+        raise fault
+
+
 def bad_ids(ids: Sequence[int], vocab_size: int, param: str) -> InvalidRequest | None:
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < vocab_size:

@@ -94,7 +94,9 @@ def documented(shape: type[Body] | list[type[Body]], examples: dict[str, dict[st
 
 async def arriving(request: Request, limit: int, stall_timeout_s: float) -> AsyncGenerator[bytes, None]:
     """The parts of a body, counted as they arrive."""
-    too_large = BodyTooLarge(f"The body is larger than the limit of {limit:d} bytes.")
+    too_large = BodyTooLarge(
+        f"The body is larger than the limit of {limit:d} bytes (the setting max_body_bytes)."
+    )
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit:
         raise too_large

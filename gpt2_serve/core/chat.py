@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 
 from gpt2_serve.core.complete import Completion, CompletionFlow
 from gpt2_serve.core.validation import CompletionRequest, with_defaults
-from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, ModelUnavailable, check_limit, quote
+from gpt2_serve.errors import (
+    ContextLengthExceeded,
+    InvalidRequest,
+    ModelUnavailable,
+    check_setting,
+    quote,
+)
 from gpt2_serve.messages import Caller, ChatTemplate, Chunk, ControlTokens, Encoded, ModelInfo, Update
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.interface import GeneratorService, TokenizerService
@@ -43,9 +49,11 @@ class ChatFlow:
 
     async def start(self, chat: ChatRequest, caller: Caller) -> Completion:
         """As `CompletionFlow.start`."""
-        check_limit("The number of messages", len(chat.messages), self._settings.max_messages, "messages")
+        check_setting(
+            "The number of messages", len(chat.messages), self._settings, "max_messages", "messages"
+        )
         num_top = chat.completion.params.logprobs or 0
-        check_limit("top_logprobs", num_top, self._settings.max_logprobs, "top_logprobs")
+        check_setting("top_logprobs", num_top, self._settings, "max_logprobs", "top_logprobs")
         info = await self._generator.info()
         request = with_defaults(chat.completion, info)
         prompt, dropped = await self._prompt(chat.messages, request, info)

@@ -10,7 +10,12 @@ from gpt2_serve.core.chat import ChatRequest, Message
 from gpt2_serve.core.complete import Completion
 from gpt2_serve.core.registry import Flows
 from gpt2_serve.core.validation import CompletionRequest
-from gpt2_serve.errors import ContextLengthExceeded, check_limit, over_limit, refuse
+from gpt2_serve.errors import (
+    ContextLengthExceeded,
+    check_setting,
+    over_setting,
+    refuse,
+)
 from gpt2_serve.messages import Caller, Chunk, Encoded
 from gpt2_serve.sampling_params import INT_MAX, SamplingParams
 from gpt2_serve.services.token_counts import encode_prompts
@@ -47,7 +52,7 @@ async def continue_texts(
         room = _room(prompt, index, params, prompting, context)
         by_room.setdefault(params.max_tokens if params.max_length else room, []).append(index)
         computed += (prompt.count + room) * params.num_rows
-    check_limit("The number of tokens to compute", computed, settings.max_computed_tokens, "inputs")
+    check_setting("The number of tokens to compute", computed, settings, "max_computed_tokens", "inputs")
 
     found: dict[int, list[str]] = {}
     for room, indices in by_room.items():
@@ -84,13 +89,14 @@ async def _after_stop(chunk: Chunk, params: SamplingParams, flows: Flows) -> str
 def _check_sizes(num_texts: int, params: SamplingParams, prefix: str, settings: Settings) -> None:
     n = "num_return_sequences"
     faults = (
-        over_limit(n, params.n, settings.max_choices, n),
-        over_limit(f"The number of texts times {n}", num_texts * params.n, settings.max_texts, n),
-        over_limit("num_beams", params.num_beams, settings.max_beams, "num_beams"),
-        over_limit(
+        over_setting(n, params.n, settings, "max_choices", n),
+        over_setting(f"The number of texts times {n}", num_texts * params.n, settings, "max_texts", n),
+        over_setting("num_beams", params.num_beams, settings, "max_beams", "num_beams"),
+        over_setting(
             "The number of texts times the prefix's length",
             num_texts * len(prefix),
-            settings.max_body_bytes,
+            settings,
+            "max_body_bytes",
             "prefix",
         ),
     )
@@ -131,10 +137,12 @@ def _room(prompt: Encoded, index: int, params: SamplingParams, prompting: Prompt
     if left < 1:
         raise ContextLengthExceeded(f"{has}, which leaves no room to continue it.", "inputs")
     if wanted > left and not prompting.shrinks_to_fit and not params.max_length:
-        raise ContextLengthExceeded(
-            f"{has} and max_new_tokens is {wanted}. Shorten one, or set handle_long_generation to 'hole'.",
-            "max_new_tokens",
+        fix = (
+            "Shorten one, or set handle_long_generation to 'hole'"
+            if wanted < context
+            else f"Lower it to {left}"
         )
+        raise ContextLengthExceeded(f"{has} and max_new_tokens is {wanted}. {fix}.", "max_new_tokens")
     return max(min(wanted, left), 0)
 
 
@@ -144,7 +152,7 @@ async def answer_chats(
     """Gives each chat's `n` replies. All are checked before any is generated."""
     settings, info = flows.settings, await flows.generator.info()
     what = "The number of chats times max(num_return_sequences, num_beams)"
-    check_limit(what, len(chats) * params.num_rows, settings.max_choices, "inputs")
+    check_setting(what, len(chats) * params.num_rows, settings, "max_choices", "inputs")
     if info.chat_template.source is None:  # or a transcript's reply would end with the next speaker
         params = params.changed(include_stop_str_in_output=False)
     request = CompletionRequest((), params, shrinks_to_fit=prompting.shrinks_to_fit)
@@ -161,7 +169,7 @@ async def answer_chats(
         completions.append(completion)
     lengths = (completion.prompt_tokens for completion in completions)
     computed = params.num_rows * sum(min(n + params.most_tokens(n), info.context) for n in lengths)
-    check_limit("The number of tokens to compute", computed, settings.max_computed_tokens, "inputs")
+    check_setting("The number of tokens to compute", computed, settings, "max_computed_tokens", "inputs")
 
     replies = [asyncio.create_task(texts_of(completion, params, flows)) for completion in completions]
     try:

@@ -86,7 +86,8 @@ def local_settings(keywords: Mapping[str, Any]) -> Settings:
     """Returns the settings for one process: the keywords', then the environment's, less a server's limits."""
     given = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in keywords.items()}
     settings = load_settings({"cache_bytes": 0}, given)
-    return settings.model_copy(update=dict.fromkeys(_LIFTED, 2**62) | {"max_choices": MAX_CHOICES})
+    choices = max(settings.max_choices, MAX_CHOICES)
+    return settings.model_copy(update=dict.fromkeys(_LIFTED, 2**62) | {"max_choices": choices})
 
 
 class BatchLimits(NamedTuple):

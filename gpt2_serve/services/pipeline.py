@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from more_itertools import split_into
 
-from gpt2_serve.errors import StartupError, check_limit
+from gpt2_serve.errors import StartupError, check_limit, check_setting
 from gpt2_serve.messages import PipelineRequest
 from gpt2_serve.services.hosted.runner import Batcher, ModelRunner, TokenizedInput
 from gpt2_serve.services.hosted.task_names import pipeline_source, task_of
@@ -39,7 +39,7 @@ class Pipeline:
         """Loads nothing yet. `on_gpu` may also name a device, such as "cuda:1"."""
         self.runner = ModelRunner(pipeline_name(settings), partial(_load, settings, on_gpu), settings)
         self._batcher = batcher
-        self._max_entries = settings.max_logprob_entries
+        self._settings = settings
 
     async def config(self) -> dict[str, Any]:
         return (await self.runner.model()).config
@@ -58,7 +58,9 @@ class Pipeline:
             measured = await runner.tokenize(sizes, lambda i: task.measure(inputs[i], i, call), "inputs")
             costs = [item.content for item in measured]
             entries, num_rows = sum(cost.entries for cost in costs), sum(cost.rows for cost in costs)
-            check_limit("The number of values in the reply", entries, self._max_entries, "inputs")
+            check_setting(
+                "The number of values in the reply", entries, self._settings, "max_logprob_entries", "inputs"
+            )
             check_limit("The number of texts times their labels or windows", num_rows, MAX_ROWS, "inputs")
 
             work = {i: max(size, measured[i].num_tokens) for i, size in sizes.items()}

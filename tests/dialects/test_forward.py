@@ -128,7 +128,7 @@ def test_a_chat_gains_the_reply_that_the_chat_route_gives(http):
             ["Use max_new_tokens", "top_p", "stop_sequence"],
         ),
         ("a", {"stop_sequence": "a", "stop_strings": "b"}, ["stop_strings should agree with stop_sequence"]),
-        ("a", {"max_new_tokens": 1024}, ["max_new_tokens is 1024", "handle_long_generation"]),
+        ("a", {"max_new_tokens": 1024}, ["max_new_tokens is 1024", "Lower it"]),
         ("a", {"max_new_tokens": 2, "max_length": 9}, ["max_length (9) and max_new_tokens (2) disagree"]),
         ("a b", {"max_length": 2}, ["max_length (2) counts the prompt"]),
         (

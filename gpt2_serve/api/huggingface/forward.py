@@ -16,7 +16,7 @@ from gpt2_serve.api.huggingface.forward_parameters import PARAMETERS
 from gpt2_serve.api.replies import json_reply, long_json_reply
 from gpt2_serve.core.fields import Body
 from gpt2_serve.core.registry import Flows, Registry
-from gpt2_serve.errors import InvalidRequest, check_limit, served_name
+from gpt2_serve.errors import InvalidRequest, check_setting, served_name
 from gpt2_serve.messages import PipelineRequest
 from gpt2_serve.services.hosted.task_names import GENERATION, pipeline_source, task_of
 from gpt2_serve.services.interface import PipelineService
@@ -237,7 +237,7 @@ def forward_routes(models: Registry, pipeline: PipelineService) -> APIRouter:
             return json_reply({"output": []})
         parameters = {} if chosen else body.parameters.model_dump(exclude_unset=True)
         inputs = listed(task, body.inputs, parameters)
-        check_limit("The number of texts", len(inputs), settings.max_texts, "inputs")
+        check_setting("The number of texts", len(inputs), settings, "max_texts", "inputs")
         if chosen:
             results = await generated(inputs, body.parameters, chosen, caller_of(request))
         else:

@@ -14,9 +14,10 @@ from gpt2_serve.core.fields import SamplingFields
 from gpt2_serve.core.forward import Prompting, answer_chats, continue_texts
 from gpt2_serve.core.registry import Flows
 from gpt2_serve.core.requests import GenerationBody
-from gpt2_serve.errors import InvalidRequest, check_limit, refuse
+from gpt2_serve.errors import InvalidRequest, check_setting, refuse
 from gpt2_serve.messages import Caller
 from gpt2_serve.sampling_params import ALIASES, INT_MAX, SamplingParams
+from gpt2_serve.settings import Settings
 
 # The text-generation pipeline's defaults, and `generate`'s own top_k.
 PIPELINE_PARAMS = SamplingParams(temperature=0.7, top_k=50, max_tokens=256, skip_special_tokens=True)
@@ -47,27 +48,36 @@ else:
         "_Sampling", __base__=Parameters, **{name: _field(option) for name, option in _OPTIONS.items()}
     )
 
-_COMPLETIONS = "Use /v1/completions, which has {}."
+_COMPLETIONS = (
+    "Use /v1/completions, which has {}. For this route's defaults, send it echo, "
+    f"temperature {PIPELINE_PARAMS.temperature}, top_k {PIPELINE_PARAMS.top_k} "
+    f"and max_tokens {PIPELINE_PARAMS.max_tokens}."
+)
+_AS_FOR_COMPLETIONS = (
+    *("penalty_alpha", "bad_words", "bos_token_id", "epsilon_cutoff", "eta_cutoff", "top_h"),
+    *("num_beam_groups", "diversity_penalty"),
+)
 
 
 class TextGeneration(_Sampling):
     field_advice: ClassVar[dict[str, str]] = {
         **Parameters.field_advice,
-        **{
-            name: GenerationBody.field_advice[name] for name in ("penalty_alpha", "bad_words", "bos_token_id")
-        },
+        **{name: GenerationBody.field_advice[name] for name in _AS_FOR_COMPLETIONS},
         **{option: f"Use {name}." for option, name in _THEIR_NAMES.items()},
-        **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "top_h"), "Use min_p, top_p or typical_p."),
-        **dict.fromkeys(("num_beam_groups", "diversity_penalty"), "Use num_beams, or sample."),
-        **dict.fromkeys(("output_scores", "output_logits"), _COMPLETIONS.format("logprobs")),
+        "stop": "Use stop_sequence, which stays in the text.",
+        **dict.fromkeys(
+            ("output_scores", "output_logits"), _COMPLETIONS.format("logprobs for the likeliest tokens")
+        ),
         **dict.fromkeys(("tools", "documents"), "GPT-2 reads only the messages."),
         "return_tensors": _COMPLETIONS.format("return_token_ids"),
-        "sequence_bias": _COMPLETIONS.format("logit_bias"),
-        "force_words_ids": _COMPLETIONS.format("structured_outputs"),
+        "sequence_bias": _COMPLETIONS.format("logit_bias for single tokens"),
+        "force_words_ids": "No word can be forced. " + _COMPLETIONS.format("a regex in structured_outputs"),
         "streamer": _COMPLETIONS.format("stream"),
-        "begin_suppress_tokens": "Use suppress_tokens or min_new_tokens.",
-        "return_type": "Use return_full_text.",
-        "tokenizer_encode_kwargs": "Use truncation, max_length and add_special_tokens.",
+        "begin_suppress_tokens": GenerationBody.field_advice["begin_suppress_tokens"],
+        "return_type": "Set return_full_text to true or false. "
+        "For ids, /v1/completions has return_token_ids.",
+        "tokenizer_encode_kwargs": "Use truncation, max_length and add_special_tokens. "
+        "Send max_new_tokens too, or max_length limits the whole text and cuts no prompt.",
         "generation_config": "Put its options in parameters.",
         "generate_kwargs": "Put its options in parameters.",
     }
@@ -126,7 +136,7 @@ async def generated(
     params, prompting = parameters.decode()
     # More sequences than `max_choices` have an error of their own.
     if parameters.return_full_text and 1 < params.n <= flows.settings.max_choices:
-        _check_copies(inputs, params.n, flows.settings.max_body_bytes)
+        _check_copies(inputs, params.n, flows.settings)
     try:
         if isinstance(inputs[0], str):
             endings = await continue_texts(inputs, params, flows, caller, prompting)
@@ -146,13 +156,13 @@ def _whole(given: str | list[Message], text: str) -> str | list[Message]:
     return given + text if isinstance(given, str) else [*given, {"role": "assistant", "content": text}]
 
 
-def _check_copies(inputs: list[Any], n: int, limit: int) -> None:
+def _check_copies(inputs: list[Any], n: int, settings: Settings) -> None:
     """Each result repeats its whole input, however little of that the model reads."""
     size = sum(
         len(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)) for each in inputs
     )
     what = "With return_full_text, the number of the inputs' characters times num_return_sequences"
-    check_limit(what, size * n, limit, "num_return_sequences")
+    check_setting(what, size * n, settings, "max_body_bytes", "num_return_sequences")
 
 
 def _check_chats(chats: list[list[Message]], parameters: TextGeneration, prompting: Prompting) -> None:
@@ -161,7 +171,12 @@ def _check_chats(chats: list[list[Message]], parameters: TextGeneration, prompti
     )
     faults = (
         ("prefix", prompting.prefix, "prefix does not go with a chat. Use a message with the role system."),
-        ("truncation", prompting.keep_first, "truncation cannot cut a chat. Use handle_long_generation."),
+        (
+            "truncation",
+            prompting.keep_first,
+            "truncation cannot cut a chat. Leave out truncation and max_length, and set "
+            "handle_long_generation to 'hole' to drop the turns that do not fit.",
+        ),
         (
             "inputs",
             unfinished,
@@ -178,4 +193,4 @@ def _renamed(error: InvalidRequest) -> InvalidRequest:
         r"\b(max_tokens|min_tokens|n(?= is))\b", lambda name: _THEIR_NAMES[name[0]], error.message
     )
     param = "inputs" if error.param in ("prompt", "messages") else _THEIR_NAMES.get(error.param or "")
-    return type(error)(message.replace(", or use best_of instead", ""), param or error.param)
+    return type(error)(message.replace(", or use best_of in place of num_beams", ""), param or error.param)

@@ -113,7 +113,7 @@ class TokenizerOptions(Body):
 
 class TextClassificationParameters(TokenizerOptions, Parameters):
     field_advice: ClassVar[dict[str, str]] = Parameters.field_advice | {
-        "return_all_scores": "Set top_k to null."
+        "return_all_scores": "Set top_k to null. The labels then come in order of score, and not of id."
     }
 
     top_k: Count | None = Field(None, description="Give a list of this many labels. Null gives all.")
@@ -130,7 +130,8 @@ class TextClassificationParameters(TokenizerOptions, Parameters):
 
 class TokenClassificationParameters(Parameters):
     field_advice: ClassVar[dict[str, str]] = Parameters.field_advice | {
-        **dict.fromkeys(("grouped_entities", "ignore_subwords"), "Use aggregation_strategy."),
+        "grouped_entities": "Set aggregation_strategy to 'simple'.",
+        "ignore_subwords": "Set aggregation_strategy to 'first'.",
         **dict.fromkeys(("truncation", "max_length"), "Use stride to read a long text."),
         "offset_mapping": "Leave it out: the tokenizer gives the offsets.",
     }

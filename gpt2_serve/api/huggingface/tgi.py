@@ -24,15 +24,18 @@ from gpt2_serve.sampling_params import ALIASES, INT_MAX, OPTIONS
 
 # The flow's names for what it refuses, and this dialect's.
 NAMES = {"max_tokens": "max_new_tokens", "logprobs": "top_n_tokens", "truncate_prompt_tokens": "truncate"}
-_FLOW_NAMES = re.compile("|".join(NAMES))
+_FLOW_NAMES = re.compile(rf"\b({'|'.join(NAMES)})\b")
 
 
 class TgiParameters(Body):
     field_advice: ClassVar[dict[str, str]] = {
-        **dict.fromkeys((*OPTIONS, *ALIASES), "It is a field of /v1/completions."),
+        **dict.fromkeys(
+            (*OPTIONS, *ALIASES), "It is a field of /v1/completions, which samples unless do_sample is false."
+        ),
         "max_tokens": "Use max_new_tokens.",
-        "max_length": "Use max_new_tokens, or /v1/completions.",
+        "max_length": "Use max_new_tokens, which does not count the prompt.",
         "stop_sequences": "Use stop.",
+        "truncate_prompt_tokens": "Use truncate.",
     }
 
     max_new_tokens: int = Field(100, ge=1, le=INT_MAX, description="The default shrinks to what fits.")

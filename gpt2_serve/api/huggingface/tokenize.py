@@ -11,7 +11,7 @@ from gpt2_serve.api.errors import ERRORS, IN_TGI_SHAPE
 from gpt2_serve.api.replies import json_reply, long_json_reply
 from gpt2_serve.core.fields import Body
 from gpt2_serve.core.registry import Registry
-from gpt2_serve.errors import InvalidRequest, check_limit, served_name
+from gpt2_serve.errors import InvalidRequest, check_limit, check_setting, served_name
 from gpt2_serve.messages import Tokens
 from gpt2_serve.services.hosted.task_names import pipeline_source
 from gpt2_serve.services.interface import TokenizerService
@@ -37,7 +37,7 @@ class DetokenizerBody(TokenizerBody):
     def check_counts(cls, fields: dict[str, Any], settings: Settings) -> None:
         for name in DETOKENIZE:
             if isinstance(ids := fields.get(name), list):
-                check_limit("The number of tokens", len(ids), settings.max_computed_tokens, name)
+                check_setting("The number of tokens", len(ids), settings, "max_computed_tokens", name)
 
 
 class CliDetokenize(DetokenizerBody):
@@ -97,10 +97,10 @@ def tokenizer_routes(models: Registry) -> APIRouter:
     async def encode(
         tokenizer: TokenizerService, text: str, param: str, special: bool, with_spans: bool = False
     ) -> Tokens:
-        limit = settings.max_computed_tokens
-        check_limit("The number of tokens", await fewest_tokens(tokenizer, text, limit), limit, param)
+        fewest = await fewest_tokens(tokenizer, text, settings.max_computed_tokens)
+        check_setting("The number of tokens", fewest, settings, "max_computed_tokens", param)
         (tokens,) = await tokenizer.tokenize([text], special, with_spans)
-        check_limit("The number of tokens", len(tokens.ids), limit, param)
+        check_setting("The number of tokens", len(tokens.ids), settings, "max_computed_tokens", param)
         return tokens
 
     async def decode(
@@ -133,15 +133,13 @@ def tokenizer_routes(models: Registry) -> APIRouter:
             )
         limit = settings.max_detailed_tokens
         if body.parameters.truncate is None or body.parameters.truncate > limit:
-            check_limit(
-                "The number of tokens to detail",
-                await fewest_tokens(tokenizer, body.inputs, limit),
-                limit,
-                "inputs",
-            )
+            fewest = await fewest_tokens(tokenizer, body.inputs, limit)
+            check_setting("The number of tokens to detail", fewest, settings, "max_detailed_tokens", "inputs")
         tokens = await encode(tokenizer, body.inputs, "inputs", special=True, with_spans=True)
         kept = slice(-min(body.parameters.truncate or 0, len(tokens.ids)), None)
-        check_limit("The number of tokens to detail", len(tokens.ids[kept]), limit, "inputs")
+        check_setting(
+            "The number of tokens to detail", len(tokens.ids[kept]), settings, "max_detailed_tokens", "inputs"
+        )
         spanned = zip(tokens.ids[kept].tolist(), tokens.spans[kept].tolist(), strict=True)
         return await long_json_reply(
             {"id": i, "text": body.inputs[a:b], "start": a, "stop": b} for i, (a, b) in spanned

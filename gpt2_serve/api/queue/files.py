@@ -89,7 +89,8 @@ def check_file(chunks: Iterable[bytes], settings: Settings) -> tuple[int, Endpoi
             )
         if len(first_use) > settings.max_batch_requests:
             raise LimitExceeded(
-                f"Line {number}: the file has more requests than the limit of {settings.max_batch_requests}.",
+                f"Line {number}: the file has more requests than the limit of {settings.max_batch_requests} "
+                "(the setting max_batch_requests).",
                 "file",
             )
     if endpoint is None:

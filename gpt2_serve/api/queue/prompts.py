@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import pydantic_core
 from fastapi import APIRouter, Header, Request, Response
@@ -46,6 +46,17 @@ def _leave_out(schema: dict[str, Any]) -> None:
 
 class PromptBody(CompletionBody):
     model_config = ConfigDict(json_schema_extra=_leave_out)
+    field_advice: ClassVar[dict[str, str]] = CompletionBody.field_advice | {
+        **dict.fromkeys(("inputs", "input"), "Use text."),
+        **dict.fromkeys(
+            ("output_scores", "output_logits", "top_logprobs"),
+            "Use /v1/completions or a batch, where logprobs is a number of the likeliest tokens to report.",
+        ),
+        "input_ids": "Use text. Ids can be the prompt of /v1/completions, or of a line of a batch.",
+        "messages": "Use text, or /v1/chat/completions.",
+        "return_full_text": "Leave it out: generated_text starts with the prompt, and completion does not.",
+        "streamer": "Use /v1/completions, which has stream.",
+    }
 
     text: str = Field(description="The prompt. One that is too long keeps its end.")
     max_tokens: int = sampling_field("max_tokens", default=20)
@@ -62,7 +73,8 @@ class PromptBody(CompletionBody):
         if info.field_name == "prompt":
             raise ValueError("should be called text on this route")
         if value != cls.model_fields[ALIASES.get(name := str(info.field_name), name)].default:
-            raise ValueError("should be left out of a queued prompt (a line of a batch may have it)")
+            other = "/v1/completions" if name.startswith("stream") else "a line of a batch"
+            raise ValueError(f"should be left out of a queued prompt ({other} may have it)")
         return value
 
     def as_completion(self, info: ModelInfo) -> dict[str, Any]:
@@ -149,7 +161,10 @@ def prompt_routes(models: Registry, queue: "Queue") -> APIRouter:
         """Gives a prompt's status, and its result when it has one."""
         wait = read_query(request, WaitQuery).wait
         if wait > settings.max_wait_s:
-            raise LimitExceeded(f"wait is {wait:g}, and the limit is {settings.max_wait_s:g}.", "wait")
+            raise LimitExceeded(
+                f"wait is {wait:g}, and the limit is {settings.max_wait_s:g} (the setting max_wait_s).",
+                "wait",
+            )
         return _encode(await queue.prompt(caller_of(request).owner, plausible_id("prompt", prompt_id), wait))
 
     @router.delete("/prompts/{prompt_id}")

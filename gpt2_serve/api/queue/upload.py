@@ -63,7 +63,9 @@ class Upload:
 @asynccontextmanager
 async def read_upload(request: Request, settings: Settings) -> AsyncIterator[Upload]:
     too_large = BodyTooLarge(
-        f"The file is larger than the limit of {settings.max_file_bytes:d} bytes.", "file"
+        f"The file is larger than the limit of {settings.max_file_bytes:d} bytes "
+        "(the setting max_file_bytes).",
+        "file",
     )
     try:
         form = await _form(request, settings)

@@ -23,7 +23,7 @@ from gpt2_serve.errors import (
     ReplicaLost,
     ServeError,
     StartupError,
-    check_limit,
+    check_setting,
     device_failed,
 )
 from gpt2_serve.machine import heap
@@ -132,7 +132,7 @@ class ModelRunner(Generic[Hosted]):
         """Tokenizes a request's inputs, and checks their total."""
         inputs = await self.each(sizes, tokenize_one)
         tokens = sum(map(_num_tokens, inputs))
-        check_limit("The number of tokens to compute", tokens, self._settings.max_computed_tokens, param)
+        check_setting("The number of tokens to compute", tokens, self._settings, "max_computed_tokens", param)
         return inputs
 
     @contextmanager

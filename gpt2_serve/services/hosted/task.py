@@ -126,9 +126,10 @@ class TaskPipeline:
         """Returns how many of an input's tokens the model will read."""
         kept = min(count, call.cut_to or count)
         if kept > self._max_tokens:
+            fix = f"Lower max_length to {self._max_tokens}." if call.cut_to else self.how_to_fit
             raise ContextLengthExceeded(
                 f"The model reads {self._max_tokens} tokens, but inputs[{index}] has {kept}: "
-                f"{quote(given)}. {self.how_to_fit}",
+                f"{quote(given)}. {fix}",
                 "inputs",
             )
         if not kept:
