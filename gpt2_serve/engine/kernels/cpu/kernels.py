@@ -1,13 +1,16 @@
 """The kernel interface on the CPU: each layer packs its weights once, and then queues operations."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import chain
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpt2_serve.engine.batch import (
+    BANNED,
     BLOCK_SIZE,
     Batch,
     Details,
@@ -26,6 +29,7 @@ from gpt2_serve.engine.kernels.cpu.host import AMX_REFUSED, LANES, TARGET, CpuTa
 from gpt2_serve.engine.kernels.cpu.matrix import TASKS_PER_THREAD, Matrix
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.sampling import EDIT, PICK, WEIGH
+from gpt2_serve.engine.kernels.cpu.weights import Address
 from gpt2_serve.engine.kernels.interface import Attention, FoldedHead, Kernels, LayerNorm, Linear, Unary
 from gpt2_serve.models.config import ModelConfig
 
@@ -90,7 +94,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
     ) -> None:
         """Starts `threads` of its own, unless it is one of several models that share a workspace."""
         self.precision = precision
-        self._shares = shared is not None
+        self._shares, self._owns_workspace = shared is not None, shared is None
         self._workspace = shared or Workspace(threads)
         self.commands = CommandBuffer(self._workspace)
         self._step = Pinned(np.zeros(7, np.int64))  # as `prepare` fills it, and the operations unpack it
@@ -179,6 +183,16 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
             return draft.CpuCopy(self.commands, self._matrices, self._head, formats, self._record_picks)
         return None
 
+    def twin(self) -> Self:
+        """The twin packs on the same threads. A step steals the tasks of any that is busy with that."""
+        twin = copy.copy(self)
+        twin.commands = CommandBuffer(self._workspace, self.commands.weights.twin())
+        twin._matrices, twin._owns_workspace = [], False
+        return twin
+
+    def take_weights(self, twin: Self) -> None:
+        self.commands.weights.take(twin.commands.weights)
+
     def block_bytes(self, config: ModelConfig) -> int:
         return sum(part.array.nbytes for part in self.cache(config, 1))
 
@@ -214,8 +228,13 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         A forward pass starts a step, so no other buffer is in use that a recording might overwrite.
         """
         recordings: dict[tuple[int, bool], tuple[Recording, Buffer]] = {}
+        version = self.commands.weights.version
 
         def replay(rows: CpuStep) -> Buffer:
+            nonlocal version
+            if version != self.commands.weights.version:
+                recordings.clear()
+                version = self.commands.weights.version
             if (key := (rows, self.commands.drafting)) in recordings:
                 recording, hidden = recordings[key]
                 self.commands.restore(recording)
@@ -253,10 +272,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
 
     def _queue_picks(self, logits: Buffer, rows: SamplingBatch, vocab_size: int) -> tuple[Ints, Floats]:
         """Returns the arrays that will hold the picks and their margins."""
-        tokens, margins = np.empty(logits.rows, np.int32), np.empty(logits.rows, np.float32)
-        scratch = self.commands.buffer(logits.rows, 2 * padded_width(logits.width + logits.width // LANES))
-        arrays = map(self.commands.hold, (tokens, margins, *rows))
-        arguments = logits.address, logits.width, vocab_size, scratch.address, scratch.width, *arrays
+        (tokens, margins), _scratch, arguments = self._sampler_arguments(logits, rows, vocab_size)
         parts = min(self.commands.pool.threads // max(logits.rows, 1), vocab_size // LANES)
         if parts < LEAST_SAMPLING_PARTS:
             self.commands.add(sampling.sample, logits.rows, EDIT | WEIGH | PICK, 1, *arguments)
@@ -264,6 +280,38 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
             for phase, tasks in ((EDIT, parts), (WEIGH, parts), (PICK, 1)):
                 self.commands.add(sampling.sample, logits.rows * tasks, phase, parts, *arguments)
         return tokens, margins
+
+    def _sampler_arguments(
+        self, logits: Buffer, rows: SamplingBatch, vocab_size: int
+    ) -> tuple[tuple[Ints, Floats], Buffer, tuple[int, ...]]:
+        """Returns the arrays for the picks and their margins, the scratch, and the arguments of `sample`."""
+        picks = np.empty(logits.rows, np.int32), np.empty(logits.rows, np.float32)
+        scratch = self.commands.buffer(logits.rows, 2 * padded_width(logits.width + logits.width // LANES))
+        arrays = map(self.commands.hold, (*picks, *rows))
+        return (
+            picks,
+            scratch,
+            (logits.address, logits.width, vocab_size, scratch.address, scratch.width, *arrays),
+        )
+
+    def processed(self, logits: Buffer, rows: SamplingBatch, picks: Ints, vocab_size: int) -> Buffer:
+        def scratch_after(phases: int) -> Floats:
+            _, scratch, arguments = self._sampler_arguments(logits, rows, vocab_size)
+            self.commands.add(sampling.sample, logits.rows, phases, 1, *arguments)
+            self.finish()
+            return scratch.view()[:, :vocab_size]
+
+        out, filtered = self.commands.buffer(logits.rows, logits.width), rows.filtered()
+        edited, values = scratch_after(EDIT), out.view()[:, :vocab_size]
+        with np.errstate(all="ignore"):  # a row that is not finite stays so
+            for row, given, factor in zip(values, edited, rows.column("inverse_temperature"), strict=True):
+                np.maximum(given if factor in (0, 1) else (given - given.max()) * factor, BANNED, out=row)
+        if filtered.any():
+            weights = scratch_after(EDIT | WEIGH | PICK)
+            for r in filtered.nonzero()[0]:
+                np.putmask(values[r], weights[r] == 0, BANNED)
+        out.view()[:, vocab_size:] = BANNED
+        return out
 
     def top_tokens(
         self, logits: Buffer, rows: SamplingBatch, num_top: int, vocab_size: int, width: int
@@ -279,7 +327,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
     def logprobs(self, logits: Buffer, tokens: Ints, num_top: int, vocab_size: int) -> RowLogprobs:
         shape, scratch = (logits.rows, num_top), self.commands.buffer(logits.rows, logits.width)
         found = RowLogprobs(
-            np.empty(logits.rows, np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32)
+            np.empty(tokens.shape, np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32)
         )
         inputs = (
             logits.address,
@@ -287,6 +335,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
             vocab_size,
             scratch.address,
             self.commands.hold(tokens),
+            tokens.size // max(logits.rows, 1),
             num_top,
         )
         self.commands.add(sampling.logprobs, logits.rows, *inputs, *map(self.commands.hold, found))
@@ -305,6 +354,12 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         self.finish()
         return x.view().copy()
 
+    def from_host(self, logits: Floats) -> Buffer:
+        self.finish()  # since a queued operation may still use the memory that is lent
+        out = self.commands.buffer(len(logits), padded_width(logits.shape[1]))
+        out.view()[:, : logits.shape[1]] = logits
+        return out
+
     def finish(self) -> None:
         self.commands.run()
 
@@ -312,7 +367,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         return nullcontext()
 
     def close(self) -> None:
-        if not self._shares:
+        if self._owns_workspace:
             self._workspace.close()
         self.commands.close()
 
@@ -335,10 +390,10 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
             commands.run()
         return np.array_equal(results[0].view(), results[1].view())
 
-    def _keep_table(self, table: Floats) -> int:
+    def _keep_table(self, table: Floats) -> Address:
         """Stores an embedding table. Among several models it lies on disk: it is over a third of GPT-2."""
         if self._shares:
             with suppress(OSError):
                 rows = table if table.shape[1] % PANEL == 0 else padded(table)
-                return Pinned(self.commands.weights.map_from_disk(rows)).address
+                return self.commands.weights.address_of(self.commands.weights.map_from_disk(rows))
         return self.commands.keep(table)

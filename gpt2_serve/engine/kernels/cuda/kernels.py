@@ -1,8 +1,9 @@
 """The kernel interface on a GPU: each layer stores its weights once, and then launches Triton kernels."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -183,6 +184,15 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
 
         return layer
 
+    def twin(self) -> Self:
+        twin = copy.copy(self)
+        twin._torch = self._torch.twin()
+        twin.device = twin._torch.device
+        return twin
+
+    def take_weights(self, twin: Self) -> None:
+        self._torch.take_weights(twin._torch)
+
     def block_bytes(self, config: ModelConfig) -> int:
         return self._torch.block_bytes(config)
 
@@ -246,6 +256,9 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         )
         return out
 
+    def processed(self, logits: Tensor, rows: SamplingBatch, picks: Ints, vocab_size: int) -> Tensor:
+        return torch_sampling.processed(logits, rows, picks, vocab_size)
+
     def top_tokens(
         self, logits: Tensor, rows: SamplingBatch, num_top: int, vocab_size: int, width: int
     ) -> TopTokens:
@@ -254,13 +267,14 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
 
     def logprobs(self, logits: Tensor, tokens: Ints, num_top: int, vocab_size: int) -> RowLogprobs:
         sums = self.log_sum_exp(logits, vocab_size)
-        parts = [logits.gather(1, self._put(tokens.astype(np.int64))[:, None]) - sums]
+        chosen = logits.gather(1, self._put(tokens.astype(np.int64)).reshape(len(logits), -1)) - sums
+        parts, count = [chosen], chosen.shape[1]
         if num_top:
             ids = torch_sampling.likeliest(logits[:, :vocab_size], num_top)
             # An id below 2**24 is exact as a float, and one copy then brings everything back.
             parts += logits.gather(1, ids) - sums, ids.float()
-        found = self.read(torch.cat(parts, dim=1))
-        return RowLogprobs(found[:, 0], found[:, 1 + num_top :].astype(np.int32), found[:, 1 : 1 + num_top])
+        own, top, top_ids = np.split(self.read(torch.cat(parts, dim=1)), [count, count + num_top], axis=1)
+        return RowLogprobs(own.reshape(tokens.shape), top_ids.astype(np.int32), top)
 
     def details_on_device(self, logits: Tensor, tokens: Tensor, marks: Tensor, vocab_size: int) -> Tensor:
         out = self._empty(len(logits), len(Details._fields))
@@ -276,6 +290,10 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
     def read(self, x: Tensor | Residual) -> Floats:
         return self._torch.read(values_of(x))
 
+    def from_host(self, logits: Floats) -> Tensor:
+        """Pads them as the head does, since a row's alignment may decide the order of its sums."""
+        return F.pad(self._put(logits), (0, 0 if self._card.cublas else -logits.shape[1] % 16))
+
     def finish(self) -> None:
         """Does nothing: everything has been launched already."""
 
@@ -290,8 +308,9 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         card, (depth, width) = self._card, weight.shape
         deepest, widest = max(tile.depth for tile in card.tiles), max(tile.columns for tile in card.tiles)
         padding = 0, -depth % deepest, 0, -width % widest
-        weights = F.pad(self._torch.upload(weight, torch.float16).T, padding).contiguous()
-        biases = F.pad(self._torch.upload(bias), padding[2:])
+        keep, upload = self._torch.keep, self._torch.upload
+        weights = keep(F.pad(upload(weight, torch.float16).T, padding).contiguous())
+        biases = keep(F.pad(upload(bias), padding[2:]))
 
         def multiply(kernel: Any, x: Tensor, out: Tensor, *arguments: Any, **constants: Any) -> None:
             rows, columns = len(out), max(out.shape[1], width)  # `out` may be padded, or lack the cache's
