@@ -8,13 +8,7 @@ from dataclasses import dataclass, replace
 
 from gpt2_serve.core.complete import Completion, CompletionFlow
 from gpt2_serve.core.validation import CompletionRequest, with_defaults
-from gpt2_serve.errors import (
-    ContextLengthExceeded,
-    InvalidRequest,
-    ModelUnavailable,
-    check_setting,
-    quote,
-)
+from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest, ModelUnavailable, check_setting, quote
 from gpt2_serve.messages import Caller, ChatTemplate, Chunk, ControlTokens, Encoded, ModelInfo, Update
 from gpt2_serve.sampling_params import SamplingParams
 from gpt2_serve.services.interface import GeneratorService, TokenizerService

@@ -3,9 +3,9 @@
 Each settles the options, looks every text up, computes what is missing, and stores it.
 """
 
+import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-import asyncio
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ from gpt2_serve.errors import (
     LimitExceeded,
     check_ids,
     check_limit,
+    check_setting,
     quote,
     too_long,
 )
@@ -76,7 +77,7 @@ class EmbedFlow:
         return (await self._embedder.info()).dimensions
 
     async def run(self, request: EmbedRequest, caller: Caller) -> Embedded[Embedding]:
-        check_limit("The number of texts", len(request.texts), self.settings.max_texts, request.param)
+        check_setting("The number of texts", len(request.texts), self.settings, "max_texts", request.param)
         info = await self._embedder.info()
         pooling = self._pooling_config(request, info)
         numbered = list(enumerate(request.texts, request.first_index))
@@ -157,7 +158,7 @@ class HiddenStatesFlow:
 
     async def run(self, request: StatesRequest, caller: Caller) -> Embedded[Floats]:
         """Returns an array for each text: [D], or with no pooling, [T, D]. Any axis of layers is first."""
-        check_limit("The number of texts", len(request.texts), self._settings.max_texts, PARAM)
+        check_setting("The number of texts", len(request.texts), self._settings, "max_texts", PARAM)
         info = await self._generator.info()
         asked = self._layers(request.layer, info)
         layers, width = tuple(dict.fromkeys(asked)), info.num_logits if asked == (LOGITS,) else info.width
@@ -251,7 +252,7 @@ class HiddenStatesFlow:
             raise InvalidRequest(f"{name} has no tokens to embed.", PARAM)
 
     def _check_total(self, request: StatesRequest, info: ModelInfo, total: int, num_layers: int) -> None:
-        check_limit("The number of tokens to compute", total, self._settings.max_computed_tokens, PARAM)
+        check_setting("The number of tokens to compute", total, self._settings, "max_computed_tokens", PARAM)
         vectors, limit = (
             (total if request.pooling == "none" else len(request.texts)) * num_layers,
             self._settings.max_hidden_values,

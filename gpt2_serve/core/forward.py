@@ -10,12 +10,7 @@ from gpt2_serve.core.chat import ChatRequest, Message
 from gpt2_serve.core.complete import Completion
 from gpt2_serve.core.registry import Flows
 from gpt2_serve.core.validation import CompletionRequest
-from gpt2_serve.errors import (
-    ContextLengthExceeded,
-    check_setting,
-    over_setting,
-    refuse,
-)
+from gpt2_serve.errors import ContextLengthExceeded, check_setting, over_setting, refuse
 from gpt2_serve.messages import Caller, Chunk, Encoded
 from gpt2_serve.sampling_params import INT_MAX, SamplingParams
 from gpt2_serve.services.token_counts import encode_prompts

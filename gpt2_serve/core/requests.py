@@ -31,7 +31,7 @@ from gpt2_serve.core.fields import (
 )
 from gpt2_serve.core.joining import Joiner
 from gpt2_serve.core.validation import CompletionRequest
-from gpt2_serve.errors import InvalidRequest, ModelNotFound, check_limit, quote, refuse, served_name
+from gpt2_serve.errors import InvalidRequest, ModelNotFound, check_setting, quote, refuse, served_name
 from gpt2_serve.messages import TextOrIds
 from gpt2_serve.sampling_params import ALIASES, INT_MAX, Constraint
 from gpt2_serve.settings import PLACEHOLDERS, Settings
@@ -52,24 +52,42 @@ class GenerationBody(SamplingFields):
     field_advice: ClassVar[dict[str, str]] = {
         "attention_mask": "Take the padding out of each prompt's ids, and then leave the mask out.",
         **dict.fromkeys(("use_cache", "return_dict_in_generate"), _NOT_NEEDED),
-        "output_scores": 'Use logprobs, with logprobs_mode "processed_logprobs".',
-        "output_logits": "Use logprobs, or in Python, LLM.logits.",
+        "output_scores": 'Use logprobs, with a number, and logprobs_mode "processed_logprobs".',
+        "output_logits": "Use logprobs, with a number, or in Python, LLM.logits.",
         "logits_processor": "Only LLM, in Python, runs one. Use logit_bias or structured_outputs.",
-        **dict.fromkeys(("stop_strings", "stop_sequences", "stopping_criteria"), "Use stop."),
-        **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "top_h"), "Use min_p, top_p or typical_p."),
-        **dict.fromkeys(("num_beam_groups", "diversity_penalty"), "Use num_beams, or sample with n."),
-        **dict.fromkeys(("force_words_ids", "prefix_allowed_tokens_fn"), "Use structured_outputs."),
+        **dict.fromkeys(
+            ("stop_strings", "stop_sequences"),
+            "Use stop, with include_stop_str_in_output to keep it in the text.",
+        ),
+        **dict.fromkeys(
+            ("epsilon_cutoff", "eta_cutoff", "top_h"),
+            "There is no such cut-off. The nearest are min_p, top_p and typical_p.",
+        ),
+        **dict.fromkeys(
+            ("num_beam_groups", "diversity_penalty"),
+            "There is no group beam search. For varied texts, sample in place of num_beams.",
+        ),
+        **dict.fromkeys(
+            ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size"),
+            "No option counts the prompt alone. The one without encoder_ works against every repeat.",
+        ),
+        "stopping_criteria": "No function can end a text. The nearest is stop, which takes strings.",
+        "prefix_allowed_tokens_fn": "Only LLM, in Python, runs one. Use structured_outputs.",
+        "force_words_ids": "No word can be forced. The nearest is a regex in structured_outputs.",
         "penalty_alpha": "There is no contrastive search. Use no_repeat_ngram_size or repetition_penalty.",
-        "sequence_bias": "Use logit_bias or bad_words_ids.",
-        "bad_words": "Use bad_words_ids.",
-        "begin_suppress_tokens": "Use suppress_tokens or min_tokens.",
-        "bos_token_id": "Leave it out: an empty prompt starts from the model's start token.",
-        "streamer": "Use stream.",
+        "sequence_bias": "Use logit_bias for single tokens. "
+        "A longer run can only be banned, with bad_words_ids.",
+        "bad_words": "Use bad_words_ids, with the ids of each word both with and without a space before it.",
+        "begin_suppress_tokens": "To keep a text from ending at once, set min_new_tokens to 1. "
+        "Other tokens can be banned only throughout, with suppress_tokens.",
+        "bos_token_id": "Leave it out: an empty prompt starts from the model's start token. "
+        "To start from another, send its id as a completion's prompt.",
+        "streamer": "Use stream, or in Python, call llm.stream(prompt).",
         "beam_width": "Use num_beams.",
-        "repeat_penalty": "Use repetition_penalty.",
+        "repeat_penalty": "Use repetition_penalty, which counts the whole text.",
         "n_predict": "Use max_tokens.",
-        "grammar": "Use structured_outputs.",
-        "json_schema": "Use structured_outputs or response_format.",
+        "grammar": 'Use structured_outputs, as {"grammar": ...}.',
+        "json_schema": 'Use structured_outputs, as {"json": ...}.',
         "guided_decoding_backend": _NOT_NEEDED,
     }
 
@@ -103,8 +121,8 @@ class GenerationBody(SamplingFields):
     @classmethod
     def check_counts(cls, fields: dict[str, Any], settings: Settings) -> None:
         if isinstance(biases := fields.get("logit_bias"), dict) and len(biases) > MANY_KEYS:
-            check_limit(
-                "The number of logit_bias entries", len(biases), settings.max_logit_bias, "logit_bias"
+            check_setting(
+                "The number of logit_bias entries", len(biases), settings, "max_logit_bias", "logit_bias"
             )
 
     def completion_request(
@@ -171,7 +189,7 @@ def _none_empty(prompts: tuple[TextOrIds, ...]) -> tuple[TextOrIds, ...]:
 class CompletionBody(GenerationBody):
     field_advice: ClassVar[dict[str, str]] = GenerationBody.field_advice | {
         **dict.fromkeys(("input_ids", "inputs", "input", "text"), "Use prompt."),
-        "messages": "Use prompt, or /v1/chat/completions.",
+        "messages": "Use prompt, or /v1/chat/completions, which in Python is llm.chat.",
         "max_completion_tokens": "Use max_tokens.",
         "top_logprobs": "Use logprobs, with a number.",
         "return_full_text": "Use echo.",
@@ -250,6 +268,10 @@ class ChatBody(GenerationBody):
     field_advice: ClassVar[dict[str, str]] = GenerationBody.field_advice | {
         **dict.fromkeys(("functions", "function_call"), f"{_NO_TOOLS}."),
         **dict.fromkeys(("audio", "modalities"), "GPT-2 writes text alone."),
+        "output_scores": "Set logprobs to true, top_logprobs to a number "
+        'and logprobs_mode to "processed_logprobs".',
+        "output_logits": "Set logprobs to true, and top_logprobs to a number.",
+        "streamer": "Use stream, over HTTP.",
         "prompt": "Use messages, or /v1/completions.",
         "echo": "Use /v1/completions.",
         "system": "Use a message with the role system.",
@@ -278,7 +300,7 @@ class ChatBody(GenerationBody):
     @classmethod
     def check_counts(cls, fields: dict[str, Any], settings: Settings) -> None:
         if isinstance(messages := fields.get("messages"), list):
-            check_limit("The number of messages", len(messages), settings.max_messages, "messages")
+            check_setting("The number of messages", len(messages), settings, "max_messages", "messages")
         super().check_counts(fields, settings)
 
     def decode(self) -> ChatRequest:

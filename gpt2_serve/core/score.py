@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gpt2_serve.core import surprisal
 from gpt2_serve.core.per_text import CacheStatus, each_cached, given_ids, in_parts, layer_number
 from gpt2_serve.core.requests import ScoreBody
-from gpt2_serve.errors import InvalidRequest, check_ids, check_limit, quote
+from gpt2_serve.errors import InvalidRequest, check_ids, check_setting, quote
 from gpt2_serve.messages import Caller, ModelInfo, ScoreQuery, Scores, TextOrIds, Tokens, Truncation, Window
 from gpt2_serve.results import TextScore
 from gpt2_serve.services.interface import CacheService, GeneratorService, TokenizerService
@@ -178,12 +178,12 @@ class ScoreFlow:
     def _count_words(self, body: ScoreBody) -> int:
         """Returns the number of words that were sent, or refuses them before they are joined."""
         settings, word_lists = self._settings, body.words or []
-        check_limit("The number of texts", len(word_lists), settings.max_texts, "words")
+        check_setting("The number of texts", len(word_lists), settings, "max_texts", "words")
         words = sum(map(len, word_lists))
-        check_limit("The number of words", words, settings.max_computed_tokens, "words")
+        check_setting("The number of words", words, settings, "max_computed_tokens", "words")
         separators = words * len(body.joiner.separator.encode())
-        check_limit(
-            "The number of bytes in all the separators", separators, settings.max_body_bytes, "separator"
+        check_setting(
+            "The number of bytes in all the separators", separators, settings, "max_body_bytes", "separator"
         )
         return words
 
@@ -223,7 +223,7 @@ class ScoreFlow:
 
     def _check(self, body: ScoreBody, num_texts: int, info: ModelInfo) -> int:
         """Returns the stride."""
-        check_limit("The number of texts", num_texts, self._settings.max_texts, body.param)
+        check_setting("The number of texts", num_texts, self._settings, "max_texts", body.param)
         if body.context and len(body.context) not in (1, num_texts):
             raise InvalidRequest(
                 f"context must be one text, or one for each: there are {len(body.context)} "
@@ -269,15 +269,17 @@ class ScoreFlow:
 
     def _check_computed(self, body: ScoreBody, count: int) -> None:
         what = "The number of tokens to compute, in every window and context,"
-        check_limit(what, count, self._settings.max_computed_tokens, body.param)
+        check_setting(what, count, self._settings, "max_computed_tokens", body.param)
 
     def _check_details(self, body: ScoreBody, count: int) -> None:
         """Limits what is said of `count` tokens."""
         if body.detailed:
-            check_limit("The number of tokens to detail", count, self._settings.max_detailed_tokens, "detail")
+            check_setting(
+                "The number of tokens to detail", count, self._settings, "max_detailed_tokens", "detail"
+            )
         if body.top:
             what = f"The number of log-probabilities, {count} tokens x (top + 1),"
-            check_limit(what, count * (body.top + 1), self._settings.max_logprob_entries, "top")
+            check_setting(what, count * (body.top + 1), self._settings, "max_logprob_entries", "top")
 
     def _documents(
         self,

@@ -11,8 +11,8 @@ from gpt2_serve.errors import (
     InvalidRequest,
     bad_ids,
     check_ids,
-    check_limit,
-    over_limit,
+    check_setting,
+    over_setting,
     refuse,
 )
 from gpt2_serve.messages import Encoded, Generation, LogitsCallback, ModelInfo, Prompt, TextOrIds
@@ -125,7 +125,11 @@ def _conflicts(request: CompletionRequest, info: ModelInfo) -> Iterator[InvalidR
             "best_of above n cannot be streamed: the best is known only at the end.", "best_of"
         )
     if params.prompt_logprobs is not None and request.stream:
-        yield InvalidRequest("prompt_logprobs cannot be streamed. Use echo with logprobs.", "prompt_logprobs")
+        yield InvalidRequest(
+            "prompt_logprobs cannot be streamed. "
+            "Leave out stream, or on /v1/completions, use echo with logprobs.",
+            "prompt_logprobs",
+        )
     if params.do_sample and params.temperature == 0:
         yield InvalidRequest("do_sample is true, but temperature 0 is greedy. Leave one out.", "do_sample")
     if params.eos_token_id and params.ignore_eos:
@@ -134,9 +138,13 @@ def _conflicts(request: CompletionRequest, info: ModelInfo) -> Iterator[InvalidR
         search = f"Beam search (num_beams {beams}{_origin(request, 'num_beams')})"
         for name, wrong, reason in (
             ("num_beams", request.stream, "cannot be streamed. Leave out stream, or set num_beams to 1"),
-            ("do_sample", params.do_sample, "does not sample. Leave out do_sample, or use best_of instead"),
+            (
+                "do_sample",
+                params.do_sample,
+                "does not sample. Leave out do_sample, or use best_of in place of num_beams",
+            ),
             ("n", n > beams, f"cannot return more texts than it has beams, but n is {n}"),
-            ("best_of", params.num_candidates not in (n, beams), "does not go with best_of. Use num_beams"),
+            ("best_of", params.num_candidates not in (n, beams), "does not go with best_of. Leave one out"),
         ):
             if wrong:
                 yield InvalidRequest(f"{search} {reason}.", name)
@@ -158,40 +166,46 @@ def _conflicts(request: CompletionRequest, info: ModelInfo) -> Iterator[InvalidR
 def _out_of_bounds(
     request: CompletionRequest, info: ModelInfo, settings: Settings
 ) -> Iterator[InvalidRequest | None]:
-    params, limits = request.params, settings
+    params = request.params
     if params.num_beams > 1:
-        yield over_limit("num_beams", params.num_beams, limits.max_beams, "num_beams")
+        yield over_setting("num_beams", params.num_beams, settings, "max_beams", "num_beams")
         what, name = "num_beams", "prompt"
     else:
         what = "max(n, best_of)"
         name = "best_of" if params.num_candidates > params.n else "n" if params.n > 1 else "prompt"
     rows = len(request.prompts) * params.num_rows
-    yield over_limit(f"The number of prompts times {what}", rows, limits.max_choices, name)
+    yield over_setting(f"The number of prompts times {what}", rows, settings, "max_choices", name)
     if (params.max_length or 0) > info.context:
         yield ContextLengthExceeded(
             f"max_length ({params.max_length}) is above the model's context of {info.context}.", "max_length"
         )
     if params.stop:
-        yield over_limit("The number of stop strings", len(params.stop), limits.max_stop_strings, "stop")
-        yield over_limit("A stop string's length", max(map(len, params.stop)), limits.max_stop_length, "stop")
+        yield over_setting(
+            "The number of stop strings", len(params.stop), settings, "max_stop_strings", "stop"
+        )
+        yield over_setting(
+            "A stop string's length", max(map(len, params.stop)), settings, "max_stop_length", "stop"
+        )
     if params.reports_logprobs:
         for name in ("logprobs", "prompt_logprobs"):
-            yield over_limit(name, getattr(params, name) or 0, limits.max_logprobs, name)
+            yield over_setting(name, getattr(params, name) or 0, settings, "max_logprobs", name)
     if params.constraint:
         _, source, name = params.constraint
-        yield over_limit(f"The size of {name} in bytes", len(source.encode()), limits.max_grammar_bytes, name)
+        yield over_setting(
+            f"The size of {name} in bytes", len(source.encode()), settings, "max_grammar_bytes", name
+        )
     if params.pad_token_id is not None:
         yield bad_ids([params.pad_token_id], info.vocab_size, "pad_token_id")
-    for name, ids, limit in (
-        ("logit_bias", [token for token, _ in params.logit_bias], limits.max_logit_bias),
-        ("stop_token_ids", params.stop_token_ids, limits.max_stop_token_ids),
-        ("eos_token_id", params.eos_token_id, limits.max_stop_token_ids),
-        ("suppress_tokens", params.suppress_tokens, limits.max_listed_tokens),
-        ("allowed_token_ids", params.allowed_token_ids, limits.max_listed_tokens),
-        ("bad_words_ids", [i for word in params.bad_words_ids for i in word], limits.max_listed_tokens),
+    for name, ids, setting in (
+        ("logit_bias", [token for token, _ in params.logit_bias], "max_logit_bias"),
+        ("stop_token_ids", params.stop_token_ids, "max_stop_token_ids"),
+        ("eos_token_id", params.eos_token_id, "max_stop_token_ids"),
+        ("suppress_tokens", params.suppress_tokens, "max_listed_tokens"),
+        ("allowed_token_ids", params.allowed_token_ids, "max_listed_tokens"),
+        ("bad_words_ids", [i for word in params.bad_words_ids for i in word], "max_listed_tokens"),
     ):
         if ids:
-            fault = over_limit(f"The number of {name} entries", len(ids), limit, name)
+            fault = over_setting(f"The number of {name} entries", len(ids), settings, setting, name)
             yield fault or bad_ids(ids, info.vocab_size, name)
 
 
@@ -204,10 +218,11 @@ def _check_logprob_entries(params: SamplingParams, prompts: list[Prompt], settin
             entries += (params.most_tokens(length) + echoed) * (params.logprobs + 1)
         if params.prompt_logprobs is not None:
             entries += length * (params.prompt_logprobs + 1)
-    check_limit(
+    check_setting(
         "The number of log-probabilities to compute",
         entries * params.num_candidates,
-        settings.max_logprob_entries,
+        settings,
+        "max_logprob_entries",
         "prompt_logprobs" if params.logprobs is None else "logprobs",
     )
 
@@ -258,9 +273,10 @@ def _check_lengths(count: int, request: CompletionRequest, context: int) -> None
     elif request.shrinks_to_fit and count < context:
         most = min(most, context - count)
     elif count + most > context:
+        cut = f"Shorten one, or set truncate_prompt_tokens to {context - most}"
         raise ContextLengthExceeded(
             f"The model's context is {context} tokens, but the prompt has {count} and max_tokens is "
-            f"{most}, which makes {count + most}. Shorten one, or set truncate_prompt_tokens.",
+            f"{most}, which makes {count + most}. {cut if most < context else 'Lower max_tokens'}.",
             "prompt" if count >= context else "max_tokens",
         )
 

@@ -55,7 +55,7 @@ _COMPLETIONS = (
 )
 _AS_FOR_COMPLETIONS = (
     *("penalty_alpha", "bad_words", "bos_token_id", "epsilon_cutoff", "eta_cutoff", "top_h"),
-    *("num_beam_groups", "diversity_penalty"),
+    *("num_beam_groups", "diversity_penalty", "encoder_repetition_penalty", "encoder_no_repeat_ngram_size"),
 )
 
 
@@ -65,10 +65,9 @@ class TextGeneration(_Sampling):
         **{name: GenerationBody.field_advice[name] for name in _AS_FOR_COMPLETIONS},
         **{option: f"Use {name}." for option, name in _THEIR_NAMES.items()},
         "stop": "Use stop_sequence, which stays in the text.",
-        **dict.fromkeys(
-            ("output_scores", "output_logits"), _COMPLETIONS.format("logprobs for the likeliest tokens")
-        ),
         **dict.fromkeys(("tools", "documents"), "GPT-2 reads only the messages."),
+        "output_scores": _COMPLETIONS.format('logprobs, with logprobs_mode "processed_logprobs"'),
+        "output_logits": _COMPLETIONS.format("logprobs for the likeliest tokens"),
         "return_tensors": _COMPLETIONS.format("return_token_ids"),
         "sequence_bias": _COMPLETIONS.format("logit_bias for single tokens"),
         "force_words_ids": "No word can be forced. " + _COMPLETIONS.format("a regex in structured_outputs"),

@@ -48,10 +48,10 @@ class PromptBody(CompletionBody):
     model_config = ConfigDict(json_schema_extra=_leave_out)
     field_advice: ClassVar[dict[str, str]] = CompletionBody.field_advice | {
         **dict.fromkeys(("inputs", "input"), "Use text."),
-        **dict.fromkeys(
-            ("output_scores", "output_logits", "top_logprobs"),
-            "Use /v1/completions or a batch, where logprobs is a number of the likeliest tokens to report.",
-        ),
+        **{
+            name: f"Send the prompt to /v1/completions, or in a batch. {CompletionBody.field_advice[name]}"
+            for name in ("output_scores", "output_logits", "top_logprobs")
+        },
         "input_ids": "Use text. Ids can be the prompt of /v1/completions, or of a line of a batch.",
         "messages": "Use text, or /v1/chat/completions.",
         "return_full_text": "Leave it out: generated_text starts with the prompt, and completion does not.",
