@@ -130,7 +130,8 @@ class Completions:
         else:
             body = CompletionBody.of(**fields)
         if body.stream:
-            raise InvalidRequest("stream is a method here: call llm.stream(prompt).", "stream")
+            advice = "leave it out, for a whole reply" if self._is_chat else "call llm.stream(prompt)"
+            raise InvalidRequest(f"stream is not an option here: {advice}.", "stream")
         request = body.decode()
         flows = self._runtime.flows(body.model)
         return _Plan(flows, request.completion if isinstance(request, ChatRequest) else request, own)

@@ -127,7 +127,7 @@ def test_a_query_outlives_its_generator(tiny_pool, monkeypatch):
     found = asyncio.run(
         resume.Resumer(load_settings({}), mortal.ping, lambda: None).repeat(mortal.hidden_states, query)
     )
-    assert (found.texts[0].shape, [query.accepted for query in mortal.queries]) == ((3, 12), [False, True])
+    assert (found.texts[0].shape, [query.accepted for query in mortal.queries]) == ((1, 3, 12), [False, True])
 
 
 @pytest.mark.parametrize(

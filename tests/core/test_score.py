@@ -269,7 +269,7 @@ def test_attached_punctuation_takes_the_correction_of_the_word_that_it_ends(post
         ({}, "input", "either input or words"),
         ({"input": "a", "words": [["a"]]}, "input", "either input or words"),
         ({"input": []}, "input", "non-empty list"),
-        ({"input": [1]}, "input", "a text"),
+        ({"input": [1.5]}, "input", "a text"),
         ({"words": [["a"], "b"]}, "words", "lists of words"),
         ({"input": ["a"] * 3, "context": ["b"] * 2}, "context", "there are 2 for 3"),
         ({"input": "a", "stride": 0}, "stride", "from 1 to 255"),

@@ -520,6 +520,14 @@ def test_advice_for_python_names_a_method_that_does_it(llm, oracle, tokenizer):
         with pytest.raises(InvalidRequest, match=says):
             llm.generate(PROMPT, **sent)
     assert "".join(llm.stream(PROMPT, **GREEDY)) == llm.generate(PROMPT, **GREEDY)[0].text
+    with pytest.raises(InvalidRequest, match="leave it out, for a whole reply"):
+        llm.chat(CONVERSATION, stream=True)
+    for name, says in (("token_type_ids", "return_token_type_ids=False"), ("position_ids", "Leave them out")):
+        with pytest.raises(InvalidRequest, match=says):
+            llm.generate(tokenizer(PROMPT) | {name: [0]})
+    assert llm.generate(tokenizer(PROMPT, return_token_type_ids=False), **GREEDY) == llm.generate(
+        PROMPT, **GREEDY
+    )
     assert llm.chat(messages=CONVERSATION, guided_choice=["a"])[0].text == "a"
     expected = oracle_logits(oracle, tokenizer.encode(PROMPT))[-1].numpy()
     assert relative_error(llm.logits(PROMPT)[0], expected) < 1e-4
