@@ -79,7 +79,7 @@ def transpose(_: Any, source: Any, stride: Any, target: Any, target_stride: Any)
             return builder.gep(start, [builder.mul(stride, stride.type(number))])
 
         lanes = range(HALF_LANES)
-        rows = [_load(builder, row(*values[:2], r), HALF_FLOATS) for r in lanes]
+        rows = [_load(builder, row(values[0], values[1], r), HALF_FLOATS) for r in lanes]
         for step in (4, 2, 1):  # each exchanges the off-diagonal blocks of that size
             upper = [HALF_LANES + i - step if i & step else i for i in lanes]
             lower = [HALF_LANES + i if i & step else i + step for i in lanes]
@@ -88,7 +88,7 @@ def transpose(_: Any, source: Any, stride: Any, target: Any, target_stride: Any)
                 for r in lanes
             ]
         for r in lanes:
-            _store(builder, row(*values[2:], r), rows[r])
+            _store(builder, row(values[2], values[3], r), rows[r])
 
     return types.void(source, types.intp, target, types.intp), emit
 

@@ -40,7 +40,7 @@ class Source(NamedTuple):
         """Returns the bounds of runs of columns. Each is summed alone, so they decide the last bits."""
         count = -(-self.weight.size // _PART_WEIGHTS)
         least, longer = divmod(self.weight.shape[1], count)
-        return (least * np.arange(count + 1) + np.arange(count + 1).clip(max=longer)).astype(np.int32)
+        return np.array([least * part + min(part, longer) for part in range(count + 1)], np.int32)
 
     def words(self, commands: CommandBuffer) -> tuple[int, ...]:
         """Returns the SOURCE_WORDS of an operation. The first reads a column, or is 0 if it lies by rows."""
