@@ -221,7 +221,7 @@ def test_swaps_take_turns_in_two_sets_of_memory(load, old, new, monkeypatch, sha
             assert sum(anonymous) == 2 * first[1]
     finally:
         gc.enable()
-    device.close()  # which waits for a thread that is late, and so may hold a table on disk
+    engine.kernels.commands.pool.close()  # a thread that is late holds the weights of its step
     engine.kernels.commands.weights.swap_out()
     assert len(mappings) == first[0]
 
