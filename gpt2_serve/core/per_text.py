@@ -87,7 +87,7 @@ async def each_cached(
 
     `identity` is all that a result depends on beside its item: the fingerprint, and the options.
     """
-    keys = cache_keys((caller.owner, identity), items)
+    keys = cache_keys((caller.owner, identity), items) if cache else list(map(repr, items))
     distinct = dict(zip(keys, items, strict=True))
     results: dict[str, Result] = {}
     if cache and caller.read_cache:

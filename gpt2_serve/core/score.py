@@ -44,7 +44,7 @@ class Document(NamedTuple):
 
     def __repr__(self) -> str:
         """Its cache key."""
-        return f"{self.context.digest} {hashlib.sha256(self.ids.tobytes()).hexdigest()}"
+        return f"{self.context.digest} {self.ids.tobytes().hex()}"
 
     def windows(self, size: int, stride: int, look_past_end: bool) -> Iterator[Window]:
         """Cuts it into the windows that score each token once."""

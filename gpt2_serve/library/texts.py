@@ -24,6 +24,7 @@ from gpt2_serve.results import Answer, TextScore
 TEXT_BATCHES = 3
 SCORE_CHARACTERS_PER_STEP_TOKEN = 16  # so a batch is about four steps of the engine
 CHARACTERS_PER_TOKEN = 4  # in English
+LAST_TOKEN_CHARACTERS = 8  # of a candidate after a shared context, which may need no pass of its own
 MOST_SCORED_TEXTS = 4096
 EMBED_CHARACTERS, MOST_TEXTS = 100_000, 512
 
@@ -47,16 +48,19 @@ def score(
     )
     runtime.flows(body.model)  # which refuses an unknown one, even for no texts
     characters = SCORE_CHARACTERS_PER_STEP_TOKEN * runtime.batch_limits.step_tokens
+    most = CHARACTERS_PER_TOKEN * (body.truncate or 0)
     last_context: object = None
 
     def work_of(pair: tuple[Any, TextOrIds]) -> int:
         """What is cut off counts a little, since it is held in memory. A shared context is read once."""
         nonlocal last_context
         size, context = _characters(pair[0]), pair[1]
-        if body.truncate:
-            size = min(size, CHARACTERS_PER_TOKEN * body.truncate + size // 100)
-        is_new, last_context = context != last_context, context
-        return size + _characters(context) // (1 if is_new else 100)
+        if most:
+            size = min(size, most + size // 100)
+        if not context or context != last_context:
+            last_context = context
+            return size + _characters(context)
+        return max(size - LAST_TOKEN_CHARACTERS, 1) + len(context) // 100
 
     def submit(_: int, batch: Sequence[tuple[Any, TextOrIds]]) -> Future[Answer[TextScore]]:
         scored, contexts = zip(*batch, strict=True)

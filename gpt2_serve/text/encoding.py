@@ -29,6 +29,7 @@ MOST_BREAKS_TRIED = 64  # in a window
 MOST_ENDS_A_CHANGE = 8
 HALF_WIDTH_VOICING = "\uff9e\uff9f"  # marks in all but their category
 
+_NO_SPANS = np.empty((0, 2), np.int32)
 _SPACES = re.compile(r"\s+")
 _CHARACTER = re.compile(r"(?s).")
 # GPT-2's pattern splits a text's halves as it does the whole, if they part away from spaces and contractions.
@@ -83,7 +84,7 @@ class TextEncoder:
             yield Piece(STAND_IN + text, -1, with_spans)
             return
         start = 0
-        while (end := self._next_cut(text, start + size)) is not None:
+        while start + size < len(text) and (end := self._next_cut(text, start + size)) is not None:
             yield Piece(text[start:end], start, with_spans)
             start = end
         yield Piece(text[start:], start, with_spans)
@@ -183,7 +184,7 @@ class TextEncoder:
     def _tokens(self, piece: Piece, encoding: Encoding) -> Tokens:
         ids = np.array(encoding.ids, np.int32)
         if not piece.with_spans and piece.start >= 0:
-            return Tokens(ids, np.empty((0, 2), np.int32))
+            return Tokens(ids, _NO_SPANS)
         spans = np.array(encoding.offsets, np.int32).reshape(-1, 2)
         if self._moves_offsets:
             _correct_spans(piece.text, ids, spans, self._space_id)
