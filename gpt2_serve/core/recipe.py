@@ -49,7 +49,9 @@ class Recipe:
     def settings(self) -> Settings:
         """They are not validated again, which would read the environment and the working directory."""
         values = self._part("settings")
-        models = {name: ModelEntry.model_construct(**_typed(each)) for name, each in values.pop("models").items()}
+        models = {
+            name: ModelEntry.model_construct(**_typed(each)) for name, each in values.pop("models").items()
+        }
         return Settings.model_construct(**_typed(values), models=models)
 
     def stamps(self) -> Stamps:

@@ -38,8 +38,8 @@ from gpt2_serve.services.generator.load import OpenedModel
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.sources import Sources
 from gpt2_serve.services.tokenizer import Tokenizers
-from gpt2_serve.text.vocabulary import Vocabulary
 from gpt2_serve.settings import Settings, load_settings
+from gpt2_serve.text.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
 

@@ -9,7 +9,7 @@ from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.models.checkpoint import Checkpoint, read_checkpoint
 from gpt2_serve.models.in_memory import NEW_LLM, origin_of, read_in_memory
 from gpt2_serve.models.model_files import IN_MEMORY
-from gpt2_serve.models.saved_model import find_model
+from gpt2_serve.models.saved_model import SavedModel, find_model, locate
 from gpt2_serve.models.spec import GPT2_SIZES, GPT2_TOKENIZER, Location, resolve, weight_pins
 from gpt2_serve.services.generator.load import OpenedModel, OpenedTokenizer, open_model, open_tokenizer
 from gpt2_serve.settings import Settings, absolute
@@ -42,7 +42,7 @@ def open_replacement(served: OpenedModel, weights: Any, config: Any, settings: S
     elif config is not None:
         raise StartupError(ONLY_WITH_STATE_DICT)
     else:
-        model = find_model(absolute(os.fspath(weights)))
+        model = _find_replacement(absolute(os.fspath(weights)), settings)
         checkpoint, pins = read_checkpoint(model, settings.max_model_len), served.pins | weight_pins(model)
     old, new = asdict(served.checkpoint.config), asdict(checkpoint.config)
     old["n_inner"], new["n_inner"] = served.checkpoint.config.inner_dim, checkpoint.config.inner_dim
@@ -53,6 +53,13 @@ def open_replacement(served: OpenedModel, weights: Any, config: Any, settings: S
             f"but the served model has {quote(old[name])}: {NEW_LLM}"
         )
     return served._replace(checkpoint=checkpoint, pins=pins)
+
+
+def _find_replacement(source: str, settings: Settings) -> SavedModel:
+    """A base that the settings name is that of every later adapter too."""
+    if settings.base_model and locate(source, None).is_adapter:
+        return find_model(source, None, settings.base_model, settings.base_revision)
+    return find_model(source)
 
 
 def _open_object(tokenizer: Any, settings: Settings) -> OpenedTokenizer:

@@ -27,7 +27,13 @@ from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.models.stamps import Stamps
 from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.services.generator.engine_thread import EngineThread
-from gpt2_serve.services.generator.load import LoadedModel, OpenedModel, describe, describe_running, load_model
+from gpt2_serve.services.generator.load import (
+    LoadedModel,
+    OpenedModel,
+    describe,
+    describe_running,
+    load_model,
+)
 from gpt2_serve.services.generator.outputs import GrammarFor
 from gpt2_serve.services.generator.residency import PendingLoad, Residency
 from gpt2_serve.services.generator.sources import Sources
@@ -158,7 +164,7 @@ class ModelPool:
             opened.checkpoint.versions.check()  # so the stamp is that of what was read
 
             async def commit() -> None:
-                while self.residency.slots[name].is_wanted:
+                while self.residency.slots[name].is_wanted:  # noqa: ASYNC110
                     await asyncio.sleep(LEAVING_POLL_S)
                 async with self.using(name):
                     with changing:  # and nothing is awaited, so no request starts meanwhile
