@@ -11,7 +11,7 @@ import threading
 import warnings
 from collections import abc
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -33,7 +33,7 @@ from gpt2_serve.results import Answer, Choice, TextScore
 from gpt2_serve.services.cache import Cache
 from gpt2_serve.services.embedder import Embedder
 from gpt2_serve.services.generator.generator import Generator
-from gpt2_serve.services.generator.given import ONLY_WITH_STATE_DICT, open_given, open_replacement
+from gpt2_serve.services.generator.given import objects_in, open_given, open_replacement
 from gpt2_serve.services.generator.load import OpenedModel
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.sources import Sources
@@ -52,6 +52,7 @@ _LIFTED = (
     *("max_waiting_rows", "max_waiting_tokens", "max_messages", "max_hidden_values"),
 )
 MAX_CHOICES = 100_000  # of one prompt: each is a sequence in memory until all have ended
+_FIRST_PID = os.getpid()
 
 
 class LocalServices:
@@ -100,16 +101,12 @@ def local_settings(keywords: Mapping[str, Any]) -> Settings:
     return settings.model_copy(update=dict.fromkeys(_LIFTED, 2**62) | {"max_choices": MAX_CHOICES})
 
 
-def _objects_in(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the model and the tokenizer, of those that are given as objects. Raises for any misuse."""
-    given = {name: keywords.get(name) for name in ("model", "tokenizer")}
-    objects = {name: each for name, each in given.items() if not isinstance(each, str | os.PathLike | None)}
-    if "model" not in objects and keywords.get("config") is not None:
-        raise StartupError(ONLY_WITH_STATE_DICT)
-    for name in ("revision", "base_model", "base_revision"):
-        if "model" in objects and keywords.get(name):
-            raise StartupError(f"{name} is for a saved model: leave it out, since this one is in memory")
-    return objects
+def _safely_after_fork(load: Callable[[], Result]) -> Result:
+    """The thread that forked waits for ever for its OpenMP threads, so a child loads on a new one."""
+    if os.getpid() == _FIRST_PID:
+        return load()
+    with ThreadPoolExecutor(1, "load") as thread:
+        return thread.submit(load).result()
 
 
 class BatchLimits(NamedTuple):
@@ -126,7 +123,7 @@ class Runtime:
 
         `model` may be a module, or a state dict with `config`, and `tokenizer` one of transformers'.
         """
-        objects = _objects_in(keywords)
+        objects = objects_in(keywords)
         named = {name: value for name, value in keywords.items() if name != "config"}
         settings = local_settings(named | dict.fromkeys(objects, IN_MEMORY))
         provide_cache()
@@ -312,7 +309,8 @@ class Runtime:
                 services, sources = self.services, Sources(self._stamps)
                 if given:
                     sources.give(self.settings.names[0], given)
-                self._pool = pool = ModelPool(self.settings, serving=False, sources=sources)
+                load = partial(ModelPool, self.settings, serving=False, sources=sources)
+                self._pool = pool = _safely_after_fork(load)
                 if given:
                     sources.give(pool.default_name, given.without_memory())
                 self._models = services.registry(pool)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from functools import cache
 from importlib import metadata
 
 from gpt2_serve import __version__
@@ -18,6 +19,7 @@ def fingerprint(parts: Iterable[object], libraries: Iterable[str]) -> str:
     return "fp_" + hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
+@cache
 def _version(library: str) -> str | None:
     try:
         return metadata.version(library)

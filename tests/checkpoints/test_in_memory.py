@@ -4,7 +4,6 @@ import copy
 import gc
 import weakref
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -226,7 +225,7 @@ def test_a_module_serves_its_saved_bits_and_is_let_go(kernels, started, tmp_path
 
 def test_a_state_dict_may_hold_numpy_arrays():
     model = small()
-    arrays = {name: np.array(tensor) for name, tensor in model.state_dict().items()}
+    arrays = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     assert bits(read(arrays, model.config)) == bits(read(model))
 
 
@@ -269,5 +268,5 @@ def test_with_no_tokenizer_it_is_that_of_the_origin_or_else_gpt2s(started, tmp_p
 
 def test_an_encoder_is_pointed_to_its_setting(tmp_path):
     transformers.BertModel(transformers.BertConfig(**BERT)).save_pretrained(tmp_path)
-    with pytest.raises(StartupError, match="is an encoder.* embedding_model="):
+    with pytest.raises(StartupError, match=r"is an encoder.* embedding_model="):
         LLM(tmp_path)

@@ -127,7 +127,7 @@ def test_a_forked_child_opens_its_own_though_locks_were_held(kernels, started, t
     child = multiprocessing.get_context("fork").Process(target=in_child)
     with runtime._loading, vocabulary._looking_up:
         child.start()
-    child.join(60)
+    child.join(40)
     child.kill()
     assert child.exitcode == 0
     assert answers(runtime) == expected

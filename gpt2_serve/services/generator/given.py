@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +17,18 @@ from gpt2_serve.settings import Settings, absolute
 from gpt2_serve.text.vocabulary import NoTokenizerStartupError
 
 ONLY_WITH_STATE_DICT = "config is for a state dict: leave it out, since a saved model has its own"
+
+
+def objects_in(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the model and the tokenizer, of those that are given as objects. Raises for any misuse."""
+    given = {name: keywords.get(name) for name in ("model", "tokenizer")}
+    objects = {name: each for name, each in given.items() if not isinstance(each, str | os.PathLike | None)}
+    if "model" not in objects and keywords.get("config") is not None:
+        raise StartupError(ONLY_WITH_STATE_DICT)
+    for name in ("revision", "base_model", "base_revision"):
+        if "model" in objects and keywords.get(name):
+            raise StartupError(f"{name} is for a saved model: leave it out, since this one is in memory")
+    return objects
 
 
 def open_given(settings: Settings, model: Any, tokenizer: Any, config: Any) -> OpenedModel:
