@@ -21,7 +21,6 @@ from gpt2_serve.models.state_dict import LazyTensor, ModelWeights, without_prefi
 
 STATE_DICT = "state dict"  # what messages call one
 NEW_LLM = "make a new LLM for weights of another shape or config"
-_GATHER = "gather the whole state dict, and pass that"
 
 
 def read_in_memory(
@@ -132,11 +131,11 @@ def _lazy(source: str, name: str, tensor: Any) -> LazyTensor:
         raise StartupError(f"{found} is on the meta device, so it has no values, as when offloaded")
     # Those of FSDP 2 and tensor parallelism, of FSDP 1, and of ZeRO 3.
     if hasattr(plain, "placements") or "_flat_param" in name or not plain.numel():
-        raise StartupError(f"{found} is sharded: {_GATHER}")
+        raise StartupError(f"{found} is sharded: gather the whole state dict, and pass that")
     if plain.is_quantized or hasattr(tensor, "quant_state"):
         raise quantized(f"model {source!r} holds {name} as integers")
     if type(plain) is not sys.modules["torch"].Tensor or plain.is_sparse:
-        raise StartupError(f"{found} is a {type(plain).__name__}, and no plain dense tensor: {_GATHER}")
+        raise StartupError(f"{found} is no plain, dense tensor: pass a state dict that has only those")
     return LazyTensor(tuple(plain.shape), partial(_read, plain))
 
 
