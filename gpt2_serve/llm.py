@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import queue
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from typing import Any, Literal, Self, TypeVar, cast, overload
 from gpt2_serve.core import inputs as read
 from gpt2_serve.core.embed import Floats
 from gpt2_serve.core.recipe import Recipe
-from gpt2_serve.core.runtime import CLOSED, Runtime
+from gpt2_serve.core.runtime import CLOSED, Runtime, pieces_of
 from gpt2_serve.errors import InvalidRequest, Unavailable
 from gpt2_serve.library import texts
 from gpt2_serve.library.calls import Calls
@@ -106,19 +105,7 @@ class LLM:
         `options` are those of `generate`, but for those that need more than one text, such as `n`,
         `num_beams` and `logprobs`.
         """
-
-        def pieces() -> Generator[str, None, None]:
-            made: queue.SimpleQueue[str] = queue.SimpleQueue()
-            work = self._start_stream(prompt, options, made.put)
-            try:
-                yield ""
-                yield from iter(made.get, "")
-                work.result()
-            finally:
-                work.cancel()
-
-        next(started := pieces())  # so that it raises here, and an iterator that is dropped stops the work
-        return started
+        return pieces_of(partial(self._start_stream, prompt, options))
 
     def score(
         self,
@@ -264,11 +251,9 @@ class LLM:
     def _start_stream(
         self, prompt: Texts, options: dict[str, Any], put: Callable[[str], object]
     ) -> Future[None]:
-        """`put` is given each piece of text, and then an empty one."""
         with self._call() as runtime:
             work = Completions(runtime, read.prompts(*_with_mask(prompt, options)), options).stream(put)
             self._calls.prolong(work)
-        work.add_done_callback(lambda _: put(""))
         return work
 
 

@@ -244,11 +244,7 @@ class ModelInfo:
     num_layers: int = 0
     width: int = 0  # of a hidden state
     max_rows: int = LEAST_ROWS  # that one generator runs at once
-
-    @property
-    def num_logits(self) -> int:
-        """The width of the head, which may be padded beyond `vocab_size`."""
-        return int(self.config.get("vocab_size") or 50257)
+    num_logits: int = 0  # the width of the head, which may be padded beyond `vocab_size`
 
 
 class ModelStatus(NamedTuple):

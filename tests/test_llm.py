@@ -460,3 +460,9 @@ def test_one_seed_gives_different_prompts_noise_of_their_own(llm):
     first, other, again = (choice.token_ids for choice in llm.generate(["a", "b", "a"], **options))
     assert first == again
     assert sum(a == b for a, b in zip(first, other, strict=True)) < 3
+
+
+def test_the_training_pages_examples_run(capsys):
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S):
+        exec(example, {})
+    assert "(2, 50257)\n(4, 50257)\n(7, 4, 768)\n" in capsys.readouterr().out

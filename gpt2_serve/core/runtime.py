@@ -44,7 +44,7 @@ from gpt2_serve.text.vocabulary import Vocabulary
 Result = TypeVar("Result")
 
 CLOSED = "This LLM is closed. Make a new one."
-FORKED = "An LLM cannot be used in a forked process. Make one in each process, or use threads."
+FORKED = "This model was loaded before a fork. Load one in each process, or use threads."
 
 # A server has these limits to protect its other clients. Here, inputs come in small batches anyway.
 _LIFTED = (
@@ -108,6 +108,23 @@ def _safely_after_fork(load: Callable[[], Result]) -> Result:
         return load()
     with ThreadPoolExecutor(1, "load") as thread:
         return thread.submit(load).result()
+
+
+def pieces_of(start: Callable[[Callable[[str], object]], Future[None]]) -> abc.Generator[str, None, None]:
+    """Starts a stream as `Runtime.forward` does, and iterates over its text. Dropping that stops the work."""
+
+    def pieces() -> abc.Generator[str, None, None]:
+        made: queue.SimpleQueue[str] = queue.SimpleQueue()
+        work = start(made.put)
+        try:
+            yield ""
+            yield from iter(made.get, "")
+            work.result()
+        finally:
+            work.cancel()
+
+    next(started := pieces())
+    return started
 
 
 class BatchLimits(NamedTuple):
@@ -235,7 +252,7 @@ class Runtime:
         return self.submit(answer)
 
     def start(self, body: CompletionBody | ChatBody) -> Completion:
-        """Checks a request against the model, and generates nothing yet. `pieces` runs a streamed one."""
+        """Checks a request against the model, and generates nothing yet. `forward` runs a streamed one."""
         return self.run(self.flows(body.model).start, body, Caller())
 
     def fingerprint(self, embeds: bool) -> str:
@@ -270,22 +287,18 @@ class Runtime:
         finally:
             future.cancel()
 
-    def pieces(self, completion: Completion) -> abc.Generator[str, None, None]:
-        """Yields a streamed completion's text. Closing the iterator stops the work."""
-        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    def forward(self, completion: Completion, put: Callable[[str], object]) -> Future[None]:
+        """Runs a streamed completion. Another thread gives `put` each piece of text, then an empty one."""
 
-        async def forward() -> None:
+        async def each_piece() -> None:
             async with aclosing(completion.updates) as updates:
                 async for update in updates:
-                    pieces.put("".join(chunk.text for chunk in update.chunks))
+                    if text := "".join(chunk.text for chunk in update.chunks):
+                        put(text)
 
-        future = self.submit(forward)
-        future.add_done_callback(lambda _: pieces.put(None))
-        try:
-            yield from iter(pieces.get, None)
-            future.result()
-        finally:
-            future.cancel()
+        work = self.submit(each_piece)
+        work.add_done_callback(lambda _: put(""))
+        return work
 
     def begin_closing(self) -> None:
         """Ends the calls in progress, and lets the threads end. Any thread may call it, the loop's too."""
@@ -342,7 +355,8 @@ class Runtime:
         try:
             return await work(*arguments)
         except asyncio.CancelledError:
-            if self._closed:
+            if self._closed and (task := asyncio.current_task()):
+                task.add_done_callback(asyncio.Task.exception)  # its caller may have cancelled it, and left
                 raise Unavailable(CLOSED) from None
             raise
 

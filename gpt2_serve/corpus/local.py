@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Self, cast
 
 from gpt2_serve.core.fields import B, validate_fields
 from gpt2_serve.core.requests import ChatBody, CompletionBody, EmbedBody, ScoreBody
-from gpt2_serve.core.runtime import Runtime
+from gpt2_serve.core.runtime import Runtime, pieces_of
 from gpt2_serve.corpus.tasks import Options
 from gpt2_serve.errors import InvalidRequest, quote
 from gpt2_serve.results import Answer, ChatChoice, Choice, TextScore
@@ -48,7 +49,7 @@ class LocalBackend:
         completion = self._runtime.start(body)
         if completion.dropped_messages:
             on_dropped()
-        return self._runtime.pieces(completion)
+        return pieces_of(partial(self._runtime.forward, completion))
 
     def fingerprint(self, model: str | None, embeds: bool) -> str:
         return self._runtime.fingerprint(embeds)

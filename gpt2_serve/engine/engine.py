@@ -80,6 +80,8 @@ class Engine:
         self.counters = Counters()
         self.graphs: Graphs | None = None
         self.overlap = False  # leaves each graph in flight. Change it only while the engine is idle
+        self.is_held = False  # its last step found only sequences that wait for masks or callbacks
+        self.may_wait = True  # a moment for those, since no other engine needs the thread
         self.speculator: Speculator | None = None
         self.self_draft: SelfDraft | None = None  # one of the speculator's drafters
         self.warnings = self.kernels.warnings  # why a faster path is not in use
@@ -199,7 +201,7 @@ class Engine:
             heap.trim()
 
     def _step(self) -> None:
-        speculator = self.speculator
+        speculator, self.is_held = self.speculator, False
         if self._in_flight:  # drafts, beams and callbacks need the results of the step in flight
             step = self._in_flight[0]
             is_needed = step.has_drafts or step.has_beams or step.has_callbacks
@@ -224,7 +226,9 @@ class Engine:
         elif self._in_flight:
             self._record()
         elif not self._recorded:
-            self._sampler.masker.wait_for_any()
+            self.is_held = not self.scheduler.idle
+            if self.may_wait:
+                self._sampler.masker.wait_for_any()
         if not self._in_flight:  # otherwise the next step's `schedule` does this
             self.scheduler.release_done()
 

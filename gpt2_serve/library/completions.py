@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import aclosing, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -86,7 +86,7 @@ class Completions:
         return [replace(choice, index=index) for index, choice in enumerate(itertools.chain(*found))]
 
     def stream(self, put: Callable[[str], object]) -> Future[None]:
-        """Starts on the one prompt, or raises. Another thread then calls `put` with each piece of text."""
+        """Starts on the one prompt as `Runtime.forward` does, or raises."""
         prompts, plan = tuple(itertools.islice(self._inputs, 2)), self._first
         for name, wrong in (
             ("prompt", len(prompts) != 1),
@@ -100,15 +100,7 @@ class Completions:
                 )
         self._check_count(1)
         plan = plan._replace(request=replace(plan.request, stream=True))
-        completion = self._runtime.run(self._begin, plan, 0, prompts)
-
-        async def forward() -> None:
-            async with aclosing(completion.updates) as updates:
-                async for update in updates:
-                    if text := "".join(chunk.text for chunk in update.chunks):
-                        put(text)
-
-        return self._runtime.submit(forward)
+        return self._runtime.forward(self._runtime.run(self._begin, plan, 0, prompts), put)
 
     def _submit(self, work: Any, first: int, batch: Sequence[Any]) -> Future[Any]:
         return self._runtime.submit(work, self._plan(first) if self._each else self._first, first, batch)

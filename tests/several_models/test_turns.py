@@ -14,7 +14,7 @@ class Engine(SimpleNamespace):
     __hash__, __eq__ = object.__hash__, object.__eq__
 
     def __init__(self, step_s, priority=Priority.LIVE):
-        super().__init__(step_s=step_s, idle=False, scheduler=Scheduler(100, 8, 64))
+        super().__init__(step_s=step_s, idle=False, is_held=False, scheduler=Scheduler(100, 8, 64))
         self.scheduler.add([Sequence([0] * 200, 1, priority=priority)])
 
 
@@ -63,3 +63,11 @@ def test_a_model_with_only_large_requests_gives_way_to_anothers_newcomer():
     for engine in (large, other):
         engine.scheduler.schedule()
     assert run(joined(large, other), 10 * (LARGE_COST + 1))[large] == 10
+
+
+def test_a_model_that_waits_for_a_callback_takes_no_time_from_another():
+    held, other = Engine(0.001), Engine(1, Priority.SCORING)
+    held.is_held = True
+    turns = joined(held, other)
+    assert run(turns, 100)[other] == 50
+    assert (held.may_wait, other.scheduler.yields) == (False, False)

@@ -52,16 +52,19 @@ class Turns:
         engine, yields, self._cost = self.busy[0], False, 1
         if len(self.busy) > 1:
             engine = min(self.busy, key=self._spent.__getitem__)
-            yields = any(other.scheduler.urgency < engine.scheduler.urgency for other in self.busy)
+            yields = any(e.scheduler.urgency < engine.scheduler.urgency and not e.is_held for e in self.busy)
             if yields and engine.scheduler.urgency is Priority.QUEUED:
                 self._cost = QUEUED_COST
             elif engine.scheduler.is_all_large() and any(e.scheduler.has_newcomer() for e in self.busy):
                 yields, self._cost = True, LARGE_COST
         engine.scheduler.yields = yields
+        engine.may_wait = all(other.is_held for other in self.busy if other is not engine)
         return engine
 
     def charge(self, engine: Engine, seconds: float) -> None:
         """Records the step that `next` gave out. An engine that is now idle leaves."""
+        if engine.is_held:  # so that another goes next
+            self._spent[engine] = max(self._spent[other] for other in self.busy)
         self._spent[engine] += seconds * self._cost
         if engine.idle:
             self.leave(engine)

@@ -175,6 +175,7 @@ def describe(opened: OpenedModel, model_digest: str) -> ModelInfo:
         chat_template=template,
         num_layers=config.n_layer,
         width=config.n_embd,
+        num_logits=config.vocab_size,
     )
 
 
