@@ -1,6 +1,6 @@
 """Generates, scores and embeds text with GPT-2 models: through `LLM` in this process, or as a server.
 
-The names in `__all__` are public. Every module is internal.
+The names in `__all__` are public, and so is `lm_eval.Backend`. Every other module is internal.
 """
 
 import importlib
@@ -34,7 +34,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Imports a public class when it is first used."""
+    """Imports a public class, or the module `lm_eval`, when it is first used."""
+    if name == "lm_eval":
+        return importlib.import_module(".lm_eval", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from gpt2_serve.machine.shortage import naming_shortages
