@@ -66,7 +66,7 @@ def compare(name: str, ours: Backend, peers: dict[int, Any], parts: list[list[Ro
     trial, *rounds = parts
     for backend in (ours, *peers.values()):
         run(backend, trial[:2])
-    size = min(peers, key=lambda size: run(peers[size], trial)[0]) if len(peers) > 1 else min(peers)
+    size = min(peers, key=lambda size: run(peers[size], trial)[0])
     turns = [ours, peers[size]]
     seconds: dict[Any, list[float]] = {backend: [] for backend in turns}
     answers: dict[Any, list[tuple[float, bool]]] = {backend: [] for backend in turns}

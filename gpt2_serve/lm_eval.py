@@ -1,5 +1,6 @@
 """`Backend`: an `LLM` as a model for lm-eval, in this process, with the scores of its `hf` backend."""
 
+import logging
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "gpt2_serve.lm_eval needs lm-eval. Install it: pip install lm-eval", name="lm_eval"
     ) from None
+
+logger = logging.getLogger(__name__)
 
 BATCHES_IN_FLIGHT, STEPS_PER_BATCH = 3, 4
 
@@ -113,6 +116,7 @@ class Backend(TemplateLM):  # type: ignore[misc]
                     f"but {quote(text)} adds {len(ids)}."
                 )
         pairs = [(context or [self._start_id], continuation) for _, context, continuation in requests]
+        _warn_of_cuts([sum(map(len, pair)) for pair in pairs], self.max_length + 1)
         answers = {}
         for index, logprob, is_greedy in self._score(pairs, True, not disable_tqdm):
             answers[index] = logprob, is_greedy
@@ -187,8 +191,10 @@ class Backend(TemplateLM):  # type: ignore[misc]
         if options["do_sample"]:
             defaults["top_k"] = self._info().defaults.get("top_k", TRANSFORMERS_TOP_K)
             defaults["seed"] = [random.getrandbits(63) for _ in prompts]  # which lm-eval has seeded
+        encoded = [self.tok_encode(prompt) or [self._start_id] for prompt in prompts]
+        _warn_of_cuts(list(map(len, encoded)), room)
         choices = self._llm.generate(
-            [self.tok_encode(prompt)[-room:] or [self._start_id] for prompt in prompts],
+            [ids[-room:] for ids in encoded],
             model=self._model,
             progress=progress,
             **defaults | options | {"stop": stops, "return_token_ids": True},
@@ -197,6 +203,11 @@ class Backend(TemplateLM):  # type: ignore[misc]
         ids = [choice.token_ids or [] for choice in choices]
         texts = self._llm.detokenize(ids, model=self._model, skip_special_tokens=True)
         return [helpers.postprocess_generated_text(text, stops, None) for text in texts]
+
+
+def _warn_of_cuts(lengths: list[int], most: int) -> None:
+    if count := sum(length > most for length in lengths):
+        logger.warning("%d of %d requests are cut from the left, to %d tokens.", count, len(lengths), most)
 
 
 def _grouped(pairs: list[Pair], max_length: int) -> list[_Group]:

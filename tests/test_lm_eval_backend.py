@@ -70,7 +70,7 @@ def hf(tokenizer):
     return hf_of(model_of(1), tokenizer)
 
 
-def test_likelihoods(ours, hf):
+def test_likelihoods(ours, hf, caplog):
     contexts = ["", "Once upon a", "A space follows ", "<|endoftext|>Zoë", LONG]
     endings = [" A", " B", " B", " time there was", " time there is", " lait 🙂", "<|endoftext|>Hi"]
     pairs = [(context, ending) for ending in endings for context in contexts]
@@ -78,6 +78,7 @@ def test_likelihoods(ours, hf):
     pairs += [(" a" * (CONTEXT - 2 + more), " b c") for more in (-1, 0, 1, 2)]
     pairs += [("Hello", " a" * CONTEXT), ("One", " two three"), ("One two", " three")]
     assert_same_likelihoods(ours, hf, pairs)
+    assert f"8 of {len(pairs)} requests are cut from the left" in caplog.text
 
 
 def test_a_continuation_is_greedy_only_if_every_token_is(ours, hf):
