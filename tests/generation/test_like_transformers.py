@@ -169,6 +169,7 @@ def test_the_manuals_two_scripts_print_the_same(capsys):
     for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/generation.md").read_text(), re.S):
         exec(example, {})
         printed.append(capsys.readouterr().out)
-    theirs, ours = printed
+    theirs, ours, watermarked = printed
+    assert watermarked.strip()
     assert ours == theirs
     assert ours.count("I enjoy walking") == 2
