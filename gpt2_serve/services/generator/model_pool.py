@@ -164,7 +164,7 @@ class ModelPool:
             opened.checkpoint.versions.check()  # so the stamp is that of what was read
 
             async def commit() -> None:
-                while self.residency.slots[name].is_wanted:
+                while self.residency.slots[name].is_wanted:  # noqa: ASYNC110
                     await asyncio.sleep(LEAVING_POLL_S)
                 async with self.using(name):
                     with changing:  # and nothing is awaited, so no request starts meanwhile
@@ -273,7 +273,7 @@ class ModelPool:
 
     def _stay(self, name: str) -> None:
         if name not in self._staying:
-            logger.warning(f"{name} stays in memory beyond model_memory_bytes: its weights are in no file")
+            logger.warning(f"{name} stays in memory beyond model_memory_bytes: no file has its new weights")
         self._staying.add(name)
 
     def _load(self, name: str, opened: OpenedModel) -> None:
