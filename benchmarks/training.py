@@ -78,7 +78,7 @@ class Cases:
     def layers(self) -> Round:
         ids, body = self._passage(PARAGRAPH_TOKENS), self._module.transformer
 
-        def error(found: Any, output: Any) -> torch.Tensor:
+        def error(found: Any, output: Any) -> Any:
             right = torch.cat(output.hidden_states)
             return (torch.from_numpy(found[0]) - right).norm(dim=2) / right.norm(dim=2)
 

@@ -21,7 +21,16 @@ import tenacity
 from gpt2_serve.corpus.notices import Failure, Misuse, Notes
 from gpt2_serve.corpus.tasks import Options
 from gpt2_serve.errors import InvalidRequest, ServeError
-from gpt2_serve.results import Alternative, Answer, ChatChoice, Choice, TextScore, TokenScore, WordScore
+from gpt2_serve.results import (
+    Alternative,
+    Answer,
+    ChatChoice,
+    Choice,
+    Logprobs,
+    TextScore,
+    TokenScore,
+    WordScore,
+)
 
 T = TypeVar("T")
 
@@ -78,7 +87,9 @@ class ServerBackend:
 
     def complete(self, request: Options) -> Future[Answer[Choice]]:
         count = len(request["prompt"]) * request.get("n", 1)
-        return self._post("/v1/completions", request, count, _choices)
+        return self._post(
+            "/v1/completions", request, count, functools.partial(_choices, "logprobs" in request)
+        )
 
     def chat(self, request: Options) -> Future[Answer[ChatChoice]]:
         return self._post("/v1/chat/completions", request, request.get("n", 1), _chat_choices)
@@ -271,9 +282,15 @@ class ServerBackend:
         return Failure(message + hint)
 
 
-def _choices(reply: httpx.Response) -> Answer[Choice]:
-    data = reply.json()
-    choices = [Choice(each["index"], each["text"], each["finish_reason"]) for each in data["choices"]]
+def _choices(with_tokens: bool, reply: httpx.Response) -> Answer[Choice]:
+    data, choices = reply.json(), []
+    for each in data["choices"]:
+        tokens = (
+            (_parsed(Logprobs, each["logprobs"]), each["token_ids"], each["prompt_token_ids"])
+            if with_tokens
+            else ()
+        )
+        choices.append(Choice(each["index"], each["text"], each["finish_reason"], *tokens))
     return Answer(sorted(choices, key=lambda choice: choice.index), str(data.get("system_fingerprint")))
 
 
@@ -309,7 +326,7 @@ def _vectors(reply: httpx.Response) -> Answer[Any]:
 
 
 def _floats(vector: list[Any]) -> list[Any]:
-    """With no pooling, there is a vector for each token."""
+    """There may be a vector for each layer, and for each token."""
     return list(map(_floats if vector and isinstance(vector[0], list) else float, vector))
 
 

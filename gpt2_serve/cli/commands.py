@@ -1,5 +1,6 @@
 """The commands that send work, or look at a server. Each imports late, so that --help is quick."""
 
+from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -17,8 +18,17 @@ from gpt2_serve.cli.flags import (
 from gpt2_serve.cli.sampling_flags import DEFAULT_MAX_TOKENS, SamplingFlags, sampling_options
 from gpt2_serve.cli.terminal import FAILED, exit_status
 from gpt2_serve.corpus.notices import Misuse, tell
+from gpt2_serve.errors import quote
 
 Text = Annotated[str | None, typer.Argument(help="Read from standard input if it is left out.")]
+Ids = Annotated[
+    bool, typer.Option("--ids", help="Read each text as token ids: 464 3807, 464,3807 or [464, 3807].")
+]
+
+
+class LogprobsMode(StrEnum):
+    raw_logprobs = "raw_logprobs"
+    processed_logprobs = "processed_logprobs"
 
 
 class Pooling(StrEnum):
@@ -42,9 +52,20 @@ def generate(
         bool, typer.Option("--interactive", "-i", help="Ask for one prompt after another.")
     ] = False,
     sampling: SamplingFlags,
+    logprobs: Annotated[
+        bool, typer.Option("--logprobs", help="Give rows, with the tokens' ids and log-probabilities.")
+    ] = False,
+    logprobs_mode: Annotated[
+        LogprobsMode | None,
+        typer.Option(
+            help="The second follows the temperature, penalties and filters. Implies --logprobs.",
+            show_default="raw_logprobs",
+        ),
+    ] = None,
     constraint: ConstraintFlags,
     chat: Annotated[bool, typer.Option("--chat", help="Hold a conversation, a line a message.")] = False,
     system: Annotated[str | None, typer.Option(help="The system message of --chat.")] = None,
+    ids: Ids = False,
     file_flags: FileFlags,
     backend: BackendFlags,
     loading: LoadingFlags,
@@ -57,14 +78,19 @@ def generate(
     from gpt2_serve.corpus.tasks import GenerateTask
 
     with exit_status(abandon_threads=backend.local):
-        files = file_flags.options()
+        files, logprobs = file_flags.options(ids=ids), logprobs or logprobs_mode is not None
         dispatcher = Dispatcher(context, backend, server, given_flags(loading, prompting))
         options = sampling_options(sampling) | constraint.options() | dispatcher.options
-        if (chat or interactive) and (
-            files.as_rows or files.reading or files.resume or files.overwrite or backend.ray
-        ):
+        if chat or interactive:
             mode = "--chat" if chat else "--interactive"
-            raise Misuse(f"{mode} does not go with --file, --output or the options for them.")
+            if ids or logprobs:
+                raise Misuse(f"{mode} does not go with {'--ids' if ids else '--logprobs'}.")
+            if files.as_rows or files.reading or files.resume or files.overwrite or backend.ray:
+                raise Misuse(f"{mode} does not go with --file, --output or the options for them.")
+        if logprobs:
+            kind = logprobs_mode or LogprobsMode.raw_logprobs
+            options |= {"logprobs": 0, "logprobs_mode": kind.value, "return_token_ids": True}
+            files = files if files.as_rows else replace(files, output_format="jsonl")
         if chat:
             if options.get("n", 1) > 1:
                 raise Misuse(
@@ -132,6 +158,14 @@ def score(
         int | None,
         typer.Option(help="Tokens between a long text's windows.", show_default="half the context"),
     ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Divide the logits by this.", show_default="1")
+    ] = None,
+    layer: Annotated[
+        int | None,
+        typer.Option(help="Predict from this layer's states: the logit lens.", show_default="the last"),
+    ] = None,
+    ids: Ids = False,
     file_flags: FileFlags,
     backend: BackendFlags,
     loading: LoadingFlags,
@@ -143,13 +177,19 @@ def score(
     from gpt2_serve.corpus.tasks import ScoreTask
 
     files = file_flags.options(
-        group_by=group_by or (), order_by=order_by or (), context_column=context_column, allow_gaps=allow_gaps
+        group_by=group_by or (),
+        order_by=order_by or (),
+        context_column=context_column,
+        allow_gaps=allow_gaps,
+        ids=ids,
     )
     options: dict[str, Any] = {
         "bos": bos,
         "stride": stride,
         "truncate": truncate,
         "top": top,
+        "temperature": temperature,
+        "layer": layer,
         "separator": separator,
         "attach_punctuation": attach_punctuation or None,
         "bow_correction": bow_correction or None,
@@ -170,7 +210,11 @@ def embed(
     context: typer.Context,
     text: Text = None,
     layer: Annotated[
-        int | None, typer.Option(help="Give a GPT-2's hidden states, at this layer.", show_default="the last")
+        list[str] | None,
+        typer.Option(
+            help="Give a GPT-2's hidden states, at one layer, several as in 0,6,12, or all. Repeatable.",
+            show_default="the last",
+        ),
     ] = None,
     pooling: Annotated[
         Pooling | None, typer.Option(help="How tokens become one vector.", show_default="the model's")
@@ -182,6 +226,7 @@ def embed(
     truncation_direction: Annotated[
         Direction | None, typer.Option(case_sensitive=False, help="The side to cut.", show_default="right")
     ] = None,
+    ids: Ids = False,
     file_flags: FileFlags,
     backend: BackendFlags,
     loading: LoadingFlags,
@@ -192,15 +237,15 @@ def embed(
     from gpt2_serve.cli.dispatch import Dispatcher
     from gpt2_serve.corpus.tasks import EmbedTask
 
-    files = file_flags.options()
+    files = file_flags.options(ids=ids)
     options: dict[str, Any] = {
-        "layer": layer,
         "pooling": pooling and pooling.value,
         "normalize": normalize,
         "truncate": truncate or None,
         "truncation_direction": truncation_direction and truncation_direction.value,
     }
     with exit_status(abandon_threads=backend.local):
+        options["layer"] = _layers(",".join(layer)) if layer else None
         if truncation_direction and not truncate:
             raise Misuse("--truncation-direction needs --truncate.")
         files.check(text)
@@ -208,6 +253,19 @@ def embed(
         if not dispatcher.uses_server:
             options = dispatcher.choose_embedder(options)
         dispatcher.run(EmbedTask(options | dispatcher.options), text, files, display.show_embedding)
+
+
+def _layers(given: str) -> int | list[int] | str:
+    """One layer adds no axis, unless it is in brackets."""
+    if given.strip().lower() == "all":
+        return "all"
+    try:
+        first, *more = map(int, given.strip(" []").replace(",", " ").split())
+    except ValueError:
+        raise Misuse(
+            f"--layer should be a number, several as in 0,6,12, or all, not {quote(given)}."
+        ) from None
+    return [first, *more] if more or "[" in given else first
 
 
 def status(server: ServerFlags) -> None:

@@ -17,6 +17,7 @@ from gpt2_serve.corpus.files import FileOptions
 from gpt2_serve.corpus.notices import Failure, Misuse, tell
 from gpt2_serve.corpus.reading.corpus import one_text, open_corpus
 from gpt2_serve.corpus.reading.source import open_source
+from gpt2_serve.corpus.rows import Text, not_ids, written_ids
 from gpt2_serve.corpus.run import TaskRunner, check_destination, run_to_file
 from gpt2_serve.corpus.tasks import Backend, Options, Task
 from gpt2_serve.corpus.writing.formats import choose_format
@@ -83,7 +84,7 @@ class Dispatcher:
         task: Task,
         text: str | None,
         files: FileOptions,
-        show: Callable[[Backend, Task, str], None],
+        show: Callable[[Backend, Task, Text], None],
         needs_text: bool = True,
     ) -> None:
         """Writes rows if a file or a format is named. Otherwise `show` lays out the one text's result."""
@@ -106,12 +107,15 @@ class Dispatcher:
                 text = _piped_text(files.encoding, files.destination)
             elif os.path.isfile(text):
                 tell(f"note: {text} is taken as the text itself. --file reads a file.")
-            if needs_text and not text:
+            given: Text = written_ids(text) if files.ids and text else text
+            if files.ids and given and isinstance(given, str):
+                raise Failure(not_ids(text, "With --ids, the text"))
+            if needs_text and not given:
                 raise Failure("There is no text. Give one, pipe one in, or name a --file.")
             if files.as_rows:
-                run_to_file(runner, one_text(text), files, form, self._settings, progress)
+                run_to_file(runner, one_text(given), files, form, self._settings, progress)
             else:
-                show(backend, task, text)
+                show(backend, task, given)
 
 
 def _piped_text(encoding: str | None, output: Path | None) -> str:

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from gpt2_serve.corpus.notices import Failure, Notes, printable, tell, write
-from gpt2_serve.corpus.rows import Fields, InputRow
+from gpt2_serve.corpus.rows import Fields, InputRow, Text
 from gpt2_serve.corpus.runner import REFUSALS
 from gpt2_serve.corpus.tasks import Backend, Options, Task
 from gpt2_serve.results import Answer, Result
 
 
-def show_completion(backend: Backend, task: Task, prompt: str) -> None:
+def show_completion(backend: Backend, task: Task, prompt: Text) -> None:
     if task.options.get("n", 1) == 1:
         _show_text(backend, task.options | {"prompt": [prompt]}, prompt)
         return
@@ -47,7 +47,7 @@ def chat(backend: Backend, task: Task, first: str | None, system: str | None) ->
 
 
 def _show_text(
-    backend: Backend, request: Options, prompt: str, on_dropped: Callable[[], None] = lambda: None
+    backend: Backend, request: Options, prompt: Text, on_dropped: Callable[[], None] = lambda: None
 ) -> str:
     """Shows one choice as it is made, and returns its text."""
     shown: list[str] = []
@@ -112,7 +112,7 @@ def _each_line(task: Task, first: str | None, what: str, answer: Callable[[str],
             return
 
 
-def show_score(backend: Backend, task: Task, text: str) -> None:
+def show_score(backend: Backend, task: Task, text: Text) -> None:
     rows = _answer(backend, task, text)
     if "perplexity" in task.fields:
         show_pairs({name: _figure(value) for name, value in rows[0].items()})
@@ -123,7 +123,7 @@ def show_score(backend: Backend, task: Task, text: str) -> None:
     _show_columns([names, *([_figure(row.get(name)) for name in names] for row in rows)])
 
 
-def show_embedding(backend: Backend, task: Task, text: str) -> None:
+def show_embedding(backend: Backend, task: Task, text: Text) -> None:
     write(json.dumps(_answer(backend, task, text)[0]["embedding"]) + "\n")
 
 
@@ -132,7 +132,7 @@ def show_pairs(pairs: dict[str, str]) -> None:
     write("".join(f"{name:{width}}  {value}\n" for name, value in pairs.items()))
 
 
-def _answer(backend: Backend, task: Task, text: str) -> list[Fields]:
+def _answer(backend: Backend, task: Task, text: Text) -> list[Fields]:
     return task.rows(_results(task.submit(backend, [[InputRow(1, {}, text=text)]])))[0]
 
 
@@ -143,9 +143,9 @@ def _results(future: Future[Answer[Result]]) -> list[Result]:
         future.cancel()  # after Ctrl-C
 
 
-def _show_prompt(prompt: str) -> None:
+def _show_prompt(prompt: Text) -> None:
     """Dim, and only on a terminal: a pipe gets the completion alone."""
-    if prompt and sys.stdout.isatty():
+    if prompt and isinstance(prompt, str) and sys.stdout.isatty():
         sys.stdout.write(f"\x1b[2m{printable(prompt)}\x1b[0m")
 
 

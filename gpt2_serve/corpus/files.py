@@ -76,6 +76,7 @@ class FileOptions:
     order_by: Sequence[str] = ()
     context_column: str | None = None
     allow_gaps: bool = False
+    ids: bool = False  # whether a string spells token ids
 
     @property
     def as_rows(self) -> bool:
@@ -104,6 +105,7 @@ class FileOptions:
             "group_by",
             "order_by",
             "context_column",
+            "ids",
         )
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
@@ -113,12 +115,14 @@ class FileOptions:
             hint = " For several files, repeat --file, or put quotes round a glob."
             raise Misuse("Give a text or --file, not both." + (hint if os.path.isfile(text) else ""))
         for name, value in (self.reading | {"resume": self.resume}).items():
-            if value and name != "encoding" and not self.paths:
+            if value and name not in ("encoding", "ids") and not self.paths:
                 raise Misuse(f"--{name.replace('_', '-')} needs --file.")
         if self.order_by and not self.group_by:
             raise Misuse("--order-by orders the words of each text, and so needs --group-by.")
         if self.allow_gaps and not self.group_by:
             raise Misuse("--allow-gaps is about the words of each text, and so needs --group-by.")
+        if self.ids and self.group_by:
+            raise Misuse("--group-by joins words into a text, and so does not go with --ids.")
         if self.overwrite and self.resume:
             raise Misuse(
                 "--resume goes on with a half-finished run, and --overwrite discards it. Choose one."

@@ -1,4 +1,4 @@
-"""Defines a row of input and its results, decides which cells hold a text, and matches column names.
+"""Defines a row of input and its results, decides which cells hold a text or ids, and matches column names.
 
 The command line and `gpt2_serve.data` share these rules.
 """
@@ -7,11 +7,19 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple, cast
 
 from gpt2_serve.errors import InvalidRequest, quote
 
 FENCE = re.compile(r"\s*```\w*\s*")  # round a table that was copied from Markdown
+CHARACTERS_PER_TOKEN = 4  # in English
+
+# An id has no leading zero, and a list has one kind of separator, so neither 1,007 nor 1,464 3807 is read.
+_ID = r"(?:0|[1-9][0-9]{0,17})"
+_IDS = re.compile(rf"(\[)?\s*(?:{_ID}(?:(?:\s*,\s*{_ID})*|(?:\s+{_ID})*)\s*)?(?(1)\])")
+
+Text = str | list[int]  # or its token ids
 
 
 @dataclass(slots=True)
@@ -20,8 +28,8 @@ class InputRow:
     cells: Mapping[str, Any]
     error: str | None = None  # why it is not sent
     faults: Mapping[str, str] = field(default_factory=dict)  # why a workbook's cell cannot be taken as text
-    text: str = ""
-    context: str = ""
+    text: Text = ""
+    context: Text = ""
     file: str = ""  # its file's name, where a run has several
     group: tuple[str, ...] = ()  # with --group-by, which text it is a word of, if that is known
     position: tuple[float, ...] = ()  # with --order-by
@@ -40,7 +48,7 @@ Results = list[tuple[InputRow, Fields]]  # a row of input may come several times
 
 
 def words_of(passage: Passage) -> list[str]:
-    words = {row.word_index: row.text for row in passage if not row.error}
+    words = {row.word_index: cast(str, row.text) for row in passage if not row.error}
     return [words[index] for index in range(len(words))]
 
 
@@ -86,6 +94,44 @@ def checked_text(value: Any, what: str = "The text", required: bool = True) -> s
     return value
 
 
+def checked_input(
+    value: Any, what: str = "The text", required: bool = True, mask: Any = None
+) -> Text | Failed:
+    """Returns a text, or if the cell is a list, the token ids that any attention mask keeps."""
+    if not isinstance(value, list | tuple):
+        return checked_text(value, what, required)
+    # One null in a column makes floats of NumPy's integers.
+    if not all(type(each) is int or (type(each) is float and each.is_integer()) for each in value):
+        return Failed(f"{what} should be a string or a list of token ids, but is {quote(value)}.")
+    if mask is not None:
+        if not (isinstance(mask, list | tuple) and len(mask) == len(value) == mask.count(0) + mask.count(1)):
+            return Failed(f"The attention mask should have a 0 or a 1 for each id, but is {quote(mask)}.")
+        value = compress(value, mask)
+    ids = list(map(int, value))
+    return ids if ids or not required else Failed(f"{what} is empty.")
+
+
+def written_ids(value: Any) -> Any:
+    """Returns the ids that a cell like `464 3807`, `464,3807` or `[464, 3807]` spells, or else the cell."""
+    if type(value) in (str, int) and _IDS.fullmatch(text := tidy(str(value))):
+        return list(map(int, re.findall("[0-9]+", text)))
+    return value
+
+
+def not_ids(value: Any, what: str) -> str:
+    return f"{what} should be token ids, as in 464,3807, but is {quote(value)}."
+
+
+def mask_name(name: str) -> str | None:
+    """Returns the name that a tokenizer gives the mask, if it gave the ids this one."""
+    return name.replace("input_ids", "attention_mask") if "input_ids" in name else None
+
+
+def size_of(text: Text) -> int:
+    """Returns the number of characters, which for token ids is an estimate."""
+    return len(text) if isinstance(text, str) else CHARACTERS_PER_TOKEN * len(text)
+
+
 @dataclass(frozen=True)
 class Field:
     """A column, or a field nested in one, as `doc.text` names it."""
@@ -95,6 +141,13 @@ class Field:
 
     def __str__(self) -> str:
         return ".".join((self.column, *self.keys))
+
+    def mask_in(self, row: InputRow) -> Any:
+        *outer, name = self.column, *self.keys
+        if not (mask := mask_name(name)):
+            return None
+        column, *keys = *outer, mask
+        return Field(column, tuple(keys)).of(row)
 
     def of(self, row: InputRow) -> Any:
         value = row.cells.get(self.column)

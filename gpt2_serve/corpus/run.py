@@ -16,7 +16,7 @@ from gpt2_serve.corpus.journal import Run
 from gpt2_serve.corpus.notices import Failure, Misuse, RowsFailed, tell
 from gpt2_serve.corpus.reading.corpus import Corpus
 from gpt2_serve.corpus.reading.groups import grouped
-from gpt2_serve.corpus.rows import Fields, InputRow, Passage, Results, Tally
+from gpt2_serve.corpus.rows import Fields, InputRow, Passage, Results, Tally, size_of
 from gpt2_serve.corpus.runner import run_rows
 from gpt2_serve.corpus.tasks import SEQUENCES_PER_REQUEST, Backend, EmbedTask, Task, given
 from gpt2_serve.corpus.writing.formats import Format, writer_for
@@ -114,7 +114,7 @@ class TaskRunner:
 
 
 def characters(passage: Passage) -> int:
-    return sum(len(row.text) + len(row.context) for row in passage)
+    return sum(size_of(row.text) + size_of(row.context) for row in passage)
 
 
 def _has_text(passage: Passage) -> bool:

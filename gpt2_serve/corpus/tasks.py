@@ -10,8 +10,8 @@ from more_itertools import chunked
 
 from gpt2_serve.corpus.files import FileOptions
 from gpt2_serve.corpus.notices import Misuse
-from gpt2_serve.corpus.rows import Fields, Passage, words_of
-from gpt2_serve.errors import ServeError
+from gpt2_serve.corpus.rows import Fields, InputRow, Passage, Text, words_of
+from gpt2_serve.errors import InvalidRequest, ServeError
 from gpt2_serve.results import Alternative, Answer, ChatChoice, Choice, TextScore
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ TEXTS_PER_REQUEST = 32  # to score or embed
 # Limits on these options are on what they ask of a text, so a shorter text may pass.
 _SIZED_BY_THE_TEXT = ("detail", "top", "pooling")
 
+_ROLLOUT_FIELDS = {"prompt_token_ids": list[int], "token_ids": list[int], "token_logprobs": list[float]}
 _TEXT_FIELDS = {"num_tokens": int, "logprob": float, "mean_nll": float, "perplexity": float}
 _WORD_FIELDS = {"num_tokens": int, "logprob": float, "surprisal_bits": float}
 _TOKEN_FIELDS = {
@@ -74,7 +75,8 @@ class Task(Protocol):
     takes_words: bool = False  # whether each row of input is one word of a text
     cloze: "Joiner | None" = None  # how a target follows its context
 
-    def submit(self, backend: Backend, passages: Sequence[Passage]) -> Future[Answer[Any]]: ...
+    def submit(self, backend: Backend, passages: Sequence[Passage]) -> Future[Answer[Any]]:
+        """A request that mixes texts with token ids is refused, and so is halved until they are apart."""
 
     def rows(self, results: list[Any]) -> list[list[Fields]]:
         """Returns the rows of results for each passage that was submitted."""
@@ -95,6 +97,8 @@ class GenerateTask(Task):
         self.fields = {"completion": str, "finish_reason": str}
         if self._n > 1:
             self.fields = {"choice": int} | self.fields
+        if "logprobs" in options:
+            self.fields |= _ROLLOUT_FIELDS
         self.sequences_per_text = max(options.get("best_of") or self._n, options.get("num_beams", 1))
         self.texts_per_request = max(SEQUENCES_PER_REQUEST // self.sequences_per_text, 1)
 
@@ -107,6 +111,9 @@ class GenerateTask(Task):
                 "choice": choice.index % self._n,
                 "completion": choice.text,
                 "finish_reason": choice.finish_reason,
+                "prompt_token_ids": choice.prompt_token_ids,
+                "token_ids": choice.token_ids,
+                "token_logprobs": choice.logprobs and choice.logprobs.token_logprobs,
             }
             for choice in results
         )
@@ -119,7 +126,7 @@ class EmbedTask(Task):
     def __init__(self, options: Options) -> None:
         self.options = given(options)
         by_token = self.options.get("pooling") == "none"
-        self.fields = {"embedding": list[list[Float32]] if by_token else list[Float32]}
+        self.fields = {"embedding": embedding_type(self.options.get("layer"), by_token)}
         self.texts_per_request = 1 if by_token else TEXTS_PER_REQUEST  # by token, a text takes megabytes
 
     def submit(self, backend: Backend, passages: Sequence[Passage]) -> Future[Answer[Any]]:
@@ -139,6 +146,9 @@ class ScoreTask(Task):
         options = given(options)
         grouped, cloze, tokens = bool(files.group_by), bool(files.context_column), tokens or "top" in options
         _check_scoring(options, words, tokens, grouped, cloze)
+        if cloze and files.ids:
+            for name in options.keys() & {"separator", "attach_punctuation", "bow_correction"}:
+                raise Misuse(f"--{name.replace('_', '-')} is for texts, and --ids are joined as they are.")
         separator, attaches = options.get("separator", " "), "attach_punctuation" in options
         corrected = "bow_correction" in options
         self._rows_of: Callable[[TextScore], list[Fields]]
@@ -176,8 +186,7 @@ class ScoreTask(Task):
             texts = {"input": [row.text for (row,) in passages]}
         elif "bow_correction" in self.options:
             # The correction takes from the target the chance that the context's last word has ended.
-            pairs = [(row.context.rstrip(" "), row.text.lstrip(" ")) for (row,) in passages]
-            texts = {"words": [[context, target] if context else [target] for context, target in pairs]}
+            texts = {"words": [_two_words(row) for (row,) in passages]}
         else:
             pairs = [_with_separator(row.context, row.text, self.cloze) for (row,) in passages]
             texts = {"context": [context for context, _ in pairs], "input": [target for _, target in pairs]}
@@ -190,6 +199,12 @@ class ScoreTask(Task):
 def given(options: Options) -> Options:
     """Returns the options that were given. The defaults stand for the rest."""
     return {name: value for name, value in options.items() if value is not None and value != []}
+
+
+def embedding_type(layer: object, by_token: bool) -> Any:
+    """A list of layers, or `all`, adds an axis, and so does a vector for each token."""
+    axes = (layer is not None and not isinstance(layer, int)) + by_token
+    return (list[Float32], list[list[Float32]], list[list[list[Float32]]])[axes]
 
 
 def _check_scoring(options: Options, words: bool, tokens: bool, grouped: bool, cloze: bool) -> None:
@@ -214,8 +229,21 @@ def _check_scoring(options: Options, words: bool, tokens: bool, grouped: bool, c
             )
 
 
-def _with_separator(context: str, target: str, joiner: "Joiner") -> tuple[str, str]:
+def _two_words(row: InputRow) -> list[str]:
+    if not (isinstance(row.context, str) and isinstance(row.text, str)):
+        raise InvalidRequest("With --context-column, --bow-correction needs texts, and not token ids.")
+    context, target = row.context.rstrip(" "), row.text.lstrip(" ")
+    return [context, target] if context else [target]
+
+
+def _with_separator(context: Text, target: Text, joiner: "Joiner") -> tuple[Text, Text]:
     """GPT-2's tokens begin with their space, so what is between the two goes to the target."""
+    if not isinstance(target, str):
+        return context or [], target
+    if not isinstance(context, str):
+        if context:
+            raise InvalidRequest("The context is token ids, and so the target should be too.")
+        return "", target
     trimmed = context.rstrip(" ")
     if not trimmed or trimmed[-1].isspace():
         return context if trimmed else "", target

@@ -27,7 +27,15 @@ def read_column(batch: DataBatch, names: Sequence[str], option: str) -> list[Any
         values = column.tolist() if isinstance(column, np.ndarray) else column
     else:
         values = column.to_numpy(object, na_value=None).tolist()
-    return [None if isinstance(value, float) and value != value else value for value in values]
+    return list(map(_plain, values))
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, list | tuple) and any(isinstance(each, np.generic) for each in cell):
+        return list(map(_plain, cell))
+    if hasattr(cell, "__array__"):
+        cell = np.asarray(cell).tolist()
+    return None if isinstance(cell, float) and cell != cell else cell
 
 
 def with_columns(batch: DataBatch, rows: Sequence[int], results: Mapping[str, pa.Array]) -> DataBatch:

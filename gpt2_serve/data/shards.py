@@ -20,7 +20,7 @@ from gpt2_serve.corpus.files import BY_ENDING, FileOptions
 from gpt2_serve.corpus.local import LocalBackend
 from gpt2_serve.corpus.notices import Failure, Misuse, tell
 from gpt2_serve.corpus.reading.corpus import Corpus, open_corpus
-from gpt2_serve.corpus.rows import Passage, Tally
+from gpt2_serve.corpus.rows import Passage, Tally, size_of
 from gpt2_serve.corpus.run import (
     Progress,
     TaskRunner,
@@ -39,6 +39,7 @@ from gpt2_serve.settings import SECRETS, load_settings
 # A shard's size depends on the input alone, so that another cluster can resume the run.
 SHARDS = 64  # at the least, if there are rows enough
 MOST_ROWS, MOST_CHARACTERS = 4096, 2_000_000
+ALL_LAYERS = 13  # of GPT-2 small's states, since no model is loaded when shards are cut
 NOTED_ROWS = 10_000  # read here too, since the notes of Ray's readers reach no terminal
 
 
@@ -129,7 +130,10 @@ def _weight(task: Task, to_parquet: bool, passage: Passage) -> int:
     """Returns a passage's characters, or more if its results are large. A shard's are held in memory."""
     weight = 64 if task.options.get("pooling") == "none" else 1 + int(task.options.get("top", 0)) // 2
     if task.options.get("detail") and not to_parquet:  # the row of each word or token repeats its text
-        weight += min(len(passage[0].text), LONGEST_REPEATED) // 256
+        weight += min(size_of(passage[0].text), LONGEST_REPEATED) // 256
+    if isinstance(layers := task.options.get("layer"), list | str):  # even a short text has a vector of each
+        count = len(layers) if isinstance(layers, list) else ALL_LAYERS
+        return count * max(weight * characters(passage), MOST_CHARACTERS // MOST_ROWS)
     return weight * characters(passage)
 
 

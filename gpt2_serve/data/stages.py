@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
+from itertools import zip_longest
 from typing import Any
 
 import pyarrow as pa
@@ -16,11 +17,12 @@ from gpt2_serve.cluster.actor_resources import actor_settings
 from gpt2_serve.core.requests import CompletionBody, EmbedBody, ScoreBody
 from gpt2_serve.core.runtime import Runtime, local_settings
 from gpt2_serve.corpus.columns import arrow_type, field_column
-from gpt2_serve.corpus.rows import Failed, checked_text
+from gpt2_serve.corpus.rows import Failed, checked_input, mask_name
 from gpt2_serve.corpus.runner import run_rows
-from gpt2_serve.corpus.tasks import Float32
-from gpt2_serve.data.batches import DataBatch, read_column, with_columns
+from gpt2_serve.corpus.tasks import embedding_type
+from gpt2_serve.data.batches import DataBatch, column_names, read_column, with_columns
 from gpt2_serve.errors import InternalError, InvalidRequest, ServeError, StartupError
+from gpt2_serve.messages import TextOrIds
 from gpt2_serve.models.spec import is_encoder
 from gpt2_serve.results import Answer, Choice, TextScore
 from gpt2_serve.settings import Settings
@@ -82,10 +84,10 @@ class Generate:
             columns = {"choice": pa.array(numbers, pa.int64()), **columns}
         return with_columns(batch, rows, columns | {"error": errors})
 
-    def _generate(self, texts: Sequence[str]) -> Future[Answer[Choice]]:
+    def _generate(self, texts: Sequence[TextOrIds]) -> Future[Answer[Choice]]:
         return self._runtime.complete(self._body.model_copy(update={"prompt": tuple(texts)}))
 
-    def _generate_seeded(self, rows: Sequence[tuple[str, Any]]) -> Future[Answer[Choice]]:
+    def _generate_seeded(self, rows: Sequence[tuple[TextOrIds, Any]]) -> Future[Answer[Choice]]:
         ((text, seed),) = rows
         body = CompletionBody.of(**self._options, seed=seed)
         return self._runtime.complete(body.model_copy(update={"prompt": (text,)}))
@@ -125,17 +127,16 @@ class Score:
         if self._context_column is None:
             results = _run(self._score, rows, 64, TEXTS_AT_ONCE)
         else:
-            cells = read_column(batch, [self._context_column], "context_column")
-            contexts = [checked_text(cell, "The context", required=False) for cell in cells]
+            contexts = _texts(batch, self._context_column, is_context=True)
             results = _run(self._score_in_context, _paired(rows, contexts), 64, TEXTS_AT_ONCE)
         scores, errors = _split(results)
         columns = {name: field_column(scores, TextScore, name) for name in self._fields}
         return with_columns(batch, range(len(rows)), columns | {"error": errors})
 
-    def _score(self, texts: Sequence[str], **context: Any) -> Future[Answer[TextScore]]:
+    def _score(self, texts: Sequence[TextOrIds], **context: Any) -> Future[Answer[TextScore]]:
         return self._runtime.score(self._body.model_copy(update={"input": tuple(texts), **context}))
 
-    def _score_in_context(self, rows: Sequence[tuple[str, str]]) -> Future[Answer[TextScore]]:
+    def _score_in_context(self, rows: Sequence[tuple[TextOrIds, TextOrIds]]) -> Future[Answer[TextScore]]:
         texts, contexts = zip(*rows, strict=True)
         return self._score(texts, context=contexts)
 
@@ -169,15 +170,17 @@ class Embed:
     def __call__(self, batch: DataBatch) -> DataBatch:
         # Texts that are too long are common, and a small request wastes little when it is halved.
         vectors, errors = _split(_run(self._embed, _texts(batch, self._column), 32, TEXTS_AT_ONCE))
-        if self._body.pooling == "none":
-            by_token = [None if states is None else list(states) for states in vectors]
-            column = pa.array(by_token, arrow_type(list[list[Float32]]))
-        else:
-            column = pa.array(vectors, arrow_type(list[Float32]))
+        kind = arrow_type(embedding_type(self._body.layer, self._body.pooling == "none"))
+        column = pa.array(list(map(_as_lists, vectors)), kind)
         return with_columns(batch, range(len(vectors)), {"embedding": column, "error": errors})
 
-    def _embed(self, texts: Sequence[str]) -> Future[Answer[Any]]:
+    def _embed(self, texts: Sequence[TextOrIds]) -> Future[Answer[Any]]:
         return self._runtime.embed(self._body.model_copy(update={"inputs": tuple(texts)}))
+
+
+def _as_lists(states: Any) -> Any:
+    """Arrow converts only arrays of one axis."""
+    return list(map(_as_lists, states)) if getattr(states, "ndim", 1) > 1 else states
 
 
 def _split_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -253,9 +256,14 @@ def _paired(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
     return [next((cell for cell in pair if isinstance(cell, Failed)), pair) for pair in pairs]
 
 
-def _texts(batch: DataBatch, column: str | None) -> list[str | Failed]:
-    names = TEXT_COLUMNS if column is None else [column]
-    return [checked_text(cell) for cell in read_column(batch, names, "column")]
+def _texts(batch: DataBatch, column: str | None, is_context: bool = False) -> list[TextOrIds | Failed]:
+    what, option = ("The context", "context_column") if is_context else ("The text", "column")
+    cells, masks = read_column(batch, TEXT_COLUMNS if column is None else [column], option), None
+    if (name := mask_name(str(column))) and name in column_names(batch):
+        masks = read_column(batch, [name], option)
+    pairs = zip_longest(cells, masks or ())
+    found = (checked_input(cell, what, not is_context, mask) for cell, mask in pairs)
+    return [tuple(each) if isinstance(each, list) else each for each in found]
 
 
 def _split(results: Sequence[Any]) -> tuple[list[Any], pa.Array]:

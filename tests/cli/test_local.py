@@ -54,7 +54,9 @@ def served(cli, server, tiny_pool, encoder_folder):
     ("arguments", "status"),
     [
         (("generate", "--seed", 1, "-n", 2, "--max-tokens", 5), 3),  # the last row is too long
+        (("generate", "--seed", 1, "--max-tokens", 3, "--logprobs-mode", "processed_logprobs"), 3),
         (("score",), 0),
+        (("score", "--ids", "--column", "id", "--temperature", 2, "--layer", 1), 0),
         (("score", "--group-by", "id", "--bow-correction"), 0),
         (("embed", "--truncate", "--pooling", "mean"), 0),
     ],
@@ -71,6 +73,12 @@ def test_a_server_describes_its_model_with_the_fingerprint_of_its_replies(served
     command = *arguments, "-f", save("a.txt", "The cat"), "-o", tmp_path / "out.csv", "--resume"
     assert served(*command).exit_code == 0
     assert "already finished" in served(*command).stderr
+
+
+def test_a_server_takes_a_column_of_both_texts_and_ids_and_gives_every_layer(served, tiny, save):
+    file = save("rows.jsonl", '{"text": "The cat"}\n{"text": [464, 3807]}\n')
+    ours, theirs = (run("embed", "--layer", "all", "--pooling", "none", "-f", file) for run in (tiny, served))
+    assert (theirs.exit_code, theirs.stdout) == (0, ours.stdout)
 
 
 def test_one_prompt_is_streamed(local, served):

@@ -91,6 +91,36 @@ def test_each_row_is_scored_after_its_own_context(tiny_folder, llm):
     assert scored["error"][2].as_py() == "The context should be a string, but is 7."
 
 
+@pytest.mark.parametrize("batch_format", FORMATS)
+def test_a_list_is_token_ids_and_a_bad_one_fails_alone(stages, llm, batch_format):
+    good, bad = [[464, 3807], [13]], [None, [], [1, None], [-1]]
+    for cells in (good + bad, good[:1]):  # NumPy holds lists of one length as a matrix
+        scored = run(stages["score"], pa.table({"text": cells}), batch_format)
+        expected = [score.logprob for score in llm.score(good)] + [None] * len(bad)
+        assert scored["logprob"].to_pylist() == expected[: len(cells)]
+    generated = run(stages["generate"], pa.table({"text": good}), batch_format)["completion"].to_pylist()
+    assert generated[:2] == [choice.text for choice in llm.generate(good[0], max_tokens=4, seed=7, n=2)]
+
+
+def test_a_tokenizers_matrix_is_scored_without_its_padding(tiny_folder, llm):
+    options = {"temperature": 2, "layer": 1}
+    stage = Score(tiny_folder, column="input_ids", threads=1, **options)
+    batch = {"input_ids": np.array([[0, 13], [464, 3807]]), "attention_mask": np.array([[0, 1], [1, 1]])}
+    expected = [score.logprob for score in llm.score([[13], [464, 3807]], **options)]
+    for batch_format in FORMATS:
+        assert (
+            run(stage, BlockAccessor.batch_to_block(batch), batch_format)["logprob"].to_pylist() == expected
+        )
+
+
+@pytest.mark.parametrize("options", [{"layer": (0, -1)}, {"layer": "all", "pooling": "none"}])
+def test_several_layers_add_an_axis(tiny_folder, llm, options):
+    column = run(Embed(tiny_folder, threads=1, **options), pa.table({"text": [[464, 3807], None]}))[
+        "embedding"
+    ]
+    assert column.to_pylist() == [llm.embed([464, 3807], **options)[0].tolist(), None]
+
+
 def test_a_seeded_row_has_the_llms_text_in_any_batch(stages, llm):
     expected = [choice.text for choice in llm.generate(TEXTS[1], max_tokens=4, seed=7, n=2)]
     assert expected[0] != expected[1]

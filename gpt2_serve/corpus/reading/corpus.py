@@ -15,7 +15,7 @@ from gpt2_serve.corpus.reading.groups import check_groups, grouped
 from gpt2_serve.corpus.reading.paths import InputPath, find_files, may_be_copies
 from gpt2_serve.corpus.reading.source import Source, open_source
 from gpt2_serve.corpus.reading.table import Table, TextRows, read_table, relabelled, text_names
-from gpt2_serve.corpus.rows import InputRow, Passage, fold
+from gpt2_serve.corpus.rows import InputRow, Passage, Text, fold
 from gpt2_serve.errors import quote
 
 
@@ -24,7 +24,7 @@ class Corpus:
     columns: list[str]
     num_rows: int
     parts: Sequence[TextRows] = ()  # one for each file that has rows
-    text: str | None = None  # in place of files
+    text: Text | None = None  # in place of files
     scattered: bool = False  # whether the rows of some group lie apart, which needs --order-by
 
     @property
@@ -56,7 +56,7 @@ class Corpus:
         ]
 
 
-def one_text(text: str) -> Corpus:
+def one_text(text: Text) -> Corpus:
     return Corpus(["text"], 1, text=text)
 
 

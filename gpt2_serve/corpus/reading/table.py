@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from gpt2_serve.corpus.files import FORMAT_BY_ENDING, FileOptions, InputFormat, endings
 from gpt2_serve.corpus.notices import Failure
@@ -22,11 +22,15 @@ from gpt2_serve.corpus.rows import (
     Failed,
     Field,
     InputRow,
+    Text,
+    checked_input,
     checked_text,
     find_field,
     fold,
     listing,
+    not_ids,
     tidy,
+    written_ids,
 )
 from gpt2_serve.errors import quote
 
@@ -95,6 +99,9 @@ def _text_reader(source: Source, files: FileOptions, names: Sequence[str]) -> tu
     form, named = files.input_format, FORMAT_BY_ENDING.get(endings(source.name)[0])
     if named in _BINARY_NAMES and source.is_empty:
         raise Failure(f"{source.name} is empty, and so is not {_BINARY_NAMES[named]}. Save or copy it again.")
+    if files.ids and not (form or files.column or files.other_columns or named == InputFormat.csv):
+        first = next((row.cells["text"] for row in _lines(source)), None)
+        form = InputFormat.text if written_ids(first) not in (first, []) else None  # not a header, or JSON
     if not form:
         form = InputFormat.jsonl if is_json(source) else named if named in _KNOWN_BY_ENDING else None
     layout = find_layout(source, names) if form in (None, InputFormat.csv) else None
@@ -175,7 +182,7 @@ class TextRows:
     def __init__(self, table: Table, files: FileOptions, own_columns: Sequence[str], label: str) -> None:
         """`own_columns` are those that the file itself has. `label` names it in messages about a row."""
         self.table, self._label = table, label
-        self._verbatim = table.format in _VERBATIM
+        self._verbatim, self._spells_ids = table.format in _VERBATIM, files.ids
         self.keys = [self._field([name], "--group-by") for name in files.group_by]
         self.order = [self._field([name], "--order-by") for name in files.order_by]
         self._context = (
@@ -215,11 +222,13 @@ class TextRows:
             )
         return field
 
-    def _text_in(self, row: InputRow, field: Field) -> str:
-        """Returns a cell as text, or sets the row's error. A verbatim text keeps its spaces and accents."""
+    def _text_in(self, row: InputRow, field: Field) -> Text:
+        """Returns a cell as text or ids, or sets the row's error. A verbatim text is not tidied."""
         value, is_context = field.of(row), field is self._context
         if fault := row.faults.get(field.column):
-            text: str | Failed = Failed(f"{quote(field.column)} {fault}")
+            text: Text | Failed = Failed(f"{quote(field.column)} {fault}")
+        elif (self._spells_ids or isinstance(value, list)) and not self.keys:
+            text = self._ids_in(row, field)
         elif self._verbatim:
             text = checked_text(value, self._quoted[field], required=not is_context)
         else:
@@ -232,9 +241,15 @@ class TextRows:
         if isinstance(text, Failed):
             row.error = row.error or text.reason
             return ""
-        if self._verbatim:
+        if self._verbatim and isinstance(text, str):
             self._note_unseen(row, text, is_context)
         return text
+
+    def _ids_in(self, row: InputRow, field: Field) -> Text | Failed:
+        value, what = written_ids(field.of(row)), self._quoted[field]
+        if value is not None and not isinstance(value, list):
+            return Failed(not_ids(value, what))
+        return checked_input(value, what, field is not self._context, written_ids(field.mask_in(row)))
 
     def _note_unseen(self, row: InputRow, text: str, is_context: bool) -> None:
         if (
@@ -263,9 +278,9 @@ class TextRows:
         if wrong := [field for field, at in zip(self.order, row.position, strict=True) if math.isnan(at)]:
             problem = f"{self._quoted[wrong[0]]} should be a number, not {quote(_name(wrong[0].of(row)))}."
             row.position = ()
-        elif "\n" in row.text.strip():
+        elif "\n" in (word := cast(str, row.text).strip()):
             problem = "The word spans lines. A stray quote may have joined rows."
-        elif not row.text.strip():
+        elif not word:
             problem = f"The row has nothing in {self._quoted[self.text]}."
         row.error = row.error or problem
 

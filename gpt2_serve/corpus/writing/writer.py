@@ -12,7 +12,7 @@ from typing import IO, Any, Protocol
 from more_itertools import constrained_batches
 
 from gpt2_serve.corpus.notices import Notes, tell
-from gpt2_serve.corpus.rows import Fields, InputRow, Results, Tally, fold, unused_name
+from gpt2_serve.corpus.rows import Fields, InputRow, Results, Tally, fold, size_of, unused_name
 
 CHUNK_CHARACTERS = 4_000_000
 CHARACTERS_PER_ROW = 100  # beside its text
@@ -63,7 +63,7 @@ def encoded(writer: Writer, results: Results, tally: Tally) -> Iterator[bytes]:
     """Yields chunks of a bounded size."""
 
     def size(result: tuple[InputRow, Fields]) -> int:
-        return CHARACTERS_PER_ROW + len(result[0].text) + len(result[0].context)
+        return CHARACTERS_PER_ROW + size_of(result[0].text) + size_of(result[0].context)
 
     rows = _without_long_repeats(results, writer.longest_repeated, writer.columns.notes)
     for part in constrained_batches(rows, CHUNK_CHARACTERS, get_len=size, strict=False):
@@ -80,7 +80,7 @@ def _without_long_repeats(results: Results, longest: int, notes: Notes) -> Itera
             if long:
                 rule = f"A cell of over {longest:,} characters, as on {row.place}, is written only once"
                 notes.once("long", f"{rule}: on the row of its text's first word or token.")
-            text, context = (each if len(each) <= longest else "" for each in (row.text, row.context))
+            text, context = (each if size_of(each) <= longest else "" for each in (row.text, row.context))
             row = replace(row, omitted=long, text=text, context=context)
         yield from ((row, fields) for _, fields in others)
 
