@@ -58,6 +58,11 @@ def test_the_flag_reads_cells_and_lines_as_ids(tiny, llm, save, name, content):
     assert "should be token ids" in bad["error"]
 
 
+def test_what_may_be_one_id_with_a_thousands_separator_gets_a_note(tiny, save):
+    result = tiny("score", "--ids", "-f", save("a.txt", "464,3807\n3,807\n"))
+    assert "Line 2 has '3,807', which is read as two ids" in result.stderr
+
+
 def test_an_argument_is_ids_only_with_the_flag(tiny, llm):
     for flags, given in ((["--ids"], IDS), ([], "464 3807")):
         assert json.loads(tiny("embed", "464 3807", *flags).stdout) == llm.embed(given, layer=-1)[0].tolist()

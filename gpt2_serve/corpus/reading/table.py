@@ -43,6 +43,7 @@ _BINARY_NAMES = {
     InputFormat.xlsx: "a workbook",
 }
 _KNOWN_BY_ENDING = (InputFormat.csv, InputFormat.jsonl)  # .txt says nothing of what is in a file
+_THOUSANDS = re.compile(r"[1-9][0-9]?[,\s][0-9]{3}")  # two ids, or one as a spreadsheet may show it
 _VERBATIM = (InputFormat.jsonl, InputFormat.parquet, InputFormat.arrow)  # the others' texts are trimmed
 
 
@@ -246,7 +247,10 @@ class TextRows:
         return text
 
     def _ids_in(self, row: InputRow, field: Field) -> Text | Failed:
-        value, what = written_ids(field.of(row)), self._quoted[field]
+        value, what = written_ids(cell := field.of(row)), self._quoted[field]
+        if isinstance(cell, str) and isinstance(value, list) and _THOUSANDS.fullmatch(tidy(cell)):
+            both = f"Line {row.line} has {quote(cell)}, which is read as two ids."
+            self.table.source.notes.once("thousands", f"{both} Write one id with no thousands separator.")
         if value is not None and not isinstance(value, list):
             return Failed(not_ids(value, what))
         return checked_input(value, what, field is not self._context, written_ids(field.mask_in(row)))
