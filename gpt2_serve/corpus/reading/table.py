@@ -226,17 +226,18 @@ class TextRows:
     def _text_in(self, row: InputRow, field: Field) -> Text:
         """Returns a cell as text or ids, or sets the row's error. A verbatim text is not tidied."""
         value, is_context = field.of(row), field is self._context
-        if fault := row.faults.get(field.column):
+        fault = row.faults.get(field.column)
+        if isinstance(value, str) and not (self._verbatim or fault):
+            assert isinstance(row.cells, dict)
+            row.cells[field.column] = value = tidy(value)
+        if fault:
             text: Text | Failed = Failed(f"{quote(field.column)} {fault}")
         elif (self._spells_ids or isinstance(value, list)) and not self.keys:
             text = self._ids_in(row, field)
         elif self._verbatim:
             text = checked_text(value, self._quoted[field], required=not is_context)
         else:
-            text = "" if value is None else tidy(str(value))
-            if isinstance(value, str):
-                assert isinstance(row.cells, dict)
-                row.cells[field.column] = text
+            text = "" if value is None else str(value)
             if not (text or is_context):
                 text = Failed(f"The row has nothing in {self._quoted[field]}.")
         if isinstance(text, Failed):
@@ -248,7 +249,7 @@ class TextRows:
 
     def _ids_in(self, row: InputRow, field: Field) -> Text | Failed:
         value, what = written_ids(cell := field.of(row)), self._quoted[field]
-        if isinstance(cell, str) and isinstance(value, list) and _THOUSANDS.fullmatch(tidy(cell)):
+        if isinstance(cell, str) and isinstance(value, list) and _THOUSANDS.fullmatch(cell):
             both = f"Line {row.line} has {quote(cell)}, which is read as two ids."
             self.table.source.notes.once("thousands", f"{both} Write one id with no thousands separator.")
         if value is not None and not isinstance(value, list):
