@@ -11,7 +11,7 @@ import threading
 import warnings
 from collections import abc
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -33,7 +33,7 @@ from gpt2_serve.results import Answer, Choice, TextScore
 from gpt2_serve.services.cache import Cache
 from gpt2_serve.services.embedder import Embedder
 from gpt2_serve.services.generator.generator import Generator
-from gpt2_serve.services.generator.given import ONLY_WITH_STATE_DICT, open_given, open_replacement
+from gpt2_serve.services.generator.given import objects_in, open_given, open_replacement
 from gpt2_serve.services.generator.load import OpenedModel
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.sources import Sources
@@ -44,7 +44,7 @@ from gpt2_serve.text.vocabulary import Vocabulary
 Result = TypeVar("Result")
 
 CLOSED = "This LLM is closed. Make a new one."
-FORKED = "An LLM cannot be used in a forked process. Make one in each process, or use threads."
+FORKED = "This model was loaded before a fork. Load one in each process, or use threads."
 
 # A server has these limits to protect its other clients. Here, inputs come in small batches anyway.
 _LIFTED = (
@@ -52,6 +52,7 @@ _LIFTED = (
     *("max_waiting_rows", "max_waiting_tokens", "max_messages", "max_hidden_values"),
 )
 MAX_CHOICES = 100_000  # of one prompt: each is a sequence in memory until all have ended
+_FIRST_PID = os.getpid()
 
 
 class LocalServices:
@@ -101,16 +102,29 @@ def local_settings(keywords: Mapping[str, Any]) -> Settings:
     return settings.model_copy(update=dict.fromkeys(_LIFTED, 2**62) | {"max_choices": choices})
 
 
-def _objects_in(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the model and the tokenizer, of those that are given as objects. Raises for any misuse."""
-    given = {name: keywords.get(name) for name in ("model", "tokenizer")}
-    objects = {name: each for name, each in given.items() if not isinstance(each, str | os.PathLike | None)}
-    if "model" not in objects and keywords.get("config") is not None:
-        raise StartupError(ONLY_WITH_STATE_DICT)
-    for name in ("revision", "base_model", "base_revision"):
-        if "model" in objects and keywords.get(name):
-            raise StartupError(f"{name} is for a saved model: leave it out, since this one is in memory")
-    return objects
+def _safely_after_fork(load: Callable[[], Result]) -> Result:
+    """The thread that forked waits for ever for its OpenMP threads, so a child loads on a new one."""
+    if os.getpid() == _FIRST_PID:
+        return load()
+    with ThreadPoolExecutor(1, "load") as thread:
+        return thread.submit(load).result()
+
+
+def pieces_of(start: Callable[[Callable[[str], object]], Future[None]]) -> abc.Generator[str, None, None]:
+    """Starts a stream as `Runtime.forward` does, and iterates over its text. Dropping that stops the work."""
+
+    def pieces() -> abc.Generator[str, None, None]:
+        made: queue.SimpleQueue[str] = queue.SimpleQueue()
+        work = start(made.put)
+        try:
+            yield ""
+            yield from iter(made.get, "")
+            work.result()
+        finally:
+            work.cancel()
+
+    next(started := pieces())
+    return started
 
 
 class BatchLimits(NamedTuple):
@@ -127,7 +141,7 @@ class Runtime:
 
         `model` may be a module, or a state dict with `config`, and `tokenizer` one of transformers'.
         """
-        objects = _objects_in(keywords)
+        objects = objects_in(keywords)
         named = {name: value for name, value in keywords.items() if name != "config"}
         settings = local_settings(named | dict.fromkeys(objects, IN_MEMORY))
         provide_cache()
@@ -238,7 +252,7 @@ class Runtime:
         return self.submit(answer)
 
     def start(self, body: CompletionBody | ChatBody) -> Completion:
-        """Checks a request against the model, and generates nothing yet. `pieces` runs a streamed one."""
+        """Checks a request against the model, and generates nothing yet. `forward` runs a streamed one."""
         return self.run(self.flows(body.model).start, body, Caller())
 
     def fingerprint(self, embeds: bool) -> str:
@@ -273,22 +287,18 @@ class Runtime:
         finally:
             future.cancel()
 
-    def pieces(self, completion: Completion) -> abc.Generator[str, None, None]:
-        """Yields a streamed completion's text. Closing the iterator stops the work."""
-        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    def forward(self, completion: Completion, put: Callable[[str], object]) -> Future[None]:
+        """Runs a streamed completion. Another thread gives `put` each piece of text, then an empty one."""
 
-        async def forward() -> None:
+        async def each_piece() -> None:
             async with aclosing(completion.updates) as updates:
                 async for update in updates:
-                    pieces.put("".join(chunk.text for chunk in update.chunks))
+                    if text := "".join(chunk.text for chunk in update.chunks):
+                        put(text)
 
-        future = self.submit(forward)
-        future.add_done_callback(lambda _: pieces.put(None))
-        try:
-            yield from iter(pieces.get, None)
-            future.result()
-        finally:
-            future.cancel()
+        work = self.submit(each_piece)
+        work.add_done_callback(lambda _: put(""))
+        return work
 
     def begin_closing(self) -> None:
         """Ends the calls in progress, and lets the threads end. Any thread may call it, the loop's too."""
@@ -313,7 +323,8 @@ class Runtime:
                 services, sources = self.services, Sources(self._stamps)
                 if given:
                     sources.give(self.settings.names[0], given)
-                self._pool = pool = ModelPool(self.settings, serving=False, sources=sources)
+                load = partial(ModelPool, self.settings, serving=False, sources=sources)
+                self._pool = pool = _safely_after_fork(load)
                 if given:
                     sources.give(pool.default_name, given.without_memory())
                 self._models = services.registry(pool)
@@ -344,7 +355,8 @@ class Runtime:
         try:
             return await work(*arguments)
         except asyncio.CancelledError:
-            if self._closed:
+            if self._closed and (task := asyncio.current_task()):
+                task.add_done_callback(asyncio.Task.exception)  # its caller may have cancelled it, and left
                 raise Unavailable(CLOSED) from None
             raise
 
