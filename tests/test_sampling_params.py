@@ -29,6 +29,7 @@ def test_the_route_passes_on_the_lowest_value_and_refuses_one_below(name):
 
 def test_each_option_has_its_flag_and_its_line_in_the_manual():
     flags = {flag.name: flag for flag in typer.main.get_command(app).commands["generate"].params}
+    del flags["logprobs"], flags["logprobs_mode"]  # the command's own, which choose its columns
     manual = (ROOT / "docs/api.md").read_text()
     for name, option in OPTIONS.items():
         assert f"`{name}`" in manual
