@@ -8,10 +8,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
-from more_itertools import chunked, map_reduce
 
 from gpt2_serve.engine.batch import BANNED, Floats, Ints, SamplingBatch, TopTokens
 from gpt2_serve.engine.beam_search import BeamSearch, NextTokens, next_tokens
@@ -23,6 +22,8 @@ from gpt2_serve.errors import DeadEnd, GenerationFailed, InvalidRequest
 from gpt2_serve.messages import LogitsCallback
 
 OPTION = "logits_processor"
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Callbacks:
         found = [
             (row, s) for row, s in step.first_picks() if s.callback and picks[row] >= 0 and not s.leader.done
         ]
-        for some in chunked(found, self._scorer.slice_rows):
+        for some in self._in_slices(found):
             rows = np.array([row for row, _ in some], np.int32)
             own, options = kernels.take(logits, rows), sampling.take(rows)
             raw = kernels.read(own)[:, :width]
@@ -70,9 +71,11 @@ class Callbacks:
             scores = kernels.read(kernels.processed(own, greedy, rows, self._vocab_size))[:, :width]
             scores[scores <= BANNED] = -np.inf
             held += map(Held, [sequence for _, sequence in some], raw, scores, options.params)
+        by_call: dict[object, list[Held]] = {}
         for each in held:
             each.sequence.in_callback = True
-        for of_a_call in map_reduce(held, lambda each: _callback(each).call).values():
+            by_call.setdefault(_callback(each).call, []).append(each)
+        for of_a_call in by_call.values():
             self._submit(partial(self._run, of_a_call))
 
     def take(self) -> list[Held]:
@@ -86,7 +89,7 @@ class Callbacks:
         """Picks and scores a token for each sequence that is no beam."""
         found: list[tuple[Sequence, int]] = []
         plain = [held for held in returned if not held.sequence.search and not held.sequence.done]
-        for some in chunked(plain, self._scorer.slice_rows):
+        for some in self._in_slices(plain):
             sequences = [held.sequence for held in some]
             options = SamplingBatch.unedited(np.stack([held.params for held in some]))
             logits = self._kernels.from_host(np.stack([held.scores for held in some]))
@@ -110,6 +113,10 @@ class Callbacks:
                 best = TopTokens(ids[None], scores[None, ids], held.raw[None, ids])
                 logits = self._kernels.from_host(held.raw[None])
                 yield held.sequence, next(next_tokens(self._model, [search], self._vocab_size, logits, best))
+
+    def _in_slices(self, items: list[Item]) -> Iterator[list[Item]]:
+        size = self._scorer.slice_rows
+        return (items[start : start + size] for start in range(0, len(items), size))
 
     def _run(self, of_a_call: list[Held]) -> None:
         for held in of_a_call:

@@ -15,6 +15,7 @@ from gpt2_serve.core.embed import Embedded, EmbedFlow, Floats, StatesRequest
 from gpt2_serve.core.fields import Body
 from gpt2_serve.core.requests import EmbedBody, ScoreBody
 from gpt2_serve.core.runtime import Runtime
+from gpt2_serve.corpus.rows import CHARACTERS_PER_TOKEN
 from gpt2_serve.errors import InvalidRequest
 from gpt2_serve.library.calls import in_batches
 from gpt2_serve.messages import Caller, TextOrIds
@@ -23,7 +24,6 @@ from gpt2_serve.results import Answer, TextScore
 # While one batch of texts runs, the others are tokenized, or have their results described.
 TEXT_BATCHES = 3
 SCORE_CHARACTERS_PER_STEP_TOKEN = 16  # so a batch is about four steps of the engine
-CHARACTERS_PER_TOKEN = 4  # in English
 LAST_TOKEN_CHARACTERS = 8  # of a candidate after a shared context, which may need no pass of its own
 MOST_SCORED_TEXTS = 4096
 EMBED_CHARACTERS, MOST_TEXTS = 100_000, 512
