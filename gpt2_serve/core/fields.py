@@ -75,7 +75,9 @@ class Body(BaseModel):
         for name, value in keywords.items():
             try:
                 fields[name] = pydantic_core.from_json(
-                    pydantic_core.to_json(value, fallback=lambda v: v.tolist())
+                    pydantic_core.to_json(
+                        value, fallback=lambda v: [*v] if isinstance(v, range) else v.tolist()
+                    )
                 )
             except ValueError:
                 if name in cls.model_fields:

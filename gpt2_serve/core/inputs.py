@@ -5,7 +5,7 @@ import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from more_itertools import consume, spy
 
@@ -87,15 +87,17 @@ def texts_or_ids(
 
 
 def id_lists(given: Any, param: str) -> Inputs[tuple[int, ...]]:
-    return Inputs(_nested(given, numbers.Integral), param, partial(_ids, wanted="a list of token ids"))
+    return cast(Inputs[Any], texts_or_ids(given, param, read=partial(_ids, wanted="a list of token ids")))
 
 
-def per_input(option: Any, depth: int) -> list[Any] | None:
+def per_input(option: Any, depth: int, name: str) -> list[Any] | None:
     """Returns an option's value for each input, or None if it is one value, which has lists so deep."""
+    if isinstance(option, Iterator) and not depth:
+        raise InvalidRequest(f"{name} should be one value or a list of them, and not an iterator.", name)
     if not _is_indexed(option):
         return None
     values = list(map(_plain, _plain(option)))
-    is_deeper = (each is None or per_input(each, depth - 1) is not None for each in values)
+    is_deeper = (each in (None, []) or per_input(each, depth - 1, name) is not None for each in values)
     return values if not depth or any(is_deeper) else None
 
 

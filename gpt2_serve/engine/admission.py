@@ -11,6 +11,9 @@ The other rows and blocks form three reserves: for short completions, for other 
 small scoring requests. A small request that finds no common room starts in its reserve, so it waits only for
 earlier requests of its own kind.
 
+Sequences with callbacks keep their room for as long as a caller's code takes. So they have no reserve, and
+together they leave a quarter of the common room to the rest.
+
 If a running sequence is computing a waiting sequence's prefix, the second waits for the first, so `n` choices
 share one prefill. A beam search starts as one sequence, with rows and blocks for all of its beams. However
 wide it is, it counts as no more than one request's share of the batch.
@@ -28,6 +31,7 @@ from gpt2_serve.engine.sequence import Priority, Sequence
 
 REQUEST_SHARE = 0.75  # of the common rows and blocks, for one request
 QUEUED_SHARE = 0.5  # of the common blocks, for all queued work together
+CALL_SHARE = 0.5  # of the common rows and blocks, for the sequences with callbacks of one Python call
 SCORING_BUDGET_DIVISOR = 4  # beside live completions, scoring has the token budget divided by this
 NARROW_SHARE = 0.25  # of the batch: a request with more rows is wide
 # The answers' tokens for which a wide request may take blocks in one step. A CPU's huge pages are cleared
@@ -112,6 +116,8 @@ class Admission:
         self.lanes = [*self.common.values(), *self._reserves]
         self.waiting: deque[ScheduledRequest] = deque()  # live and scoring requests
         self.waiting_queued: deque[ScheduledRequest] = deque()  # admitted only while the other queue is empty
+        self._with_callbacks = Lane()  # only counts, as do those of each call
+        self._of_call: dict[object, Lane] = {}
         self._tickets = itertools.count()
         self._prefilling: dict[Sequence, ScheduledRequest] = {}  # their prompts are not yet cached
         # These four are reset for each step.
@@ -131,7 +137,8 @@ class Admission:
         wide = rows > max(NARROW_SHARE * self._max_rows, 1) or (rows > 1 and not small)
         long = sum(len(sequence.tokens) for sequence in sequences) > self._max_step_tokens
         reserve, reserves = None, self.reserves[priority]
-        if small and reserves and max(s.num_blocks for s in sequences) <= self._blocks_per_reserve:
+        fits = max(s.num_blocks for s in sequences) <= self._blocks_per_reserve
+        if small and reserves and fits and not sequences[0].callback:
             is_brief = max(sequence.max_tokens for sequence in sequences) <= SHORT_ANSWER
             reserve = reserves[0 if is_brief and blocks <= blocks_for(SHORT_TOKENS) else -1]
         self._enqueue(request := ScheduledRequest(priority, deque(sequences), wide, long, reserve))
@@ -169,7 +176,9 @@ class Admission:
                 self._dequeue(request)
                 continue
             rows, needed = self._rows_of(sequence), sequence.num_blocks
-            if self._over_share(request, rows, needed):
+            if self._over_share(request, rows, needed) or (
+                sequence.callback and self._callbacks_over_share(sequence.callback.call, rows, needed)
+            ):
                 continue
             if priority is Priority.QUEUED and self._queued_over_share(needed):
                 return None
@@ -259,9 +268,14 @@ class Admission:
 
     def _count(self, lane: Lane, request: ScheduledRequest, sequence: Sequence, sign: int) -> None:
         rows, blocks = sign * self._rows_of(sequence), sign * len(sequence.blocks)
-        for holder in (lane, request):
+        holders: list[Lane | ScheduledRequest] = [lane, request]
+        if sequence.callback:
+            holders += self._with_callbacks, self._of_call.setdefault(sequence.callback.call, Lane())
+        for holder in holders:
             holder.num_rows += rows
             holder.num_blocks += blocks
+        if sequence.callback and not holders[-1].num_rows:
+            del self._of_call[sequence.callback.call]
 
     def _take_turn(self, request: ScheduledRequest) -> None:
         """Sends a request that has started a sequence to the back of its queue, if it has more."""
@@ -310,10 +324,18 @@ class Admission:
         share = 1 if sequence.priority is Priority.LIVE else SCORING_BUDGET_DIVISOR
         return math.ceil(unread * share / self._budget) + max(steps - 1, 0)
 
-    def _over_share(self, request: ScheduledRequest, rows: int, needed: int) -> bool:
-        return request.num_rows > 0 and (
-            request.num_rows + rows > REQUEST_SHARE * self._max_rows
-            or request.num_blocks + needed > REQUEST_SHARE * self.num_common_blocks
+    def _over_share(
+        self, holder: Lane | ScheduledRequest, rows: int, needed: int, share: float = REQUEST_SHARE
+    ) -> bool:
+        return holder.num_rows > 0 and (
+            holder.num_rows + rows > share * self._max_rows
+            or holder.num_blocks + needed > share * self.num_common_blocks
+        )
+
+    def _callbacks_over_share(self, call: object, rows: int, needed: int) -> bool:
+        own = self._of_call.get(call)
+        return self._over_share(self._with_callbacks, rows, needed) or bool(
+            own and self._over_share(own, rows, needed, CALL_SHARE)
         )
 
     def _queued_over_share(self, needed: int) -> bool:

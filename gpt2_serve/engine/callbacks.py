@@ -123,8 +123,11 @@ class Callbacks:
             sequence = held.sequence
             try:
                 if not sequence.leader.done:
+                    banned = np.isneginf(held.scores) if sequence.mask_work else None
                     scores = _callback(held)(sequence.tokens, sequence.num_prompt, held.scores)
                     held.scores = scores.clip(BANNED, -BANNED)
+                    if banned is not None:  # a callback may lift other bans, but never a constraint's
+                        held.scores[banned] = BANNED
                     self._check(held)
             except Exception as error:
                 held.error = error
@@ -140,7 +143,8 @@ class Callbacks:
         if np.isnan(peak):
             raise InvalidRequest(f"{after}, {OPTION} gave scores that are not numbers.", OPTION)
         if peak <= BANNED and not held.sequence.search:
-            raise DeadEnd(f"{after}, every token is banned, by {OPTION}.", OPTION)
+            others = f" and {work.option}" if (work := held.sequence.mask_work) else ""
+            raise DeadEnd(f"{after}, every token is banned, by {OPTION}{others}.", OPTION)
 
 
 def _callback(held: Held) -> LogitsCallback:

@@ -16,7 +16,7 @@ from gpt2_serve.core.complete import Completion
 from gpt2_serve.core.registry import Flows
 from gpt2_serve.core.requests import ChatBody, CompletionBody
 from gpt2_serve.core.runtime import Runtime
-from gpt2_serve.core.validation import CompletionRequest
+from gpt2_serve.core.validation import CompletionRequest, with_defaults
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest
 from gpt2_serve.library import processors
 from gpt2_serve.library.calls import in_batches
@@ -52,7 +52,7 @@ class Completions:
         self._param, self._unit = ("messages", "conversation") if is_chat else ("prompt", "prompt")
         fields = (*(ChatBody if is_chat else CompletionBody).model_fields, *processors.OPTIONS)
         lists = {
-            name: read.per_input(value, _DEPTHS.get(name, 0))
+            name: read.per_input(value, _DEPTHS.get(name, 0), name)
             for name, value in options.items()
             if name in fields
         }
@@ -65,12 +65,9 @@ class Completions:
     def run(self, progress: bool) -> list[Choice]:
         """Returns every prompt's choices, in order."""
         width, rows = self._first.request.params.num_rows, self._runtime.batch_limits.sequences
-        # Sequences keep their rows while their processors run, so they leave half to other calls.
-        has_processors = self._first.processors or self._each.keys() & processors.OPTIONS
-        wanted = rows // 2 if has_processors else 2 * rows
         alone = self._is_chat or bool(self._each)
         per_batch = 1 if alone else max(2 * rows // (COMPLETION_BATCHES * width), 1)
-        in_flight = max(wanted // (per_batch * width), 2)
+        in_flight = max(2 * rows // (per_batch * width), 2)
 
         # A prompt that cannot fit is found first, and not after hours of work on those before it.
         if (self._inputs.count or 0) > per_batch * in_flight:
@@ -159,10 +156,12 @@ class Completions:
     async def _begin(self, plan: _Plan, first: int, batch: Sequence[Any]) -> Completion:
         flows, request, own = plan
         if own:
-            device = (await flows.generator.info()).device
-            is_alone = self._inputs.count == 1 and request.params.num_candidates == 1
+            info = await flows.generator.info()
+            params = with_defaults(request, info).params
+            own.check(params.num_beams)
+            is_alone = self._inputs.count == 1 and params.num_candidates == 1
             callbacks = tuple(
-                partial(own.callback, self, index, prompt, device, is_alone)
+                partial(own.callback, self, index, prompt, info.device, is_alone, params.num_beams > 1)
                 for index, prompt in enumerate(batch, first)
             )
             request = replace(request, callbacks=callbacks)

@@ -15,6 +15,12 @@ from gpt2_serve.core.inputs import Unpadded
 from gpt2_serve.errors import InvalidRequest, quote
 
 OPTIONS = ("logits_processor", "prefix_allowed_tokens_fn")
+_FOLLOWING_ONE_TEXT = (
+    "SynthIDTextWatermarkLogitsProcessor",
+    "UnbatchedClassifierFreeGuidanceLogitsProcessor",
+)
+
+Step = Callable[[Any, Any], Any]  # from ids and scores to scores
 
 # By the id of a processor. Calls may share one, and few are thread-safe: the watermark reseeds one generator.
 _LOCKS: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -43,14 +49,31 @@ class Processors:
     def __bool__(self) -> bool:
         return bool(self._own) or self._allowed is not None
 
-    def callback(self, call: object, index: int, prompt: object, device: str, is_alone: bool) -> "Callback":
-        """Makes one sequence's. A processor may keep state, so each of several sequences gets a copy."""
-        steps = [(each if is_alone else copy.copy(each), _lock_of(each)) for each in self._own]
-        if (allowed := self._allowed) is not None:
-            from transformers import PrefixConstrainedLogitsProcessor
+    def check(self, num_beams: int) -> None:
+        for name in (type(each).__name__ for each in self._own if num_beams > 1):
+            if name in _FOLLOWING_ONE_TEXT:
+                raise InvalidRequest(
+                    f"{name} follows one text, and so does not go with num_beams.", OPTIONS[0]
+                )
 
+    def callback(
+        self, call: object, index: int, prompt: object, device: str, is_alone: bool, has_beams: bool
+    ) -> "Callback":
+        """Makes one sequence's. A processor may keep state, so each of several sequences gets a copy."""
+        from transformers import PrefixConstrainedLogitsProcessor
+
+        def constraint(allowed: Any) -> tuple[Step, AbstractContextManager[object]]:
             constrain = PrefixConstrainedLogitsProcessor(lambda _, ids: allowed(index, ids), 1)
-            steps.insert(0, (constrain, _lock_of(allowed)))
+            # Where every allowed token is banned, that class lifts the bans. One beam of several just ends.
+            for_a_beam = lambda ids, scores: scores.where(scores.isneginf(), constrain(ids, scores))  # noqa: E731
+            return for_a_beam if has_beams else constrain, _lock_of(allowed)
+
+        steps = [] if self._allowed is None else [constraint(self._allowed)]
+        for each in self._own:
+            if type(each) is PrefixConstrainedLogitsProcessor:  # which would take every row for the first
+                steps.append(constraint(each._prefix_allowed_tokens_fn))
+            else:
+                steps.append((each if is_alone else _copy(each), _lock_of(each)))
         return Callback(call, steps, prompt.padded if isinstance(prompt, Unpadded) else None, device)
 
 
@@ -60,7 +83,7 @@ class Callback:
     def __init__(
         self,
         call: object,
-        steps: list[tuple[Callable[[Any, Any], Any], AbstractContextManager[object]]],
+        steps: list[tuple[Step, AbstractContextManager[object]]],
         padded: list[int] | None,
         device: str,
     ) -> None:
@@ -91,6 +114,14 @@ class Callback:
                         OPTIONS[0],
                     )
         return np.asarray(scores[0].detach().float().cpu())
+
+
+def _copy(processor: Step) -> Step:
+    """Makes a shallow copy. The dicts of transformers' own hold state too. A user's may be a record."""
+    own = copy.copy(processor)
+    if type(own).__module__.startswith("transformers."):
+        vars(own).update({name: each.copy() for name, each in vars(own).items() if isinstance(each, dict)})
+    return own
 
 
 def _lock_of(processor: object) -> AbstractContextManager[object]:

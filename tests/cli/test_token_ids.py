@@ -168,3 +168,8 @@ def test_resuming_tells_the_options_apart(tiny, save, tmp_path, first, second, n
 def test_flags_that_could_not_be_honoured_are_refused(tiny, arguments, says):
     result = tiny(*arguments)
     assert (result.exit_code, says in result.stderr) == (2, True)
+
+
+def test_a_list_of_ids_that_is_read_as_text_gets_a_note(tiny, save):
+    result = tiny("score", "-f", save("a.csv", 'id,text\n1,"[464, 3807]"\n'))
+    assert "is read as a text. For token ids, give --ids" in result.stderr

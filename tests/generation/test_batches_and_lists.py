@@ -1,6 +1,7 @@
 """A tokenizer's padded batch, and options with a value for each prompt."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pandas as pd
@@ -30,7 +31,8 @@ def test_padding_is_not_read(llm, tokenizer, side, kind):
     assert llm.score(batch) == llm.score(**batch) == llm.score(TEXTS)
     assert llm.score(["a"] * 3, context=batch) == llm.score(["a"] * 3, context=TEXTS)
     assert np.array_equal(llm.logits(**batch), llm.logits(TEXTS))
-    assert np.array_equal(llm.embed(batch, layer=1), llm.embed(TEXTS, layer=1))
+    assert np.array_equal(llm.embed(batch, layer=range(3)), llm.embed(TEXTS, layer="all"))
+    assert llm.detokenize(batch) == TEXTS
 
 
 def test_a_mask_with_holes_gives_transformers_tokens(llm, oracle):
@@ -51,6 +53,7 @@ def test_a_mask_with_holes_gives_transformers_tokens(llm, oracle):
         ("ab", {"input_ids": [1]}, "only one of them"),
         ({"input_ids": [[1]], "token_type_ids": [[0]]}, {}, "return_token_type_ids=False"),
         (TEXTS, {"seed": [1, 2]}, "seed should be one value, .* has 2 for 3"),
+        (TEXTS, {"seed": itertools.count()}, "not an iterator"),
         (iter(TEXTS), {"seed": [1, 2]}, "has 2 for at least 3"),
         (iter(TEXTS), {"seed": [1, 2, 3, 4]}, "has 4 for 3"),
         (TEXTS, {"top_p": [1, 1, 2]}, r"prompt\[2\]: top_p should be"),
@@ -74,7 +77,7 @@ def test_a_mask_or_a_list_that_does_not_fit_is_refused(llm, prompt, options, mes
         },
         {"stop": [["a", "b"], None, "c"], "logit_bias": [{64: 9}, {}, {66: 9}]},
         {"allowed_token_ids": [[1, 2], [3], [4, 5]], "bad_words_ids": [[[1]], [], [[4, 4]]]},
-        {"guided_choice": [["x", "y"], ["z"], None], "num_beams": [1, 1, 2]},
+        {"guided_choice": [["x", "y"], ["z"], None], "num_beams": [1, 1, 2], "bad_words_ids": [[], [], []]},
     ],
 )
 def test_each_prompt_gets_its_own_value(llm, lists):

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 from gpt2_serve import LLM, InvalidRequest, ServeError
-from tests.generation.conftest import SIZE, TINY
+from tests.generation.conftest import END, SIZE, TINY
 from tests.loopback import wait_for
 from tests.models import oracle_generate, random_ids
 
@@ -140,21 +140,57 @@ def test_a_processor_that_breaks_the_rules_is_named(llm, processor, kind, messag
     assert llm.generate("a")
 
 
-def test_a_processor_that_hangs_holds_up_no_other_call(llm):
-    entered, release = threading.Event(), threading.Event()
+@pytest.mark.parametrize(("calls", "prompts", "n"), [(1, SIZE, 1), (1, 2, 100), (100, 1, 1)])
+def test_processors_that_hang_hold_up_no_other_call(llm, calls, prompts, n):
+    entered, release, many = threading.Event(), threading.Event(), [[token] for token in range(SIZE)]
 
     def hang(_, scores):
         entered.set()
         assert release.wait(60)
         return scores
 
-    many = [[token] for token in range(SIZE)]
-    with ThreadPoolExecutor(1) as pool:
-        held = pool.submit(llm.generate, many, logits_processor=[hang], seed=1, max_tokens=2)
-        assert entered.wait(60)
-        expected = llm.generate(many, seed=1, max_tokens=2)
-        assert llm.generate("a", logits_processor=[lambda _, scores: scores])
-        assert llm.score(many)
-        assert not held.done()
-        release.set()
-        assert held.result() == expected
+    options, engine = {"seed": 1, "max_tokens": 2, "n": n}, llm._runtime._pool.default.engine
+    with ThreadPoolExecutor(calls) as pool:
+        held = [
+            pool.submit(llm.generate, many[:prompts], logits_processor=hang, **options) for _ in range(calls)
+        ]
+        try:
+            wait_for(lambda: entered.is_set() and engine.is_held)
+            assert llm.generate(many[:3], n=3, max_tokens=300)
+            assert llm.score(many)
+            assert calls > 1 or llm.generate("a", logits_processor=[lambda _, scores: scores])
+            assert not any(each.done() for each in held)
+        finally:
+            release.set()
+        assert [each.result() for each in held] == [llm.generate(many[:prompts], **options)] * calls
+
+
+def test_a_dead_beam_ends_and_a_prefix_processor_knows_its_prompt(llm, oracle):
+    def allowed(index, ids):
+        return [[1, 2], [3 + index if ids[-1] == 1 else 5], [6]][min(len(ids) - 2, 2)]
+
+    ids, options = torch.tensor([[7, 8], [9, 9]]), {"num_beams": 2, "bad_words_ids": [[5]], **GREEDY}
+    expected = oracle.generate(ids, prefix_allowed_tokens_fn=allowed, **options)[:, 2:].tolist()
+    assert [row[:2] for row in expected] == [[1, 3], [1, 4]]
+    assert ids_of(llm, ids, prefix_allowed_tokens_fn=allowed, **options) == expected
+    assert (
+        ids_of(llm, ids, logits_processor=hf.PrefixConstrainedLogitsProcessor(allowed, 2), **options)
+        == expected
+    )
+
+
+def test_guidance_keeps_its_state_for_each_sequence_and_is_refused_with_beams(llm, oracle):
+    def guidance():
+        return [hf.UnbatchedClassifierFreeGuidanceLogitsProcessor(3.0, oracle)]
+
+    expected = [oracle_generate(oracle, ids, logits_processor=guidance(), **GREEDY)[0] for ids in PROMPTS]
+    assert ids_of(llm, PROMPTS, logits_processor=guidance(), **GREEDY) == expected
+    with pytest.raises(InvalidRequest, match="does not go with num_beams"):
+        llm.generate("a", logits_processor=guidance(), num_beams=2)
+
+
+def test_a_processor_cannot_break_a_constraint(llm):
+    options = {"guided_regex": "[0-9]{5}", "seed": 1}
+    assert llm.generate("a", logits_processor=[lambda _, s: torch.zeros_like(s)], **options)[0].text.isdigit()
+    with pytest.raises(InvalidRequest, match="banned, by logits_processor and guided_regex"):
+        llm.generate("a", logits_processor=[hf.ForcedEOSTokenLogitsProcessor(4, END)], **options)

@@ -243,6 +243,14 @@ class TextRows:
         if isinstance(text, Failed):
             row.error = row.error or text.reason
             return ""
+        if (
+            isinstance(text, str)
+            and text.startswith("[")
+            and "," in text
+            and isinstance(written_ids(text), list)
+        ):
+            found = f"Line {row.line} has {quote(text)}, which is read as a text."
+            self.table.source.notes.once("ids", f"{found} For token ids, give --ids.")
         if self._verbatim and isinstance(text, str):
             self._note_unseen(row, text, is_context)
         return text
