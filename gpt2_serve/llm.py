@@ -26,6 +26,8 @@ Conversations = Iterable[Message] | Iterable[Iterable[Message]]
 # A text or its token ids, any number of those, or a tokenizer's batch.
 Texts = str | Iterable[str] | Sequence[int] | Iterable[Sequence[int]] | Mapping[str, Any]
 
+_QUIET: dict[str, Any] = {"progress": False}  # async calls come many at a time
+
 
 class LLM:
     """A GPT-2 in this process, with the same results as the server's, to the last bit.
@@ -187,19 +189,19 @@ class LLM:
 
     async def agenerate(self, prompt: Texts = "", **options: Any) -> list[Choice]:
         """As `generate`. Cancelling it stops the work, as with all the async methods."""
-        return await self._in_thread(partial(self.generate, prompt, **options))
+        return await self._in_thread(partial(self.generate, prompt, **_QUIET | options))
 
     async def achat(self, messages: Conversations, **options: Any) -> list[ChatChoice]:
-        return await self._in_thread(partial(self.chat, messages, **options))
+        return await self._in_thread(partial(self.chat, messages, **_QUIET | options))
 
     async def ascore(self, input: Texts | None = None, **options: Any) -> list[TextScore]:
-        return await self._in_thread(partial(self.score, input, **options))
+        return await self._in_thread(partial(self.score, input, **_QUIET | options))
 
     async def aembed(self, inputs: Texts | None = None, **options: Any) -> Any:
-        return await self._in_thread(partial(self.embed, inputs, **options))
+        return await self._in_thread(partial(self.embed, inputs, **_QUIET | options))
 
     async def alogits(self, inputs: Texts | None = None, **options: Any) -> Any:
-        return await self._in_thread(partial(self.logits, inputs, **options))
+        return await self._in_thread(partial(self.logits, inputs, **_QUIET | options))
 
     async def astream(self, prompt: Texts = "", **options: Any) -> AsyncGenerator[str, None]:
         made: asyncio.Queue[str] = asyncio.Queue()

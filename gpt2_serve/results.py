@@ -16,6 +16,12 @@ class Row(Mapping[str, Any]):
 
     __slots__ = ()
     __dataclass_fields__: ClassVar[dict[str, Any]]
+    ndim = 0  # so pandas takes it for one value, as `__array__` has NumPy do, and not for a list of names
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Any:
+        import numpy as np
+
+        return np.fromiter([self], object, 1).reshape(())
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.__dataclass_fields__:

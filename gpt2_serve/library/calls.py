@@ -20,6 +20,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 BAR_DELAY_S = 2.0  # quicker work shows no bar
+STALL_S = 0.05
 ASYNC_CALLS = 1024  # that run at once, each on a thread. Others wait for their turn
 
 _INSIDE: ContextVar[tuple["Calls", ...]] = ContextVar(
@@ -31,14 +32,18 @@ _CANCELLED: ContextVar[Future[None] | None] = ContextVar("cancelled", default=No
 class Calls:
     def __init__(self) -> None:
         self._changed, self._one_swap = threading.Condition(), threading.Lock()
-        self._running, self._is_shut = 0, False
+        self._running = self._working = 0  # calls, and their batches
+        self._is_shut = False
         self._threads = ThreadPoolExecutor(ASYNC_CALLS, "calls")
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Counts a call as in progress. It waits for a swap, unless it is made within another call."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._is_shut or self in _INSIDE.get())
+            while self._is_shut and self not in _INSIDE.get():
+                # If the calls in progress have no work under way, they may be waiting for this one's result.
+                if not self._changed.wait(STALL_S) and self._running and not self._working:
+                    break
             self._running += 1
         token = _INSIDE.set((*_INSIDE.get(), self))
         try:
@@ -51,7 +56,7 @@ class Calls:
         """Keeps the call that is running in progress until this work ends."""
         with self._changed:
             self._running += 1
-        cancellable(work).add_done_callback(self._end)
+        followed(work).add_done_callback(self._end)
 
     @contextmanager
     def swapping(self) -> Iterator[Callable[[], None]]:
@@ -86,14 +91,24 @@ class Calls:
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
+    def count(self, work: Future[Any]) -> None:
+        def change(by: int) -> None:
+            with self._changed:
+                self._working += by
+                self._changed.notify_all()
+
+        change(1)
+        work.add_done_callback(lambda _: change(-1))
+
     def _end(self, _: object = None) -> None:
         with self._changed:
             self._running -= 1
             self._changed.notify_all()
 
 
-def cancellable(work: Future[Result]) -> Future[Result]:
-    """Has some work cancelled with the async call that this thread runs, if it runs one."""
+def followed(work: Future[Result]) -> Future[Result]:
+    """Counts some work toward the call that this thread runs. If that is async, it cancels the work too."""
+    _INSIDE.get()[-1].count(work)
     if cancelled := _CANCELLED.get():
         alive = weakref.ref(work)  # a long call must not keep every batch's result
         cancelled.add_done_callback(lambda _: (found := alive()) and found.cancel())
@@ -118,4 +133,4 @@ def in_batches(
     """As `run_batches`, with a progress bar that counts the inputs."""
     hidden: Any = {} if progress and sys.stderr else {"disable": True}  # otherwise TQDM_DISABLE decides
     with _Bar(total=inputs.expected, unit=unit, delay=BAR_DELAY_S, miniters=0, smoothing=0, **hidden) as bar:
-        yield from run_batches(lambda *batch: cancellable(submit(*batch)), batches, in_flight, bar.update)
+        yield from run_batches(lambda *batch: followed(submit(*batch)), batches, in_flight, bar.update)

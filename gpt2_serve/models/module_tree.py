@@ -26,6 +26,8 @@ def transformers_model_in(module: Any) -> Any:
 class ActiveAdapter(LoraConfig):
     """An adapter's config, with each layer's own rank and scale, which a program may have changed."""
 
+    merge_first = "call merge_adapter() first, and unmerge_adapter() afterwards"
+
     def __init__(self, name: str, config: Any) -> None:
         raw = json.loads(json.dumps(config.to_dict(), default=_plain))
         # Whatever the initialization did to the base's weights, they are read as they are now.

@@ -54,7 +54,7 @@ def stamp(*sources: str | None) -> str:
         for path in sorted(_files(Path(source))) if source and os.path.isabs(source) else ():
             with suppress(OSError):
                 stat = path.stat()
-                states.append((str(path), stat.st_size, stat.st_mtime_ns))
+                states.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return fingerprint(states, ())
 
 

@@ -163,7 +163,7 @@ BERT = {"vocab_size": 4, "hidden_size": 4, "num_hidden_layers": 1, "num_attentio
 REFUSED = {
     "several active adapters, 'default' and 'other'": several_active,
     "unmerge_adapter": merged_and_disabled,
-    "IA3.*merge_and_unload": lambda: get_peft_model(small(), IA3Config(task_type="CAUSAL_LM")),
+    "IA3.*merge_adapter": lambda: get_peft_model(small(), IA3Config(task_type="CAUSAL_LM")),
     "virtual tokens": lambda: get_peft_model(
         small(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     ),
@@ -255,7 +255,7 @@ def test_with_no_tokenizer_it_is_that_of_the_origin_or_else_gpt2s(started, tmp_p
     loaded.resize_token_embeddings(10)
     with pytest.raises(StartupError, match=r"has 10 tokens, but the tokenizer of .* has 20"):
         LLM(loaded)
-    with pytest.raises(StartupError, match="not GPT-2's: pass the one"):
+    with pytest.raises(StartupError, match="not be GPT-2's: pass the one"):
         LLM(small())
 
     model = small(vocab_size=50257)

@@ -1,12 +1,14 @@
 """`LLM` among other code: swapped weights, asyncio, pickles and `datasets`."""
 
 import asyncio
+import dataclasses
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 
 from gpt2_serve import LLM, InvalidRequest, ServeError
@@ -52,6 +54,21 @@ def test_a_call_in_progress_ends_on_the_old_weights_and_a_later_one_gets_the_new
         assert late.result() == fresh.generate(prompts, seed=1) != early.result()
     assert "".join(stream) == llm.generate("a", seed=1, **ENDLESS)[0].text
     assert own.score("a") == fresh.score("a")
+
+
+def test_a_swap_does_not_hold_back_the_calls_that_feed_one_in_progress(own, llm):
+    with ThreadPoolExecutor(2) as pool:
+
+        def fed():
+            yield "a"
+            swaps.append(pool.submit(own.load_weights, retrained()))
+            wait_for(lambda: own._calls._is_shut)
+            yield pool.submit(own.generate, "a", seed=1).result(60)[0].text
+
+        swaps = []
+        assert own.score(fed()) == llm.score(["a", llm.generate("a", seed=1)[0].text])
+        swaps[0].result()
+    assert own.score("a") != llm.score("a")
 
 
 def test_a_swap_from_within_a_call_is_refused_and_does_not_hang(own, llm):
@@ -156,3 +173,9 @@ def test_results_are_rows_of_a_dataset(llm):
     } == choice.logprobs.top_logprobs[0]
     (first,) = row["prompt_logprobs"][1]
     assert {str(first.pop("id")): first} == choice.prompt_logprobs[1]
+
+
+def test_numpy_and_pandas_take_a_result_for_one_value(llm):
+    choices = llm.generate(TEXTS, seed=1, logprobs=1)
+    assert np.array(choices)[::-1].tolist() == choices[::-1]
+    assert pd.DataFrame(choices).to_dict("records") == list(map(dataclasses.asdict, choices))

@@ -85,6 +85,8 @@ BLAS_SLICE_VALUES = 1 << 21
 class LoraConfig:
     """Reads PEFT's adapter_config.json, and refuses by name what merging cannot honour."""
 
+    merge_first = MERGE_FIRST
+
     def __init__(self, path: Path | str, options: dict[str, Any] | None = None) -> None:
         """If the `options` are given, `path` only names them in errors."""
         self._path = path
@@ -94,20 +96,20 @@ class LoraConfig:
             learned = "it learned virtual tokens to put before each prompt, which no weights can stand for"
             raise self._unsupported("peft_type", f"{learned}, so {_ONLY_PEFT}")
         if (kind := raw.get("peft_type")) != "LORA":
-            remedy = MERGE_FIRST if kind in MERGEABLE else _ONLY_PEFT
+            remedy = self.merge_first if kind in MERGEABLE else _ONLY_PEFT
             raise self._unsupported("peft_type", f"only LORA is merged at load, so {remedy}")
         if raw.get("task_type") == "QUESTION_ANS":
             raise not_a_language_model(f"{path} has task_type QUESTION_ANS", None)
         if task := _OTHER_TASKS.get(str(raw.get("task_type"))):
             error = not_a_language_model(f"{path} has task_type {raw['task_type']}", task)
-            raise StartupError(f"{error}, after you {MERGE_FIRST}")
+            raise StartupError(f"{error}, after you {self.merge_first}")
         if raw.get("task_type", "CAUSAL_LM") not in ("CAUSAL_LM", "FEATURE_EXTRACTION"):
             raise self._unsupported("task_type", "a language model's is CAUSAL_LM")
         if str(raw.get("init_lora_weights")).lower() not in _INITS_THAT_KEEP_THE_BASE:
             raise self._unsupported(
                 "init_lora_weights",
                 "that changed the base's weights, so save the adapter with "
-                f"path_initial_model_for_weight_conversion, or {MERGE_FIRST}",
+                f"path_initial_model_for_weight_conversion, or {self.merge_first}",
             )
         for name, value in raw.items():
             if name in _TYPES and not isinstance(value, _TYPES[name]):
@@ -115,7 +117,7 @@ class LoraConfig:
             if value and name in _NEVER_MERGED:
                 raise self._unsupported(name, f"PEFT cannot merge such an adapter, so {_ONLY_PEFT}")
             if value and name not in _TYPES and name not in _HARMLESS:
-                raise self._unsupported(name, f"remove it if it changes nothing, or else {MERGE_FIRST}")
+                raise self._unsupported(name, f"remove it if it changes nothing, or else {self.merge_first}")
         self.use_dora: bool = raw.get("use_dora", False)
 
     def rank(self, module: str) -> int:

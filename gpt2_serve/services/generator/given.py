@@ -70,9 +70,16 @@ def open_replacement(served: OpenedModel, weights: Any, config: Any, settings: S
 
 def _find_replacement(source: str, settings: Settings) -> SavedModel:
     """A base that the settings name is that of every later adapter too."""
-    if settings.base_model and locate(source, None).is_adapter:
-        return find_model(source, None, settings.base_model, settings.base_revision)
-    return find_model(source)
+    try:
+        if settings.base_model and locate(source, None).is_adapter:
+            return find_model(source, None, settings.base_model, settings.base_revision)
+        return find_model(source)
+    except StartupError as error:
+        if "--base-model" not in error.message:
+            raise
+        raise StartupError(
+            f"{error}. load_weights has no such option: pass it the PEFT model itself"
+        ) from None
 
 
 def _open_object(tokenizer: Any, settings: Settings) -> OpenedTokenizer:
@@ -102,12 +109,12 @@ def _tokenizer_for(checkpoint: Checkpoint, origin: str, settings: Settings) -> O
         except StartupError as error:
             raise StartupError(f"{error}. That is where {model} came from: {remedy}") from error
         else:
-            if own.vocabulary.size <= size:
+            if own.vocabulary.size == size:  # with more, it may have been given new tokens since
                 return own
             raise StartupError(
                 f"{model} has {size} tokens, but the tokenizer of {origin!r}, where it came from, has "
                 f"{own.vocabulary.size}: {remedy}"
             )
-    if size not in GPT2_SIZES:
-        raise StartupError(f"{model} has {size} tokens, so its tokenizer is not GPT-2's: {remedy}")
+    if size != GPT2_SIZES.start:
+        raise StartupError(f"{model} has {size} tokens, so its tokenizer may not be GPT-2's: {remedy}")
     return open_tokenizer(Location(GPT2_TOKENIZER, settings.tokenizer_revision), settings.chat_template)

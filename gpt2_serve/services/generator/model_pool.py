@@ -273,7 +273,7 @@ class ModelPool:
 
     def _stay(self, name: str) -> None:
         if name not in self._staying:
-            logger.warning(f"{name} stays in memory beyond model_memory_bytes: no file has its new weights")
+            logger.warning(f"{name} stays in memory beyond model_memory_bytes, since it has new weights")
         self._staying.add(name)
 
     def _load(self, name: str, opened: OpenedModel) -> None:

@@ -41,9 +41,8 @@ class Sources:
         return name in self._given
 
     def must_stay(self, name: str) -> bool:
-        """Says whether a model's engine cannot be built again, or is about to take new weights."""
-        opened = self._given.get(name)
-        return bool(self._held[name] or (opened and not opened.checkpoint.files))
+        """Says whether a model has new weights, or is about to. Their files, if any, may be saved over."""
+        return bool(self._held[name]) or name in self._given
 
     @contextmanager
     def holding(self, name: str) -> Iterator[None]:
