@@ -23,7 +23,8 @@ from tests.oracle import load_oracle
 ROLLOUTS, PROMPT_TOKENS, NEW_TOKENS = 8, 32, 16
 PARAGRAPH_TOKENS, CONTEXT_TOKENS, CANDIDATES = 128, 12, 2000
 PEER_BATCH = 32  # prompts, sorted by length so that there is little padding
-NATS, RELATIVE = 0.05, 0.01  # the largest errors: of a log-probability, and of a hidden state
+NATS = 0.05  # the largest error of a log-probability
+RELATIVE = 0.06  # and of a hidden state, as docs/embeddings.md gives it for the last layer
 SETTLE_S = 0.3  # the other side's threads spin for a while
 
 

@@ -252,9 +252,10 @@ def test_with_no_tokenizer_it_is_that_of_the_origin_or_else_gpt2s(started, tmp_p
 
     loaded = transformers.GPT2LMHeadModel.from_pretrained(save(small(), tmp_path / "letters"))
     assert prompt_ids(loaded, "ab") == prompt_ids(adapted(loaded), "ab") == [2, 3]
-    loaded.resize_token_embeddings(10)
-    with pytest.raises(StartupError, match=r"has 10 tokens, but the tokenizer of .* has 20"):
-        LLM(loaded)
+    for size in (10, 21):
+        loaded.resize_token_embeddings(size)
+        with pytest.raises(StartupError, match=rf"has {size} tokens, but the tokenizer of .* has 20"):
+            LLM(loaded)
     with pytest.raises(StartupError, match="not be GPT-2's: pass the one"):
         LLM(small())
 
