@@ -142,6 +142,10 @@ class Scores(NamedTuple):
     top_ids: NDArray[np.int32] = np.empty((0, 0), np.int32)  # [N, K], the likeliest first
     top_logprobs: NDArray[np.float32] = np.empty((0, 0), np.float32)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out details that were not asked for, since even an empty array is slow to pickle."""
+        return Scores, tuple(self) if any(map(len, self[1:])) else self[:1]
+
     def without_last(self) -> "Scores":
         """Drops the last token. Its boundary stays, as the one that follows the end."""
         count = len(self.logprobs) - 1
