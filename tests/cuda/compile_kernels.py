@@ -38,6 +38,8 @@ class Zeros:
     def tensor(self, name, *shape):
         return np.zeros(shape, np.float32)
 
+    view = tensor
+
 
 def launches(card):
     kernels = DryKernels(card)

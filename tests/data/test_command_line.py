@@ -34,7 +34,8 @@ def test_a_killed_worker_changes_no_row(two_nodes, tiny_folder, tmp_path, monkey
     def add_and_kill(folder, shard):
         if not killed:
             ours = psutil.Process().children(recursive=True)
-            killed.append(next(each for each in ours if "ShardActor" in " ".join(each.cmdline())))
+            # Unlike `cmdline`, `as_dict` does not raise for a child that has ended and not been waited for.
+            killed.append(next(each for each in ours if "ShardActor" in str(each.as_dict(["cmdline"]))))
             killed[0].kill()
         starts.append(shard.start)
         add(folder, shard)

@@ -82,7 +82,7 @@ def test_a_rejected_token_that_overflows_fails_nothing(oracle):
     kernels, expected = CpuKernels("float16"), oracle_greedy(oracle, [1, 2], 9)
     embedding = kernels.embedding
     kernels.embedding = lambda tokens, positions: embedding(
-        np.where(np.arange(len(tokens))[:, None] == 13, np.inf, tokens), positions
+        np.where(np.arange(len(tokens))[:, None] == 13, np.float32(3e38), tokens), positions
     )
     engine, sequence = engine_of(oracle, kernels), Sequence([1, 2], 9, GREEDY)
     engine.add([sequence])
