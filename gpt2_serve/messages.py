@@ -183,6 +183,9 @@ class Tokens(NamedTuple):
     spans: NDArray[np.int32]  # [N, 2] in code points, the end exclusive; empty unless asked for
 
 
+NO_SPANS = np.empty((0, 2), np.int32)
+
+
 class Truncation(NamedTuple):
     """How much of a text to keep. Any tokens that are put round it are kept, and count."""
 

@@ -16,7 +16,17 @@ from gpt2_serve.core import surprisal
 from gpt2_serve.core.per_text import CacheStatus, each_cached, given_ids, in_parts, layer_number
 from gpt2_serve.core.requests import ScoreBody
 from gpt2_serve.errors import InvalidRequest, check_ids, check_setting, quote
-from gpt2_serve.messages import Caller, ModelInfo, ScoreQuery, Scores, TextOrIds, Tokens, Truncation, Window
+from gpt2_serve.messages import (
+    NO_SPANS,
+    Caller,
+    ModelInfo,
+    ScoreQuery,
+    Scores,
+    TextOrIds,
+    Tokens,
+    Truncation,
+    Window,
+)
 from gpt2_serve.results import TextScore
 from gpt2_serve.services.interface import CacheService, GeneratorService, TokenizerService
 from gpt2_serve.services.token_counts import LONG_TEXT, AtLeast, fewest_of_all
@@ -26,7 +36,6 @@ MANY_TOKENS = 5_000  # describing more would hold up every stream on the event l
 
 Result = TypeVar("Result")
 Ids = NDArray[np.int32]
-NO_SPANS = np.empty((0, 2), np.int32)
 
 
 class Context:

@@ -20,12 +20,11 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 BAR_DELAY_S = 2.0  # quicker work shows no bar
-STALL_S = 0.05
+STALL_S = 0.05  # how often a call that waits for a swap checks whether it is holding up the others
 ASYNC_CALLS = 1024  # that run at once, each on a thread. Others wait for their turn
 
-_INSIDE: ContextVar[tuple["Calls", ...]] = ContextVar(
-    "inside", default=()
-)  # those that this code runs within
+# The calls that the current code runs within.
+_INSIDE: ContextVar[tuple["Calls", ...]] = ContextVar("inside", default=())
 _CANCELLED: ContextVar[Future[None] | None] = ContextVar("cancelled", default=None)
 
 

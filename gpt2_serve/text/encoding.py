@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from gpt2_serve.errors import InvalidRequest, Unavailable, quote
-from gpt2_serve.messages import Tokens
+from gpt2_serve.messages import NO_SPANS, Tokens
 from gpt2_serve.text.token_bytes import ByteRuns
 
 # SentencePiece puts a space before a text. This private-use character takes that space, and is then removed.
@@ -29,7 +29,6 @@ MOST_BREAKS_TRIED = 64  # in a window
 MOST_ENDS_A_CHANGE = 8
 HALF_WIDTH_VOICING = "\uff9e\uff9f"  # marks in all but their category
 
-_NO_SPANS = np.empty((0, 2), np.int32)
 _SPACES = re.compile(r"\s+")
 _CHARACTER = re.compile(r"(?s).")
 # GPT-2's pattern splits a text's halves as it does the whole, if they part away from spaces and contractions.
@@ -184,7 +183,7 @@ class TextEncoder:
     def _tokens(self, piece: Piece, encoding: Encoding) -> Tokens:
         ids = np.array(encoding.ids, np.int32)
         if not piece.with_spans and piece.start >= 0:
-            return Tokens(ids, _NO_SPANS)
+            return Tokens(ids, NO_SPANS)
         spans = np.array(encoding.offsets, np.int32).reshape(-1, 2)
         if self._moves_offsets:
             _correct_spans(piece.text, ids, spans, self._space_id)
@@ -204,7 +203,7 @@ class TextEncoder:
         """Returns the first part of a text that cannot be encoded, as the complements of its code points."""
         parts = dict.fromkeys(text.split() if self._has_words else text)
         lacked = next((part for part in parts if self._try(part) is None), text)[:QUOTED_CHARACTERS]
-        return Tokens(~np.array(list(map(ord, lacked)), np.int32), np.empty((0, 2), np.int32))
+        return Tokens(~np.array(list(map(ord, lacked)), np.int32), NO_SPANS)
 
 
 async def encode_in_subprocess(encoder: TextEncoder, pieces: list[Piece]) -> list[Tokens]:
