@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2_serve.engine.adapter import Adapter
 from gpt2_serve.sampling_params import FILTERS, OPTIONS
 
 BLOCK_SIZE = 16  # positions in one block of the paged KV cache
@@ -55,6 +56,7 @@ class Batch:
     positions: Ints  # [T], consecutive within a sequence
     starts: Ints  # [S + 1]: sequence s owns rows starts[s] to starts[s + 1]
     block_tables: Ints  # [S, B]: position p of sequence s lives in block [s, p // BLOCK_SIZE]
+    adapters: tuple[Adapter | None, ...] = ()  # [S], or empty if no sequence has one
 
     @cached_property
     def _sequences(self) -> NDArray[np.intp]:
@@ -66,6 +68,11 @@ class Batch:
         columns, offsets = np.divmod(self.positions, BLOCK_SIZE)
         slots: Ints = self.block_tables[self._sequences, columns] * BLOCK_SIZE + offsets
         return slots
+
+    def handles(self) -> NDArray[np.int64]:
+        """Returns the handle [T] of each row's adapter, or 0. Some sequence must have one."""
+        own = [adapter.stored.handle if adapter else 0 for adapter in self.adapters]
+        return np.array(own, np.int64)[self._sequences]
 
     def tiles(self, max_rows: int) -> Ints:
         """Cuts each sequence into tiles of rows that attend together: [N, (sequence, first row, rows)]."""

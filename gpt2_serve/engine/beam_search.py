@@ -157,6 +157,7 @@ class BeamSearch(BeamGroup):
             mask_work=parent.mask_work,
             callback=parent.callback,
             priority=parent.priority,
+            adapter=parent.adapter,
             search=self,
             num_computed=len(parent.tokens),
             blocks=blocks,

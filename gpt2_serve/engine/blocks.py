@@ -1,7 +1,7 @@
 """Prefix caching over a paged KV cache: which blocks are free, which are shared, and which are cached.
 
 A block's keys and values depend only on the tokens up to its end, so sequences that start alike can share
-it, and no bit of their results changes. Its block hash covers those tokens, and its cache salt.
+it, and no bit of their results changes. Its block hash covers those tokens, its cache salt and its adapter.
 Full blocks are shared. The block where a prompt ends is still being written, so it is copied.
 """
 
@@ -120,10 +120,13 @@ class BlockPool:
 def _hash_blocks(sequence: Sequence, known: list[bytes], num_tokens: int) -> list[bytes]:
     """Extends the `known` block hashes to cover `num_tokens`. The last block may be part full."""
     tokens, hashes = array("i", sequence.tokens[len(known) * BLOCK_SIZE : num_tokens]), known.copy()
-    last = (
-        known[-1] if known else blake2b(sequence.cache_salt.encode(), digest_size=32, person=b"salt").digest()
-    )
+    last = known[-1] if known else _root_hash(sequence)
     for start in range(0, len(tokens), BLOCK_SIZE):
         last = blake2b(last + tokens[start : start + BLOCK_SIZE].tobytes(), digest_size=32).digest()
         hashes.append(last)
     return hashes
+
+
+def _root_hash(sequence: Sequence) -> bytes:
+    salt = sequence.adapter.salt if sequence.adapter else b""
+    return blake2b(sequence.cache_salt.encode(), digest_size=32, salt=salt, person=b"salt").digest()

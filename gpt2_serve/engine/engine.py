@@ -15,6 +15,7 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
+from gpt2_serve.engine.adapter import Adapter
 from gpt2_serve.engine.batch import BLOCK_SIZE, Batch, Ints, SamplingBatch
 from gpt2_serve.engine.beam_search import BeamSearch, NextTokens, score_beams
 from gpt2_serve.engine.callbacks import Callbacks
@@ -27,8 +28,9 @@ from gpt2_serve.engine.self_draft import DraftRunner, SelfDraft
 from gpt2_serve.engine.sequence import Priority, Sequence
 from gpt2_serve.engine.speculation import Speculator, verify_drafts
 from gpt2_serve.engine.step import Computed, EagerRunner, Step, block_tables, pack
-from gpt2_serve.errors import DeadEnd, LimitExceeded, device_failed
+from gpt2_serve.errors import DeadEnd, LimitExceeded, StartupError, device_failed
 from gpt2_serve.machine import heap
+from gpt2_serve.models.formats.lora import AdapterWeights, Sizes
 from gpt2_serve.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -96,6 +98,7 @@ class Engine:
         self._recorded: list[Sequence] = []  # for `step` to return
         self._arrived = Priority.QUEUED  # the most urgent priority with work that has not been added yet
         self._closed = False
+        self._layout = self.kernels.name, self.kernels.device, self.kernels.precision, Sizes.of(model.config)
         scheduler.on_release = self._tables.remove, self._sampler.forget
         self._allocate_caches()
 
@@ -117,10 +120,20 @@ class Engine:
                 sequence.error = "the sequence is empty, or longer than the model's context"
             elif min(ids) < 0 or max(ids) >= self.vocab_size:
                 sequence.error = "the sequence holds an id outside the vocabulary"
+            elif sequence.adapter and sequence.adapter.layout != self._layout:
+                sequence.error = f"adapter {sequence.adapter.source!r} was loaded for another kind of engine"
             elif sequence.search and sequence.num_blocks > self.scheduler.num_common_blocks:
                 sequence.fail(_too_wide(sequence, self.scheduler.num_common_blocks))
             self.counters.prompt_tokens += sequence.num_prompt
         self.scheduler.add(sequences)
+
+    def load_adapter(self, weights: AdapterWeights) -> Adapter:
+        """Stores an adapter for sequences to name. Any thread may call it, while the engine steps."""
+        if weights.sizes != (own := Sizes.of(self.model.config)):
+            raise StartupError(
+                f"adapter {weights.source!r} was read for {weights.sizes}, but its base has {own}"
+            )
+        return Adapter(weights, self.kernels.store_adapter(weights), self._layout)
 
     def interrupt_for(self, priority: Priority) -> None:
         """Abandons an eager step at its next layer, if all its work is less urgent. Any thread may call."""

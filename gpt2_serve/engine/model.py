@@ -11,11 +11,12 @@ from gpt2_serve.engine.kernels.interface import (
     LayerCache,
     LayerNorm,
     Linear,
+    NormedLinear,
     NotFinite,
     Prepared,
-    Unary,
 )
 from gpt2_serve.models.checkpoint import Checkpoint
+from gpt2_serve.models.formats.lora import MATRICES
 
 
 class Layer(Generic[Array, Prepared, LayerCache]):
@@ -32,13 +33,14 @@ class Layer(Generic[Array, Prepared, LayerCache]):
                 bias = checkpoint.tensor(f"h.{layer}.{name}.bias", width)
                 return kernels.linear(weight, bias, "linear")
 
-        def normed_linear(norm_name: str, name: str, outputs: int, activation: str) -> Unary[Array]:
+        def normed_linear(norm_name: str, name: str, outputs: int, activation: str) -> NormedLinear[Array]:
             norm = _norm(checkpoint, f"h.{layer}.{norm_name}")
             with _matrix(checkpoint, f"h.{layer}.{name}.weight", width, outputs) as weight:
                 bias = checkpoint.tensor(f"h.{layer}.{name}.bias", outputs)
                 return kernels.normed_linear(norm, weight, bias, activation)
 
-        self._take = kernels.take
+        self._take, self._delta = kernels.take, kernels.delta
+        self._targets = range(len(MATRICES) * layer, len(MATRICES) * (layer + 1))
         self.qkv = normed_linear("ln_1", "attn.c_attn", 3 * width, "linear")
         self.attention = kernels.attention(config, config.attention_scale(layer))
         self.self_attention = kernels.self_attention(self.qkv, self.attention)
@@ -48,12 +50,14 @@ class Layer(Generic[Array, Prepared, LayerCache]):
 
     def __call__(self, x: Array, step: Prepared, cache: LayerCache, outputs: Ints | None = None) -> Array:
         """Runs the layer. With `outputs`, it caches all keys and values, but finishes only those rows."""
-        mixed = self.self_attention(x, step, cache, outputs)  # [T, D]
+        delta, (qkv, out, up, down) = self._delta, self._targets
+        mixed = self.self_attention(x, step, cache, outputs, delta(step, qkv))  # [T, D]
         if outputs is not None:
             x, mixed = self._take(x, outputs), self._take(mixed, outputs)
             if not len(outputs):
                 return x
-        return self.mlp(self.attention_out(mixed, residual=x))
+        x = self.attention_out(mixed, residual=x, delta=delta(step, out, outputs))
+        return self.mlp(x, delta(step, up, outputs), delta(step, down, outputs))
 
 
 class Model(Generic[Array, Prepared, LayerCache]):

@@ -21,7 +21,7 @@ from gpt2_serve.engine.kernels.interface import LowBitCopy
 from gpt2_serve.engine.sampler import Sampler
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.speculation import Average, Drafter
-from gpt2_serve.engine.step import RowTable
+from gpt2_serve.engine.step import RowTable, adapters_of
 from gpt2_serve.machine.shortage import cause_of
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,6 @@ LEAST_MISSED_STEPS, LEAST_USEFUL_STEPS = 50, 200
 class DraftRunner:
     """Runs steps of the copy. While the sequences stay the same, it only rewrites the last step's inputs."""
 
-    _batch: Batch
     _sampling: SamplingBatch
 
     def __init__(
@@ -47,6 +46,7 @@ class DraftRunner:
     ) -> None:
         self.copy, self._logits, self._tables, self._sampler = copy, logits, tables, sampler
         self._sequences: list[Sequence] = []
+        self._inputs = np.empty((2, 0), np.int32)  # the tokens and the positions
 
     def run(self, sequences: list[Sequence]) -> tuple[Ints, Floats]:
         """Returns the token after each sequence's draft, and its margin."""
@@ -54,13 +54,15 @@ class DraftRunner:
         positions = [sequence.num_computed + len(sequence.draft) for sequence in sequences]
         picked = [position + 1 for position in positions]
         if sequences == self._sequences and self._sampler.move(self._sampling, sequences, picked):
-            self._batch.tokens[:], self._batch.positions[:] = tokens, positions
+            self._inputs[:] = tokens, positions
         else:
             self._sequences, starts = [], np.arange(len(sequences) + 1, dtype=np.int32)
-            inputs = np.array(tokens, np.int32), np.array(positions, np.int32)
-            self._batch = Batch(*inputs, starts, self._tables.gather(sequences))
+            self._inputs = inputs = np.array([tokens, positions], np.int32)
+            batch = Batch(
+                inputs[0], inputs[1], starts, self._tables.gather(sequences), adapters_of(sequences)
+            )
             self._sampling = self._sampler.pack(sequences, picked)
-            logits = partial(self._logits, self._batch)
+            logits = partial(self._logits, batch)
             self._replay = self.copy.record(logits, self._sampling, self._sampler.vocab_size)
             self._sequences = sequences
         return self._replay()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpt2_serve.engine.adapter import Adapter
 from gpt2_serve.engine.batch import BLOCK_SIZE, Floats, Ints, blocks_for
 from gpt2_serve.engine.processors import LogitsProcessor, MaskWork
 from gpt2_serve.errors import InvalidRequest
@@ -129,6 +130,7 @@ class Sequence:
     hidden_states: HiddenStates | None = None  # of its prompt, to be filled
     priority: Priority = Priority.LIVE
     cache_salt: str = ""  # goes into its block hashes, so that tenants share no prefix
+    adapter: Adapter | None = None
     processors: tuple[LogitsProcessor, ...] = ()
     mask_work: MaskWork | None = None  # its request's, if a processor may be slow
     callback: LogitsCallback | None = None

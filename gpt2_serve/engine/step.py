@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpt2_serve.engine.adapter import Adapter
 from gpt2_serve.engine.batch import Batch, Floats, Ints, SamplingBatch, blocks_for
 from gpt2_serve.engine.kernels.interface import ScoringHead
 from gpt2_serve.engine.model import Model
@@ -140,11 +141,16 @@ def pack(plan: Plan, tables: RowTable) -> Step:
         elif first + count == len(known):
             ending.append(sequence)
     blocks = tables.gather(sequences)
-    batch = Batch(_ints(tokens), _ints(positions), _ints(starts), blocks)
+    batch = Batch(_ints(tokens), _ints(positions), _ints(starts), blocks, adapters_of(sequences))
     read = [s for s in picking if s.logprobs is not None or s.search or s.callback]
     needs = has_drafts, bool(read), any(s.search for s in read), any(s.callback for s in read)
     lenses = {layer for span in scored if (layer := span.sequence.score_layer) is not None}
     return Step(plan, sequences, batch, picking, _ints(rows), scored, ending, *needs, taps, lenses)
+
+
+def adapters_of(sequences: list[Sequence]) -> tuple[Adapter | None, ...]:
+    adapters = [sequence.adapter for sequence in sequences]
+    return tuple(adapters) if any(adapters) else ()
 
 
 def _ints(values: list[int]) -> Ints:
@@ -254,7 +260,9 @@ class EagerRunner:
         )
 
 
-def all_logits(model: Model[Any, Any, Any], tokens: list[int], cuts: Iterable[int] = ()) -> Floats:
+def all_logits(
+    model: Model[Any, Any, Any], tokens: list[int], cuts: Iterable[int] = (), adapter: Adapter | None = None
+) -> Floats:
     """Runs a model with no scheduler, for checks. Returns the logits [len(tokens), V] after each token.
 
     A new step starts at each of the `cuts`.
@@ -264,7 +272,7 @@ def all_logits(model: Model[Any, Any, Any], tokens: list[int], cuts: Iterable[in
     blocks = list(reversed(range(num_blocks)))
     parts = []
     for start, end in itertools.pairwise(sorted({0, *cuts, len(tokens)})):
-        sequence = Sequence(tokens, 0, num_computed=start, blocks=blocks)
+        sequence = Sequence(tokens, 0, adapter=adapter, num_computed=start, blocks=blocks)
         batch = pack([(sequence, end - start)], block_tables(len(tokens))).batch
         hidden = model.forward(kernels.prepare(batch), caches)
         parts.append(kernels.read(model.logits(hidden, np.arange(end - start, dtype=np.int32))))

@@ -76,7 +76,21 @@ class Checkpoint:
             return np.ascontiguousarray(tensor, np.float32)
 
 
+def open_adapter(model: SavedModel) -> lora.LowRankAdapter | None:
+    """Opens an adapter that shares its base, and nothing of the base. Any other model gives None."""
+    if not model.base:
+        return None
+    path, generation = model.folder / ADAPTER_CONFIG, model.folder / GENERATION_CONFIG
+    with model.versions.unchanged():
+        config = lora.LoraConfig(path)
+        adapter = lora.low_rank(model.source, config, read_state_dict(model.weights, model.versions).tensors)
+        options = read_json(generation) if adapter and model.has(GENERATION_CONFIG) else None
+    files = (*model.weights, path)
+    return adapter and replace(adapter, files=files, generation_json=options, versions=model.versions)
+
+
 def read_checkpoint(model: SavedModel, max_model_len: int | None = None) -> Checkpoint:
+    """Opens a whole model, or an adapter merged into its base."""
     with model.versions.unchanged():
         return _read(model, max_model_len)
 

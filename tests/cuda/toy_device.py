@@ -65,10 +65,10 @@ class ToyKernels(TritonKernels):
         return lambda x: x
 
     def linear(self, weight, bias, activation):
-        return lambda x, residual=None: x
+        return lambda x, residual=None, delta=None: x
 
     def normed_linear(self, norm, weight, bias, activation):
-        return lambda x, cache=None, slots=None: x
+        return lambda x, cache=None, slots=None, delta=None: x
 
     def attention(self, config, scale):
         def layer(x, step, cache, outputs=None):

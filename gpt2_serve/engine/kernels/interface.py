@@ -5,17 +5,22 @@ a table may be the user's own memory: they never write to it, and raise `NotFini
 
 A set of kernels has three types of its own, which the model only passes along: `Array`, `Prepared` (its form
 of a step's batch) and `LayerCache`. Arrays may be wider than the model's sizes, with padding at the end.
+
+A fourth is `Delta`: what the adapters of a step's rows add to one matmul. The model asks for it, and hands it
+to that matmul. A row with no adapter must get the bits that it gets when there is no delta.
 """
 
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
+from gpt2_serve.engine.adapter import StoredAdapter
 from gpt2_serve.engine.batch import Batch, Details, Floats, Ints, RowLogprobs, SamplingBatch, TopTokens
 from gpt2_serve.engine.kernels.folded_head import FoldedHead, fold_head
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models.config import ModelConfig
+from gpt2_serve.models.formats.lora import AdapterWeights
 
 Array = TypeVar("Array")
 Prepared = TypeVar("Prepared")
@@ -27,6 +32,7 @@ LayerCacheIn = TypeVar("LayerCacheIn", contravariant=True)
 FLOAT16_MAX = 65504
 
 Unary = Callable[[Array], Array]
+Delta = Any
 
 
 class LayerNorm(NamedTuple):
@@ -71,8 +77,18 @@ class LowBitCopy(Protocol[ArrayIn]):
 
 
 class Linear(Protocol[Array]):
-    def __call__(self, x: Array, residual: Array | None = None) -> Array:
-        """Returns activation(x @ weight + bias) + residual. It may overwrite `residual`."""
+    def __call__(self, x: Array, residual: Array | None = None, delta: Delta | None = None) -> Array:
+        """Returns activation(x @ weight + bias + delta) + residual. It may overwrite `residual`."""
+
+
+class NormedLinear(Protocol[Array]):
+    def __call__(self, x: Array, /, *, delta: Delta | None = None) -> Array:
+        """Returns activation(norm(x) @ weight + bias + delta). The adapters multiply norm(x) too."""
+
+
+class Mlp(Protocol[Array]):
+    def __call__(self, x: Array, up_delta: Delta | None = None, down_delta: Delta | None = None, /) -> Array:
+        """Returns x + down(up(x))."""
 
 
 class Attention(Protocol[Array, PreparedIn, LayerCacheIn]):
@@ -83,6 +99,13 @@ class Attention(Protocol[Array, PreparedIn, LayerCacheIn]):
 
         With `outputs`, only those rows of the result are read, so the others need not be computed.
         """
+
+
+class SelfAttention(Protocol[Array, PreparedIn, LayerCacheIn]):
+    def __call__(
+        self, x: Array, step: PreparedIn, cache: LayerCacheIn, outputs: Ints | None, delta: Delta | None, /
+    ) -> Array:
+        """Returns attention(qkv(x)), from [T, D]. The delta is that of qkv."""
 
 
 class Kernels(Protocol[Array, Prepared, LayerCache]):
@@ -104,23 +127,25 @@ class Kernels(Protocol[Array, Prepared, LayerCache]):
     def linear(self, weight: Floats, bias: Floats, activation: str) -> Linear[Array]:
         """Builds a linear layer from a weight [inputs, outputs]."""
 
-    def normed_linear(self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str) -> Unary[Array]:
+    def normed_linear(
+        self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str
+    ) -> NormedLinear[Array]:
         """Builds a layer norm and the linear layer after it. Kernels that fuse them override this."""
         normalize, project = self.layer_norm(*norm), self.linear(weight, bias, activation)
-        return lambda x: project(normalize(x))
+        return lambda x, delta=None: project(normalize(x), delta=delta)
 
-    def mlp(self, up: Unary[Array], down: Linear[Array]) -> Unary[Array]:
-        """Joins two layers as x + down(up(x)). Kernels that fuse them override this."""
-        return lambda x: down(up(x), residual=x)
+    def mlp(self, up: NormedLinear[Array], down: Linear[Array]) -> Mlp[Array]:
+        """Joins two layers. Kernels that fuse them override this."""
+        return lambda x, up_delta=None, down_delta=None: down(up(x, delta=up_delta), x, down_delta)
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Array, Prepared, LayerCache]:
         """Builds attention. With ALiBi's slopes, a head adds -slope x distance to its scaled scores."""
 
     def self_attention(
-        self, qkv: Unary[Array], attention: Attention[Array, Prepared, LayerCache]
-    ) -> Attention[Array, Prepared, LayerCache]:
-        """Joins two layers as attention(qkv(x)), which takes [T, D]. Kernels that fuse them override this."""
-        return lambda x, step, cache, outputs=None: attention(qkv(x), step, cache, outputs)
+        self, qkv: NormedLinear[Array], attention: Attention[Array, Prepared, LayerCache]
+    ) -> SelfAttention[Array, Prepared, LayerCache]:
+        """Joins two layers. Kernels that fuse them override this."""
+        return lambda x, step, cache, outputs, delta: attention(qkv(x, delta=delta), step, cache, outputs)
 
     def head(self, head: FoldedHead, epsilon: float) -> Unary[Array]:
         """Builds the layer from hidden states [R, D], before the last norm, to float32 logits [R, V]."""
@@ -128,6 +153,12 @@ class Kernels(Protocol[Array, Prepared, LayerCache]):
     def normed_head(self, norm: LayerNorm, weight: Floats) -> Unary[Array]:
         """Builds `head` from the last layer norm and the plain head [V, D]."""
         return self.head(fold_head(weight, norm.gain, norm.bias), norm.epsilon)
+
+    def store_adapter(self, weights: AdapterWeights) -> StoredAdapter:
+        """Copies an adapter's factors. Any thread may call it, while these kernels step."""
+
+    def delta(self, step: Prepared, target: int, rows: Ints | None = None) -> Delta | None:
+        """Returns a target's delta, for all the step's rows or for these. One that is zero may be None."""
 
     def low_bit_copy(self) -> LowBitCopy[Array] | None:
         """Returns a copy of the layers that have been built, where these kernels can run one."""

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gpt2_serve.engine.adapter import StoredAdapter
 from gpt2_serve.engine.batch import (
     BLOCK_SIZE,
     Batch,
@@ -37,12 +38,17 @@ from gpt2_serve.engine.kernels.interface import (
     Unary,
     check_weights,
 )
+from gpt2_serve.engine.kernels.low_rank import stored_as
 from gpt2_serve.engine.torch_build import torch_platform
 from gpt2_serve.models.config import ModelConfig
+from gpt2_serve.models.formats.lora import AdapterWeights
 
 QUERY_TILE = 128  # prompt rows that attend together; it bounds the padding beside a long prompt
 # A group holds a copy of each tile's keys, padded to the longest. Beyond a usual context, that is bounded.
 USUAL_CONTEXT, MAX_GROUP_KEYS = 2048, 1 << 15
+
+TorchDelta = Callable[[Tensor, Tensor], None]  # takes a matmul's inputs, and adds to its result in place
+TorchFactors = dict[int, list[Tensor]]  # an adapter's StoredFactors, by target
 
 _FLAG_LOCK = threading.Lock()  # or two engines would each put back the other's setting
 
@@ -89,6 +95,7 @@ class TorchStep:
     positions: Tensor
     slots: Tensor
     groups: list[_Group]  # decode rows, and prefill rows. Those of long sequences are apart
+    adapters: list[tuple[TorchFactors, Ints]]  # each with its rows
 
 
 class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
@@ -123,11 +130,37 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
         weights, biases = (self.upload(part, self._dtype) for part in (weight, bias))
         activate, addmm = ACTIVATIONS[activation], _addmm_in_float32 if self._on_gpu else torch.addmm
 
-        def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            y = activate(addmm(biases, x, weights))
-            return y if residual is None else residual + y
+        def layer(x: Tensor, residual: Tensor | None = None, delta: TorchDelta | None = None) -> Tensor:
+            y = addmm(biases, x, weights)
+            if delta:
+                delta(x, y)
+            return activate(y) if residual is None else residual + activate(y)
 
         return layer
+
+    def store_adapter(self, weights: AdapterWeights) -> StoredAdapter:
+        memory: TorchFactors = {
+            target: [torch.from_numpy(part).to(self.device) for part in stored_as(factors, self.precision)]
+            for target, factors in weights.factors.items()
+        }
+        nbytes = sum(part.nbytes for parts in memory.values() for part in parts)
+        return StoredAdapter(memory, id(memory), nbytes)
+
+    def delta(self, step: TorchStep, target: int, rows: Ints | None = None) -> TorchDelta | None:
+        """Each adapter multiplies its own rows, in float32."""
+        products = [
+            (factors[target], self._put(own if rows is None else np.flatnonzero(np.isin(rows, own))))
+            for factors, own in step.adapters
+            if target in factors
+        ]
+
+        def add(x: Tensor, y: Tensor) -> None:
+            for (down, up, scales), own in products:
+                y[own] = torch.addmm(y[own].float(), x[own].float() @ down.T.float() * scales, up.float()).to(
+                    y
+                )
+
+        return add if products else None
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Tensor, TorchStep, Tensor]:
         attend = _attention_without_cudnn if self._on_gpu else F.scaled_dot_product_attention
@@ -190,9 +223,11 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
         single = tiles[:, 2] == 1
         parts = (part for kind in (tiles[single], tiles[~single]) for part in _split_long(batch, kind))
         groups = [self._group(batch, part) for part in parts]
-        return TorchStep(
-            self._put(batch.tokens), self._put(batch.positions), self._put(batch.slots()), groups
-        )
+        stored = {adapter.stored.handle: adapter.stored.memory for adapter in batch.adapters if adapter}
+        handles = batch.handles() if stored else None
+        adapters = [(each, np.flatnonzero(handles == key).astype(np.int32)) for key, each in stored.items()]
+        tokens, positions, slots = map(self._put, (batch.tokens, batch.positions, batch.slots()))
+        return TorchStep(tokens, positions, slots, groups, adapters)
 
     def replayed(self, forward: Callable[[TorchStep], Tensor]) -> Callable[[TorchStep], Tensor]:
         return forward

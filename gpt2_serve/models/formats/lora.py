@@ -1,7 +1,9 @@
-"""Merges a PEFT LoRA adapter into its base, one weight at a time, as each is read.
+"""Reads a PEFT LoRA adapter: as low-rank factors that share their base, or else merged into it.
 
-The result is the model that PEFT runs before merging. Where the embedding and the head are tied, that
-differs from `merge_and_unload()`, which adds a change to either of them to both.
+An adapter shares its base if it has only factors, and only for the matrices of the layers. Any other is
+merged, one weight at a time, as each is read. The result is the model that PEFT runs before merging. Where
+the embedding and the head are tied, that differs from `merge_and_unload()`, which adds a change to either of
+them to both.
 """
 
 import math
@@ -9,13 +11,22 @@ import re
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpt2_serve.errors import StartupError, quote
-from gpt2_serve.models.config import EMBEDDING, HEAD, POSITIONS, Shape, not_a_language_model, shapes
+from gpt2_serve.models.config import (
+    EMBEDDING,
+    HEAD,
+    POSITIONS,
+    ModelConfig,
+    Shape,
+    not_a_language_model,
+    shapes,
+)
+from gpt2_serve.models.file_versions import FileVersions
 from gpt2_serve.models.model_files import read_json
 from gpt2_serve.models.saved_model import MERGE_FIRST
 from gpt2_serve.models.state_dict import LazyTensor, ModelWeights, refuse_unknown, unwrapped
@@ -76,6 +87,11 @@ _ENDINGS = {
 }
 _NAME = re.compile(rf"(?:.*?base_model\.model\.)?(.+?)\.({'|'.join(map(re.escape, _ENDINGS))})")
 _MASK = re.compile(r".*h\.\d+\.attn\.(masked_)?bias")  # older transformers saved these as if they were biases
+
+# A *target* is one of these matrices in one layer, numbered as len(MATRICES) * layer + its index here.
+MATRICES = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+MAX_RANK = 256  # of an adapter that shares its base
+_TARGET = re.compile(rf"h\.(\d+)\.({'|'.join(map(re.escape, MATRICES))})\.weight")
 
 SLICE_VALUES = 1 << 16  # are in float64 at a time, so that they stay in the cache
 BLAS_RANK = 48  # below it, waking BLAS's threads costs more than they save, and takes cores from the engine
@@ -174,8 +190,79 @@ class _Change:
     parts: dict[str, LazyTensor] = field(default_factory=dict)
 
 
+class Factors(NamedTuple):
+    """They add `scale * (x @ down.T) @ up` to the result of one matrix."""
+
+    down: NDArray[np.float32]  # [rank, inputs]: lora_A
+    up: NDArray[np.float32]  # [rank, outputs]: lora_B, transposed
+    scale: float
+
+
+class Sizes(NamedTuple):
+    """All that an adapter's factors need their base to match."""
+
+    layers: int
+    width: int
+    inner: int
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "Sizes":
+        return cls(config.n_layer, config.n_embd, config.inner_dim)
+
+
+class AdapterWeights(NamedTuple):
+    """An adapter's factors, which are finite, and fit a base of these sizes."""
+
+    source: str
+    sizes: Sizes
+    factors: dict[int, Factors]  # by target
+
+
+@dataclass(frozen=True)
+class LowRankAdapter:
+    """An adapter that shares its base. None of its values has been read yet."""
+
+    source: str
+    config: LoraConfig
+    saved: dict[str, LazyTensor]
+    files: tuple[Path, ...] = ()
+    generation_json: dict[str, Any] | None = None  # its own options for generating, in place of its base's
+    versions: FileVersions = field(default_factory=FileVersions)  # of the files, as they were opened
+
+    def read(self, base: ModelConfig) -> AdapterWeights:
+        known, factors = dict(shapes(base)), {}
+        with self.versions.unchanged(self.files):
+            for name, change in _changes(self.source, base, self.config, self.saved).items():
+                _check_parts(self.source, change, _factor_shapes(name, known[name], change, self.config))
+                down, up = self._values(change, "A"), self._values(change, "B")
+                layer, matrix = _TARGET.findall(name)[0]
+                target = len(MATRICES) * int(layer) + MATRICES.index(matrix)
+                factors[target] = Factors(down, up, self.config.scale(change.module))
+        return AdapterWeights(self.source, Sizes.of(base), factors)
+
+    def _values(self, change: _Change, part: str) -> NDArray[np.float32]:
+        found, values = f"adapter {self.source!r}: the lora_{part} of {change.module}", change.parts[part]()
+        if values.dtype.kind != "f":
+            raise StartupError(f"{found} is {values.dtype}, not floating point")
+        with np.errstate(over="ignore"):
+            copy = np.array(values.T if part == "B" else values, np.float32, order="C")
+        if not np.isfinite(copy).all():
+            raise StartupError(f"{found} holds NaN or infinity")
+        return copy
+
+
+def low_rank(source: str, config: LoraConfig, saved: dict[str, LazyTensor]) -> LowRankAdapter | None:
+    """Returns None for an adapter that must be merged. Its config and its tensors' names alone decide."""
+    for key in saved:
+        module, name, part = _parse(key)
+        is_factor = part in ("A", "B") and _TARGET.fullmatch(name) and config.rank(module) <= MAX_RANK
+        if not (is_factor or _MASK.fullmatch(key)):
+            return None
+    return None if config.use_dora else LowRankAdapter(source, config, saved)
+
+
 def merge(source: str, base: ModelWeights, config: LoraConfig, saved: dict[str, LazyTensor]) -> ModelWeights:
-    changes = _changes(source, base, config, saved)
+    changes = _changes(source, base.config, config, saved)
     tensors = dict(base.tensors)
     tied = base.config.tie_word_embeddings
     if tied and changes.keys() & {EMBEDDING, HEAD}:
@@ -196,24 +283,31 @@ def merge(source: str, base: ModelWeights, config: LoraConfig, saved: dict[str, 
     return ModelWeights(replace(base.config, **resized), tensors, base.config_json | resized)  # type: ignore[arg-type]
 
 
+def _parse(key: str) -> tuple[str, str, str]:
+    """Returns a saved tensor's module, the weight that it changes, and its part. All are empty if unknown."""
+    # A state dict that was saved by hand keeps the adapter's name.
+    if not (found := _NAME.fullmatch(re.sub(r"\.default(?=\.|$)", "", key))):
+        return "", "", ""
+    parameter, part = _ENDINGS[found[2]]
+    return found[1], f"{unwrapped(found[1])}.{parameter}", part
+
+
 def _changes(
-    source: str, base: ModelWeights, config: LoraConfig, saved: dict[str, LazyTensor]
+    source: str, base: ModelConfig, config: LoraConfig, saved: dict[str, LazyTensor]
 ) -> dict[str, _Change]:
     """Sorts an adapter's tensors by the weight that each changes."""
-    known = dict(shapes(base.config))
+    known = dict(shapes(base))
     changes: dict[str, _Change] = {}
     unknown = []
     for key, tensor in saved.items():
-        # A state dict that was saved by hand keeps the adapter's name.
-        found = _NAME.fullmatch(re.sub(r"\.default(?=\.|$)", "", key))
-        parameter, part = _ENDINGS[found[2]] if found else ("", "")
-        if not found or (name := f"{unwrapped(found[1])}.{parameter}") not in known:
+        module, name, part = _parse(key)
+        if name not in known:
             if not _MASK.fullmatch(key):
                 unknown.append(key)
             continue
         if part == "plain":
-            part = "copy" if config.is_copied(found[1]) else "base"
-        changes.setdefault(name, _Change(found[1])).parts[part] = tensor
+            part = "copy" if config.is_copied(module) else "base"
+        changes.setdefault(name, _Change(module)).parts[part] = tensor
     refuse_unknown(source, unknown, "LoRA adapter of this GPT-2")
     if not changes:
         raise StartupError(f"adapter {source!r} holds no weights")
@@ -240,10 +334,7 @@ def _merged(
     if name.endswith("bias"):
         expected |= {"B": start.shape} if "B" in parts else {}
     elif parts.keys() & {"A", "B", "magnitude"}:
-        # Only the head is an nn.Linear, [out, in]. PEFT corrects fan_in_fan_out for each layer likewise.
-        inputs, outputs = start.shape[::-1] if name == HEAD else start.shape
-        expected |= {"A": (config.rank(module), inputs), "B": (outputs, config.rank(module))}
-        expected |= {"magnitude": (outputs,)} if config.use_dora else {}
+        expected |= _factor_shapes(name, start.shape, change, config)
     if "rows" in parts:
         inherited = config.token_indices(embedding.module) if name == HEAD and embedding else None
         rows = config.token_indices(module) or inherited or []
@@ -276,6 +367,13 @@ def _merged(
         return weight
 
     return LazyTensor(start.shape, read)
+
+
+def _factor_shapes(name: str, weight: Shape, change: _Change, config: LoraConfig) -> dict[str, Shape]:
+    # Only the head is an nn.Linear, [out, in]. PEFT corrects fan_in_fan_out for each layer likewise.
+    (inputs, outputs), rank = weight[::-1] if name == HEAD else weight, config.rank(change.module)
+    factors: dict[str, Shape] = {"A": (rank, inputs), "B": (outputs, rank)}
+    return factors | {"magnitude": (outputs,)} if config.use_dora else factors
 
 
 def _check_parts(source: str, change: _Change, expected: dict[str, Shape]) -> None:

@@ -4,11 +4,12 @@ import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpt2_serve.engine.adapter import StoredAdapter
 from gpt2_serve.engine.batch import (
     BANNED,
     BLOCK_SIZE,
@@ -20,7 +21,8 @@ from gpt2_serve.engine.batch import (
     SamplingBatch,
     TopTokens,
 )
-from gpt2_serve.engine.kernels.cpu import attention, draft, logprobs, rowwise, sampling
+from gpt2_serve.engine.kernels.cpu import adapters, attention, draft, logprobs, rowwise, sampling
+from gpt2_serve.engine.kernels.cpu.adapters import CpuDelta
 from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL, aligned, padded, padded_width
 from gpt2_serve.engine.kernels.cpu.command_buffer import Buffer, CommandBuffer, Pinned, Recording, Workspace
@@ -33,15 +35,33 @@ from gpt2_serve.engine.kernels.cpu.sampling import EDIT, PICK, WEIGH
 from gpt2_serve.engine.kernels.cpu.source import Centring, fold_lazily
 from gpt2_serve.engine.kernels.cpu.weights import Address
 from gpt2_serve.engine.kernels.folded_head import FoldedHead
-from gpt2_serve.engine.kernels.interface import Attention, Kernels, LayerNorm, Linear, Unary, check_weights
+from gpt2_serve.engine.kernels.interface import (
+    Attention,
+    Kernels,
+    LayerNorm,
+    Linear,
+    Mlp,
+    NormedLinear,
+    Unary,
+    check_weights,
+)
 from gpt2_serve.models.config import ModelConfig
+from gpt2_serve.models.formats.lora import MATRICES, AdapterWeights
 
 KeysAndValues = tuple[Pinned, Pinned]
 
-CpuStep = int  # its number of rows. The rest of it is in an array at a fixed address.
-
 MAX_REPLAYED_ROWS = 32  # past this, Python is under a fiftieth of a step
+MAX_RECORDINGS = 8 * MAX_REPLAYED_ROWS  # since each mix of adapted matrices and ranks has its own
 LEAST_SAMPLING_PARTS = 8  # of a row. A filter reads them all on one core, which would undo the gain of fewer
+_SPAN, _HANDLES = 6, 7  # among the words of a step
+
+
+class CpuStep(NamedTuple):
+    """What decides the operations of a step. The rest of it is in an array at a fixed address."""
+
+    rows: int
+    matrices: int = 0  # that its adapters change, as in `Adapter`
+    rank: int = 0  # no adapter's is higher
 
 
 class Head:
@@ -100,7 +120,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         self._shares, self._owns_workspace = shared is not None, shared is None
         self._workspace = shared or Workspace(threads)
         self.commands = CommandBuffer(self._workspace)
-        self._step = Pinned(np.zeros(7, np.int64))  # as `prepare` fills it, and the operations unpack it
+        self._step = Pinned(np.zeros(8, np.int64))  # as `prepare` fills it, and the operations unpack it
         self._batch: list[Pinned] = []
         self._format = WeightFormat(precision, target)
         self._matrices: list[Matrix] = []  # of the layers
@@ -116,24 +136,19 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         tables = self._keep_table(tokens), 0 if positions is None else self._keep_table(positions)
         width = padded_width(tokens.shape[1])
 
-        def layer(rows: CpuStep) -> Buffer:
-            out = self.commands.buffer(rows, width)
-            self.commands.add(rowwise.embed, rows, *tables, self._step.address, width, out.address)
+        def layer(step: CpuStep) -> Buffer:
+            out = self.commands.buffer(step.rows, width)
+            self.commands.add(rowwise.embed, step.rows, *tables, self._step.address, width, out.address)
             return out
 
         return layer
 
     def layer_norm(self, gain: Floats, bias: Floats, epsilon: float) -> Unary[Buffer]:
-        constants = (
-            len(gain),
-            self.commands.keep(gain),
-            self.commands.keep(bias),
-            self.commands.keep([epsilon]),
-        )
+        norm = rowwise.NormWords.keep(self.commands, LayerNorm(gain, bias, epsilon))
 
         def layer(x: Buffer) -> Buffer:
             out = self.commands.buffer(x.rows, x.width)
-            self.commands.add(rowwise.layer_norm, x.rows, *constants, x.address, x.width, out.address)
+            self.commands.add(rowwise.layer_norm, x.rows, x.address, x.width, out.address, *norm)
             return out
 
         return layer
@@ -143,16 +158,23 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         self._matrices.append(Matrix(self.commands, self._format, *operands, activation, amx=self.amx))
         return self._matrices[-1]
 
-    def normed_linear(self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str) -> Unary[Buffer]:
+    def normed_linear(
+        self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str
+    ) -> NormedLinear[Buffer]:
         if not self._format.integer:
             return super().normed_linear(norm, weight, bias, activation)
         self._matrices.append(Matrix(self.commands, self._format, weight, bias, activation, norm, self.amx))
         return self._matrices[-1]
 
-    def mlp(self, up: Unary[Buffer], down: Linear[Buffer]) -> Unary[Buffer]:
-        if isinstance(up, Matrix) and isinstance(down, Matrix):
-            return lambda x: down(up.rounded_for(down, x), residual=x)
-        return super().mlp(up, down)
+    def mlp(self, up: NormedLinear[Buffer], down: Linear[Buffer]) -> Mlp[Buffer]:
+        if not (isinstance(up, Matrix) and isinstance(down, Matrix)):
+            return super().mlp(up, down)
+
+        def layer(x: Buffer, up_delta: CpuDelta | None = None, down_delta: CpuDelta | None = None) -> Buffer:
+            inner = up(x, delta=up_delta) if down_delta else up.rounded_for(down, x, up_delta)
+            return down(inner, x, down_delta)
+
+        return layer
 
     def attention(self, config: ModelConfig, scale: float) -> Attention[Buffer, CpuStep, KeysAndValues]:
         heads, d, span = config.n_head, config.head_dim, attention.scores_span(config.n_positions)
@@ -186,6 +208,15 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
     def normed_head(self, norm: LayerNorm, weight: Floats) -> Head:
         head, centring = fold_lazily(self.commands, weight, norm.gain, norm.bias)
         return self.head(head, norm.epsilon, centring)
+
+    def store_adapter(self, weights: AdapterWeights) -> StoredAdapter:
+        return adapters.store(weights, self._format)
+
+    def delta(self, step: CpuStep, target: int, rows: Ints | None = None) -> CpuDelta | None:
+        if not step.matrices >> target % len(MATRICES) & 1:
+            return None
+        taken = 0 if rows is None else self.commands.hold(rows)
+        return CpuDelta(self._step.address + 8 * _HANDLES, taken, target, step.rank)
 
     def low_bit_copy(self) -> draft.CpuCopy | None:
         if self._head and (formats := draft.formats_for(self._format)):
@@ -228,28 +259,37 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
             batch.block_tables.shape[1],
             attention.scores_span(max(batch.positions.tolist(), default=0) + 1),
         )
-        self._step.array[:] = *(part.address for part in self._batch), *sizes
-        return len(batch.tokens)
+        self._step.array[:_HANDLES] = *(part.address for part in self._batch), *sizes
+        if not batch.adapters:
+            return CpuStep(len(batch.tokens))
+        self._batch.append(Pinned(batch.handles()))
+        self._step.array[_HANDLES], matrices, rank = self._batch[-1].address, 0, 0
+        for adapter in filter(None, batch.adapters):
+            matrices, rank = matrices | adapter.matrices, max(rank, adapter.rank)
+        # The rank is rounded up, so that there are few recordings.
+        return CpuStep(len(batch.tokens), matrices, max(1 << (rank - 1).bit_length(), LANES))
 
     def replayed(self, forward: Callable[[CpuStep], Buffer]) -> Callable[[CpuStep], Buffer]:
         """Records the command buffer of each small batch size, and replays it, as a CUDA graph would.
 
         A forward pass starts a step, so no other buffer is in use that a recording might overwrite.
         """
-        recordings: dict[tuple[int, bool], tuple[Recording, Buffer]] = {}
+        recordings: dict[tuple[CpuStep, bool], tuple[Recording, Buffer]] = {}
         version = self.commands.weights.version
 
-        def replay(rows: CpuStep) -> Buffer:
+        def replay(step: CpuStep) -> Buffer:
             nonlocal version
             if version != self.commands.weights.version:
                 recordings.clear()
                 version = self.commands.weights.version
-            if (key := (rows, self.commands.drafting)) in recordings:
+            if (key := (step, self.commands.drafting)) in recordings:
                 recording, hidden = recordings[key]
                 self.commands.restore(recording)
                 return hidden
-            hidden = forward(rows)
-            if rows <= MAX_REPLAYED_ROWS:
+            hidden = forward(step)
+            if step.rows <= MAX_REPLAYED_ROWS:
+                if len(recordings) == MAX_RECORDINGS:
+                    del recordings[next(iter(recordings))]
                 recordings[key] = self.commands.recording(), hidden
             return hidden
 
@@ -269,7 +309,7 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         """Returns a function that runs all that is queued, and picks. Its caller keeps `rows` alive."""
         picks = self._queue_picks(logits, rows, vocab_size)
         recording, batch, step = self.commands.recording(), self._batch, self._step.array.copy()
-        step[-1] = attention.scores_span(self._context)  # since the positions move on
+        step[_SPAN] = attention.scores_span(self._context)  # since the positions move on
 
         def replay() -> tuple[Ints, Floats]:
             self._batch, self._step.array[:] = batch, step

@@ -42,14 +42,15 @@ epilogue = kernel(WORDS, FLOATS, *[INTEGER] * 4)
 
 @kernel(WORDS, INTEGER, COUNTER, COUNTER, WORDS)
 def linear(arguments: Any, task: int, state: Any, done: Any, scratch: Any) -> None:
-    """Computes a claimed task of activation(x @ weights + bias), and hands it to the epilogue.
+    """Computes a claimed task of activation(x @ weights + bias + delta), and hands it to the epilogue.
 
     Any number of threads may run one task at once, each on its own stack. The first to finish runs the
     epilogue, and the others give up. Where `unrounded` is given, each thread rounds that one row for itself.
+    Only the first to finish reads the adapters, which a late thread might find freed.
     """
     weights, panel_bytes, depth, width, bias, activate, activation = unpack(arguments, 7)
     multiply, columns, all_rows, blocks, x, row_bytes, x_stride, unrounded = unpack(at(arguments, 7), 8)
-    rounding = at(arguments, 15)
+    (expand, records, record_width), rounding = unpack(at(arguments, 15), 3), at(arguments, 18)
     finishing = at(rounding, ROUNDING_WORDS)
     if unrounded:
         x = address_of(scratch) + CACHE_LINE
@@ -62,9 +63,13 @@ def linear(arguments: Any, task: int, state: Any, done: Any, scratch: Any) -> No
     for c in range(column, column + count, PANEL):
         operands = x + first * row_bytes, x_stride, weights + c // PANEL * panel_bytes, c % PANEL
         call(multiply, (rows, depth, *operands, at(floats(bias), c), at(sums, c - column), count, state))
-    if activate:
+    if activate and not expand:
         call(activate, (sums, rows * count, activation))
     if compare_and_swap(state, CLAIMED, FINISHED):
+        if expand:
+            call(expand, (records + 4 * first * record_width, record_width, sums, rows, column, count))
+            if activate:
+                call(activate, (sums, rows * count, activation))
         call(finishing[0], (at(finishing, 1), sums, first, rows, column, count))
         atomic_increment(done)
 

@@ -5,8 +5,9 @@ from typing import NamedTuple, SupportsIndex
 import numpy as np
 
 from gpt2_serve.engine.batch import Floats
-from gpt2_serve.engine.kernels.cpu import linear, quantize
+from gpt2_serve.engine.kernels.cpu import adapters, linear, quantize
 from gpt2_serve.engine.kernels.cpu.activations import LINEAR, activation_kernel
+from gpt2_serve.engine.kernels.cpu.adapters import CpuDelta
 from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS, LEAST_AMX_ROWS, amx_multiplier
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL, padded_width
 from gpt2_serve.engine.kernels.cpu.balance import balance
@@ -15,6 +16,7 @@ from gpt2_serve.engine.kernels.cpu.formats import GROUP, WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import LANES, Kernel
 from gpt2_serve.engine.kernels.cpu.microkernel import MAX_ROWS
 from gpt2_serve.engine.kernels.cpu.packing import pack_floats, pack_integers
+from gpt2_serve.engine.kernels.cpu.rowwise import NO_NORM, NormWords
 from gpt2_serve.engine.kernels.cpu.source import Centring, Source
 from gpt2_serve.engine.kernels.cpu.thread_pool import SCRATCH_WORDS
 from gpt2_serve.engine.kernels.interface import LayerNorm
@@ -58,9 +60,10 @@ class Matrix:
         self._groups, kind = -(-self.inputs // GROUP), ACTIVATIONS.index(activation)
         by_columns = weight.flags.f_contiguous and not norm  # a norm's bias is multiplied in row by row
         source = Source(weight if by_columns else np.ascontiguousarray(weight), by_columns, centring)
+        self._norm = NormWords.keep(commands, norm) if norm else NO_NORM  # unfolded, for adapters
         if format.integer:
             input_factors, factors = balance(commands, source, norm.gain if norm else 1.0, format.precision)
-            epsilon = commands.keep([norm.epsilon]) if norm else 0
+            epsilon = self._norm.epsilon
             rounding = quantize.Rounding.of_inputs(format, self.inputs, commands.keep(input_factors), epsilon)
             address, product = pack_integers(commands, format, source, factors, norm.bias if norm else None)
             bias = bias + product if norm else bias
@@ -75,27 +78,43 @@ class Matrix:
     def _packed(self) -> Packed:
         return self.draft if self._commands.drafting else self.exact
 
-    def __call__(self, x: Buffer | Rounded, residual: Buffer | None = None, shifts: int = 0) -> Buffer:
-        """Returns activation(x @ weight + bias), plus the residual, or the float32 `shifts` [rows]."""
-        x = self._prepared(x)
+    def __call__(
+        self,
+        x: Buffer | Rounded,
+        residual: Buffer | None = None,
+        delta: CpuDelta | None = None,
+        shifts: int = 0,
+    ) -> Buffer:
+        """Returns activation(x @ weight + bias + delta), plus the residual or the float32 `shifts` [rows].
+
+        With a delta, x must not have been rounded.
+        """
+        shrunk, x = self._shrunk(x, delta), self._prepared(x)
         out = self._commands.buffer(x.rows, self.width)
-        self.queue(
-            x, PANEL, linear.store_sums, out.address, out.width, residual.address if residual else 0, shifts
-        )
+        arguments = out.address, out.width, residual.address if residual else 0, shifts
+        self.queue(x, PANEL, linear.store_sums, *arguments, shrunk=shrunk)
         return out
 
-    def rounded_for(self, following: "Matrix", x: Buffer) -> Buffer | Rounded:
+    def rounded_for(self, following: "Matrix", x: Buffer, delta: CpuDelta | None) -> Buffer | Rounded:
         """Returns the result for another integer matrix. Given tasks enough, they round it themselves."""
         blocks = -(-x.rows // linear.BLOCK_ROWS)
         if following._groups * blocks < TASKS_PER_THREAD * self._commands.pool.threads:
-            return self(x)
+            return self(x, delta=delta)
         format, _, rounding, _ = following._packed
+        shrunk = self._shrunk(x, delta)
         inputs, out = self._prepared(x), following._records(x.rows, format)
         arguments = out.records.address, x.rows * format.record_bytes, format.record_bytes, *rounding
-        self.queue(inputs, GROUP, linear.round_sums, *arguments)
+        self.queue(inputs, GROUP, linear.round_sums, *arguments, shrunk=shrunk)
         return out
 
-    def queue(self, x: Buffer | Rounded, columns: int, epilogue: Kernel, *arguments: SupportsIndex) -> None:
+    def queue(
+        self,
+        x: Buffer | Rounded,
+        columns: int,
+        epilogue: Kernel,
+        *arguments: SupportsIndex,
+        shrunk: Buffer | None = None,
+    ) -> None:
         """Queues the matmul in tasks of PANEL or GROUP columns. Many threads share a PANEL in strips."""
         format, weights, rounding, amx = self._packed
         x, threads, record = self._prepared(x), self._commands.pool.threads, format.record_bytes
@@ -114,7 +133,9 @@ class Matrix:
             inputs = x.address, 4 * x.width, 4 * x.width, 0
         shape = multiply.address, columns, x.rows, blocks
         matrix = weights, format.panel_bytes(self.inputs), self.depth, self.width, self.bias
-        words = *matrix, *self._activation, *shape, *inputs, *rounding, epilogue.address, *arguments
+        expand = adapters.expander(self.exact.format, min(columns, PANEL)).address if shrunk else 0
+        delta = (expand, shrunk.address, shrunk.width) if shrunk else (0, 0, 0)
+        words = *matrix, *self._activation, *shape, *inputs, *delta, *rounding, epilogue.address, *arguments
         self._commands.add(linear.linear, spans * blocks, *words, repeatable=True)
 
     def rounded(self, x: Buffer, packed: Packed) -> Rounded:
@@ -123,6 +144,12 @@ class Matrix:
         arguments = x.address, x.width, self.depth, x.rows, tasks, out.records.address, record
         self._commands.add(quantize.round_inputs, tasks, *arguments, *packed.rounding)
         return out
+
+    def _shrunk(self, x: Buffer | Rounded, delta: CpuDelta | None) -> Buffer | None:
+        if not delta:
+            return None
+        assert isinstance(x, Buffer)
+        return adapters.queue_shrink(self._commands, self.exact.format, delta, x, self.inputs, self._norm)
 
     def _prepared(self, x: Buffer | Rounded) -> Buffer | Rounded:
         """Rounds an integer matrix's inputs. One row is left to the matmul, where no thread waits."""

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from gpt2_serve.engine.kernels.cpu import draft, linear, logprobs, sampling
+from gpt2_serve.engine.kernels.cpu import adapters, draft, linear, logprobs, sampling
 from gpt2_serve.engine.kernels.cpu.arrays import PANEL
 from gpt2_serve.engine.kernels.cpu.formats import WeightFormat
 from gpt2_serve.engine.kernels.cpu.host import TARGET, compile_all
@@ -34,7 +34,9 @@ def precompiling(precision: str, threads: int, drafts: bool = False) -> Iterator
                 stack.callback(child.kill)
         yield
         # With many threads, a small model's warm-up multiplies only strips.
-        compile_all(*KERNELS, linear.multiplier(format, PANEL), *reversed(missing))
+        compile_all(
+            *KERNELS, linear.multiplier(format, PANEL), *adapters.kernels_for(format), *reversed(missing)
+        )
 
 
 if __name__ == "__main__":

@@ -1,11 +1,29 @@
 """The operations that treat each row alone. A task is one row."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple, SupportsIndex
 
+from gpt2_serve.engine.kernels.cpu.command_buffer import CommandBuffer
 from gpt2_serve.engine.kernels.cpu.host import LANES, compiled, operation
 from gpt2_serve.engine.kernels.cpu.memory import at, floats, ints, longs, unpack
 from gpt2_serve.engine.kernels.cpu.vector import fma, lane_numbers, load, splat, store, total, where_below
+from gpt2_serve.engine.kernels.interface import LayerNorm
+
+
+class NormWords(NamedTuple):
+    """A layer norm, as `normalize` unpacks it. All but the width are addresses."""
+
+    width: int
+    gain: SupportsIndex
+    bias: SupportsIndex
+    epsilon: SupportsIndex
+
+    @classmethod
+    def keep(cls, commands: CommandBuffer, norm: LayerNorm) -> "NormWords":
+        return cls(len(norm.gain), *map(commands.keep, (norm.gain, norm.bias, [norm.epsilon])))
+
+
+NO_NORM = NormWords(0, 0, 0, 0)
 
 
 @operation
@@ -31,9 +49,14 @@ def take(arguments: Any, row: int) -> None:
 
 @operation
 def layer_norm(arguments: Any, row: int) -> None:
-    """Normalizes the first `width` columns. The padding of x, gain and bias is zero."""
-    width, gain, bias, epsilon, x, stride, out = unpack(arguments, 7)
-    values, result = at(floats(x), row * stride), at(floats(out), row * stride)
+    x, stride, out = unpack(arguments, 3)
+    normalize(at(arguments, 3), at(floats(x), row * stride), stride, at(floats(out), row * stride))
+
+
+@compiled
+def normalize(norm: Any, values: Any, stride: int, result: Any) -> None:
+    """Normalizes the first `width` columns of a row. The padding of the values, gain and bias is zero."""
+    width, gain, bias, epsilon = unpack(norm, 4)
     mean, scale = moments(values, width, floats(epsilon)[0])
     for i in range(0, stride, LANES):
         store(result, i, fma((load(values, i) - mean) * scale, load(floats(gain), i), load(floats(bias), i)))

@@ -12,6 +12,7 @@ import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from gpt2_serve.engine.adapter import StoredAdapter
 from gpt2_serve.engine.batch import (
     BLOCK_SIZE,
     NOISE_GROUP,
@@ -28,10 +29,20 @@ from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
 from gpt2_serve.engine.kernels.cuda.cards import Card, best_tile, grid_for
 from gpt2_serve.engine.kernels.cuda.residual import Residual, values_of
 from gpt2_serve.engine.kernels.folded_head import FoldedHead
-from gpt2_serve.engine.kernels.interface import Attention, Kernels, LayerNorm, Linear, Unary
+from gpt2_serve.engine.kernels.interface import (
+    Attention,
+    Delta,
+    Kernels,
+    LayerNorm,
+    Linear,
+    NormedLinear,
+    SelfAttention,
+    Unary,
+)
 from gpt2_serve.engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 from gpt2_serve.engine.sizing import ATTENTION_SPLITS, MAX_SPLIT_TOKENS
 from gpt2_serve.models.config import ModelConfig
+from gpt2_serve.models.formats.lora import AdapterWeights
 
 MIN_VOCAB_BLOCK, MAX_VOCAB_BLOCK = 64, 4096
 CACHE_LINE = 32  # floats. The sampler reads at least so many of a group of ids at a time
@@ -103,7 +114,9 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         multiply = self._matmul(weight, bias)
         project = self._projection(multiply, len(bias), activation)
 
-        def layer(x: Tensor, residual: Residual | None = None) -> Tensor | Residual:
+        def layer(
+            x: Tensor, residual: Residual | None = None, delta: Delta | None = None
+        ) -> Tensor | Residual:
             if residual is None:
                 return project(x)
             values, rounded, moments, zeros = residual  # GPT-2 activates nothing that it adds to the stream
@@ -112,7 +125,9 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
 
         return layer
 
-    def normed_linear(self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str) -> Unary[Any]:
+    def normed_linear(
+        self, norm: LayerNorm, weight: Floats, bias: Floats, activation: str
+    ) -> NormedLinear[Any]:
         if self._card.cublas:
             return super().normed_linear(norm, weight, bias, activation)
         # NumPy's own reductions, and no BLAS: these bits must not depend on the number of threads.
@@ -156,10 +171,10 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
 
     def self_attention(
         self, qkv: Callable[..., Tensor], attention: Attention[Any, TritonStep, Tensor]
-    ) -> Attention[Any, TritonStep, Tensor]:
+    ) -> SelfAttention[Any, TritonStep, Tensor]:
         if self._card.cublas:
             return super().self_attention(qkv, attention)
-        return lambda x, step, cache, outputs=None: attention(qkv(x, cache, step.slots), step, cache)
+        return lambda x, step, cache, outputs, delta: attention(qkv(x, cache, step.slots, delta), step, cache)
 
     def head(self, head: FoldedHead, epsilon: float) -> Callable[..., Tensor]:
         """The layer also takes `out`, the first rows of an earlier result to write over, and `rows` of x."""
@@ -185,6 +200,12 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
             return out
 
         return layer
+
+    def store_adapter(self, weights: AdapterWeights) -> StoredAdapter:
+        raise NotImplementedError
+
+    def delta(self, step: TritonStep, target: int, rows: Ints | None = None) -> Delta | None:
+        return None
 
     def twin(self) -> Self:
         twin = copy.copy(self)
@@ -342,7 +363,12 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         gelu, unused = activation in ("gelu_new", "gelu"), self._empty(1, dtype=torch.int32)
         activate = ACTIVATIONS["linear" if gelu else activation]
 
-        def layer(x: Tensor | Residual, cache: Tensor | None = None, slots: Tensor = unused) -> Tensor:
+        def layer(
+            x: Tensor | Residual,
+            cache: Tensor | None = None,
+            slots: Tensor = unused,
+            delta: Delta | None = None,
+        ) -> Tensor:
             x, moments = (x.rounded, x.moments) if isinstance(x, Residual) else (x, None)
             cached = 0 if cache is None else 2 * width // 3
             out = self._empty(len(x), width - cached, dtype=torch.float16)
