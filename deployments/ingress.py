@@ -15,6 +15,7 @@ from gpt2_serve.cluster.request_log import RequestLog
 from gpt2_serve.cluster.secret_settings import with_secret
 from gpt2_serve.errors import StartupError
 from gpt2_serve.machine import heap
+from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.settings import Settings
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
@@ -42,7 +43,7 @@ class Ingress:
         jobs: Handle,
     ) -> None:
         settings = with_secret(settings, "api_keys", withheld)
-        models = connect(settings, **backends, vocabulary=_vocabulary(settings))
+        models = connect(Catalog(settings), **backends, vocabulary=_vocabulary(settings))
         self._api = build_app(models, PipelineClient(pipeline, settings), JobsClient(jobs, settings))
         self._api.add_middleware(PaceReplies)
         self._api.add_middleware(NameStallTimeout, seconds=settings.stall_timeout_s)

@@ -17,6 +17,7 @@ from gpt2_serve.cluster.secret_settings import with_secret, without_secrets
 from gpt2_serve.errors import ServeError, Unavailable
 from gpt2_serve.jobs.loops import repeat
 from gpt2_serve.machine.home import can_write
+from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.settings import Settings
 
 logger = logging.getLogger("ray.serve")
@@ -44,7 +45,7 @@ class Jobs:
 
         settings = with_secret(settings, "database_url", withheld)
         # The runner counts its own attempts, and they must not be multiplied.
-        models = connect(settings.model_copy(update={"max_retries": 0}), **backends, vocabulary=None)
+        models = connect(Catalog(settings.model_copy(update={"max_retries": 0})), **backends, vocabulary=None)
         self._database = Database(database_url(settings), settings)
         self._queue = Queue(self._database, [GeneratorExecutor(models), EmbedderExecutor(models)])
         self._refusal = refusal

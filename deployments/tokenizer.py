@@ -4,11 +4,11 @@ from ray import serve
 
 from gpt2_serve.cluster.calls import forwarding
 from gpt2_serve.machine import heap
-from gpt2_serve.messages import Tokens, WhichTokenizer
+from gpt2_serve.messages import Tokens
 from gpt2_serve.models.model_files import waiting_for_hub
 from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services import tokenizer
-from gpt2_serve.services.interface import TokenizerService
+from gpt2_serve.services.interface import TokenizerService, WhichTokenizer, fixed
 from gpt2_serve.settings import Settings
 from gpt2_serve.text.vocabulary import load_vocabulary
 
@@ -27,4 +27,4 @@ class Tokenizer:
         return tokenizer.run_batch(chunks)
 
     def service(self, which: WhichTokenizer) -> TokenizerService:
-        return self._tokenizers.of(lambda: which)
+        return self._tokenizers.of(fixed(which))

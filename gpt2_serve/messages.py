@@ -45,7 +45,7 @@ class Generation:
     cache_salt: str = ""  # prefixes are shared only between requests of one API key
     # When resumed: the ids that the client has of each sequence, or None for one that has finished.
     delivered: tuple[tuple[int, ...] | None, ...] = ()
-    tokenizer_digest: str = ""  # of the one that made the ids
+    version: str = ""  # of the model that it was checked against. No other may run it
     callbacks: tuple[Callable[[], LogitsCallback], ...] = ()  # for each prompt, or none: makes a sequence's
 
 
@@ -124,7 +124,7 @@ class ScoreQuery:
     background: bool = False
     cache_salt: str = ""
     accepted: bool = False  # an earlier part of the request was admitted, so this one is not refused
-    tokenizer_digest: str = ""  # of the one that made the ids
+    version: str = ""  # as in Generation
     num_top: int = 0  # likeliest tokens to find at each position, if detailed
     temperature: float = 1.0
     layer: int | None = None  # whose states go to the head, if not the last's
@@ -169,7 +169,7 @@ class StatesQuery:
     background: bool = False
     cache_salt: str = ""
     accepted: bool = False
-    tokenizer_digest: str = ""
+    version: str = ""
 
 
 @dataclass(frozen=True)
@@ -191,11 +191,6 @@ class Truncation(NamedTuple):
 
     num_tokens: int
     keep_end: bool = False
-
-
-class WhichTokenizer(NamedTuple):
-    model: str | None  # None is the default model
-    digest: str = ""  # of the one that its generator has loaded, if that is known
 
 
 @dataclass(frozen=True)
@@ -252,6 +247,8 @@ class ModelInfo:
     width: int = 0  # of a hidden state
     max_rows: int = LEAST_ROWS  # that one generator runs at once
     num_logits: int = 0  # the width of the head, which may be padded beyond `vocab_size`
+    version: str = ""  # of all that its files and settings say, so the same on every device
+    base: str | None = None  # the source of the model whose weights an adapter shares
 
 
 class ModelStatus(NamedTuple):
@@ -261,13 +258,14 @@ class ModelStatus(NamedTuple):
     context: int | None = None
     precision: str | None = None
     fingerprint: str | None = None
-    error: str | None = None  # why it failed
+    error: str | None = None  # why it failed, or why its newest files are not in use
+    base: str | None = None
 
     @classmethod
     def of(cls, state: ModelState, info: ModelInfo | None, error: str | None = None) -> "ModelStatus":
         if not info:
             return cls(state, error=error)
-        return cls(state, info.context, info.precision, info.fingerprint, error)
+        return cls(state, info.context, info.precision, info.fingerprint, error, info.base)
 
 
 @dataclass(frozen=True)

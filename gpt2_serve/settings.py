@@ -39,7 +39,7 @@ GenerationConfig = Literal["none", "model"]
 
 # In a chat, these name no model: InferenceClient sends the first by default, and TGI's examples the second.
 PLACEHOLDERS = ("dummy", "tgi")
-MAX_MODELS = 1000
+MAX_MODELS = 10_000
 MAX_NAME_BYTES = 100  # the queue keeps names in an index, whose entries are limited
 
 
@@ -50,6 +50,7 @@ def absolute(source: str) -> str:
 
 
 Source = Annotated[Name, AfterValidator(absolute)]  # a hub id or a path
+Folder = Annotated[Name, AfterValidator(lambda path: os.path.abspath(expand_home(path)))]
 Template = Annotated[Name, AfterValidator(lambda t: t if t.lower() == "dialogpt" else absolute(t))]
 
 
@@ -114,6 +115,7 @@ class Settings(BaseSettings):
 
     # The other GPT-2s, by name. Each loads at its first request.
     models: Annotated[dict[str, ModelEntry], NoDecode] = Field(default_factory=dict, max_length=MAX_MODELS)
+    model_dir: Folder | None = None  # each folder or checkpoint file in it is a model, while it is there
     model_memory_bytes: Annotated[ByteSize, Field(gt=0)] | None = None  # of the weights in one generator
 
     # The embedder and the pipeline
@@ -204,12 +206,8 @@ class Settings(BaseSettings):
             raise ValueError("should map each name to a source, as in {poems: ./poems}")
         named = {str(name): entry for name, entry in models.items()}  # YAML reads 124 as a number
         for name in named:
-            if not re.fullmatch(r"[^,\s]([^,]*[^,\s])?", name) or not name.isprintable():
-                raise ValueError(f"the name {quote(name)} should have no comma, and no space at either end")
-            if name in PLACEHOLDERS:
-                raise ValueError(f"the name {quote(name)} is what chat clients send for the default model")
-            if len(name.encode()) > MAX_NAME_BYTES:
-                raise ValueError(f"the name {quote(name)} is longer than the limit of {MAX_NAME_BYTES} bytes")
+            if fault := name_fault(name):
+                raise ValueError(f"no model can be called {quote(name)}, since {fault}")
         return named
 
     @field_validator("served_model_name", "api_keys", "cors_origins", "allowed_hosts", mode="before")
@@ -267,14 +265,20 @@ class Settings(BaseSettings):
 
     def for_model(self, name: str) -> Self:
         """Returns the settings as they would be if this model were the default one."""
-        if name in self.names:
-            return self
-        own = {key: value for key, value in self.models[name] if value is not None or key not in INHERITED}
-        return self.model_copy(update=own | {"served_model_name": (name,)})
+        return self if name in self.names else self.for_entry(name, self.models[name])
+
+    def for_entry(self, name: str, entry: ModelEntry) -> Self:
+        """As `for_model`, for one that need not be among `models`."""
+        own = {key: value for key, value in entry if value is not None or key not in INHERITED}
+        return self.model_copy(update=own | {"served_model_name": (name,), "models": {}})
 
     def name_unless_default(self, name: str) -> str | None:
         """Returns a model's name as one deployment gives it to another, where None is the default model."""
         return None if name in self.names else name
+
+    @property
+    def has_other_models(self) -> bool:
+        return bool(self.models or self.model_dir)
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -294,6 +298,17 @@ class Settings(BaseSettings):
     def max_in_flight(self) -> int:
         """Requests at one replica. A generator refuses work past its own limits well before this."""
         return 2 * (self.max_waiting_rows + (self.max_running_rows or MOST_ROWS))
+
+
+def name_fault(name: str) -> str | None:
+    """Says why a model cannot have this name."""
+    if not re.fullmatch(r"[^,\s]([^,]*[^,\s])?", name) or not name.isprintable():
+        return "a name should have no comma or control character, and no space at either end"
+    if name in PLACEHOLDERS:
+        return "that name is what chat clients send for the default model"
+    if len(name.encode()) > MAX_NAME_BYTES:
+        return f"that name is longer than the limit of {MAX_NAME_BYTES} bytes"
+    return None
 
 
 def name_of(source: str) -> str:
@@ -335,11 +350,14 @@ def environment_warnings() -> list[str]:
 
 def missing_model_warnings(settings: Settings) -> list[str]:
     """A model that loads on demand may still be training, so a missing one does not stop the start."""
-    return [
+    warnings = [
         f"the model {name} will fail until {entry.model} exists"
         for name, entry in settings.models.items()
         if entry.model.startswith("/") and not os.path.exists(entry.model)
     ]
+    if settings.model_dir and not os.path.isdir(settings.model_dir):
+        warnings.append(f"model_dir has no models until the folder {settings.model_dir} exists")
+    return warnings
 
 
 def exposure_warning(settings: Settings, host: str) -> str | None:

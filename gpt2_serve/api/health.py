@@ -15,7 +15,7 @@ DEADLINE_S = 5.0
 
 def health_routes(models: Registry) -> APIRouter:
     router = APIRouter(tags=["Server"])
-    generator = models.default.generator
+    generator = models.generator(models.default_name)
 
     @router.head("/health", include_in_schema=False)
     @router.get(
@@ -37,7 +37,7 @@ def health_routes(models: Registry) -> APIRouter:
         return JSONResponse(
             {
                 "status": "ok",
-                "model": models.settings.names[0],
+                "model": models.default_name,
                 "device": info.device,
                 "kernels": info.kernels,
                 "cuda_graphs": info.cuda_graphs,

@@ -56,7 +56,7 @@ def score_routes(models: Registry) -> APIRouter:
     async def score(request: Request) -> Response:
         """How likely the model finds each text, in nats: as a whole, by token, or by word."""
         body = await read_body(request, ScoreBody, models.settings)
-        scored = await models.resolve(body.model).score.run(body, caller_of(request))
+        scored = await models.run(body.model, lambda flows: flows.score.run(body, caller_of(request)))
         return await long_json_reply(score_reply(scored), scored.cache)
 
     return router

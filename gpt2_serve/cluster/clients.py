@@ -20,10 +20,10 @@ from gpt2_serve.messages import (
     Embedding,
     Encoded,
     PipelineRequest,
-    WhichTokenizer,
 )
+from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.services.embedder import embedder_name
-from gpt2_serve.services.interface import TokenizerService
+from gpt2_serve.services.interface import ChooseTokenizer, TokenizerService
 from gpt2_serve.services.pipeline import pipeline_name
 from gpt2_serve.settings import Settings
 from gpt2_serve.text.vocabulary import Vocabulary
@@ -34,7 +34,7 @@ FEW_TEXTS, FEW_CHARACTERS = 16, 2000  # in one request: about a millisecond of e
 
 
 def connect(
-    settings: Settings,
+    catalog: Catalog,
     tokenizer: Handle,
     generator: Handle,
     cache: Handle,
@@ -48,50 +48,50 @@ def connect(
         logger.warning("A request is resumed, since its generator died")
         resumes.inc()
 
-    replicas = GeneratorReplicas(generator, settings)
-    client_of = functools.cache(
-        lambda name: GeneratorClient(replicas, settings.name_unless_default(name), on_resume)
-    )
+    settings = catalog.settings
+    replicas = GeneratorReplicas(generator, catalog, on_resume)
+    clients: dict[str, GeneratorClient] = {}  # each keeps its model's description, until that changes
 
-    def tokenizer_of(name: str) -> TokenizerService:
-        model, client = settings.name_unless_default(name), client_of(name)
-        own = None if model else vocabulary
-        remote = TokenizerClient(
-            tokenizer, settings, lambda: WhichTokenizer(model, client.tokenizer_digest), own
-        )
-        return cast(TokenizerService, remote)
+    def client_of(name: str) -> GeneratorClient:
+        if name not in clients:
+            listed = catalog.get(name)
+            clients[name] = GeneratorClient(replicas, name if listed else None, listed)
+        return clients[name]
 
-    return Registry(
-        settings,
-        tokenizer_of,
-        client_of,
-        CacheClient(cache),
-        EmbedderClient(embedder, settings),
-    )
+    def forget(name: str, *_: object) -> None:
+        clients.pop(name, None)
+
+    @functools.cache
+    def method(name: str) -> Method:
+        return Method(tokenizer, name, settings.call_timeout_s, settings.max_retries)
+
+    def tokenizer_of(which: ChooseTokenizer) -> TokenizerService:
+        return cast(TokenizerService, TokenizerClient(method, which, vocabulary))
+
+    catalog.follow(forget, forget)
+    return Registry(catalog, tokenizer_of, client_of, CacheClient(cache), EmbedderClient(embedder, settings))
 
 
-class TokenizerClient(RemoteService):
-    """With a vocabulary, it encodes short prompts itself, which costs less than calling the Tokenizer."""
+class TokenizerClient:
+    """With the model's vocabulary, it encodes short prompts itself, which costs less than a call."""
 
     def __init__(
-        self,
-        handle: Handle,
-        settings: Settings,
-        which: Callable[[], WhichTokenizer],
-        vocabulary: Vocabulary | None,
+        self, method: Callable[[str], Method], which: ChooseTokenizer, vocabulary: Vocabulary | None
     ) -> None:
-        def method(name: str) -> Callable[..., Awaitable[Any]]:
-            call = Method(handle, name, settings.call_timeout_s, settings.max_retries)
-            return lambda *arguments, **keywords: call(which(), *arguments, **keywords)
+        self._method, self._which, self._vocabulary = method, which, vocabulary
 
-        super().__init__(method)
-        self._which, self._vocabulary, self._encode = which, vocabulary, method("encode")
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+        return partial(self._call, name)
 
     async def encode(self, texts: list[str], keep: int, special: bool = True) -> list[Encoded]:
-        is_short = len(texts) <= FEW_TEXTS and sum(map(len, texts)) <= FEW_CHARACTERS
-        if is_short and self._vocabulary and self._which().digest in ("", self._vocabulary.digest):
-            return [self._vocabulary.encode(text, keep, special) for text in texts]
-        return cast(list[Encoded], await self._encode(texts, keep, special))
+        if (own := self._vocabulary) and len(texts) <= FEW_TEXTS and sum(map(len, texts)) <= FEW_CHARACTERS:
+            which = await self._which()
+            if which.digest == own.digest or not (which.digest or which.model):
+                return [own.encode(text, keep, special) for text in texts]
+        return cast(list[Encoded], await self._call("encode", texts, keep, special))
+
+    async def _call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        return await self._method(name)(await self._which(), *arguments, **keywords)
 
 
 class EmbedderClient:

@@ -24,9 +24,9 @@ from gpt2_serve.messages import (
     Update,
     WindowScores,
 )
+from gpt2_serve.models.catalog import Catalog, Listed
 from gpt2_serve.sampling_params import Constraint
 from gpt2_serve.services.single_flight import SingleFlight
-from gpt2_serve.settings import Settings
 
 INFO_LIFETIME_S = 10.0
 
@@ -43,13 +43,21 @@ SERVING = ("RUNNING", "RECOVERING")  # a new controller has yet to hear from a r
 
 
 class GeneratorReplicas:
-    """Knows how many replicas the generator has, and how its models stand."""
+    """Has the calls that all models share, and knows how many replicas there are."""
 
-    def __init__(self, handle: Handle, settings: Settings) -> None:
-        self.handle = handle
-        self.settings = settings
+    def __init__(self, handle: Handle, catalog: Catalog, on_resume: Callable[[], None]) -> None:
+        self.handle, self._catalog = handle, catalog
+        self.settings = settings = catalog.settings
+
+        def method(name: str, retries: int = 0) -> Method:
+            return Method(handle, name, settings.work_timeout_s, retries)
+
+        self.info, self.describe = (method(name, settings.max_retries) for name in ("info", "describe"))
+        self.complete, self.score, self.hidden_states = map(method, ("complete", "score", "hidden_states"))
+        self.stream = handle.options(method_name="stream", stream=True)
         self._statuses = Method(handle, "statuses", MODELS_DEADLINE_S)
         self.ping = Method(handle, "ping", settings.call_timeout_s)
+        self.resumer = Resumer(settings, self.ping, on_resume)
         self._pings: SingleFlight[None] = SingleFlight()
         self._thread = ThreadPoolExecutor(1, "ask-controller")  # the loop's own threads parse large bodies
         self._status_call: asyncio.Future[int | None] | None = None
@@ -62,7 +70,7 @@ class GeneratorReplicas:
         try:
             async with asyncio.timeout(MODELS_DEADLINE_S):
                 if not await self.count():
-                    return dict.fromkeys(self.settings.model_names, ModelStatus("not_loaded"))
+                    return dict.fromkeys(self._catalog.names, ModelStatus("not_loaded"))
                 return cast(dict[str, ModelStatus], await self._statuses())
         except (ServeError, TimeoutError):
             return {}
@@ -122,41 +130,34 @@ class GeneratorReplicas:
 
 
 class GeneratorClient:
-    def __init__(self, replicas: GeneratorReplicas, model: str | None, on_resume: Callable[[], None]) -> None:
+    def __init__(self, replicas: GeneratorReplicas, model: str | None, listed: Listed | None = None) -> None:
         """`model` is None for the default one, whose name a new configuration may be changing."""
-        handle, settings = replicas.handle, replicas.settings
-        self._replicas, self._handle, self._settings, self._model = replicas, handle, settings, model
-
-        def method(name: str, retries: int = 0) -> Callable[..., Coroutine[Any, Any, Any]]:
-            return partial(Method(handle, name, settings.work_timeout_s, retries), model)
-
-        self._fetch_info, self._describe = (
-            method("info", settings.max_retries),
-            method("describe", settings.max_retries),
-        )
-        self._complete, self._score, self._hidden_states = map(method, ("complete", "score", "hidden_states"))
-        self._resumer = Resumer(settings, replicas.ping, on_resume)
-        self._stream = handle.options(method_name="stream", stream=True)
+        self._replicas, self._model, self._resumer = replicas, model, replicas.resumer
+        self._listed = listed
         self._info: ModelInfo | None = None
-        self._info_until = 0.0
+        self._asked_at = self._info_until = 0.0
         self.tokenizer_digest = ""  # of the last description
         self._refreshing: asyncio.Task[None] | None = None
 
     async def info(self, background: bool = False) -> ModelInfo:
         """Describes the model. Only the first call waits: later it is refreshed in the background."""
-        if self._info is None:
-            self._info = await self._replicas.fail_if_no_replica(self._fetch_info(background))
-            self._info_until = time.monotonic() + INFO_LIFETIME_S
+        if self._info is None or self._is_in_doubt():
+            asked_at = time.monotonic()
+            self._info = await self._replicas.fail_if_no_replica(self._replicas.info(self._model, background))
+            self._asked_at, self._info_until = asked_at, time.monotonic() + INFO_LIFETIME_S
         elif time.monotonic() > self._info_until and (not self._refreshing or self._refreshing.done()):
             self._refreshing = asyncio.create_task(self._refresh(), context=contextvars.Context())
         self.tokenizer_digest = self._info.tokenizer_digest
         return self._info
 
     async def describe(self, constraint: Constraint | None = None, owner: str = "") -> ModelInfo:
-        if self._info and not constraint:
+        if self._info and not constraint and not self._is_in_doubt():
             return await self.info()
-        info: ModelInfo = await self._replicas.fail_if_no_replica(self._describe(constraint, owner))
-        self.tokenizer_digest = (self._info or info).tokenizer_digest
+        call = self._replicas.describe(self._model, constraint, owner)
+        info: ModelInfo = await self._replicas.fail_if_no_replica(call)
+        if self._info and self._info.version != info.version:
+            self._info = None
+        self.tokenizer_digest = info.tokenizer_digest
         return info
 
     async def statuses(self) -> dict[str, ModelStatus]:
@@ -170,21 +171,24 @@ class GeneratorClient:
 
     async def score(self, scoring: ScoreQuery) -> WindowScores:
         return cast(
-            WindowScores, await self._resumer.repeat(lambda part: self._reply(self._score(part)), scoring)
+            WindowScores, await self._resumer.repeat(partial(self._reply, self._replicas.score), scoring)
         )
 
     async def hidden_states(self, query: StatesQuery) -> States:
         return cast(
-            States, await self._resumer.repeat(lambda part: self._reply(self._hidden_states(part)), query)
+            States, await self._resumer.repeat(partial(self._reply, self._replicas.hidden_states), query)
         )
+
+    def _is_in_doubt(self) -> bool:
+        return bool(self._listed and self._listed.outdates(self._asked_at))
 
     async def _generate_once(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
         if incremental:
             async with contextlib.aclosing(self._updates(generation, incremental)) as updates:
                 async for update in updates:
                     yield update
-        elif not generation.params.reports_logprobs and not uses_grpc(self._stream):
-            yield await self._reply(self._complete(generation))
+        elif not generation.params.reports_logprobs and not uses_grpc(self._replicas.stream):
+            yield await self._reply(self._replicas.complete, generation)
         else:
             # Log-probabilities come in several messages, since one of that size would hold up both event
             # loops. And a stream of one message over gRPC costs half as much as an actor call.
@@ -194,10 +198,10 @@ class GeneratorClient:
 
     async def _updates(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
         async def next_reply() -> Any:
-            async with calling(self._handle, self._settings.work_timeout_s):
+            async with calling(self._replicas.handle, self._replicas.settings.work_timeout_s):
                 return await anext(replies, None)
 
-        replies: Any = self._stream.remote(self._model, generation, incremental)
+        replies: Any = self._replicas.stream.remote(self._model, generation, incremental)
         try:
             reply = await self._replicas.fail_if_no_replica(next_reply())
             while reply is not None:
@@ -210,12 +214,12 @@ class GeneratorClient:
     async def _refresh(self) -> None:
         with contextlib.suppress(ServeError):
             if await self._replicas.count():
-                self._info = await self._fetch_info(True)
+                self._info = await self._replicas.info(self._model, True)
         self._info_until = time.monotonic() + INFO_LIFETIME_S
 
-    async def _reply(self, call: Coroutine[Any, Any, Any]) -> Any:
+    async def _reply(self, method: Method, work: object) -> Any:
         try:
-            return self._checked(await self._replicas.fail_if_no_replica(call))
+            return self._checked(await self._replicas.fail_if_no_replica(method(self._model, work)))
         except ModelChanged:
             self._info = None
             raise

@@ -5,7 +5,6 @@ import pickle
 from collections.abc import AsyncGenerator, Hashable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any
 
 from gpt2_serve.core.per_text import CacheStatus, cache_keys
@@ -81,12 +80,14 @@ class CompletionFlow:
         tokenizer: TokenizerService,
         generator: GeneratorService,
         cache: CacheService | None,
+        flights: SingleFlight[list[Update]],
     ) -> None:
+        """Equal requests share their work through `flights`."""
         self._settings, self._name = settings, settings.names[0]
         self._tokenizer = tokenizer
         self._generator = generator
         self._cache = cache
-        self._flights: SingleFlight[list[Update]] = SingleFlight()
+        self._flights = flights
 
     async def start(self, request: CompletionRequest, caller: Caller) -> Completion:
         """Raises if the request is invalid. Generation starts when the first update is awaited."""
@@ -134,8 +135,8 @@ class CompletionFlow:
         seen: list[Chunk] = []
         async with aclosing(self._generator.generate(rest, incremental)) as updates:
             async for update in updates:
-                if update.fingerprint != info.fingerprint:
-                    info = await self._replacement(info, update.fingerprint, bool(hits))
+                if hits and update.fingerprint != info.fingerprint:  # as on another kind of device
+                    raise ModelChanged(f"The model {self._name} changed during the request. Send it again.")
                 chunks = _best(update.chunks, params)
                 unfinished -= sum(chunk.finish_reason is not None for chunk in chunks)
                 if store:
@@ -149,14 +150,6 @@ class CompletionFlow:
                 ready.sort(key=lambda chunk: chunk.index)
                 yield Update(update.fingerprint, tuple(ready), cached_tokens + update.cached_tokens)
                 ready = []
-
-    async def _replacement(self, old: ModelInfo, fingerprint: str, has_hits: bool) -> ModelInfo:
-        """Describes the model that has answered, or raises if the reply would be partly the old one's."""
-        new = await self._generator.info()
-        settled = attrgetter("defaults", "chat_template", "start_id")
-        if has_hits or settled(new) != settled(old):
-            raise ModelChanged("The model was replaced during the request. Send it again.")
-        return replace(new, fingerprint=fingerprint)
 
     async def _shared(
         self, key: Hashable, updates: AsyncGenerator[Update, None]

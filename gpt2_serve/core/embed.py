@@ -165,7 +165,7 @@ class HiddenStatesFlow:
         ids = await self._checked_ids(request, info, len(asked))
 
         async def send(texts: tuple[Ids, ...], accepted: bool) -> tuple[str, tuple[Floats, ...]]:
-            options = caller.background, caller.owner, accepted, info.tokenizer_digest
+            options = caller.background, caller.owner, accepted, info.version
             found = await self._generator.hidden_states(StatesQuery(texts, layers, request.pooling, *options))
             if not all(np.isfinite(states).all() for states in found.texts):
                 raise GenerationFailed(

@@ -33,6 +33,7 @@ from gpt2_serve.core.joining import Joiner
 from gpt2_serve.core.validation import CompletionRequest
 from gpt2_serve.errors import InvalidRequest, ModelNotFound, check_setting, quote, refuse, served_name
 from gpt2_serve.messages import TextOrIds
+from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.sampling_params import ALIASES, INT_MAX, Constraint
 from gpt2_serve.settings import PLACEHOLDERS, Settings
 
@@ -441,19 +442,19 @@ class EmbedBody(Body):
         None, description="The side that `truncate` cuts off."
     )
 
-    def gpt2_name(self, settings: Settings) -> str | None:
+    def gpt2_name(self, catalog: Catalog) -> str | None:
         """Returns the name of the GPT-2 that is to answer, or None for the embedding model."""
         if self.model is None:
-            return None if self.layer is None else settings.names[0]
-        embedder, gpt2s = settings.embedding_name, (*settings.names, *settings.models)
+            return None if self.layer is None else catalog.settings.names[0]
+        embedder = catalog.settings.embedding_name
         # A name that could be either's is the embedding model's, unless that could not answer.
         if self.layer is None and self.pooling not in ("last", "none"):
             with suppress(ModelNotFound):
                 served_name(self.model, [embedder])
                 return None
         with suppress(ModelNotFound):
-            return served_name(self.model, gpt2s)
-        served_name(self.model, (embedder, *gpt2s))  # which refuses any name but the embedding model's
+            return catalog.served_name(self.model)
+        served_name(self.model, (embedder, *catalog.names))  # which refuses all but the embedding model's
         return None
 
     def decode(self, settings: Settings) -> EmbedRequest:

@@ -25,7 +25,8 @@ from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable
 from gpt2_serve.machine import heap
 from gpt2_serve.machine.home import provide_cache
 from gpt2_serve.machine.shortage import naming_shortages
-from gpt2_serve.messages import Caller, WhichTokenizer
+from gpt2_serve.messages import Caller
+from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.models.model_files import IN_MEMORY
 from gpt2_serve.models.spec import pinned
 from gpt2_serve.models.stamps import Stamps, stamp
@@ -39,7 +40,6 @@ from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.sources import Sources
 from gpt2_serve.services.tokenizer import Tokenizers
 from gpt2_serve.settings import Settings, load_settings
-from gpt2_serve.text.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
 
@@ -60,6 +60,7 @@ class LocalServices:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self.catalog = Catalog(settings)
         self._cache = Cache(settings)
         self._tokenizer: Tokenizers | None = None
         card = settings.device if settings.device.startswith("cuda:") else True
@@ -71,25 +72,12 @@ class LocalServices:
     def registry(self, pool: ModelPool, generator: Callable[[str], Generator] | None = None) -> Registry:
         """Joins a pool's models, each behind a plain `Generator` unless another way is given."""
         self._tokenizer = Tokenizers(self._settings, pool.default.vocabulary)
-        of = self._tokenizer.of
-
-        def which(name: str) -> WhichTokenizer:
-            info = pool.infos.get(name)
-            return WhichTokenizer(
-                self._settings.name_unless_default(name), info.tokenizer_digest if info else ""
-            )
-
         generator = generator or partial(Generator, pool)
-        return Registry(
-            self._settings, lambda name: of(partial(which, name)), generator, self._cache, self.embedder
-        )
-
-    def keep_tokenizer(self, name: str, vocabulary: Vocabulary) -> None:
-        if self._tokenizer:
-            self._tokenizer.keep(self._settings.name_unless_default(name), vocabulary)
+        return Registry(self.catalog, self._tokenizer.of, generator, self._cache, self.embedder)
 
     def close(self) -> None:
         self.embedder.close()
+        self.catalog.close()
         if self._tokenizer:
             self._tokenizer.close()
 
@@ -214,7 +202,6 @@ class Runtime:
         with pool.sources.holding(flows.name), ExitStack() as stack:
             with naming_shortages():
                 served = run(pool.loaded_model, flows.name)
-                self.services.keep_tokenizer(flows.name, served.vocabulary)
                 opened = open_replacement(served.opened, weights, config, flows.settings)
                 commit = stack.enter_context(pool.staging(flows.name, opened))
             yield partial(run, commit)
@@ -263,7 +250,7 @@ class Runtime:
 
     def embed_flow(self, body: EmbedBody) -> EmbedFlow | HiddenStatesFlow:
         """Returns the flow for `embed_texts`. A bad body is refused before any model is loaded."""
-        name = body.gpt2_name(self.settings)
+        name = body.gpt2_name(self.services.catalog)
         if name is None:
             body.decode(self.settings)
             if EMBEDDING_MODEL not in self._stamps.noted:

@@ -151,7 +151,7 @@ class ScoreFlow:
         async def score(windows: tuple[Window, ...], accepted: bool) -> tuple[str, tuple[Scores, ...]]:
             options = body.detailed, caller.background, caller.owner, accepted
             scored = await self._generator.score(
-                ScoreQuery(windows, *options, info.tokenizer_digest, num_top, body.temperature, lens)
+                ScoreQuery(windows, *options, info.version, num_top, body.temperature, lens)
             )
             return scored.fingerprint, scored.windows
 

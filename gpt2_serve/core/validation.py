@@ -83,9 +83,7 @@ async def validate(
     params = _canonical(request, info.context - max((len(prompt.ids) for prompt in prompts), default=0), info)
     if params.reports_logprobs:
         _check_logprob_entries(params, prompts, settings)
-    generation = Generation(
-        tuple(prompts), params, tokenizer_digest=info.tokenizer_digest, callbacks=request.callbacks
-    )
+    generation = Generation(tuple(prompts), params, version=info.version, callbacks=request.callbacks)
     return generation, [encoded.count for encoded in encodings]
 
 

@@ -33,7 +33,7 @@ CHARACTERS = "meta.pkl"  # nanoGPT's character-level vocabulary
 _PRETRAINED = [stem + suffix + end for stem, suffix in WEIGHT_FORMATS for end in ("", ".index.json")]
 _INDEXES = "*.index*.json"
 _SHARD = re.compile(r"(.*\D|)\d+-of-(\d{1,9})(\..+)")
-_TRAINER_STATE = re.compile(r"(training_args|train|val)\.bin|optimizer|optim[._-]|scheduler|scaler|rng_state")
+TRAINER_STATE = re.compile(r"(training_args|train|val)\.bin|optimizer|optim[._-]|scheduler|scaler|rng_state")
 _AVERAGE = re.compile(r"(?i)(?<![a-z])ema(?![a-z])")  # a moving average of the weights
 
 
@@ -119,7 +119,7 @@ class SavedModel:
         if set(self._names) & set(_PRETRAINED) and not self.is_adapter:
             return []
         names = [name for name in self._names if name.lower().endswith(WEIGHT_SUFFIXES) and name[0] != "."]
-        state = list(filter(_TRAINER_STATE.match, names))
+        state = list(filter(TRAINER_STATE.match, names))
         others = [name for name in names if name not in state]
         averages = list(filter(_AVERAGE.search, others))
         trained = [name for name in others if name not in averages]

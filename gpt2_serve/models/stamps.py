@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this withou
     from gpt2_serve.settings import Settings
 
 # The ends of the names of configs and tokenizers. A log or a table of results beside them does not count.
-_DESCRIPTIONS = (
+DESCRIPTIONS = (
     *("config.json", ".index.json", "modules.json", "tokenizer.json", "tokens.json", "tokens_map.json"),
     *("vocab.json", "vocab.txt", "merges.txt", ".model", "meta.pkl", ".jinja"),
 )
@@ -61,7 +61,7 @@ def stamp(*sources: str | None) -> str:
 def _files(path: Path) -> Iterator[Path]:
     if path.is_dir():
         found = (*path.glob("*"), *path.glob("[0-9]_*/*"))  # sentence-transformers numbers its modules
-        yield from (each for each in found if each.name.endswith((*_DESCRIPTIONS, *WEIGHT_SUFFIXES)))
+        yield from (each for each in found if each.name.endswith((*DESCRIPTIONS, *WEIGHT_SUFFIXES)))
     else:
         yield path
-        yield from (each for each in path.parent.glob("*") if each.name.endswith(_DESCRIPTIONS))
+        yield from (each for each in path.parent.glob("*") if each.name.endswith(DESCRIPTIONS))

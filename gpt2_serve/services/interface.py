@@ -3,8 +3,8 @@
 Each method raises only this package's errors.
 """
 
-from collections.abc import AsyncGenerator, Container
-from typing import Any, Protocol
+from collections.abc import AsyncGenerator, Awaitable, Callable, Container
+from typing import Any, NamedTuple, Protocol
 
 from gpt2_serve.messages import (
     EmbedBatch,
@@ -24,6 +24,23 @@ from gpt2_serve.messages import (
     WindowScores,
 )
 from gpt2_serve.sampling_params import Constraint
+from gpt2_serve.settings import ModelEntry
+
+
+class WhichTokenizer(NamedTuple):
+    model: str | None  # None is the default model
+    digest: str = ""  # of the one that its generator has loaded, if that is known
+    entry: ModelEntry | None = None  # where the files are, but for the default model's or the pipeline's
+
+
+ChooseTokenizer = Callable[[], Awaitable[WhichTokenizer]]  # asked at each of a TokenizerService's calls
+
+
+def fixed(which: WhichTokenizer) -> ChooseTokenizer:
+    async def choose() -> WhichTokenizer:
+        return which
+
+    return choose
 
 
 class TokenizerService(Protocol):
@@ -64,6 +81,10 @@ class TokenizerService(Protocol):
 
 class GeneratorService(Protocol):
     """One model's generator."""
+
+    @property
+    def tokenizer_digest(self) -> str:
+        """That of the last description, if there has been one."""
 
     async def info(self, background: bool = False) -> ModelInfo:
         """Describes the model. The first call loads it. A `background` load waits longer for room."""

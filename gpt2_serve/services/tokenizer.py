@@ -7,24 +7,27 @@ from functools import partial
 from itertools import compress
 from typing import NamedTuple, TypeVar
 
+from cachetools import LRUCache
 from more_itertools import constrained_batches, flatten
 
-from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable, check_ids
+from gpt2_serve.errors import ModelChanged, ModelUnavailable, StartupError, Unavailable, check_ids
 from gpt2_serve.machine import heap
-from gpt2_serve.messages import Encoded, Tokens, Truncation, WhichTokenizer
+from gpt2_serve.messages import Encoded, Tokens, Truncation
 from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services.hosted.task_names import pipeline_source
+from gpt2_serve.services.interface import ChooseTokenizer, WhichTokenizer
 from gpt2_serve.services.single_flight import SingleFlight
 from gpt2_serve.services.token_counts import LONG_TEXT, AtLeast
-from gpt2_serve.settings import Settings, name_of
+from gpt2_serve.settings import MAX_MODELS, Settings, name_of
 from gpt2_serve.text.encoding import Piece, TextEncoder, encode_in_subprocess
 from gpt2_serve.text.token_bytes import TokenBytes
-from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
+from gpt2_serve.text.vocabulary import SharedTokenizer, Vocabulary, built_tokenizer, load_vocabulary
 
 CHUNK_CHARACTERS = 20_000  # of one request in a batch: some twenty milliseconds of work
 BATCH_CHARACTERS, BATCH_CHUNKS = 2 * CHUNK_CHARACTERS, 64  # a batch runs on the event loop
 SUBPROCESS_CHARACTERS = 250_000  # a longer piece takes seconds, which must end if its client leaves
 LOADS_AT_ONCE = 4
+KEPT_TOKENIZERS = 32  # distinct ones, beside the default model's
 AMPLE_CHARACTERS_PER_TOKEN = 6  # more than most text has, so one piece usually holds the tokens that are kept
 
 Result = TypeVar("Result")
@@ -41,7 +44,10 @@ Batcher = Callable[[PiecesToEncode], Awaitable[list[Tokens]]]
 
 
 class Tokenizers:
-    """Has the tokenizer of each model, and the threads that they share."""
+    """Has the models' tokenizers, and the threads that they share.
+
+    It keeps no list of models. A call names a tokenizer by its digest, and says where its files are.
+    """
 
     def __init__(self, settings: Settings, default: Vocabulary, batcher: Batcher | None = None) -> None:
         self._settings = settings
@@ -49,52 +55,56 @@ class Tokenizers:
         self.long_work = ThreadPoolExecutor(1, "long-texts")
         self.one_subprocess = asyncio.Lock()
         self._loader = ThreadPoolExecutor(LOADS_AT_ONCE, "tokenizers")
-        self._loads: SingleFlight[Vocabulary] = SingleFlight()
-        self._vocabularies: dict[str | None, Vocabulary] = {None: default}
+        self._loads: SingleFlight[SharedTokenizer] = SingleFlight()
+        self._default = default.shared
+        self._kept: LRUCache[str, SharedTokenizer] = LRUCache(KEPT_TOKENIZERS)
+        self._digests: LRUCache[WhichTokenizer, str] = LRUCache(MAX_MODELS)  # for calls that give none
 
-    def of(self, which: Callable[[], WhichTokenizer]) -> "Tokenizer":
+    def of(self, which: ChooseTokenizer) -> "Tokenizer":
         """Returns the tokenizer of a GPT-2, or of the pipeline's model. It loads at its first call."""
         return Tokenizer(self, which)
 
-    async def vocabulary(self, which: WhichTokenizer) -> Vocabulary:
-        """Reads the files again if the generator has loaded others."""
-        held = self._vocabularies.get(which.model)
-        if held and which.digest in ("", held.digest):
-            return held
-        return await self._loads.run(which, lambda: self._in_thread(which))
-
-    def keep(self, model: str | None, vocabulary: Vocabulary) -> None:
-        """Takes a model's tokenizer from its generator, so that the files are not needed again."""
-        self._vocabularies[model] = vocabulary
+    async def find(self, which: WhichTokenizer) -> SharedTokenizer:
+        """Reads the files only for a tokenizer that this process lacks."""
+        digest = which.digest or (self._digests.get(which, "") if which.model else self._default.digest)
+        if digest == self._default.digest:
+            return self._default
+        found = self._kept.get(digest) or built_tokenizer(digest)
+        found = found or await self._loads.run(which, lambda: self._in_thread(which))
+        self._kept[found.digest] = found
+        if not which.digest:
+            self._digests[which] = found.digest
+        return found
 
     def close(self) -> None:
         self.long_work.shutdown(cancel_futures=True)
         self._loader.shutdown(wait=False, cancel_futures=True)
 
-    async def _in_thread(self, which: WhichTokenizer) -> Vocabulary:
+    async def _in_thread(self, which: WhichTokenizer) -> SharedTokenizer:
         return await asyncio.wrap_future(self._loader.submit(self._load, which))
 
-    def _load(self, which: WhichTokenizer) -> Vocabulary:
+    def _load(self, which: WhichTokenizer) -> SharedTokenizer:
         name = which.model or self._settings.names[0]
         try:
-            vocabulary = load_vocabulary(*self._source(name))
+            vocabulary = load_vocabulary(*self._source(which))
         except StartupError as error:
             raise ModelUnavailable(f"The model {name} could not be loaded: {error}", "model") from None
         if which.digest not in ("", vocabulary.digest):
-            raise Unavailable(
+            raise ModelChanged(
                 f"The tokenizer's files are not those that the model {name} was loaded with. "
                 "If this lasts, restart the server."
             )
-        self._vocabularies[which.model] = vocabulary
-        return vocabulary
+        return vocabulary.shared
 
-    def _source(self, name: str) -> tuple[str, str | None]:
-        if name in self._settings.model_names:
-            return tokenizer_source(self._settings.for_model(name))
-        if (source := pipeline_source(self._settings)) and name == name_of(source[0]):
+    def _source(self, which: WhichTokenizer) -> tuple[str, str | None]:
+        if not which.model:
+            return tokenizer_source(self._settings)
+        if which.entry:
+            return tokenizer_source(self._settings.for_entry(which.model, which.entry))
+        if (source := pipeline_source(self._settings)) and which.model == name_of(source[0]):
             return source
         # As while a new configuration rolls out.
-        raise Unavailable(f"This tokenizer does not have the model {name}. Try again shortly.")
+        raise Unavailable(f"This tokenizer does not have the model {which.model}. Try again shortly.")
 
 
 def batch_size(chunks: list[PiecesToEncode]) -> int:
@@ -112,8 +122,8 @@ def run_batch(chunks: list[PiecesToEncode]) -> list[list[Tokens]]:
 
 
 class Tokenizer:
-    def __init__(self, tokenizers: Tokenizers, which: Callable[[], WhichTokenizer]) -> None:
-        self._vocabulary = lambda: tokenizers.vocabulary(which())
+    def __init__(self, tokenizers: Tokenizers, which: ChooseTokenizer) -> None:
+        self._find, self._which = tokenizers.find, which
         self._batcher = tokenizers.batcher
         self._long_work = tokenizers.long_work
         self._one_subprocess = tokenizers.one_subprocess
@@ -168,7 +178,10 @@ class Tokenizer:
         )
 
     async def special_tokens(self) -> dict[str, str | None]:
-        return (await self._vocabulary()).named_tokens
+        return dict((await self._vocabulary()).named_tokens)
+
+    async def _vocabulary(self) -> SharedTokenizer:
+        return await self._find(await self._which())
 
     async def _pieces(
         self,

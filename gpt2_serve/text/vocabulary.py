@@ -119,31 +119,31 @@ os.register_at_fork(after_in_child=_after_fork)
 class Vocabulary:
     """A tokenizer with its named tokens. It never changes, so any number of threads can share it."""
 
-    _shared: SharedTokenizer
+    shared: SharedTokenizer
     files: tuple[Path, ...]  # those that decide the tokens
     file_digests: tuple[bytes, ...]  # as they were read, since they may be gone by now
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._shared.tokenizer
+        return self.shared.tokenizer
 
     @property
     def encoder(self) -> TextEncoder:
-        return self._shared.encoder
+        return self.shared.encoder
 
     @property
     def named_tokens(self) -> dict[str, str | None]:
         """The special tokens, by role."""
-        return dict(self._shared.named_tokens)
+        return dict(self.shared.named_tokens)
 
     @property
     def digest(self) -> str:
         """Of the files as they were when they were read."""
-        return self._shared.digest
+        return self.shared.digest
 
     @property
     def size(self) -> int:
-        return self._shared.size
+        return self.shared.size
 
     @property
     def eos_id(self) -> int | None:
@@ -212,6 +212,12 @@ def _shared_tokenizer(contents: dict[str, bytes]) -> SharedTokenizer:
         shared = _in_use.setdefault(key, SharedTokenizer(key))
     shared.build_once(contents)
     return shared
+
+
+def built_tokenizer(digest: str) -> SharedTokenizer | None:
+    """Returns the tokenizer with this digest, if anything in this process holds it."""
+    with _looking_up:
+        return next((each for each in _in_use.values() if each.is_built and each.digest == digest), None)
 
 
 def _find_files(source: str, revision: str | None) -> Files:

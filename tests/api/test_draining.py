@@ -9,6 +9,7 @@ from gpt2_serve.api.app import build_app
 from gpt2_serve.api.sse import EventStream
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.messages import Chunk, ModelInfo, Update
+from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.settings import load_settings
 from tests.rig import client_of
 
@@ -19,7 +20,7 @@ class HeldGenerator:
     def __init__(self):
         self.open, self.begun, self.release = 0, asyncio.Semaphore(0), asyncio.Event()
 
-    async def info(self):
+    async def info(self, background=False):
         return ModelInfo("fp_0", 99, 99, 0, "cpu", "none", "float32", False)
 
     async def generate(self, generation, incremental):
@@ -37,7 +38,9 @@ class HeldGenerator:
 async def drained(seconds, meanwhile=lambda generator: None):
     """Returns the replies to a stream and a whole completion that were open, and to two that came late."""
     generator = HeldGenerator()
-    app = build_app(Registry(load_settings({}), lambda _: None, lambda _: generator, None, None), None, None)
+    app = build_app(
+        Registry(Catalog(load_settings({})), lambda _: None, lambda _: generator, None, None), None, None
+    )
     async with asyncio.timeout(30), client_of(app) as client:
         held = [asyncio.create_task(client.post("/v1/completions", json=body)) for body in (STREAM, WHOLE)]
         for _ in held:

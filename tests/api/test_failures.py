@@ -8,11 +8,12 @@ from starlette.testclient import TestClient
 from gpt2_serve.api.app import build_app
 from gpt2_serve.core.registry import Registry
 from gpt2_serve.messages import Chunk, ModelInfo, Update
+from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.settings import load_settings
 
 
 class BrokenGenerator:
-    async def info(self):
+    async def info(self, background=False):
         return ModelInfo("fp_0", 99, 99, 0, "cpu", "none", "float32", False)
 
     async def generate(self, generation, incremental):
@@ -25,7 +26,9 @@ class BrokenGenerator:
 def test_an_unexpected_failure_ends_in_an_error_object(stream, status):
     client = TestClient(
         build_app(
-            Registry(load_settings({}), lambda _: None, lambda _: BrokenGenerator(), None, None), None, None
+            Registry(Catalog(load_settings({})), lambda _: None, lambda _: BrokenGenerator(), None, None),
+            None,
+            None,
         ),
         raise_server_exceptions=False,
     )

@@ -22,10 +22,13 @@ def test_a_reply_is_never_partly_the_old_models(tiny_pool, tiny_folder, request,
     request.addfinalizer(replacement.stop)
     services, generator = LocalServices(tiny_pool.settings), Generator(tiny_pool)
     request.addfinalizer(services.close)
-    flow = services.registry(tiny_pool, lambda _: generator).default.complete
+    models = services.registry(tiny_pool, lambda _: generator)
 
     async def answer(prompts, pool):
-        completion = await flow.start(CompletionBody(prompt=prompts, temperature=0).decode(), Caller())
+        generator.pool = tiny_pool
+        completion = await models.resolve(None).complete.start(
+            CompletionBody(prompt=prompts, temperature=0).decode(), Caller()
+        )
         generator.pool = pool
         return [update.fingerprint async for update in completion.updates]
 

@@ -14,6 +14,7 @@ from gpt2_serve.core.requests import EmbedBody
 from gpt2_serve.core.runtime import Runtime
 from gpt2_serve.errors import ReplicaLost, ServeError
 from gpt2_serve.messages import StatesQuery
+from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.settings import load_settings
 from tests.models import oracle_states, relative_error
@@ -174,7 +175,7 @@ def test_openais_route_points_a_gpt2_to_embed(post):
 )
 def test_a_gpt2_that_is_also_the_embedding_model_answers_only_what_that_cannot(fields, name):
     settings = load_settings({"embedding_model": "openai-community/gpt2", "models": {"acme/poems": "x/y"}})
-    assert EmbedBody.model_validate(fields | {"inputs": "a"}).gpt2_name(settings) == name
+    assert EmbedBody.model_validate(fields | {"inputs": "a"}).gpt2_name(Catalog(settings)) == name
 
 
 @pytest.mark.parametrize(("fields", "needed"), [({}, "encoder"), ({"layer": 1}, "gpt2")])

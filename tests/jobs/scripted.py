@@ -12,12 +12,16 @@ import openai
 from gpt2_serve.api.app import build_app
 from gpt2_serve.api.queue.executors import GeneratorExecutor
 from gpt2_serve.core.registry import Registry
+from gpt2_serve.errors import ModelChanged
 from gpt2_serve.jobs.queue import Queue
 from gpt2_serve.messages import Chunk, Encoded, ModelInfo, Update
+from gpt2_serve.models.catalog import Catalog
 from tests.loopback import wait_for
 from tests.rig import serving
 
-INFO = ModelInfo("fp_1", 64, 0x110000, 0, "cpu", "none", "float32", True, model_digest="first")
+INFO = ModelInfo(
+    "fp_1", 64, 0x110000, 0, "cpu", "none", "float32", True, model_digest="first", version="first"
+)
 
 
 class Characters:
@@ -36,7 +40,7 @@ class Generator:
     go: threading.Event = field(default_factory=threading.Event)
 
     def replace_model(self, name):
-        self.model = replace(self.model, fingerprint=f"fp_{name}", model_digest=name)
+        self.model = replace(self.model, fingerprint=f"fp_{name}", model_digest=name, version=name)
 
     async def info(self, background=False):
         return self.model
@@ -58,6 +62,8 @@ class Generator:
                 fault()
         finally:
             self.running.remove(texts[0])
+        if generation.version != self.model.version:
+            raise ModelChanged("The model has changed.")
         chunks = (Chunk(i, text.upper(), (1,), finish_reason="length") for i, text in enumerate(texts))
         yield Update(self.model.fingerprint, tuple(chunks))
 
@@ -81,7 +87,7 @@ class Server:
 def scripted_server(database):
     settings, generator = database.settings, Generator()
     uncached = settings.model_copy(update={"cache_bytes": 0})
-    models = Registry(uncached, lambda _: Characters(), lambda _: generator, None, None)
+    models = Registry(Catalog(uncached), lambda _: Characters(), lambda _: generator, None, None)
     queue = Queue(database, [GeneratorExecutor(models)])
     key = settings.api_keys[0].get_secret_value() if settings.api_keys else "none"
     headers = {"Authorization": f"Bearer {key}"}

@@ -294,7 +294,6 @@ def test_a_model_whose_files_change_is_never_given_another_tokenizers_ids(folder
         shutil.copytree(folders["d"], copy, dirs_exist_ok=True)
         assert [ask("b"), ask("a")] == [expected["d"][1], expected["a"][1]]
         shutil.copytree(folders["c"], copy, dirs_exist_ok=True)
-        assert ask("b") == "The model b has changed since it was last loaded. Try again."
         assert ask("b") == expected["c"][1]
 
 

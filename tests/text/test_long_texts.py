@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpt2_serve.messages import Truncation, WhichTokenizer
+from gpt2_serve.messages import Truncation
 from gpt2_serve.services import tokenizer as service
+from gpt2_serve.services.interface import WhichTokenizer, fixed
 from gpt2_serve.settings import load_settings
 from gpt2_serve.text import encoding
 from gpt2_serve.text.encoding import Piece
@@ -41,7 +42,7 @@ def count(vocabulary, text):
 @pytest.fixture
 def tokenizer(gpt2_vocabulary):
     tokenizers = service.Tokenizers(load_settings({}), gpt2_vocabulary)
-    yield tokenizers.of(lambda: WhichTokenizer(None))
+    yield tokenizers.of(fixed(WhichTokenizer(None)))
     tokenizers.close()
 
 

@@ -27,9 +27,13 @@ def embed_routes(models: Registry) -> APIRouter:
     async def embed(request: Request) -> Response:
         """Gives one vector for each text, in order, or one for each token. A model's first call loads it."""
         body = await read_body(request, EmbedBody, models.settings)
-        name = body.gpt2_name(models.settings)
-        flow = models.embed if name is None else models.resolve(name).hidden_states
-        cache, arrays, fingerprint = await embed_texts(body, flow, caller_of(request))
+        caller = caller_of(request)
+        await models.catalog.look(body.model)
+        cache, arrays, fingerprint = await (
+            models.run(name, lambda flows: embed_texts(body, flows.hidden_states, caller))
+            if (name := body.gpt2_name(models.catalog))
+            else embed_texts(body, models.embed, caller)
+        )
         return with_fingerprint(await long_json_reply(map(_lazily, arrays), cache), fingerprint)
 
     return router

@@ -1,7 +1,7 @@
 """POST /forward and GET /, of `transformers-cli serve`."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Awaitable, Callable, Mapping
+from functools import cache, partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -211,18 +211,20 @@ def forward_routes(models: Registry, pipeline: PipelineService) -> APIRouter:
     task, source = task_of(settings), pipeline_source(settings)
     shape = body_of(task)
 
-    def generating(model: str | None) -> Flows | None:
-        """Checks a request's model. Returns its flows, or None where the Pipeline runs the task."""
+    async def answer(model: str | None, work: Callable[[Flows | None], Awaitable[Response]]) -> Response:
+        """Checks a request's model. `work` gets its flows, or None where the Pipeline runs the task."""
         if source is None:
-            return models.resolve(model)
+            return await models.run(model, work)
         if model is not None:
             served_name(model, [name_of(source[0])])
-        return None
+        return await work(None)
 
     @router.get("/", responses={200: {"model": InfosReply}})
     async def model_config(model: Annotated[str | None, Query(description=MODEL_HELP)] = None) -> Response:
         """The configuration of the model that /forward runs."""
-        chosen = generating(model)
+        return await answer(model, config_of)
+
+    async def config_of(chosen: Flows | None) -> Response:
         config = (await chosen.generator.info()).config if chosen else await pipeline.config()
         return json_reply({"infos": config})
 
@@ -232,7 +234,9 @@ def forward_routes(models: Registry, pipeline: PipelineService) -> APIRouter:
     async def forward(request: Request) -> Response:
         """Gives what transformers' pipeline returns for the server's `task`: by default, sampled text."""
         body = await read_body(request, shape, settings)
-        chosen = generating(body.model)
+        return await answer(body.model, partial(run, request, body))
+
+    async def run(request: Request, body: Any, chosen: Flows | None) -> Response:
         if not body.inputs:
             return json_reply({"output": []})
         parameters = {} if chosen else body.parameters.model_dump(exclude_unset=True)

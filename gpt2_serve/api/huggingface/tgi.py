@@ -3,6 +3,7 @@
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
@@ -16,7 +17,7 @@ from gpt2_serve.api.replies import long_json_reply
 from gpt2_serve.api.sse import EventStream, event
 from gpt2_serve.core.complete import Completion
 from gpt2_serve.core.fields import Body, TgiGrammar, read_tgi_grammar, sampling_field, sampling_params
-from gpt2_serve.core.registry import Registry
+from gpt2_serve.core.registry import Flows, Registry
 from gpt2_serve.core.validation import CompletionRequest
 from gpt2_serve.errors import InvalidRequest, refuse
 from gpt2_serve.messages import Chunk, ModelInfo, TokenLogprob, Update
@@ -208,7 +209,9 @@ def tgi_routes(models: Registry) -> APIRouter:
     async def answer(request: Request, stream: bool | None) -> Response:
         """`stream` is None at /, where the body chooses, and a whole reply comes in a list."""
         body = await read_body(request, GenerateBody, settings)
-        flows = models.resolve(body.asked_model)
+        return await models.run(body.asked_model, partial(start, request, body, stream))
+
+    async def start(request: Request, body: GenerateBody, stream: bool | None, flows: Flows) -> Response:
         decoded = body.decode(bool(body.stream if stream is None else stream))
         try:
             completion = await flows.complete.start(decoded, caller_of(request))
@@ -242,7 +245,9 @@ def tgi_routes(models: Registry) -> APIRouter:
     @router.get("/info")
     async def info(model: str | None = None) -> dict[str, Any]:
         """A model, and the limits on a request."""
-        flows = models.resolve(model)
+        return await models.run(model, describe)
+
+    async def describe(flows: Flows) -> dict[str, Any]:
         about = await flows.generator.info()
         return {
             "model_id": flows.name,

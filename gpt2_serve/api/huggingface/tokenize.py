@@ -1,6 +1,8 @@
 """The tokenizer's routes. A body's key chooses its dialect: transformers-cli's, vLLM's or TGI's."""
 
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
@@ -14,7 +16,7 @@ from gpt2_serve.core.registry import Registry
 from gpt2_serve.errors import InvalidRequest, check_limit, check_setting, served_name
 from gpt2_serve.messages import Tokens
 from gpt2_serve.services.hosted.task_names import pipeline_source
-from gpt2_serve.services.interface import TokenizerService
+from gpt2_serve.services.interface import TokenizerService, WhichTokenizer, fixed
 from gpt2_serve.services.token_counts import fewest_tokens
 from gpt2_serve.settings import Settings, name_of
 
@@ -74,15 +76,21 @@ TOKENIZE_EXAMPLES: dict[str, dict[str, Any]] = {
 }
 DETOKENIZE_EXAMPLES = {"transformers-cli": {"tokens_ids": [15496, 995]}, "vLLM": {"tokens": [15496, 995]}}
 
+Reply = TypeVar("Reply")
+
 
 def tokenizer_routes(models: Registry) -> APIRouter:
     router = APIRouter(tags=["Tokenizer"], responses=ERRORS)
     settings, source = models.settings, pipeline_source(models.settings)
-    of_pipeline = {name_of(source[0]): models.tokenizer(name_of(source[0]))} if source else {}
+    of_pipeline = [name_of(source[0])] if source else []
 
-    def tokenizer_of(model: str | None) -> TokenizerService:
-        name = None if model is None else served_name(model, (*models.names, *of_pipeline))
-        return models.resolve(name).tokenizer if name is None or name in models.names else of_pipeline[name]
+    async def answer(model: str | None, work: Callable[[TokenizerService], Awaitable[Reply]]) -> Reply:
+        if model is not None and of_pipeline:
+            await models.catalog.look(model)
+            model = served_name(model, (*(names := models.catalog.names), *of_pipeline))
+            if model not in names:
+                return await work(models.tokenizer(fixed(WhichTokenizer(model))))
+        return await models.run(model, lambda flows: work(flows.tokenizer))
 
     async def read(request: Request, shapes: dict[str, type[Body]]) -> Any:
         def choose(fields: dict[str, Any]) -> type[Body]:
@@ -120,7 +128,9 @@ def tokenizer_routes(models: Registry) -> APIRouter:
     async def tokenize(request: Request) -> Response:
         """Text to tokens, in the dialect of the body's key."""
         body = await read(request, TOKENIZE)
-        tokenizer = tokenizer_of(body.model)
+        return await answer(body.model, partial(tokens_of, body))
+
+    async def tokens_of(body: Any, tokenizer: TokenizerService) -> Response:
         if isinstance(body, VllmTokenize):
             ids = (await encode(tokenizer, body.prompt, "prompt", body.add_special_tokens)).ids.tolist()
             return json_reply({"tokens": ids, "count": len(ids)})
@@ -149,7 +159,9 @@ def tokenizer_routes(models: Registry) -> APIRouter:
     async def detokenize(request: Request) -> Response:
         """Token ids to text, in the dialect of the body's key."""
         body = await read(request, DETOKENIZE)
-        tokenizer = tokenizer_of(body.model)
+        return await answer(body.model, partial(text_of, body))
+
+    async def text_of(body: Any, tokenizer: TokenizerService) -> Response:
         if isinstance(body, VllmDetokenize):
             return json_reply({"prompt": await decode(tokenizer, body.tokens, "tokens")})
         text = await decode(tokenizer, body.tokens_ids, "tokens_ids", body.skip_special_tokens)
@@ -160,6 +172,6 @@ def tokenizer_routes(models: Registry) -> APIRouter:
     @router.get("/tokenizer_info")
     async def tokenizer_info(model: str | None = None) -> dict[str, str | None]:
         """The special tokens, by role. lm-eval's remote tokenizer reads them."""
-        return await tokenizer_of(model).special_tokens()
+        return await answer(model, lambda tokenizer: tokenizer.special_tokens())
 
     return router

@@ -50,7 +50,7 @@ async def start_completion(body: CompletionBody | ChatBody, flows: Flows, caller
 
 
 async def _answer(request: Request, body: CompletionBody | ChatBody, models: Registry) -> Response:
-    writer = await start_completion(body, models.resolve(body.model), caller_of(request))
+    writer = await models.run(body.model, lambda flows: start_completion(body, flows, caller_of(request)))
     if body.stream:
         events = writer.events(body.stream_options or StreamOptions())
         return EventStream(events, {"X-Cache": writer.cache}, encode_error)

@@ -76,7 +76,7 @@ def _check_model(asked: str, models: Registry) -> None:
         served_name(asked, [name])
     except ModelNotFound as unknown:
         try:
-            models.resolve(asked)
+            models.catalog.served_name(asked)
         except ModelNotFound:
             raise unknown from None
         raise ModelNotFound(

@@ -123,7 +123,7 @@ def batch_routes(models: Registry, queue: "Queue") -> APIRouter:
     async def key_of(body: BatchBody, owner: str) -> str:
         if body.endpoint == "/v1/embeddings":
             return await EmbedderExecutor(models).key()
-        asked = await queue.models_in_file(owner, body.input_file_id) if settings.models else set()
+        asked = await queue.models_in_file(owner, body.input_file_id) if models.catalog.has_others else set()
         in_chat = body.endpoint == "/v1/chat/completions"
         return await key_for(models, (None if in_chat and name in PLACEHOLDERS else name for name in asked))
 

@@ -59,7 +59,7 @@ class GeneratorExecutor:
 
     def __init__(self, models: Registry) -> None:
         self._settings = models.settings
-        self._default = models.default
+        self._default = models.generator(models.default_name)
         self._finder = ModelFinder(models)
 
     async def batch_size(self, key: str) -> int:
@@ -68,7 +68,7 @@ class GeneratorExecutor:
             if not await self._finder.find(name, digest):
                 raise self._finder.absence(name)
         settings = self._settings
-        rows = (await self._default.generator.info()).max_rows
+        rows = (await self._default.info()).max_rows
         return settings.job_batch_size or rows + min(rows, settings.max_waiting_rows)
 
     async def answer(self, request: Work) -> Finished:
@@ -79,7 +79,7 @@ class GeneratorExecutor:
         if not flows:
             raise changed
         if (await flows.generator.info(background=True)).model_digest != digest:
-            self._finder.forget(flows)
+            self._finder.forget(flows.name)
             raise changed
         if isinstance(body, ScoreBody):
             reply = await asyncio.to_thread(with_lists, score_reply(await flows.score.run(body, caller)))
@@ -87,9 +87,6 @@ class GeneratorExecutor:
             raise InvalidRequest("stream is not supported in a batch.", "stream")
         else:
             reply = (await start_completion(body, flows, caller)).whole()
-        info = await flows.generator.info()
-        if (info.model_digest, info.fingerprint) != (digest, reply["system_fingerprint"]):
-            raise changed
         return _finished(request, 200, reply)
 
     def failure(self, request: Work, error: ServeError) -> Finished:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import pydantic_core
@@ -13,11 +14,11 @@ from typing_extensions import TypedDict
 from gpt2_serve.api.access import caller_of
 from gpt2_serve.api.body import documented, read_body
 from gpt2_serve.api.queue.executors import StoredCompletion
-from gpt2_serve.api.queue.model_keys import key_for
+from gpt2_serve.api.queue.model_keys import key_of
 from gpt2_serve.api.queue.parameters import PageQuery, TextFields, documented_query, plausible_id, read_query
 from gpt2_serve.api.replies import json_reply
 from gpt2_serve.core.fields import sampling_field, validate_fields
-from gpt2_serve.core.registry import Registry
+from gpt2_serve.core.registry import Flows, Registry
 from gpt2_serve.core.requests import CompletionBody
 from gpt2_serve.core.validation import applicable_defaults, validate
 from gpt2_serve.errors import LimitExceeded
@@ -141,7 +142,8 @@ def prompt_routes(models: Registry, queue: "Queue") -> APIRouter:
         idempotency_key: Annotated[str, Header(description="A repeat with this key adds nothing.")] = "",
     ) -> Response:
         """Answers once the prompt is stored. The `Location` header says where its result will be."""
-        prompt = await _accept(await read_body(request, PromptBody, settings), models)
+        body = await read_body(request, PromptBody, settings)
+        prompt = await models.run(body.model, partial(_accept, body, models))
         if idempotency_key:
             prompt = replace(prompt, idempotency_key=hashlib.sha256(idempotency_key.encode()).hexdigest())
         prompt_id = await queue.add_prompt(caller_of(request), prompt)
@@ -176,9 +178,8 @@ def prompt_routes(models: Registry, queue: "Queue") -> APIRouter:
     return router
 
 
-async def _accept(body: PromptBody, models: Registry) -> NewPrompt:
+async def _accept(body: PromptBody, models: Registry, flows: Flows) -> NewPrompt:
     """Makes every check that running it would, so that a bad prompt is refused while its sender is here."""
-    flows = models.resolve(body.model)
     info = await flows.generator.describe()
     fields = body.as_completion(info)
     # What is stored is checked, as it will be read. The text is left out, since it may be megabytes.
@@ -190,7 +191,7 @@ async def _accept(body: PromptBody, models: Registry) -> NewPrompt:
         await flows.generator.describe(constraint, generation.cache_salt)
     stored = pydantic_core.to_json(fields)
     truncated = sum(counts) > len(generation.prompts[0].ids)
-    return NewPrompt(new_id("prompt-"), await key_for(models, [body.model]), stored, truncated)
+    return NewPrompt(new_id("prompt-"), await key_of(models, {body.model: flows}), stored, truncated)
 
 
 def _encode(prompt: StoredPrompt) -> PromptReply:

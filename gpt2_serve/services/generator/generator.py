@@ -33,6 +33,11 @@ class Generator:
         self._batcher = batcher
         self._on_finished = on_finished
 
+    @property
+    def tokenizer_digest(self) -> str:
+        info = self.pool.infos.get(self._name)
+        return info.tokenizer_digest if info else ""
+
     async def info(self, background: bool = False) -> ModelInfo:
         return await self.pool.info(self._name, background)
 
@@ -53,7 +58,7 @@ class Generator:
         params, lengths = generation.params, [len(prompt.ids) for prompt in generation.prompts]
         tokens = sum(length + params.num_rows * params.most_tokens(length) for length in lengths)
         async with self.pool.using(self._name, generation.background, tokens) as model:
-            self._check_tokenizer(model.info, generation.tokenizer_digest)
+            self._check_version(model.info, generation.version)
             grammar = None
             if constraint := params.constraint:
                 grammar = await self.pool.compile(
@@ -69,7 +74,7 @@ class Generator:
     async def score(self, scoring: ScoreQuery) -> WindowScores:
         tokens = sum(len(window.ids) for window in scoring.windows)
         async with self.pool.using(self._name, scoring.background, tokens) as model:
-            self._check_tokenizer(model.info, scoring.tokenizer_digest)
+            self._check_version(model.info, scoring.version)
             stream, windows = model.open_scoring(scoring)
             async for _ in self._run(stream):
                 pass
@@ -77,15 +82,15 @@ class Generator:
 
     async def hidden_states(self, query: StatesQuery) -> States:
         async with self.pool.using(self._name, query.background, sum(map(len, query.texts))) as model:
-            self._check_tokenizer(model.info, query.tokenizer_digest)
+            self._check_version(model.info, query.version)
             stream, texts = model.open_states(query)
             async for _ in self._run(stream):
                 pass
         return States(model.info.fingerprint, tuple(text.result for text in texts))
 
-    def _check_tokenizer(self, info: ModelInfo, digest: str) -> None:
-        if digest and digest != info.tokenizer_digest:
-            raise ModelChanged(f"The model {self._name} has changed since it was last loaded. Try again.")
+    def _check_version(self, info: ModelInfo, version: str) -> None:
+        if version and version != info.version:
+            raise ModelChanged(f"The model {self._name} changed during the request. Send it again.")
 
     async def _run(self, stream: Stream) -> AsyncGenerator[list[Chunk], None]:
         try:

@@ -155,6 +155,8 @@ def describe(opened: OpenedModel, model_digest: str) -> ModelInfo:
         checkpoint.generation_json, applies_generation_config, vocab_size, config.n_positions
     )
     known_bos = vocabulary.bos_id is not None and vocabulary.bos_id < vocab_size
+    chat = template._asdict() | {"failure": bool(template.failure)}
+    version = (model_digest, vocabulary.digest, astuple(config), configs, defaults, chat)
     return ModelInfo(
         fingerprint="",
         context=config.n_positions,
@@ -176,6 +178,7 @@ def describe(opened: OpenedModel, model_digest: str) -> ModelInfo:
         num_layers=config.n_layer,
         width=config.n_embd,
         num_logits=config.vocab_size,
+        version=fingerprint(version, ()),
     )
 
 

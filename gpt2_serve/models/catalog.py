@@ -1,0 +1,351 @@
+"""Lists the models that are served beside the default one, and follows those in `model_dir`.
+
+Each process has a catalog of its own. It polls, since a network volume reports no events. A poll reads the
+names in the folder, and looks into only a few. The others are looked into when a request names them, so a
+thousand idle models cost little.
+
+A new name is listed at once. A change or a removal counts only when the files have been quiet for a while,
+since a copy passes through states that would load, such as a new config beside the old weights.
+"""
+
+import asyncio
+import contextvars
+import logging
+import math
+import os
+import re
+import stat
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from gpt2_serve.errors import ModelNotFound, StartupError, quote, served_name
+from gpt2_serve.models.fingerprint import fingerprint
+from gpt2_serve.models.model_files import read_json
+from gpt2_serve.models.saved_model import ADAPTER_CONFIG, TRAINER_STATE, WEIGHT_SUFFIXES
+from gpt2_serve.models.stamps import DESCRIPTIONS
+from gpt2_serve.settings import MAX_MODELS, ModelEntry, Settings, name_fault
+
+logger = logging.getLogger("ray.serve")
+
+POLL_S = 0.5
+QUIET_S = 0.75
+FRESH_S = 0.25  # a request takes a look that is this recent for its own
+# Another process may learn of a change later than this one. Until it surely has, its answers soon expire.
+LAG_S = 3.0
+LOOKS_A_POLL = 16  # at models that nothing has asked for
+LOOK_DEADLINE_S = 1.0  # a request goes on with what is known, if the volume is slower
+WRITING_S = 2.0  # how long a load waits for files that are being written
+
+# What tools and people call a folder that is not finished, or is on its way out.
+_PASSED_OVER = re.compile(
+    r"(?is)[.#@_].*|te?mp[-_.].*|lost\+found|.*(~|[.](te?mp|part|partial|incomplete|bak|old))([-.]\w+)?"
+)
+_NO_WEIGHTS = "it holds no file of weights"
+_ONLY_CHECKPOINTS = "it holds only training checkpoints: link one of them into model_dir"
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One version of a served model."""
+
+    entry: ModelEntry
+    stamp: str = ""  # tells versions with equal entries apart. Those of the setting `models` have none
+    base: str | None = field(default=None, compare=False)  # that an adapter in model_dir names
+    changed_at: float = field(default=-math.inf, compare=False)  # if it was not there at the start
+
+    def outdates(self, asked_at: float) -> bool:
+        """Says whether to ask again about this model, since the last answer may have been of the old one."""
+        return asked_at < min(self.changed_at + LAG_S, time.monotonic() - FRESH_S)
+
+
+class _Seen(NamedTuple):
+    """A folder or a file, at one look."""
+
+    stamp: str = ""  # none if it is gone
+    age_s: float = 0  # since it was last written, by the volume's clock
+    lacks: str | None = None  # why it is no model
+    base: str | None = None
+
+
+class Catalog:
+    """Call its coroutines, and all that changes it, on one event loop. Any thread may read it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._configured = dict(settings.models)
+        self._models = {name: Listed(entry) for name, entry in settings.models.items()}
+        self._followers: list[tuple[Callable[[str, Settings, str], object], Callable[[str], object]]] = []
+        self._present: frozenset[str] = frozenset()  # all the names in the folder
+        self._looked_at: dict[str, float] = {}
+        self._watched: set[str] = set()  # the models that are served from the folder
+        self._pending: dict[str, tuple[str, float]] = {}  # a stamp that is not yet quiet, and since when
+        self._passed_over: dict[str, str] = {}  # with the reason
+        self._round: deque[str] = deque()
+        self._unreadable = False
+        self._wanted: set[str] = set()  # for the next scan
+        self._listing_is_due = False
+        self._next_scan: asyncio.Task[None] | None = None
+        self._scanning = asyncio.Lock()
+        self._thread = ThreadPoolExecutor(1, "model-dir")
+        self._started = False
+        if settings.model_dir:
+            self._take(*self._read((), True))
+        self._started = True
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All that a request may ask for: the default model's names, and then the others."""
+        models = self._models.copy()
+        return *self.settings.names, *sorted(models, key=lambda name: name if name in self._watched else "")
+
+    @property
+    def has_others(self) -> bool:
+        """Whether there is any model but the default one, or a folder in which one may come."""
+        return bool(self._models or self.settings.model_dir)
+
+    def get(self, name: str) -> Listed | None:
+        """Returns None for the default model too."""
+        return self._models.get(name)
+
+    def served_name(self, asked: str) -> str:
+        """Returns the name that a request means, or raises ModelNotFound."""
+        if asked in self._models or asked in self.settings.names:
+            return asked
+        try:
+            return served_name(asked, self.names)
+        except ModelNotFound:
+            if reason := self._passed_over.get(asked):
+                message = f"{quote(asked)} is in model_dir, but is not served, since {reason}."
+                raise ModelNotFound(message, "model") from None
+            raise
+
+    def follow(
+        self, set_model: Callable[[str, Settings, str], object], remove_model: Callable[[str], object]
+    ) -> None:
+        """Reports each change, starting from the setting `models`."""
+        self._followers.append((set_model, remove_model))
+        for name in self.settings.models.keys() - self._models.keys():
+            remove_model(name)
+        for name, listed in self._models.items():
+            if listed.stamp or listed.entry != self.settings.models.get(name):
+                set_model(name, self.settings.for_entry(name, listed.entry), listed.stamp)
+
+    def add(self, name: str, entry: ModelEntry) -> None:
+        """Serves a model, or a new version of one. It hides any of that name in the folder."""
+        if fault := self._fault(name):
+            raise StartupError(f"a model cannot be added as {quote(name)}, since {fault}")
+        self._unwatch(name)
+        self._set(name, Listed(entry, uuid.uuid4().hex))
+
+    def remove(self, name: str) -> None:
+        """Stops serving a name. One that is still in the folder comes back."""
+        self._unwatch(name)
+        del self._models[name]
+        for _, remove_model in self._followers:
+            remove_model(name)
+
+    def configure(self, models: Mapping[str, ModelEntry]) -> None:
+        """Takes another value of the setting `models`."""
+        for name in self._configured.keys() - models.keys():
+            self.remove(name)
+        for name, entry in models.items():
+            if entry != self._configured.get(name):
+                self._unwatch(name)
+                self._set(name, Listed(entry, changed_at=time.monotonic()))
+        self._configured = dict(models)
+
+    async def watch(self) -> None:
+        """Polls the folder, if there is one, until it is cancelled."""
+        while self.settings.model_dir:
+            await asyncio.sleep(POLL_S)
+            self._round = self._round or deque(self._present)
+            turn = [self._round.popleft() for _ in range(min(LOOKS_A_POLL, len(self._round)))]
+            self._listing_is_due = True
+            await self._scan([*self._pending, *turn])
+
+    async def look(self, name: str | None) -> None:
+        """Brings one name up to date, unless it has just been looked at. It may be any text."""
+        elsewhere = name in self.settings.names or (name in self._models and name not in self._watched)
+        if name and not elsewhere:
+            self._listing_is_due |= name not in self._present
+            await self._look_at([name], FRESH_S)
+
+    async def look_at_all(self) -> None:
+        self._listing_is_due = True
+        await self._look_at(["", *self._present], POLL_S)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _look_at(self, names: Iterable[str], max_age_s: float) -> None:
+        since = time.monotonic() - max_age_s
+        due = [name for name in names if self._looked_at.get(name, -math.inf) < since]
+        if due and self.settings.model_dir:
+            await asyncio.wait([self._scan(due)], timeout=LOOK_DEADLINE_S)
+
+    def _scan(self, names: Iterable[str]) -> asyncio.Task[None]:
+        """Returns the next scan, which all share who come before it begins."""
+
+        async def scan() -> None:
+            async with self._scanning:
+                wanted, self._wanted, self._next_scan = self._wanted, set(), None
+                lists, self._listing_is_due = self._listing_is_due, False
+                self._take(*await asyncio.wrap_future(self._thread.submit(self._read, wanted, lists)))
+
+        self._wanted.update(name for name in names if name in self._present or name in self._pending)
+        self._next_scan = self._next_scan or asyncio.create_task(scan(), context=contextvars.Context())
+        return self._next_scan
+
+    def _read(self, wanted: Iterable[str], lists: bool) -> tuple[frozenset[str], dict[str, _Seen]]:
+        """Looks at what is wanted, and if it `lists`, at what has come or gone. What is unreadable stays."""
+        folder = str(self.settings.model_dir)
+        try:
+            present = frozenset(os.listdir(folder)) if lists else self._present
+        except FileNotFoundError:
+            present = frozenset()
+        except OSError as error:
+            if not self._unreadable:
+                logger.warning(f"model_dir cannot be read, so its models stay as they are: {error}")
+            self._unreadable = True
+            return self._present, {}
+        self._unreadable &= not lists
+        seen = {}
+        for name in sorted({*wanted, *(present ^ self._present if lists else ())}):
+            with suppress(OSError):
+                seen[name] = _look(os.path.join(folder, name), present) if name in present else _Seen()
+        return present, seen
+
+    def _take(self, present: frozenset[str], found: Mapping[str, _Seen]) -> None:
+        self._present, now = present, time.monotonic()
+        for name, seen in found.items():
+            self._looked_at[name] = now
+            if name in self._watched:
+                self._take_change(name, seen, now)
+            elif seen.stamp:
+                self._take_new(name, seen, now)
+            else:
+                self._passed_over.pop(name, None)
+            if name not in present:
+                del self._looked_at[name]
+
+    def _take_new(self, name: str, seen: _Seen, now: float) -> None:
+        fault = "another model has that name" if name in self._models else self._fault(name)
+        if _PASSED_OVER.fullmatch(name):
+            self._passed_over[name] = "its name is that of a hidden or temporary file"
+        elif seen.lacks:
+            self._passed_over[name] = seen.lacks
+        elif fault:
+            if self._passed_over.get(name) != fault:
+                logger.warning(f"{quote(name)} in model_dir is not served, since {fault}")
+            self._passed_over[name] = fault
+        else:
+            self._passed_over.pop(name, None)
+            self._watched.add(name)
+            self._set_seen(name, seen, now)
+
+    def _take_change(self, name: str, seen: _Seen, now: float) -> None:
+        """A folder that has lost its weights is a change like any other: the working version goes on."""
+        stamp, since = self._pending.pop(name, (None, now))
+        since = since if stamp == seen.stamp else now
+        if seen.stamp == self._models[name].stamp:
+            return
+        if max(seen.age_s, now - since) < QUIET_S:
+            self._pending[name] = seen.stamp, since
+        elif seen.stamp:
+            self._set_seen(name, seen, now)
+        else:
+            self.remove(name)
+
+    def _set_seen(self, name: str, seen: _Seen, now: float) -> None:
+        entry = ModelEntry.model_construct(model=os.path.join(str(self.settings.model_dir), name))
+        self._set(name, Listed(entry, seen.stamp, seen.base, now if self._started else -math.inf))
+
+    def _set(self, name: str, listed: Listed) -> None:
+        self._models[name] = listed
+        for set_model, _ in self._followers:
+            set_model(name, self.settings.for_entry(name, listed.entry), listed.stamp)
+
+    def _unwatch(self, name: str) -> None:
+        self._watched.discard(name)
+        self._pending.pop(name, None)
+
+    def _fault(self, name: str) -> str | None:
+        """Says why a name cannot be served."""
+        if name in self.settings.names:
+            return "the default model has that name"
+        if name not in self._models and len(self._models) >= MAX_MODELS:
+            return f"the limit is {MAX_MODELS} models"
+        return name_fault(name)
+
+
+def wait_until_written(settings: Settings) -> None:
+    """Returns when the files of a model in `model_dir` are quiet, so that they belong together."""
+    if os.path.dirname(settings.model) != settings.model_dir:
+        return
+    deadline, last = time.monotonic() + WRITING_S, None
+    with suppress(OSError):  # loading it says what is wrong
+        while (seen := _look(settings.model)).age_s < QUIET_S and seen.stamp != last:
+            if time.monotonic() > deadline:
+                raise StartupError(f"{settings.model} is still being written")
+            last = seen.stamp
+            time.sleep(QUIET_S - max(seen.age_s, 0))
+
+
+def _look(path: str, beside: Iterable[str] | None = None) -> _Seen:
+    """Stamps a folder's files, or a file with the configs and tokenizers among the names `beside` it."""
+    if not (own := _state(path)):
+        return _Seen()
+    if stat.S_ISDIR(own.st_mode):
+        folder, written = path, own.st_mtime  # which shows that a file has just been deleted
+        try:
+            names = os.listdir(path)
+        except FileNotFoundError:
+            return _Seen()
+        # With the part of a file that is arriving, such as rsync's .model.safetensors.Xy12ab.
+        weights = [name for name in names if any(suffix in name.lower() for suffix in WEIGHT_SUFFIXES)]
+    else:
+        (folder, name), written = os.path.split(path), own.st_ctime
+        weights = [name]
+        names = list(beside or os.listdir(folder)) if _holds_weights(name) else []
+    files = sorted({*weights, *(name for name in names if name.endswith(DESCRIPTIONS))})
+    states = {name: state for name in files if (state := _state(os.path.join(folder, name)))}
+    versions = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states.items()]
+    age_s = time.time() - max([written, *(state.st_ctime for state in states.values())])
+    lacks = None
+    if not any(map(_holds_weights, weights)):
+        in_training = folder == path and any(name.startswith("checkpoint-") for name in names)
+        lacks = _ONLY_CHECKPOINTS if in_training else _NO_WEIGHTS
+    base = _base_in(folder) if ADAPTER_CONFIG in states else None
+    return _Seen(fingerprint(versions, ()), age_s, lacks, base)
+
+
+def _state(path: str) -> os.stat_result | None:
+    """Opens the file, since only that makes an NFS client ask its server. None is a file that is gone."""
+    try:
+        handle = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except PermissionError:  # loading it says so
+        return os.stat(path)
+    try:
+        return os.fstat(handle)
+    finally:
+        os.close(handle)
+
+
+def _holds_weights(name: str) -> bool:
+    return name.lower().endswith(WEIGHT_SUFFIXES) and name[0] != "." and not TRAINER_STATE.match(name)
+
+
+def _base_in(folder: str) -> str | None:
+    with suppress(StartupError):  # loading it says what is wrong
+        base = read_json(Path(folder, ADAPTER_CONFIG)).get("base_model_name_or_path")
+        return base if isinstance(base, str) and base.isprintable() else None
+    return None
