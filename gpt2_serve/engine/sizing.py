@@ -35,7 +35,7 @@ MAX_GRAPH_TOKENS = 8192  # a larger step takes so long that its launches do not 
 MAX_EDITS_PER_ROW = 2048  # on average, in a graph. A step with more runs eagerly
 ATTENTION_SPLITS = 16  # the parts of a sequence's keys that a GPU sums apart
 MAX_SPLIT_TOKENS = 32  # in a step that stores those sums. A larger one fills the card without that
-LAUNCHES_BYTES = 2 << 20  # an allowance for the driver's record of one layer's launches, in all its graphs
+LAUNCHES_BYTES = 6 << 20  # an allowance for the driver's record of one layer's launches, in all its graphs
 MAX_PREFIX_BLOCKS = 1 << 18  # 155 GB for GPT-2 small. Each costs the host some memory, whatever its size
 
 
@@ -182,7 +182,7 @@ def graph_bytes(config: ModelConfig, options: EngineOptions, device: str) -> int
     default_rows, default_tokens = batch_limits(device, "triton")
     tokens = min(options.max_step_tokens or default_tokens, MAX_GRAPH_TOKENS)
     picks = min(most_live_rows(options.max_running_rows or default_rows), tokens)
-    token = 28 * config.n_embd + 4 * config.inner_dim  # a layer's activations, and the last one's output
+    token = 28 * config.n_embd + 6 * config.inner_dim  # a layer's activations and deltas, and its input
     pick = 9 * config.vocab_size + 16 * MAX_EDITS_PER_ROW  # logits, the sampler's padded copy, and a mask
     splits = min(tokens, MAX_SPLIT_TOKENS) * ATTENTION_SPLITS * 4 * (config.n_embd + 2 * config.n_head)
     return tokens * token + picks * pick + splits + config.n_layer * LAUNCHES_BYTES

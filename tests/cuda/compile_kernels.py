@@ -58,6 +58,7 @@ def launches(card):
             numbers = np.arange(rows + 1, dtype=np.int32)
             step = kernels.prepare(Batch(numbers[1:], numbers[1:], numbers, np.zeros((rows, 64), np.int32)))
             hidden = block(embed(step), step, kernels.cache(config, 64))
+            block(hidden, step._replace(handles=step.tokens.long()), kernels.cache(config, 64))
             final_norm(hidden)
             logits = head(hidden, head(hidden), step.tokens)  # as an eager step calls it, and as a graph does
             sampling = Sampler(vocab).pack([Sequence([0], 1)] * rows)

@@ -76,7 +76,9 @@ class InterpretedKernels(TritonKernels):
     def launch(self, kernel, grid, *arguments, **constants):
         # Older interpreters cannot loop up to a run-time value, and a card would not pipeline a `while`.
         named = zip(inspect.signature(kernel.fn).parameters, arguments, strict=False)
-        arguments = [tl.constexpr(value) if name == "padded_depth" else value for name, value in named]
+        arguments = [tl.constexpr(value) if name.endswith("depth") else value for name, value in named]
+        if "EARLY" in constants:  # the interpreter runs one kernel at a time
+            constants["EARLY"] = False
 
         def run():
             with patching_once(), without_overflow_checks():

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.triton
 
 SHARED_KIB = {"75": 64, "80": 163, "89": 99, "90": 227, "gfx942": 64}  # the most that one block may have
 MMA = "mma.sync.aligned.m16n8k16"
-KERNELS = {"embed", "layer_norm", "attend", "sample", "log_sum_exp", "details"}
+KERNELS = {"embed", "layer_norm", "attend", "low_rank", "sample", "log_sum_exp", "details"}
 FUSED = {"matmul_float16", "matmul_float32", "head_norm"}
 BESIDE_CUBLAS = {"write_cache"}  # on a T4
 
@@ -41,7 +41,7 @@ def test_every_tile_sums_with_one_instruction_but_for_the_largest_on_hopper(comp
         [MMA]
     ] * 2  # one has ALiBi
     for tile in TENSOR_CORE_TILES:
-        sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "K_TILE": tile.depth}
+        sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "K_TILE": tile.depth, "EARLY": arch == "90"}
         instruction = "wgmma" if (arch, tile) == ("90", TENSOR_CORE_TILES[-1]) else MMA
         # One binary for each type of result serves every matmul of every model, but for exact GELU's.
         found = [f for f in compiled[arch] if f["constants"] in (sizes, sizes | {"EXACT_GELU": False})]

@@ -186,7 +186,7 @@ def test_a_step_neither_waits_for_the_device_nor_touches_the_host(capability, al
     model = Model(alibi_checkpoint() if alibi else checkpoint_of(tiny_model()), kernels)
     with_graphs(build_engine(model, EngineOptions(max_running_rows=24, max_step_tokens=100)), DRY_STREAM)
     launched = [kernel.fn.__name__ for kernel, _, _ in kernels.launches]
-    assert launched.count("embed") == len(buckets(100, fine=True))
+    assert launched.count("embed") == 2 * len(buckets(100, fine=True))  # with adapters, and without
     assert launched.count("sample") == len(buckets(24 + 2 * 3))  # with the reserves
 
 
@@ -203,16 +203,19 @@ class OtherLaunches(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
+@pytest.mark.parametrize(("adapted", "launches"), [(False, 64), (True, 112)])
 @pytest.mark.parametrize("rows", [1, 256])
-def test_a_step_of_twelve_layers_is_64_launches(rows):
+def test_a_step_of_twelve_layers_is_64_launches_and_one_more_for_each_matmul_with_adapters(
+    rows, adapted, launches
+):
     kernels = DryKernels(card_for((9, 0)))
     engine = engine_of(tiny_model(n_layer=12), kernels, max_running_rows=rows, max_step_tokens=rows)
     graphs = with_graphs(engine, ImmediateStream(lambda work: (work, work()))).graphs
     kernels.launches.clear()
     with OtherLaunches() as others:
-        graphs._layers[rows]()
+        graphs._layers[rows, adapted]()
         graphs._heads[rows][0]()
-    assert (len(kernels.launches), others.operations) == (64, [])
+    assert (len(kernels.launches), others.operations) == (launches, [])
 
 
 def test_close_frees_the_graphs_and_the_cache_without_the_garbage_collector(oracle):

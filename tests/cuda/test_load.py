@@ -90,11 +90,12 @@ def test_slower_paths_can_be_asked_for(start, trusted):
     [
         ("attend", fail, "a planted failure"),
         ("attend", lambda *arguments: arguments[5].mul_(0.5), "logits differ"),
+        ("low_rank", lambda *arguments: arguments[3].neg_(), "logits differ"),
         ("head_norm", lambda *arguments: arguments[3][-1].fill_(torch.nan), "logits differ"),
         ("sample", lambda *arguments: arguments[2].zero_(), "the sampler picked"),
         ("log_sum_exp", lambda *arguments: arguments[1].add_(1), "log-probabilities differ"),
     ],
-    ids=["no compile", "wrong sums", "NaN", "wrong tokens", "wrong scores"],
+    ids=["no compile", "wrong sums", "wrong deltas", "NaN", "wrong tokens", "wrong scores"],
 )
 def test_bad_kernels_fall_back_to_the_reference(start, name, fault, cause):
     kernels, graphs, warning = start(faulty(name, fault))

@@ -14,6 +14,7 @@ from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions, SharedDevice, graph_bytes
 from gpt2_serve.sampling_params import SamplingParams
 from tests.cuda import DEVICE
+from tests.engine.adapters import random_adapter
 from tests.engine.alibi import alibi_checkpoint, plain_logits
 from tests.models import (
     all_logits,
@@ -48,11 +49,13 @@ def pair(request):
         yield oracle, engine
 
 
-def generate(engine, rows):
+def generate(engine, rows, adapters=(None,)):
     sampling = SamplingParams(temperature=0.9, top_k=200, top_p=0.9, repetition_penalty=1.2)
     sequences = [
         Sequence(random_ids(3 + 7 * (i % 40), i, 50257), 5 + i % 20, sampling, i, logprobs=2) for i in rows
     ]
+    for row, sequence in zip(rows, sequences, strict=True):
+        sequence.adapter = adapters[row % len(adapters)]
     engine.run(sequences)
     assert [sequence.error for sequence in sequences] == [None] * len(rows)
     return [
@@ -99,6 +102,7 @@ def test_nothing_is_compiled_after_the_start(pair, monkeypatch):
         triton.knobs.runtime, "jit_post_compile_hook", lambda **given: compiled.append(given["repr"])
     )
     generate(engine, range(300))
+    generate(engine, range(99), [engine.load_adapter(random_adapter(engine.model.config, 0, size=0.02))])
     generate_with_arrivals(engine)
     engine.run([Sequence(random_ids(1024, i, 50257), 0, score_prompt=True, detailed=i > 0) for i in range(2)])
     engine.run([wanting_states(random_ids(99, i, 50257), i) for i in (1, engine.model.config.n_layer)])
@@ -138,6 +142,19 @@ def test_a_row_has_the_same_bits_alone_and_in_a_crowd(pair):
     skip_on_cublas(engine)
     crowd = generate(engine, range(300))
     assert [generate(engine, [i])[0] for i in (0, 19, 299)] == [crowd[i] for i in (0, 19, 299)]
+
+
+def test_an_adapter_has_the_same_bits_alone_and_among_others_and_leaves_the_base_its_own(pair, monkeypatch):
+    _, engine = pair
+    skip_on_cublas(engine)
+    kinds = [(8, None), (40, [1, 2, 7]), (1, [0, 4]), (256, [3])]
+    weights = (random_adapter(engine.model.config, i, *kind, size=0.02) for i, kind in enumerate(kinds))
+    adapters = [None, *map(engine.load_adapter, weights)]
+    monkeypatch.setattr(engine.kernels, "prepare", None)  # which an eager step would call
+    crowd, base = generate(engine, range(300), adapters), generate(engine, range(300))
+    rows = (0, 6, 22, 38, 299)
+    assert [generate(engine, [i], adapters)[0] for i in rows] == [crowd[i] for i in rows]
+    assert [own == other for own, other in zip(crowd, base, strict=True)] == [i % 5 == 0 for i in range(300)]
 
 
 def test_overlapped_graphs_of_mixed_steps_give_the_tokens_of_serial_eager_steps(pair, monkeypatch):

@@ -70,6 +70,9 @@ class ToyKernels(TritonKernels):
     def normed_linear(self, norm, weight, bias, activation):
         return lambda x, cache=None, slots=None, delta=None: x
 
+    def delta(self, step, target, rows=None):
+        return None
+
     def attention(self, config, scale):
         def layer(x, step, cache, outputs=None):
             cached, out = cache.numpy()[:, 0, 0, 0], np.zeros(len(x), np.int64)

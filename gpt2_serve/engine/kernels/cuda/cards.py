@@ -42,6 +42,7 @@ class Card:
     key_tile: int
     multiprocessors: int
     amd: bool = False
+    launches_early: bool = False  # by programmatic dependent launch
 
     @property
     def warp_threads(self) -> int:
@@ -57,6 +58,12 @@ class Card:
     def sampler_options(self) -> dict[str, int]:
         """Unless it is told how many registers 16 warps may have, NVIDIA's assembler takes 64 and spills."""
         return {} if self.amd else {"maxnreg": 128}
+
+    @property
+    def low_rank_sizes(self) -> dict[str, int]:
+        if self.cublas:  # with no tensor cores, larger tiles would spill
+            return {"K_TILE": 16, "COLUMNS": 64}
+        return {"K_TILE": 256, "COLUMNS": 256, "num_stages": 2 if self.amd else 4}
 
     @property
     def cublas(self) -> bool:
@@ -75,7 +82,8 @@ def card_for(
 ) -> Card:
     if capability < (8, 0):  # Triton uses no tensor cores on a T4, and more keys would spill there
         return Card((), key_tile=16, multiprocessors=multiprocessors, amd=amd)
-    return Card(TENSOR_CORE_TILES, key_tile=64, multiprocessors=multiprocessors, amd=amd)
+    early = capability >= (9, 0) and not amd
+    return Card(TENSOR_CORE_TILES, 64, multiprocessors, amd, launches_early=early)
 
 
 def card_of(device: torch.device | str) -> Card:

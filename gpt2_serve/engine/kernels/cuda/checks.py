@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
+from gpt2_serve.engine.adapter import Adapter
 from gpt2_serve.engine.batch import Floats
 from gpt2_serve.engine.kernels.cuda.cards import Tile
 from gpt2_serve.engine.kernels.interface import Kernels
@@ -16,12 +17,15 @@ from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.step import all_logits
 from gpt2_serve.errors import device_failed
 from gpt2_serve.machine.shortage import NO_MEMORY, shortage
+from gpt2_serve.models.config import ModelConfig
+from gpt2_serve.models.formats.lora import AdapterWeights, Factors, Sizes
 from gpt2_serve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from gpt2_serve.engine.kernels.cuda.kernels import TritonKernels
 
 PROBE_TOKENS = 70  # more than one tile of rows, of queries and of keys, and so more than one split
+ADAPTED_TOKENS = 4
 TOLERANCE = 0.03  # of the logits' spread. float16 rounding is about a tenth of that
 
 
@@ -35,12 +39,29 @@ class Reference(NamedTuple):
     kernels: Kernels[Any, Any, Any]
     tokens: list[int]
     logits: Floats
+    adapted_logits: Floats  # of the first tokens
 
 
 def reference_of(model: Model[Any, Any, Any], vocab_size: int) -> Reference:
     random = np.random.default_rng(0)
     tokens = random.integers(vocab_size, size=min(PROBE_TOKENS, model.config.n_positions)).tolist()
-    return Reference(model.kernels, tokens, all_logits(model, tokens))
+    adapted = _adapted_logits(model, tokens[:ADAPTED_TOKENS])
+    return Reference(model.kernels, tokens, all_logits(model, tokens), adapted)
+
+
+def probe_adapter(config: ModelConfig) -> AdapterWeights:
+    """Returns a random adapter that changes each matrix of the first layer."""
+    random, width, inner = np.random.default_rng(0), config.n_embd, config.inner_dim
+    factors = {}
+    for target, shape in enumerate(((width, 3 * width), (width, width), (width, inner), (inner, width))):
+        down, up = (random.standard_normal((2, size), np.float32) for size in shape)
+        factors[target] = Factors(down, up, 0.3 / shape[0] ** 0.5)
+    return AdapterWeights("probe", Sizes.of(config), factors)
+
+
+def _adapted_logits(model: Model[Any, Any, Any], tokens: list[int]) -> Floats:
+    weights = probe_adapter(model.config)
+    return all_logits(model, tokens, adapter=Adapter(weights, model.kernels.store_adapter(weights), None))
 
 
 def lack_of_memory(error: BaseException | None) -> str | None:
@@ -67,6 +88,7 @@ def check_kernels(model: Model[Any, Any, Any], reference: Reference, vocab_size:
     in_chunks = all_logits(model, tokens, cuts=[len(tokens) * 7 // 8, len(tokens) - 1])
     for found in (whole, in_chunks):
         _compare_logits(found, expected)
+    _compare_logits(_adapted_logits(model, tokens[:ADAPTED_TOKENS]), reference.adapted_logits)
     _check_sampling(model.kernels, reference.kernels, vocab_size, model.config.vocab_size)
     return np.array_equal(whole, in_chunks)
 
@@ -85,11 +107,11 @@ def add_matching_tiles(
         return {}
     count = min(max(tile.rows for tile in usable) + 1, config.n_positions)
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=count).tolist()
-    expected = all_logits(model, tokens)
+    expected = _adapted_logits(model, tokens)
     for tile in usable:
         kernels.tiles = (tile,)
         try:
-            if np.array_equal(all_logits(model, tokens), expected):
+            if np.array_equal(_adapted_logits(model, tokens), expected):
                 accepted += (tile,)
             else:
                 refused[tile] = "on this card it gives other bits"

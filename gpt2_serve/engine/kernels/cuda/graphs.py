@@ -1,13 +1,14 @@
 """Replays any step, with prompts or without, as two CUDA graphs.
 
-At GPT-2's size a step is bound by launches and Python, not by arithmetic. The layers have a graph for each
-bucket of tokens. The head and the sampler have one for each bucket of rows that pick a token. All read
-fixed buffers, attention's tiles included, so a graph serves any mix of sequences that fits it. A step costs
-one copy to the device, two more if it edits logits and one if it masks them, two replays and one copy back.
-It waits for none.
+At GPT-2's size a step is bound by launches and Python, not by arithmetic. The layers have two graphs for
+each bucket of tokens, with adapters and without. The head and the sampler have one for each bucket of rows
+that pick a token. All read fixed buffers, attention's tiles and the adapters' handles included, so a graph
+serves any mix of sequences that fits it. A plain step costs one copy to the device, two replays and one copy
+back, and waits for none. Edits of logits, masks and adapters each add copies of their own.
 """
 
 import bisect
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -73,6 +74,7 @@ class StepGraphs:
         self._edit_values = Staging({"edits": (torch.float32, (edits, 3))}, device, stream)
         masks = picks, mask_words(engine.vocab_size)
         self._masks = Staging({"masks": (torch.int32, masks)}, device, stream)
+        self._handles = Staging({"handles": (torch.int32, (tokens, 2))}, device, stream)  # halves of int64
         self._hidden = torch.zeros(tokens, config.n_embd, dtype=torch.float32, device=device)
         self._picked = torch.zeros(picks, dtype=torch.int32, device=device)
         self._picked_on_host = [pinned(picks, device) for _ in range(SIDES)]
@@ -88,17 +90,19 @@ class StepGraphs:
         self._inputs.upload(0, 0)
         stream.mark()()
         # The largest first, so that the smaller ones fit in the memory that it has used.
-        self._layers = {n: capture(partial(self.run_layers, n))[0] for n in self.token_buckets[::-1]}
+        kinds = itertools.product(self.token_buckets[::-1], (True, False))
+        self._layers = {kind: capture(partial(self.run_layers, *kind))[0] for kind in kinds}
         self._heads = {picks: capture(partial(self.run_head, picks, None))}
         logits = self._heads[picks][1]  # which the smaller ones write over
         self._heads |= {n: capture(partial(self.run_head, n, logits[:n])) for n in self.pick_buckets[-2::-1]}
 
-    def run_layers(self, tokens: int) -> None:
+    def run_layers(self, tokens: int, adapted: bool) -> None:
         """Runs what a graph captures. It may depend only on its size and the fixed buffers' contents."""
         given = self._inputs.device
         ids, positions, slots = (given[name][:tokens] for name in ("tokens", "positions", "slots"))
         tiles, hidden = given["tiles"][: self._most_tiles(tokens)], self._hidden[:tokens]
-        step = TritonStep(ids, positions, slots, tiles, given["tables"], self._picked, hidden)
+        handles = self._handles.device["handles"].view(torch.int64)[:tokens, 0] if adapted else None
+        step = TritonStep(ids, positions, slots, tiles, given["tables"], self._picked, hidden, handles)
         if (found := values_of(self._model.forward(step, self._caches))) is not hidden:  # as with cuBLAS
             hidden.copy_(found)
 
@@ -137,7 +141,11 @@ class StepGraphs:
         if masks := len(sampling.masks):
             self._masks.host[side]["masks"][:masks] = sampling.masks
             self._masks.upload(side, masks)
-        self._layers[token_bucket]()
+        if batch.adapters:
+            handles = self._handles.host[side]["handles"].view(np.int64)[:, 0]
+            handles[:tokens], handles[tokens:token_bucket] = batch.handles(), 0
+            self._handles.upload(side, token_bucket)
+        self._layers[token_bucket, bool(batch.adapters)]()
         replay_head, logits = self._heads[pick_bucket]
         picked = self._picked_arrays[side]
         if picks:

@@ -25,7 +25,8 @@ from gpt2_serve.engine.batch import (
     TopTokens,
 )
 from gpt2_serve.engine.kernels import torch_sampling
-from gpt2_serve.engine.kernels.cuda import attention, matmul, rowwise, sampling
+from gpt2_serve.engine.kernels.cuda import adapters, attention, matmul, rowwise, sampling
+from gpt2_serve.engine.kernels.cuda.adapters import NO_NORM, Norm, Target
 from gpt2_serve.engine.kernels.cuda.cards import Card, best_tile, grid_for
 from gpt2_serve.engine.kernels.cuda.residual import Residual, values_of
 from gpt2_serve.engine.kernels.folded_head import FoldedHead
@@ -58,6 +59,8 @@ class TritonStep(NamedTuple):
     tables: Tensor
     picked: Tensor  # by the step before: a token below zero stands for picked[~token]
     hidden: Tensor | None = None  # where to keep the residual stream's values, if not in a new array
+    handles: Tensor | None = None  # of each row's adapter, if any row has one
+    batch: Batch | None = None  # of an eager step, whose last layer may skip rows
 
 
 class TritonKernels(Kernels[Any, TritonStep, Tensor]):
@@ -71,6 +74,7 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         self.batch_invariant = not card.cublas
         self.tiles = card.tiles  # those that a matmul may take. The check at start may drop some
         self._card = card
+        self._early = {"EARLY": card.launches_early} | ({"launch_pdl": True} if card.launches_early else {})
         self._torch = ReferenceKernels(device, self.precision)  # the same types and cache, over cuBLAS
 
     def platform(self) -> str:
@@ -118,9 +122,9 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
             x: Tensor, residual: Residual | None = None, delta: Delta | None = None
         ) -> Tensor | Residual:
             if residual is None:
-                return project(x)
+                return project(x, delta=delta)
             values, rounded, moments, zeros = residual  # GPT-2 activates nothing that it adds to the stream
-            multiply(matmul.matmul_float32, x, values, 1, rounded, moments, zeros, values)
+            multiply(matmul.matmul_float32, x, values, 1, rounded, moments, zeros, values, target=delta)
             return Residual(values, rounded, zeros, moments)
 
         return layer
@@ -135,7 +139,8 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
             folded_bias = bias + np.einsum("io,i->o", weight, norm.bias)
             folded = weight * norm.gain[:, None]
             folded -= folded.mean(axis=0)
-        return self._projection(self._matmul(folded, folded_bias), len(bias), activation, norm.epsilon)
+        own = Norm(self._torch.upload(norm.gain), self._torch.upload(norm.bias), float(norm.epsilon))
+        return self._projection(self._matmul(folded, folded_bias, own), len(bias), activation, own.epsilon)
 
     def attention(self, config: ModelConfig, scale: float) -> Callable[..., Tensor]:
         """The layer also takes queries alone, [T, D], whose keys and values are in the cache already."""
@@ -164,6 +169,7 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
                 *(self._empty(stored, d), self._empty(stored, 2), arrivals),
                 *(stride, step.tables.shape[1], width, scale, slopes),
                 **sizes,
+                **self._early,
             )
             return out
 
@@ -202,10 +208,21 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         return layer
 
     def store_adapter(self, weights: AdapterWeights) -> StoredAdapter:
-        raise NotImplementedError
+        return adapters.store(weights, self.device)
 
     def delta(self, step: TritonStep, target: int, rows: Ints | None = None) -> Delta | None:
-        return None
+        """Returns a Target, or for cuBLAS what the reference kernels take."""
+        if step.handles is None:
+            return None
+        own = Target(step.handles, target)
+        if step.batch and rows is not None:  # on the host, since `low_rank` reads them before it waits
+            own = Target(self._put(step.batch.handles()[rows]), target)
+
+        def add(x: Tensor, y: Tensor) -> None:
+            deltas, ranks = self._deltas(own, x, y.shape[1], None, NO_NORM)
+            y += deltas.where(ranks[:, None] > 0, 0)
+
+        return add if self._card.cublas else own
 
     def twin(self) -> Self:
         twin = copy.copy(self)
@@ -243,7 +260,9 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
             batch.block_tables,
         )
         tokens, positions, slots, tiles, tables = map(self._put, arrays)
-        return TritonStep(tokens, positions, slots, tiles, tables, picked=tokens)  # which is never read
+        handles = self._put(batch.handles()) if batch.adapters else None
+        picked = tokens  # which is never read
+        return TritonStep(tokens, positions, slots, tiles, tables, picked, handles=handles, batch=batch)
 
     def replayed(self, forward: Callable[[TritonStep], Tensor]) -> Callable[[TritonStep], Tensor]:
         """Returns `forward` as it is: the CUDA graphs replay it, with the head and the sampler."""
@@ -326,7 +345,7 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
     def close(self) -> None:
         self._torch.close()
 
-    def _matmul(self, weight: Floats, bias: Floats) -> Callable[..., None]:
+    def _matmul(self, weight: Floats, bias: Floats, norm: Norm = NO_NORM) -> Callable[..., None]:
         """Stores a weight. Returns a function that launches either matmul, with its own last arguments."""
         card, (depth, width) = self._card, weight.shape
         deepest, widest = max(tile.depth for tile in card.tiles), max(tile.columns for tile in card.tiles)
@@ -334,14 +353,24 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         keep, upload = self._torch.keep, self._torch.upload
         weights = keep(F.pad(upload(weight, torch.float16).T, padding).contiguous())
         biases = keep(F.pad(upload(bias), padding[2:]))
+        no_ranks = self._empty(1, dtype=torch.int32)
 
-        def multiply(kernel: Any, x: Tensor, out: Tensor, *arguments: Any, **constants: Any) -> None:
+        def multiply(
+            kernel: Any,
+            x: Tensor,
+            out: Tensor,
+            *arguments: Any,
+            target: Target | None = None,
+            **constants: Any,
+        ) -> None:
+            moments = None if norm.gain is None else arguments[0]
+            deltas = (1, *self._deltas(target, x, width, moments, norm)) if target else (0, x, no_ranks)
             rows, columns = len(out), max(out.shape[1], width)  # `out` may be padded, or lack the cache's
             tile = best_tile(self.tiles, card.multiprocessors, rows, columns)
             self.launch(
                 kernel,
                 grid_for(tile, rows, columns),
-                *(x, weights, biases, out, rows, depth, weights.shape[1], out.shape[1], *arguments),
+                *(x, weights, biases, out, rows, depth, weights.shape[1], out.shape[1], *deltas, *arguments),
                 ROWS=tile.rows,
                 COLUMNS=tile.columns,
                 K_TILE=tile.depth,
@@ -349,9 +378,22 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 **card.matmul_options,
+                **self._early,
             )
 
         return multiply
+
+    def _deltas(
+        self, target: Target, x: Tensor, width: int, moments: Tensor | None, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        """Returns each row's delta, and its rank. A row of rank 0 has no delta."""
+        (rows, depth), sizes = x.shape, self._card.low_rank_sizes
+        out = self._empty(rows, width, dtype=torch.float16), self._empty(rows, dtype=torch.int32)
+        arguments = x, *target, *out, rows, depth, width, moments, *norm
+        self.launch(
+            adapters.low_rank, (rows, cdiv(width, sizes["COLUMNS"])), *arguments, **sizes, **self._early
+        )
+        return out
 
     def _projection(
         self, multiply: Callable[..., None], width: int, activation: str, epsilon: float = 0
@@ -373,7 +415,7 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
             cached = 0 if cache is None else 2 * width // 3
             out = self._empty(len(x), width - cached, dtype=torch.float16)
             arguments = moments, float(epsilon), int(gelu), out if cache is None else cache, slots, cached
-            multiply(matmul.matmul_float16, x, out, *arguments, EXACT_GELU=activation == "gelu")
+            multiply(matmul.matmul_float16, x, out, *arguments, target=delta, EXACT_GELU=activation == "gelu")
             return activate(out)
 
         return layer

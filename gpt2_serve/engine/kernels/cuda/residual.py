@@ -52,8 +52,12 @@ def _row_sums(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def mean_of(moment: tl.tensor, real: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.load(moment, real, other=0).to(tl.float32) * (UNIT / width)
+
+
+@triton.jit
 def norm_factors(moments: tl.tensor, real: tl.tensor, width: tl.tensor, epsilon: tl.tensor) -> tl.tensor:
     """Returns one over each row's standard deviation, from pointers to its moments."""
-    mean = tl.load(moments, real, other=0).to(tl.float32) * (UNIT / width)
-    mean_square = tl.load(moments + 1, real, other=0).to(tl.float32) * (UNIT / width)
+    mean, mean_square = mean_of(moments, real, width), mean_of(moments + 1, real, width)
     return tl.rsqrt(tl.maximum(mean_square - mean * mean, 0.0) + epsilon)

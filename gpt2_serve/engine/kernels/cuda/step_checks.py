@@ -1,9 +1,11 @@
 """Checks the graphs, and then overlap, on this card: each must give what the plainer way gives."""
 
+import itertools
 import uuid
 
+from gpt2_serve.engine.adapter import Adapter
 from gpt2_serve.engine.engine import Engine
-from gpt2_serve.engine.kernels.cuda.checks import Mismatch, probe_options, probe_sequence
+from gpt2_serve.engine.kernels.cuda.checks import Mismatch, probe_adapter, probe_options, probe_sequence
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.sampling_params import SamplingParams
 
@@ -17,12 +19,13 @@ def check_graphs(engine: Engine, token_buckets: list[int], pick_buckets: list[in
     graphs, exact = engine.graphs, engine.kernels.batch_invariant
     shapes = {(below + 1, min(below // 2 + 1, pick_buckets[-1])) for below in (0, *token_buckets[:-1])}
     shapes |= {(below + 1, below + 1) for below in pick_buckets[:-1]}
-    for tokens, rows in sorted(shapes):
+    adapters = None, engine.load_adapter(probe_adapter(engine.model.config))
+    for adapter, (tokens, rows) in itertools.product(adapters, sorted(shapes)):
         engine.graphs = None
-        expected = _generate(engine, tokens, rows, exact)
+        expected = _generate(engine, tokens, rows, exact, adapter)
         engine.graphs = graphs
         name = f"a graph of {tokens} tokens and {rows} sequences"
-        for found, wanted in zip(_generate(engine, tokens, rows, exact), expected, strict=True):
+        for found, wanted in zip(_generate(engine, tokens, rows, exact, adapter), expected, strict=True):
             _compare_tokens(name, found, wanted)
             for value, right in zip(_logprobs(found), _logprobs(wanted), strict=True):
                 if not abs(value - right) <= (0 if exact else CUBLAS_NATS - CUBLAS_SHARE * right):
@@ -61,10 +64,10 @@ def _sequence(
     )
 
 
-def _generate(engine: Engine, tokens: int, rows: int, exact: bool) -> list[Sequence]:
+def _generate(engine: Engine, tokens: int, rows: int, exact: bool, adapter: Adapter | None) -> list[Sequence]:
     """Generates after prompts with so many tokens in all, of which the first are the longest.
 
-    Where bits may differ a sampled token might too, so a bias dictates it.
+    Where bits may differ a sampled token might too, so a bias dictates it. Every other row has the adapter.
     """
     size, longest, sequences = engine.vocab_size, engine.model.config.n_positions - 2, []
     for row in range(rows):
@@ -73,6 +76,7 @@ def _generate(engine: Engine, tokens: int, rows: int, exact: bool) -> list[Seque
         tokens -= length
         forced = SamplingParams(logit_bias=(((row + 1) % size, 1e4),))
         sequences.append(_sequence(engine, row, length, 2, probe_options(row, size) if exact else forced, 1))
+        sequences[-1].adapter = None if row % 2 else adapter
     engine.run(sequences)
     return sequences
 
