@@ -13,9 +13,11 @@ from typing import Any, Literal, Self, TypeVar, cast, overload
 from gpt2_serve.core import inputs as read
 from gpt2_serve.core.embed import Floats
 from gpt2_serve.core.recipe import Recipe
+from gpt2_serve.core.registry import Flows
 from gpt2_serve.core.runtime import CLOSED, Runtime, pieces_of
 from gpt2_serve.errors import InvalidRequest, Unavailable
-from gpt2_serve.library import texts
+from gpt2_serve.library import changes, texts
+from gpt2_serve.library.call import Call
 from gpt2_serve.library.calls import Calls
 from gpt2_serve.library.completions import Completions
 from gpt2_serve.results import ChatChoice, Choice, TextScore
@@ -72,13 +74,34 @@ class LLM:
             self._own.close()
             self._calls.close()
 
+    @property
+    def models(self) -> list[str]:
+        """The names that `model=` takes, with the default model's first."""
+        return list(self._runtime.models.catalog.names)
+
+    def add_model(self, name: str, source: Any, **options: Any) -> None:
+        """Loads a model under a name, or replaces the one that has it. `source` is anything that `LLM` takes.
+
+        `options` are those of an entry of `models`, such as `precision` and `tokenizer`, and `config`. Calls
+        in progress finish on the old version. If it fails, that goes on serving.
+        """
+        changes.add_model(self._runtime, name, source, options)
+
+    def remove_model(self, name: str) -> None:
+        """Stops serving a name. Its memory is freed once its running requests have ended."""
+        changes.remove_model(self._runtime, name)
+
     def load_weights(self, weights: Any, *, model: str | None = None, config: Any = None) -> None:
         """Replaces a model's weights with those of a module, a state dict or a saved model of the same shape.
 
         It waits for the calls in progress, which finish on the old weights. If it fails, those go on serving.
+        Of an adapter whose base is here already, only the adapter is read.
         """
         runtime = self._runtime
-        with self._calls.swapping() as drain, runtime.staged_weights(weights, model, config) as commit:
+        with (
+            self._calls.swapping() as drain,
+            changes.staged_weights(runtime, weights, model, config) as commit,
+        ):
             drain()
             commit()
 
@@ -89,16 +112,16 @@ class LLM:
         `top_p`, `seed`, `stop`, `n` and `logprobs`. Each may be a list, with a value for each prompt. There
         are also transformers' `attention_mask`, `logits_processor` and `prefix_allowed_tokens_fn`.
         """
-        with self._call() as runtime:
-            return Completions(runtime, read.prompts(*_with_mask(prompt, options)), options).run(progress)
+        with self._call() as call:
+            return Completions(call, read.prompts(*_with_mask(prompt, options)), options).run(progress)
 
     def chat(self, messages: Conversations, *, progress: bool = True, **options: Any) -> list[ChatChoice]:
         """Replies to one conversation or any number, each a list of messages. Returns `n` choices each.
 
         `options` are the fields of POST /v1/chat/completions, and may be lists as in `generate`.
         """
-        with self._call() as runtime:
-            replies = Completions(runtime, read.conversations(messages), options, is_chat=True).run(progress)
+        with self._call() as call:
+            replies = Completions(call, read.conversations(messages), options, is_chat=True).run(progress)
         return cast(list[ChatChoice], replies)
 
     def stream(self, prompt: Texts = "", **options: Any) -> Generator[str, None, None]:
@@ -125,9 +148,9 @@ class LLM:
         and not scored: one for all, or one each. `options` are the other fields of POST /score, such as
         `bos`, `temperature`, `layer`, `top` and `truncate`.
         """
-        with self._call() as runtime:
+        with self._call() as call:
             given, mask = _with_mask(input, options)
-            return texts.score(runtime, given, mask, words, context, options | {"detail": detail}, progress)
+            return texts.score(call, given, mask, words, context, options | {"detail": detail}, progress)
 
     @overload
     def embed(
@@ -146,8 +169,8 @@ class LLM:
         `truncation_direction`. A `layer`, or a `model` that names a GPT-2, gives that GPT-2's hidden states.
         Otherwise the first call loads the setting `embedding_model`.
         """
-        with self._call() as runtime:
-            return texts.embed(runtime, *_with_mask(inputs, options), options, progress)
+        with self._call() as call:
+            return texts.embed(call, *_with_mask(inputs, options), options, progress)
 
     @overload
     def logits(
@@ -164,15 +187,19 @@ class LLM:
 
         The other options are `model`, and `truncate`, which keeps the end of an input that is too long.
         """
-        with self._call() as runtime:
-            return texts.logits(runtime, *_with_mask(inputs, options), options, progress)
+        with self._call() as call:
+            return texts.logits(call, *_with_mask(inputs, options), options, progress)
 
     def tokenize(
         self, texts: str | Iterable[str], *, model: str | None = None, add_special_tokens: bool = True
     ) -> list[list[int]]:
         """Returns the token ids of one text, or of each of any number."""
         runtime, given = self._runtime, list(read.texts(texts, "texts"))
-        found = runtime.run(runtime.flows(model).tokenizer.tokenize, given, add_special_tokens, False)
+        found = runtime.run(
+            runtime.models.run,
+            model,
+            lambda flows: flows.tokenizer.tokenize(given, add_special_tokens, False),
+        )
         return [tokens.ids.tolist() for tokens in found]
 
     def detokenize(
@@ -180,12 +207,11 @@ class LLM:
     ) -> list[str]:
         """Returns the text of one list of token ids, or of each of any number."""
         runtime, given = self._runtime, list(read.id_lists(ids, "ids"))
-        decode = runtime.flows(model).tokenizer.decode
 
-        async def each() -> list[str]:
-            return [await decode(list(one), skip_special_tokens, "ids") for one in given]
+        async def each(flows: Flows) -> list[str]:
+            return [await flows.tokenizer.decode(list(one), skip_special_tokens, "ids") for one in given]
 
-        return runtime.run(each)
+        return runtime.run(runtime.models.run, model, each)
 
     async def agenerate(self, prompt: Texts = "", **options: Any) -> list[Choice]:
         """As `generate`. Cancelling it stops the work, as with all the async methods."""
@@ -240,10 +266,13 @@ class LLM:
         self._own, self._calls, self._pid = runtime, Calls(), os.getpid()
 
     @contextmanager
-    def _call(self) -> Iterator[Runtime]:
-        runtime = self._runtime
+    def _call(self) -> Iterator[Call]:
+        call = Call(self._runtime)
         with self._calls.running():
-            yield runtime
+            try:
+                yield call
+            finally:
+                call.end()
 
     async def _in_thread(self, call: Callable[[], Result]) -> Result:
         if self._is_closed or self._pid != os.getpid():
@@ -253,8 +282,9 @@ class LLM:
     def _start_stream(
         self, prompt: Texts, options: dict[str, Any], put: Callable[[str], object]
     ) -> Future[None]:
-        with self._call() as runtime:
-            work = Completions(runtime, read.prompts(*_with_mask(prompt, options)), options).stream(put)
+        with self._call() as call:
+            work = Completions(call, read.prompts(*_with_mask(prompt, options)), options).stream(put)
+            call.prolong(work)
             self._calls.prolong(work)
         return work
 

@@ -149,8 +149,8 @@ class Backend(TemplateLM):  # type: ignore[misc]
         return [answers[index] for index in range(len(requests))]
 
     def _info(self) -> ModelInfo:
-        with self._llm._call() as runtime:
-            return runtime.run(runtime.flows(self._model).load)
+        with self._llm._call() as call:
+            return call.runtime.run(call.flows(self._model).load)
 
     def _score(self, pairs: list[Pair], ranked: bool, progress: bool) -> Iterator[tuple[int, float, bool]]:
         """Yields each pair's index, its log-probability and, if `ranked`, whether it is greedy. In any order.
@@ -160,11 +160,12 @@ class Backend(TemplateLM):  # type: ignore[misc]
         """
         groups, info = _grouped(pairs, self.max_length), self._info()
         check_ids([max(map(max, pair)) for pair in pairs], info.vocab_size, "requests")
-        with self._llm._call() as runtime:
-            generator = runtime.flows(self._model).generator
+        with self._llm._call() as call:
+            runtime, generator = call.runtime, call.flows(self._model).generator
 
             def submit(_: int, batch: Sequence[_Group]) -> Future[WindowScores]:
-                return runtime.submit(generator.score, ScoreQuery(tuple(g.window for g in batch), ranked))
+                query = ScoreQuery(tuple(group.window for group in batch), ranked, version=info.version)
+                return runtime.submit(generator.score, query)
 
             most = STEPS_PER_BATCH * runtime.batch_limits.step_tokens
             batches = constrained_batches(groups, most, get_len=lambda g: len(g.window.ids), strict=False)

@@ -66,17 +66,14 @@ class GeneratorMetrics:
         pool, thread = self._pool, self._pool.thread
         for _ in range(len(thread.step_rows)):
             self._batch_rows.observe(thread.step_rows.popleft())
-        engines = []
-        for name, slot in pool.residency.slots.items():
-            self._memory.set(pool.held_bytes(name), {"model": name})
-            self._waiters.set(len(slot.waiters), {"model": name})
-            for event, total in slot.events.items():
+        for name, figures in pool.figures().items():
+            self._memory.set(figures.held_bytes, {"model": name})
+            self._waiters.set(figures.waiting, {"model": name})
+            for event, total in figures.events.items():
                 self._count(self._events, total, model=name, event=event)
-            totals = pool.counters(name)
             for field, counter in self._of_engine.items():
-                self._count(counter, getattr(totals, field), model=name)
-            if slot.status == "loaded" and (model := pool.loaded.get(name)):
-                engines.append(model.engine)
+                self._count(counter, getattr(figures.counters, field), model=name)
+        engines = pool.engines()
         self._waiting.set(thread.waiting()[0])
         self._running.set(sum(engine.scheduler.num_running for engine in engines))
         free = sum(engine.scheduler.num_free_blocks * engine.block_bytes for engine in engines)

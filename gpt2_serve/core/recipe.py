@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import ByteSize
 
 from gpt2_serve.errors import StartupError
+from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.models.model_files import IN_MEMORY
 from gpt2_serve.models.stamps import Stamps, stamp
 from gpt2_serve.services.generator.model_pool import ModelPool
@@ -22,9 +23,12 @@ class Recipe:
     text: str  # JSON. The pickle of more than one object would depend on which of them are shared
 
     @classmethod
-    def of(cls, pool: ModelPool, stamps: Stamps) -> Self:
+    def of(cls, pool: ModelPool, catalog: Catalog, stamps: Stamps) -> Self:
         """Takes no lock, so a forked child can describe its parent's pool."""
-        pins, default = pool.pins.copy(), pool.default_name
+        versions, default = pool.versions(), pool.default_name
+        if not (default in versions and (info := versions[default].info)):
+            raise TypeError("This LLM cannot be pickled: its default model has failed to load again.")
+        pins = {name: version.opened.pins for name, version in versions.items()}
         for name, own in pins.items():
             if part := next((key for key in ("model", "tokenizer") if own[key] == IN_MEMORY), None):
                 what = "weights" if part == "model" else "tokenizer"
@@ -34,17 +38,20 @@ class Recipe:
                     "memory, and a pickle only names files. Call save_pretrained(), and pass the path."
                 )
         # The others are named as they were given, so that it makes no difference whether they have loaded.
+        # The copy follows model_dir for itself.
+        given = {name for name, version in versions.items() if version.is_given}
         models = {
-            name: entry.model_copy(update=pins[name]) if pool.sources.is_given(name) else entry
-            for name, entry in pool.settings.models.items()
+            name: listed.entry.model_copy(update=pins[name]) if name in given else listed.entry
+            for name in catalog.names
+            if (listed := catalog.get(name)) and (name in given or not catalog.is_watched(name))
         }
         changes = {**pins[default], "served_model_name": pool.settings.names, "models": models}
         settings = pool.settings.model_copy(update=changes)
-        noted = {name: stamps.noted.get(name, now) for name, now in _stamps_now(settings).items()}
+        read = stamps.noted | {name: version.opened.stamp for name, version in versions.items()}
+        noted = {name: read.get(name, now) for name, now in _stamps_now(settings).items()}
         values = dict(settings) | {"models": {name: dict(entry) for name, entry in models.items()}}
         public = {name: value for name, value in values.items() if name not in SECRETS}
-        fingerprint = pool.infos[default].fingerprint
-        return cls(json.dumps({"settings": public, "fingerprint": fingerprint, "stamps": noted}))
+        return cls(json.dumps({"settings": public, "fingerprint": info.fingerprint, "stamps": noted}))
 
     def settings(self) -> Settings:
         """They are not validated again, which would read the environment and the working directory."""

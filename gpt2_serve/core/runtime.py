@@ -12,7 +12,7 @@ import warnings
 from collections import abc
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -21,7 +21,7 @@ from gpt2_serve.core.embed import EmbedFlow, Floats, HiddenStatesFlow
 from gpt2_serve.core.recipe import EMBEDDING_MODEL, Recipe
 from gpt2_serve.core.registry import Flows, Registry, embed_texts
 from gpt2_serve.core.requests import ChatBody, CompletionBody, EmbedBody, ScoreBody
-from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable
+from gpt2_serve.errors import Unavailable
 from gpt2_serve.machine import heap
 from gpt2_serve.machine.home import provide_cache
 from gpt2_serve.machine.shortage import naming_shortages
@@ -34,7 +34,7 @@ from gpt2_serve.results import Answer, Choice, TextScore
 from gpt2_serve.services.cache import Cache
 from gpt2_serve.services.embedder import Embedder
 from gpt2_serve.services.generator.generator import Generator
-from gpt2_serve.services.generator.given import objects_in, open_given, open_replacement
+from gpt2_serve.services.generator.given import objects_in, open_given
 from gpt2_serve.services.generator.load import OpenedModel
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.sources import Sources
@@ -72,6 +72,7 @@ class LocalServices:
     def registry(self, pool: ModelPool, generator: Callable[[str], Generator] | None = None) -> Registry:
         """Joins a pool's models, each behind a plain `Generator` unless another way is given."""
         self._tokenizer = Tokenizers(self._settings, pool.default.vocabulary)
+        self.catalog.follow(pool.set_model, pool.remove_model)
         generator = generator or partial(Generator, pool)
         return Registry(self.catalog, self._tokenizer.of, generator, self._cache, self.embedder)
 
@@ -137,9 +138,10 @@ class Runtime:
         self._start(pinned(settings) if settings.models else settings, Stamps())
         if objects:  # which the program may change at any time
             with self._closing_on_failure():
-                model, tokenizer = objects.get("model"), objects.get("tokenizer")
-                opened = open_given(self.settings, model, tokenizer, keywords.get("config"))
+                model, tokenizer, known = objects.get("model"), objects.get("tokenizer"), self._sources.known
+                opened = open_given(self.settings, model, tokenizer, keywords.get("config"), known)
                 self._load(opened)
+                opened.weights.forget_memory()
 
     @classmethod
     @naming_shortages()
@@ -153,8 +155,9 @@ class Runtime:
         return runtime
 
     def _start(self, settings: Settings, stamps: Stamps) -> None:
-        self.settings, self._stamps = settings, stamps
+        self.settings, self._stamps, self._sources = settings, stamps, Sources(stamps)
         self._services: LocalServices | None = LocalServices(settings)
+        self._catalog = self._services.catalog
         self._pool: ModelPool | None = None
         self._models: Registry | None = None
         self.batch_limits = BatchLimits(1, 1)  # until a model is loaded
@@ -176,67 +179,55 @@ class Runtime:
     def services(self) -> LocalServices:
         return self._if_open(self._services)
 
-    def flows(self, model: str | None = None) -> Flows:
-        """Returns a model's flows. The first call loads the default model, on the caller's thread."""
+    @property
+    def pool(self) -> ModelPool:
+        """The first use loads the default model, on the caller's thread."""
+        return self._load()
+
+    @property
+    def models(self) -> Registry:
+        """As `pool`."""
         self._load()
-        with self._loading:
-            return self._if_open(self._models).resolve(model)
+        return self._if_open(self._models)
 
-    @contextmanager
-    def staged_weights(
-        self, weights: Any, model: str | None = None, config: Any = None
-    ) -> Iterator[Callable[[], None]]:
-        """Stages a module, a state dict or a saved model, and gives the call that makes `model` serve it.
-
-        Calls may go on while it stages, but none may be in progress at the commit. With no commit, or after a
-        StartupError, the old weights go on serving.
-        """
-        flows, pool = self.flows(model), self._load()
-
-        def run(work: Callable[..., Coroutine[Any, Any, Result]], *arguments: Any) -> Result:
-            try:
-                return self.run(work, *arguments)
-            except ModelUnavailable as error:
-                raise StartupError(str(error)) from None
-
-        with pool.sources.holding(flows.name), ExitStack() as stack:
-            with naming_shortages():
-                served = run(pool.loaded_model, flows.name)
-                opened = open_replacement(served.opened, weights, config, flows.settings)
-                commit = stack.enter_context(pool.staging(flows.name, opened))
-            yield partial(run, commit)
+    def flows(self, model: str | None = None) -> Flows:
+        """Returns a model's flows, which keep to the first version that they see."""
+        models = self.models
+        if model and self.settings.model_dir:
+            self.run(models.catalog.look, model)
+        return models.resolve(model)
 
     def recipe(self) -> Recipe:
         """Raises TypeError if anything came from memory. A forked child may call it on a loaded runtime."""
-        return Recipe.of(self._pool or self._load(), self._stamps)
+        return Recipe.of(self._pool or self._load(), self._catalog, self._stamps)
 
     def complete(self, body: CompletionBody | ChatBody) -> Future[Answer[Choice]]:
         """Starts a completion or a chat. Like `score` and `embed`, it first loads the model if need be."""
-        flows = self.flows(body.model)
 
-        async def answer() -> Answer[Choice]:
+        async def answer(flows: Flows) -> Answer[Choice]:
             return await (await flows.start(body, Caller())).answer()
 
-        return self.submit(answer)
+        return self.submit(self.models.run, body.model, answer)
 
-    def score(self, body: ScoreBody) -> Future[Answer[TextScore]]:
-        flow = self.flows(body.model).score
+    def score(self, body: ScoreBody, flows: Flows | None = None) -> Future[Answer[TextScore]]:
+        """With `flows`, it runs on their version of the model."""
 
-        async def answer() -> Answer[TextScore]:
-            scored = await flow.run(body, Caller())
+        async def answer(flows: Flows) -> Answer[TextScore]:
+            scored = await flows.score.run(body, Caller())
             return Answer(await scored.results(), scored.fingerprint)
 
-        return self.submit(answer)
+        return self.submit(answer, flows) if flows else self.submit(self.models.run, body.model, answer)
 
-    def embed(self, body: EmbedBody, first_index: int = 0) -> Future[Answer[Floats]]:
-        """Errors count the texts from `first_index`."""
-        flow = self.embed_flow(body)
+    def embed(
+        self, body: EmbedBody, first_index: int = 0, flow: EmbedFlow | HiddenStatesFlow | None = None
+    ) -> Future[Answer[Floats]]:
+        """Errors count the texts from `first_index`. `flow` is one that `embed_flow` has given."""
 
-        async def answer() -> Answer[Floats]:
+        async def answer(flow: EmbedFlow | HiddenStatesFlow) -> Answer[Floats]:
             embedded = await embed_texts(body, flow, Caller(), first_index)
             return Answer(embedded.texts, embedded.fingerprint)
 
-        return self.submit(answer)
+        return self.submit(answer, flow or self.embed_flow(body, self.flows))
 
     def start(self, body: CompletionBody | ChatBody) -> Completion:
         """Checks a request against the model, and generates nothing yet. `forward` runs a streamed one."""
@@ -248,7 +239,7 @@ class Runtime:
             return self.run(self.services.embedder.load).fingerprint
         return self.run(self.flows().load).fingerprint
 
-    def embed_flow(self, body: EmbedBody) -> EmbedFlow | HiddenStatesFlow:
+    def embed_flow(self, body: EmbedBody, flows: Callable[[str], Flows]) -> EmbedFlow | HiddenStatesFlow:
         """Returns the flow for `embed_texts`. A bad body is refused before any model is loaded."""
         name = body.gpt2_name(self.services.catalog)
         if name is None:
@@ -257,7 +248,7 @@ class Runtime:
                 self._stamps.note(EMBEDDING_MODEL, stamp(self.settings.embedding_model))
             return self.services.embed
         body.decode_for_gpt2()
-        return self.flows(name).hidden_states
+        return flows(name).hidden_states
 
     def submit(self, work: Callable[..., Coroutine[Any, Any, Result]], *arguments: Any) -> Future[Result]:
         """Starts a coroutine on the loop. Cancelling the future cancels it, and closing fails it."""
@@ -273,6 +264,11 @@ class Runtime:
             return future.result()
         finally:
             future.cancel()
+
+    def call_soon(self, work: Callable[..., object], *arguments: Any) -> None:
+        """Makes a call on the loop, before any work that is submitted later, unless that has closed."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(work, *arguments)
 
     def forward(self, completion: Completion, put: Callable[[str], object]) -> Future[None]:
         """Runs a streamed completion. Another thread gives `put` each piece of text, then an empty one."""
@@ -305,20 +301,18 @@ class Runtime:
     def _load(self, given: OpenedModel | None = None) -> ModelPool:
         """Returns the pool. The first call makes it, with the default model."""
         self._if_open(self)
+        if self._models and (pool := self._pool):
+            return pool
         with self._loading:
             if not self._models:
-                services, sources = self.services, Sources(self._stamps)
-                if given:
-                    sources.give(self.settings.names[0], given)
-                load = partial(ModelPool, self.settings, serving=False, sources=sources)
+                services = self.services
+                load = partial(ModelPool, self.settings, serving=False, sources=self._sources, given=given)
                 self._pool = pool = _safely_after_fork(load)
-                if given:
-                    sources.give(pool.default_name, given.without_memory())
                 self._models = services.registry(pool)
                 scheduler = pool.default.engine.scheduler
                 self.batch_limits = BatchLimits(scheduler.max_rows, scheduler.max_step_tokens)
                 for warning in pool.default_info.warnings:
-                    warnings.warn(warning, RuntimeWarning, stacklevel=5 if given else 4)
+                    warnings.warn(warning, RuntimeWarning, stacklevel=5)
             return self._if_open(self._pool)
 
     @contextmanager
@@ -355,7 +349,9 @@ class Runtime:
         atexit.unregister(self.close)
 
     async def _until_closed(self) -> None:
+        watching = asyncio.create_task(self._catalog.watch())
         await self._stopping.wait()
+        watching.cancel()
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
                 task.cancel()

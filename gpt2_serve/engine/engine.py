@@ -375,6 +375,8 @@ class Engine:
                 self.counters.tokens += len(tokens) - 1
                 self.counters.drafted += len(sequence.draft)
                 self.counters.accepted += max(len(tokens) - 1, 0)
+                sequence.num_drafted += len(sequence.draft)
+                sequence.num_accepted += max(len(tokens) - 1, 0)
             sequence.draft = []
         if step.scores_picks:
             self.scorer.score_picks(spans, computed.logits, sampling, self._last_picks)

@@ -147,6 +147,8 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)  # of its reusable tokens
     draft: list[int] = field(default_factory=list)  # guesses at its next tokens, for the coming step to check
     may_draft: bool = True
+    num_drafted: int = 0
+    num_accepted: int = 0  # of those drafted
     in_callback: bool = False  # its callback has its logits, and it joins no step until they come back
     next_mask: tuple[int, Ints | Exception] | None = None  # a position, and its mask or why it has none
     # Set while the engine's thread works for this request alone, so a stuck engine can blame the request.

@@ -15,10 +15,10 @@ from gpt2_serve.core.chat import ChatRequest
 from gpt2_serve.core.complete import Completion
 from gpt2_serve.core.registry import Flows
 from gpt2_serve.core.requests import ChatBody, CompletionBody
-from gpt2_serve.core.runtime import Runtime
 from gpt2_serve.core.validation import CompletionRequest, with_defaults
 from gpt2_serve.errors import ContextLengthExceeded, InvalidRequest
 from gpt2_serve.library import processors
+from gpt2_serve.library.call import Call
 from gpt2_serve.library.calls import in_batches
 from gpt2_serve.messages import Caller
 from gpt2_serve.results import Choice
@@ -46,9 +46,9 @@ class _Plan(NamedTuple):
 
 class Completions:
     def __init__(
-        self, runtime: Runtime, inputs: read.Inputs[Any], options: Mapping[str, Any], is_chat: bool = False
+        self, call: Call, inputs: read.Inputs[Any], options: Mapping[str, Any], is_chat: bool = False
     ) -> None:
-        self._runtime, self._inputs, self._is_chat = runtime, inputs, is_chat
+        self._call, self._runtime, self._inputs, self._is_chat = call, call.runtime, inputs, is_chat
         self._param, self._unit = ("messages", "conversation") if is_chat else ("prompt", "prompt")
         fields = (*(ChatBody if is_chat else CompletionBody).model_fields, *processors.OPTIONS)
         lists = {
@@ -122,7 +122,7 @@ class Completions:
             advice = "leave it out, for a whole reply" if self._is_chat else "call llm.stream(prompt)"
             raise InvalidRequest(f"stream is not an option here: {advice}.", "stream")
         request = body.decode()
-        flows = self._runtime.flows(body.model)
+        flows = self._call.flows(body.model)
         return _Plan(flows, request.completion if isinstance(request, ChatRequest) else request, own)
 
     def _check_count(self, count: int, bound: str = "") -> None:

@@ -14,9 +14,9 @@ from gpt2_serve.core import inputs as read
 from gpt2_serve.core.embed import Embedded, EmbedFlow, Floats, StatesRequest
 from gpt2_serve.core.fields import Body
 from gpt2_serve.core.requests import EmbedBody, ScoreBody
-from gpt2_serve.core.runtime import Runtime
 from gpt2_serve.corpus.rows import CHARACTERS_PER_TOKEN
 from gpt2_serve.errors import InvalidRequest
+from gpt2_serve.library.call import Call
 from gpt2_serve.library.calls import in_batches
 from gpt2_serve.messages import Caller, TextOrIds
 from gpt2_serve.results import Answer, TextScore
@@ -36,7 +36,7 @@ class LogitsOptions(Body):
 
 
 def score(
-    runtime: Runtime, given: Any, mask: Any, words: Any, context: Any, options: dict[str, Any], progress: bool
+    call: Call, given: Any, mask: Any, words: Any, context: Any, options: dict[str, Any], progress: bool
 ) -> list[TextScore]:
     stand_ins = {"input": None if given is None else "", "words": None if words is None else [""]}
     body = ScoreBody.of(**options | stand_ins)
@@ -46,7 +46,7 @@ def score(
     texts: read.Inputs[Any] = (
         read.texts_or_ids(given, "input", mask) if words is None else read.word_lists(words)
     )
-    runtime.flows(body.model)  # which refuses an unknown one, even for no texts
+    runtime, flows = call.runtime, call.flows(body.model)  # which refuses an unknown one, even for no texts
     characters = SCORE_CHARACTERS_PER_STEP_TOKEN * runtime.batch_limits.step_tokens
     most = CHARACTERS_PER_TOKEN * (body.truncate or 0)
     last_context: object = None
@@ -65,9 +65,8 @@ def score(
     def submit(_: int, batch: Sequence[tuple[Any, TextOrIds]]) -> Future[Answer[TextScore]]:
         scored, contexts = zip(*batch, strict=True)
         is_shared = contexts.count(contexts[0]) == len(contexts)
-        return runtime.score(
-            body.model_copy(update={body.param: scored, "context": contexts[:1] if is_shared else contexts})
-        )
+        update = {body.param: scored, "context": contexts[:1] if is_shared else contexts}
+        return runtime.score(body.model_copy(update=update), flows)
 
     pairs = _with_contexts(texts, read.texts_or_ids("" if context is None else context, "context"))
     batches = constrained_batches(pairs, characters, MOST_SCORED_TEXTS, work_of, strict=False)
@@ -76,13 +75,13 @@ def score(
 
 
 def embed(
-    runtime: Runtime, given: Any, mask: Any, options: dict[str, Any], progress: bool
+    call: Call, given: Any, mask: Any, options: dict[str, Any], progress: bool
 ) -> Floats | list[Floats]:
-    body = EmbedBody.of(**options | {"inputs": ""})
-    texts, flow = read.texts_or_ids(given, "inputs", mask), runtime.embed_flow(body)
+    runtime, body = call.runtime, EmbedBody.of(**options | {"inputs": ""})
+    texts, flow = read.texts_or_ids(given, "inputs", mask), runtime.embed_flow(body, call.flows)
 
     def submit(first: int, batch: Sequence[TextOrIds]) -> Future[Answer[Floats]]:
-        return runtime.embed(body.model_copy(update={"inputs": tuple(batch)}), first)
+        return runtime.embed(body.model_copy(update={"inputs": tuple(batch)}), first, flow)
 
     # Either loads the model.
     shape = (
@@ -94,10 +93,10 @@ def embed(
 
 
 def logits(
-    runtime: Runtime, given: Any, mask: Any, options: dict[str, Any], progress: bool
+    call: Call, given: Any, mask: Any, options: dict[str, Any], progress: bool
 ) -> Floats | list[Floats]:
-    asked = LogitsOptions.of(**options)
-    texts, flow = read.texts_or_ids(given, "inputs", mask), runtime.flows(asked.model).hidden_states
+    runtime, asked = call.runtime, LogitsOptions.of(**options)
+    texts, flow = read.texts_or_ids(given, "inputs", mask), call.flows(asked.model).hidden_states
     is_last = asked.positions == "last"
     request = StatesRequest(
         (), "logits", "last" if is_last else "none", truncate=asked.truncate, keep_end=True

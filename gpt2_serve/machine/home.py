@@ -4,6 +4,7 @@ import os
 import stat
 import tempfile
 from pathlib import Path
+from typing import BinaryIO
 
 from gpt2_serve.errors import StartupError
 
@@ -62,3 +63,10 @@ def stand_in_home() -> Path:
 def cache_folder(root: str | None = None) -> Path:
     """Returns the folder for what can be computed again, under `root` or else in the user's cache."""
     return Path(root or xdg_folder("XDG_CACHE_HOME"), "gpt2-serve")
+
+
+def nameless_file() -> BinaryIO:
+    """Returns a file in the cache that goes when the process does. /tmp is often held in memory."""
+    folder = cache_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=folder)

@@ -114,6 +114,10 @@ class Catalog:
         """Returns None for the default model too."""
         return self._models.get(name)
 
+    def is_watched(self, name: str) -> bool:
+        """Says whether a name is served because it is in the folder."""
+        return name in self._watched
+
     def served_name(self, asked: str) -> str:
         """Returns the name that a request means, or raises ModelNotFound."""
         if asked in self._models or asked in self.settings.names:

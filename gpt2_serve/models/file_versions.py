@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gpt2_serve.errors import StartupError
@@ -22,6 +22,12 @@ def digest(paths: Iterable[Path], more: Iterable[bytes] = ()) -> str:
         total.update(_file_digest(path))
     total.update(b"".join(more))
     return total.hexdigest()
+
+
+def file_digests(paths: Sequence[Path], versions: "FileVersions") -> tuple[bytes, ...]:
+    """Hashes each file for `digest`, or raises if one has changed since it was opened."""
+    with versions.unchanged(paths):
+        return tuple(map(_file_digest, paths))
 
 
 def content_digest(content: bytes) -> bytes:
@@ -60,6 +66,10 @@ class FileVersions:
         """Remembers how each file is now, or that it is missing, unless it has been noted before."""
         for path in paths:
             self._noted.setdefault(path, _version(path))
+
+    def state(self) -> Hashable:
+        """Is equal for the same versions of the same number of files."""
+        return tuple(self._noted.values())
 
     def check(self, paths: Iterable[Path] | None = None) -> None:
         """Raises if any noted file has changed, among these or else among all."""

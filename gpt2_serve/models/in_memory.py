@@ -16,8 +16,9 @@ from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.models.checkpoint import Checkpoint, checkpoint_of
 from gpt2_serve.models.config import EMBEDDING, HEAD, POSITIONS, options_in, parse_config, quantized
 from gpt2_serve.models.formats import lora, pretrained
-from gpt2_serve.models.module_tree import ModuleTree, transformers_model_in
+from gpt2_serve.models.module_tree import ModuleTree, options_of, transformers_model_in
 from gpt2_serve.models.state_dict import LazyTensor, ModelWeights, without_prefix
+from gpt2_serve.models.weights import Weights
 
 STATE_DICT = "state dict"  # what messages call one
 NEW_LLM = "make a new LLM for weights of another shape or config"
@@ -25,10 +26,13 @@ NEW_LLM = "make a new LLM for weights of another shape or config"
 
 def read_in_memory(
     given: Any, config: Any, max_model_len: int | None, served: Checkpoint | None = None
-) -> Checkpoint:
-    """Opens a module, or a state dict with its config. That of `served` stands in for a missing one."""
+) -> tuple[Weights, lora.LowRankAdapter | None]:
+    """Opens a module, or a state dict with its config. That of `served` stands in for a missing one.
+
+    An adapter that can share its base comes apart from that. Any other is merged.
+    """
     if isinstance(given, Mapping):
-        return _read_state_dict(given, config, max_model_len, served)
+        return Weights(_read_state_dict(given, config, max_model_len, served)), None
     torch = sys.modules.get("torch")
     if not (torch and isinstance(given, torch.nn.Module)):
         raise StartupError(
@@ -39,6 +43,30 @@ def read_in_memory(
     return _read_module(given, max_model_len)
 
 
+def is_adapter_alone(given: Any) -> bool:
+    """Says whether this is the state dict of an adapter without its base."""
+    names = list(map(str, given)) if isinstance(given, Mapping) else []
+    return any(".lora_" in name for name in names) and not any(".ln_1." in name for name in names)
+
+
+def read_adapter_state(
+    state: Mapping[Any, Any], config: Any, served: lora.LoraConfig | None
+) -> lora.LowRankAdapter:
+    """Opens an adapter's state dict with its PEFT config. That of `served` stands in for a missing one."""
+    if config is not None:
+        if not (isinstance(config, Mapping) or hasattr(config, "to_dict")):
+            raise StartupError(f"an adapter's config is a LoraConfig, or a dict of one: not {quote(config)}")
+        served = lora.LoraConfig("config", options_of(config))
+    if not served:
+        raise StartupError(
+            "an adapter's state dict does not say how it is scaled: pass its LoraConfig too, as config="
+        )
+    saved = {str(name): _lazy(STATE_DICT, str(name), t) for name, t in state.items() if hasattr(t, "shape")}
+    if adapter := lora.low_rank(STATE_DICT, served, saved):
+        return adapter
+    raise StartupError("the state dict's adapter must be merged into its base: pass the PEFT model itself")
+
+
 def origin_of(given: Any, config: Any) -> str:
     """Returns the folder or hub id that a model was loaded from, or nothing if it names none."""
     config = config if isinstance(given, Mapping) else transformers_model_in(given).config
@@ -46,7 +74,7 @@ def origin_of(given: Any, config: Any) -> str:
     return str(name or "")
 
 
-def _read_module(module: Any, max_model_len: int | None) -> Checkpoint:
+def _read_module(module: Any, max_model_len: int | None) -> tuple[Weights, lora.LowRankAdapter | None]:
     model = transformers_model_in(module)
     source = type(model).__name__
     # A config keeps the architecture that it was loaded with, until it is saved.
@@ -55,11 +83,15 @@ def _read_module(module: Any, max_model_len: int | None) -> Checkpoint:
     parse_config(raw, f"the config of {source}")  # another architecture is named before any of its layers
     tree = ModuleTree(source, module, model)
     weights = _weights(source, tree.weights, raw, head_apart=tree.adapts_embedding_or_head)
+    adapter = None
     if tree.adapter:
         changes = {name: _lazy(source, name, tensor) for name, tensor in tree.changes.items()}
-        weights = lora.merge(source, weights, tree.adapter, changes)
-    generation = getattr(model, "generation_config", None)
-    return checkpoint_of(source, weights, _as_json(generation) if generation else None, max_model_len)
+        adapter = None if tree.trains_its_base else lora.low_rank(source, tree.adapter, changes)
+        if not adapter:
+            weights = lora.merge(source, weights, tree.adapter, changes)
+    saved = getattr(model, "generation_config", None)
+    checkpoint = checkpoint_of(source, weights, _as_json(saved) if saved else None, max_model_len)
+    return Weights(checkpoint, is_merged=bool(tree.adapter and not adapter)), adapter
 
 
 def _read_state_dict(

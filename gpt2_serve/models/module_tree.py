@@ -4,6 +4,7 @@ Layers are told by their attributes, so PEFT need not be installed.
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from gpt2_serve.errors import StartupError, quote
@@ -29,20 +30,36 @@ class ActiveAdapter(LoraConfig):
     merge_first = "call merge_adapter() first, and unmerge_adapter() afterwards"
 
     def __init__(self, name: str, config: Any) -> None:
-        raw = json.loads(json.dumps(config.to_dict(), default=_plain))
         # Whatever the initialization did to the base's weights, they are read as they are now.
-        super().__init__(f"adapter {name!r}", raw | {"init_lora_weights": True})
-        self.name = name
-        self.layers: dict[str, Any] = {}
+        super().__init__(f"adapter {name!r}", options_of(config) | {"init_lora_weights": True})
+        self.name, self.trains_biases = name, self._raw.get("bias", "none") != "none"
+        self._ranks: dict[str, int] = {}
+        self._scales: dict[str, float] = {}
+        self._rows: dict[str, list[int]] = {}
+
+    def note(self, module: str, layer: Any) -> None:
+        """Copies what a layer has now, so that the layer need not be kept."""
+        if self.name in getattr(layer, "r", ()):
+            self._ranks[module] = int(layer.r[self.name])
+            self._scales[module] = float(layer.scaling[self.name])
+        if self.name in getattr(layer, "token_indices", ()):
+            self._rows[module] = list(layer.token_indices[self.name])
 
     def rank(self, module: str) -> int:
-        return int(self.layers[module].r[self.name])
+        return self._ranks.get(unwrapped(module)) or super().rank(module)
 
     def scale(self, module: str) -> float:
-        return float(self.layers[module].scaling[self.name])
+        scale = self._scales.get(unwrapped(module))
+        return super().scale(module) if scale is None else scale
 
     def token_indices(self, module: str) -> list[int] | None:
-        return list(self.layers[module].token_indices[self.name])
+        return self._rows.get(unwrapped(module))
+
+
+def options_of(config: Any) -> dict[str, Any]:
+    """Returns a PEFT config, or a dict of one, as it would be read back from its file."""
+    options = dict(config) if isinstance(config, Mapping) else config.to_dict()
+    return dict(json.loads(json.dumps(options, default=_plain)))
 
 
 def _plain(value: Any) -> object:
@@ -59,11 +76,17 @@ class ModuleTree:
         self.adapter: ActiveAdapter | None = None
         self._source, self._model = source, model
         self._configs: dict[str, Any] = {}
+        self._has_copies = False
         self._visit(root, "")
 
     @property
     def adapts_embedding_or_head(self) -> bool:
         return any(unwrapped(name).startswith(("wte.", "lm_head.")) for name in self.changes)
+
+    @property
+    def trains_its_base(self) -> bool:
+        """Whether the adapter's file would hold some of `weights` too, and so be merged."""
+        return self._has_copies or bool(self.adapter and self.adapter.trains_biases)
 
     def _visit(self, module: Any, prefix: str) -> None:
         own, children = vars(module), module._modules  # `named_children` lists a shared layer only once
@@ -78,6 +101,7 @@ class ModuleTree:
         elif "original_module" in children and "modules_to_save" in children:
             copies, active = module.modules_to_save, module.active_adapters
             is_copied = active and not module.disable_adapters and all(name in copies for name in active)
+            self._has_copies |= bool(is_copied)
             self._visit(copies[active[0]] if is_copied else module.original_module, prefix)
         elif "base_layer" in children:
             self._visit(module.base_layer, prefix)
@@ -101,7 +125,7 @@ class ModuleTree:
             parts = {part: holder[name] for part, holder in holders if name in holder}
             if not parts:
                 continue
-            self._adapter_named(name).layers[module] = layer
+            self._adapter_named(name).note(unwrapped(module), layer)
             if name in getattr(layer, "lora_magnitude_vector", ()):
                 parts["lora_magnitude_vector"] = layer.lora_magnitude_vector[name]
             for part, held in parts.items():

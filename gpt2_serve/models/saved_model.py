@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -225,7 +225,11 @@ class SavedModel:
 
 
 def find_model(
-    source: str, revision: str | None = None, base: str | None = None, base_revision: str | None = None
+    source: str,
+    revision: str | None = None,
+    base: str | None = None,
+    base_revision: str | None = None,
+    locate_base: Callable[[str, str | None, str, FileVersions], SavedModel] | None = None,
 ) -> SavedModel:
     """Finds a model, and an adapter's base. Each hub revision is resolved here, once."""
     model = locate(source, revision)
@@ -238,7 +242,7 @@ def find_model(
         return model
     name, base_revision = model.base_source(base, base_revision)
     try:
-        found = locate(name, base_revision, "base model", model.versions)
+        found = (locate_base or locate)(name, base_revision, "base model", model.versions)
     except StartupError as error:
         raise StartupError(f"{error}. Name the base of adapter {source!r} with --base-model") from error
     if found.is_adapter:
@@ -267,6 +271,11 @@ def locate(
         return SavedModel(source, path.parent, file=_weights_for(path), versions=versions)
     folder = model_files.fetch(source, revision, CONFIG_FILES, role)
     return SavedModel(source, folder, model_files.commit_of(source, folder), versions=versions)
+
+
+def is_local_adapter(source: str) -> bool:
+    """Says whether a source is a folder with an adapter's config. It reads nothing, and asks no hub."""
+    return os.path.isfile(os.path.join(source, ADAPTER_CONFIG))
 
 
 def _describes(folder: Path) -> bool:

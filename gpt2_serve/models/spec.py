@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpt2_serve.errors import StartupError, quote
 from gpt2_serve.models import model_files
+from gpt2_serve.models.bases import KnownBases
 from gpt2_serve.models.checkpoint import check_configs
 from gpt2_serve.models.pickles import unpickle
 from gpt2_serve.models.saved_model import CHARACTERS, VOCABULARY_FILES, SavedModel, find_model, locate
@@ -61,9 +62,9 @@ def weight_pins(model: SavedModel) -> Pins:
     }
 
 
-def resolve(settings: "Settings") -> ModelSpec:
+def resolve(settings: "Settings", bases: KnownBases | None = None) -> ModelSpec:
     """Raises for any fault in the configs. It downloads weights only if nothing else shows the tokenizer."""
-    model = find_model(settings.model, settings.revision, settings.base_model, settings.base_revision)
+    model = _find(settings, bases)
     with model.versions.unchanged():
         check_configs(model)
         tokenizer = _named_tokenizer(settings) or _found_tokenizer(settings, model)
@@ -77,12 +78,20 @@ def resolve(settings: "Settings") -> ModelSpec:
     )
 
 
-def tokenizer_source(settings: "Settings") -> Location:
+def tokenizer_source(settings: "Settings", bases: KnownBases | None = None) -> Location:
     """As `resolve(settings).tokenizer`, for a process that only tokenizes, and may lack the model."""
     if named := _named_tokenizer(settings):
         return named
-    model = find_model(settings.model, settings.revision, settings.base_model, settings.base_revision)
+    model = _find(settings, bases)
     return _found_tokenizer(settings, model)
+
+
+def _find(settings: "Settings", bases: KnownBases | None) -> SavedModel:
+    named = settings.model, settings.revision, settings.base_model, settings.base_revision
+    model = find_model(*named, bases.locate if bases else None)
+    if bases and not model.base:
+        bases.note(model, settings.revision)
+    return model
 
 
 def is_encoder(source: str, revision: str | None = None) -> bool:

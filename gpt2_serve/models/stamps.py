@@ -36,6 +36,9 @@ class Stamps:
         if self._expected.get(name, stamp) != stamp:
             raise StartupError(f"the files of {name} have changed since this LLM was pickled: make a new one")
 
+    def forget(self, name: str) -> None:
+        self._expected.pop(name, None)
+
     @staticmethod
     def of_model(settings: "Settings") -> str:
         base = settings.base_model

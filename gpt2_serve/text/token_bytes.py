@@ -40,6 +40,7 @@ class TokenBytes:
         self.opening: list[int] = tokenizer.encode("").ids  # what the tokenizer puts before every text
         self._added = {i: token.special for i, token in tokenizer.get_added_tokens_decoder().items()}
         self._bytes: dict[int, bytes] = {}
+        self._word_starts: dict[int, bytes] = {}
 
     def __getitem__(self, token: int) -> bytes:
         """Returns a token's bytes, or none for an id that the tokenizer lacks."""
@@ -59,6 +60,12 @@ class TokenBytes:
 
     def is_special(self, token: int) -> bool:
         return self._added.get(token, False)
+
+    def word_starts(self, count: int) -> bytes:
+        """Returns `begins_word` of so many tokens."""
+        if count not in self._word_starts:
+            self._word_starts[count] = bytes(map(self.begins_word, range(count)))
+        return self._word_starts[count]
 
     def begins_word(self, token: int) -> bool:
         """Returns whether a token's bytes start with a space, or in WordPiece, whether it has no ##."""

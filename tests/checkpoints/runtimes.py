@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from gpt2_serve.core.requests import CompletionBody, ScoreBody
 from gpt2_serve.core.runtime import Runtime
+from gpt2_serve.library.changes import staged_weights
 from tests.models import oracle_logits, tiny_model
 
 OPTIONS = {"device": "cpu", "precision": "float32", "threads": 1, "speculation": False}
@@ -51,7 +52,7 @@ def start(model, **settings):
 
 
 def swap(runtime, weights, model=None, config=None):
-    with runtime.staged_weights(weights, model, config) as commit:
+    with staged_weights(runtime, weights, model, config) as commit:
         commit()
 
 

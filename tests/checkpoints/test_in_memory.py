@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,8 +13,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from gpt2_serve import LLM, StartupError
 from gpt2_serve.core.requests import ChatBody
+from gpt2_serve.models.bases import KnownBases
 from gpt2_serve.models.config import EMBEDDING, HEAD, shapes
 from gpt2_serve.models.in_memory import read_in_memory
+from gpt2_serve.models.saved_model import find_model
+from gpt2_serve.services.generator.load import open_weights
 from tests.checkpoints.runtimes import (
     IDS,
     OPTIONS,
@@ -43,7 +47,7 @@ def bits(checkpoint):
 
 
 def read(given, config=None):
-    return read_in_memory(given, config, None)
+    return read_in_memory(given, config, None)[0].checkpoint
 
 
 class WithValueHead(torch.nn.Module):
@@ -98,7 +102,11 @@ def test_float32_is_not_copied_and_cannot_be_written():
 def test_a_peft_model_is_read_as_its_saved_adapter_is(name, base, tmp_path):
     model = save_adapter(base, tmp_path, **ADAPTERS[name])
     before = copy.deepcopy(model.state_dict())
-    assert bits(read(model)) == bits(open_checkpoint(str(tmp_path)))
+    weights, adapter = read_in_memory(model, None, None)
+    saved, saved_adapter = open_weights(find_model(str(tmp_path)), None, KnownBases())
+    assert bits(weights.checkpoint) == bits(saved.checkpoint)
+    factors = adapter and adapter.read(saved.checkpoint.config).factors
+    np.testing.assert_equal(factors, saved_adapter and saved_adapter.factors.factors)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 

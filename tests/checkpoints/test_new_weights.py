@@ -10,6 +10,7 @@ import torch
 from gpt2_serve import ServeError, StartupError
 from gpt2_serve.core.requests import CompletionBody
 from gpt2_serve.engine.kernels.cpu.weights import WeightStore
+from gpt2_serve.library.changes import staged_weights
 from tests.checkpoints.runtimes import adapted, complete, letters, oracle_scores, save, scores, small, swap
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft.*")
@@ -58,7 +59,7 @@ def test_stop_ids_and_defaults_follow_the_weights(folders, started):
 def test_the_old_weights_serve_until_a_commit_and_after_a_failure(folders, started):
     runtime, broken = started(folders[0]), small(1)
     before = scores(runtime), complete(runtime)
-    with runtime.staged_weights(small(1)):
+    with staged_weights(runtime, small(1)):
         assert (scores(runtime), complete(runtime)) == before
     with torch.no_grad():
         broken.transformer.h[1].mlp.c_proj.weight[0, 0] = torch.nan
@@ -80,7 +81,7 @@ def test_a_commit_follows_a_request_that_was_just_cancelled(folders, started):
     runtime = started(folders[0])
     body = CompletionBody.of(prompt="a", n=2000, max_tokens=15, ignore_eos=True)
     for seed in (1, 2):
-        with runtime.staged_weights(small(seed)) as commit:
+        with staged_weights(runtime, small(seed)) as commit:
             running = runtime.complete(body)
             scores(runtime)
             running.cancel()
@@ -100,7 +101,7 @@ def test_a_later_adapter_takes_the_base_in_the_settings(folders, started, tmp_pa
 @pytest.fixture
 def one_at_a_time(started, monkeypatch):
     """Starts a runtime whose budget holds only one of its models."""
-    monkeypatch.setattr("gpt2_serve.services.generator.model_pool.default_model_memory", lambda *_: 1)
+    monkeypatch.setattr("gpt2_serve.services.generator.bases.default_model_memory", lambda *_: 1)
     return started
 
 
@@ -118,7 +119,7 @@ def test_an_eviction_never_brings_the_old_weights_back(
     for name, seed in ((None, 0), ("a", 3), ("b", 2)):
         assert_serves(runtime, seed, name)
 
-    with runtime.staged_weights(folders[0], "b") as commit:
+    with staged_weights(runtime, folders[0], "b") as commit:
         assert_serves(runtime, 3, "a")  # which evicts it
         commit()
     swap(runtime, small(4), "a")
@@ -132,7 +133,7 @@ def test_weights_that_a_swap_file_has_lost_are_not_replaced(folders, one_at_a_ti
     swap(runtime, small(2))
     scores(runtime, "a")
     monkeypatch.setattr(WeightStore, "swap_in", Mock(side_effect=OSError("cut short")))
-    monkeypatch.setattr("gpt2_serve.services.generator.residency.RETRY_AFTER_S", 0)
+    monkeypatch.setattr("gpt2_serve.services.generator.served.RETRY_AFTER_S", 0)
     for message in ("cut short", "came from memory, and have been lost"):
         with pytest.raises(ServeError, match=message):
             scores(runtime)

@@ -15,7 +15,7 @@ from gpt2_serve.engine.kernels.cuda.graphs import StepGraphs
 from gpt2_serve.engine.sizing import EngineOptions, SharedDevice
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models.config import ModelConfig
-from gpt2_serve.services.generator.model_pool import budgeted_bytes
+from gpt2_serve.services.generator.bases import budgeted_bytes
 from tests.cuda import DEVICE
 from tests.cuda.stand_ins import DryKernels, ImmediateStream
 from tests.models import engine_of, tiny_model

@@ -2,13 +2,12 @@
 
 import asyncio
 import random
-import threading
 
 import pytest
 
-from gpt2_serve.errors import ModelUnavailable, Overloaded, StartupError, TimedOut
+from gpt2_serve.errors import StartupError
 from gpt2_serve.services.generator import residency
-from gpt2_serve.services.generator.residency import PendingLoad, Residency
+from gpt2_serve.services.generator.residency import Residency, Slot, State, Use
 
 
 @pytest.fixture(autouse=True)
@@ -18,19 +17,10 @@ def impatient(monkeypatch):
 
 
 class Model:
-    can_pause = False
+    may_pause = False
 
     def __init__(self, name, size, memory):
-        self.name, self.size, self.memory = name, size, memory
-        self.faults, self.may_open, self.opens = {}, threading.Event(), 0
-        self.may_open.set()
-
-    def open(self):
-        self.opens += 1
-        self.may_open.wait()
-        if "open" in self.faults:
-            raise self.faults["open"]
-        return PendingLoad(self.size, self.load)
+        self.name, self.size, self.memory, self.faults = name, size, memory, {}
 
     def load(self):
         if "load" in self.faults:
@@ -40,29 +30,33 @@ class Model:
     def unload(self):
         self.memory.pop(self.name, None)
 
+    close = unload
+
+    def can_pause(self):
+        return self.may_pause
+
     def pause(self):
-        self.can_pause = "pause" not in self.faults
-        return self.can_pause and bool(self.memory.pop(self.name))
+        self.may_pause = "pause" not in self.faults
+        return self.may_pause and bool(self.memory.pop(self.name))
 
     def set_draining(self, draining):
         self.draining = draining
 
-
-class Loader:
-    def __init__(self, models):
-        self.prepare = lambda name: models[name].open()
-        self.unload = lambda name: models[name].unload()
-        self.can_pause = lambda name: models[name].can_pause
-        self.pause = lambda name: models[name].pause()
-        self.set_draining = lambda name, draining: models[name].set_draining(draining)
-        self.fit_drafts = lambda names, held_bytes: None
+    def count(self, event):
+        pass
 
 
-class Rig(Residency):
-    def __init__(self, budget, max_waiting=100, timeout_s=10, **sizes):
-        self.memory = {}
+class Rig:
+    def __init__(self, budget, **sizes):
+        self.memory, self.residency = {}, Residency(budget, lambda: None)
         self.models = {name: Model(name, size, self.memory) for name, size in sizes.items()}
-        super().__init__(Loader(self.models), sizes, budget, max_waiting, timeout_s)
+        self.slots = {name: Slot(model, model.size) for name, model in self.models.items()}
+
+    async def acquire(self, name, **use):
+        await self.residency.acquire(self.slots[name], Use(**use))
+
+    def release(self, name, **use):
+        self.residency.release(self.slots[name], Use(**use))
 
     async def use(self, *names):
         for name in names:
@@ -131,7 +125,7 @@ async def until(condition):
 async def test_busy_models_that_can_pause_take_turns_but_only_two_are_paused_for_a_third():
     rig = Rig(1, a=1, b=1, c=1, d=1)
     for model in rig.models.values():
-        model.can_pause = True
+        model.may_pause = True
     for name in "abc":
         await rig.acquire(name)
     for name in "abc":
@@ -139,9 +133,9 @@ async def test_busy_models_that_can_pause_take_turns_but_only_two_are_paused_for
     last = await rig.blocked("d")
     rig.release(*rig.memory)
     await last
-    for slot in rig.slots.values():
+    for name, slot in rig.slots.items():
         if slot.users:
-            rig.release(slot.name)
+            rig.release(name)
     await until(lambda: not any(slot.paused_at for slot in rig.slots.values()))
     assert len(rig.memory) <= 1
 
@@ -149,10 +143,10 @@ async def test_busy_models_that_can_pause_take_turns_but_only_two_are_paused_for
 @in_a_loop
 async def test_a_model_that_fails_to_pause_is_drained():
     rig = Rig(1, a=1, b=1)
-    rig.models["a"].can_pause, rig.models["a"].faults = True, {"pause": None}
+    rig.models["a"].may_pause, rig.models["a"].faults = True, {"pause": None}
     await rig.acquire("a")
     other = await rig.blocked("b")
-    await until(lambda: not rig.models["a"].can_pause and rig.slots["a"].status == "loaded")
+    await until(lambda: not rig.models["a"].may_pause and rig.slots["a"].state is State.LOADED)
     rig.release("a")
     await other
 
@@ -164,7 +158,7 @@ async def test_a_drain_ends_when_the_request_that_caused_it_leaves():
     leaving, staying = await rig.blocked("b"), await rig.blocked("a")
     leaving.cancel()
     await staying
-    assert (len(rig.slots["a"].users), rig.slots["b"].status) == (2, "not_loaded")
+    assert (len(rig.slots["a"].users), rig.slots["b"].is_wanted) == (2, False)
 
 
 @in_a_loop
@@ -181,45 +175,26 @@ async def test_queued_work_is_patient_and_lets_live_requests_go_first():
 
 
 @in_a_loop
-async def test_the_wait_has_a_deadline_and_a_bound_that_spares_other_models_and_kinds_of_work():
-    rig = Rig(1, max_waiting=1, timeout_s=0.3, a=1, b=1, c=1)
-    await rig.acquire("a")
-    waiting = await rig.blocked("b")
-    with pytest.raises(Overloaded, match="waiting for their models"):
-        await rig.acquire("b")
-    for other in (await rig.blocked("c"), await rig.blocked("b", background=True)):
-        other.cancel()
-    with pytest.raises(TimedOut, match="The model b was not loaded within"):
-        await waiting
-    await rig.use("a")
-
-
-@in_a_loop
-async def test_a_slow_download_holds_up_no_other_model():
-    rig = Rig(1, slow=1, b=1)
-    rig.models["slow"].may_open.clear()
-    slow = await rig.blocked("slow")
-    await rig.use("b")
-    assert rig.slots["slow"].status == "loading"
-    rig.models["slow"].may_open.set()
-    await slow
-
-
-@in_a_loop
-async def test_a_model_that_fails_evicts_none_is_not_tried_again_at_once_and_can_recover():
+async def test_a_load_that_fails_leaves_its_room_and_can_be_tried_again():
     rig = Rig(1, a=1, bad=1)
-    await rig.use("a")
-    rig.models["bad"].faults = {"open": StartupError("no config")}
-    for _ in range(3):
-        with pytest.raises(ModelUnavailable, match="The model bad could not be loaded: no config"):
-            await rig.acquire("bad")
-    assert (set(rig.memory), rig.models["bad"].opens, rig.slots["bad"].status) == ({"a"}, 1, "failed")
-    rig.models["bad"].faults, rig.slots["bad"].failed_at = {"load": MemoryError("none left")}, -99
-    with pytest.raises(ModelUnavailable, match="too little memory"):
+    rig.models["bad"].faults = {"load": StartupError("no weights")}
+    with pytest.raises(StartupError, match="no weights"):
         await rig.acquire("bad")
-    rig.models["bad"].faults, rig.slots["bad"].failed_at = {}, -99
+    rig.models["bad"].faults = {}
     await rig.use("a", "bad")
-    assert rig.slots["bad"].status == "loaded"
+    assert set(rig.memory) == {"bad"}
+
+
+@in_a_loop
+async def test_one_that_is_removed_goes_with_its_last_request():
+    rig = Rig(2, a=1, b=1)
+    await rig.acquire("a")
+    await rig.use("b")
+    for slot in rig.slots.values():
+        rig.residency.remove(slot)
+    await until(lambda: set(rig.memory) == {"a"})
+    rig.release("a")
+    await until(lambda: not rig.memory and not rig.residency._slots)
 
 
 @pytest.mark.parametrize("seed", range(3))

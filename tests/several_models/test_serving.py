@@ -20,7 +20,7 @@ from gpt2_serve.errors import Overloaded
 from gpt2_serve.messages import Generation, Prompt
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.sampling_params import SamplingParams
-from gpt2_serve.services.generator import engine_thread, model_pool, residency
+from gpt2_serve.services.generator import base, bases, engine_thread, model_pool, residency
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.stream import FlushClock
@@ -180,9 +180,9 @@ def test_the_tokenizer_routes_take_the_pipelines_model_by_name(folders, tmp_path
 
 def test_a_stream_goes_on_while_another_model_loads_and_is_never_evicted(folders, monkeypatch):
     pool = ModelPool(settings_of(folders, model_memory_bytes=2 * ONE_MODEL), serving=False)
-    loading, may_load, load = threading.Event(), threading.Event(), model_pool.load_model
+    loading, may_load, load = threading.Event(), threading.Event(), base.load_engine
     monkeypatch.setattr(
-        model_pool, "load_model", lambda *given: (loading.set(), may_load.wait(), load(*given))[-1]
+        base, "load_engine", lambda *given: (loading.set(), may_load.wait(), load(*given))[-1]
     )
     generation = Generation((Prompt((1,)),), SamplingParams(max_tokens=50, ignore_eos=True))
 
@@ -198,10 +198,10 @@ def test_a_stream_goes_on_while_another_model_loads_and_is_never_evicted(folders
         await anext(unread)
         may_load.set()
         assert [await other, await tokens("c"), await tokens("d")] == [50] * 3
-        assert not pool.residency.slots["a"].events["eviction"]
+        assert not pool.figures()["a"].events["eviction"]
         await unread.aclose()
         assert [await tokens(name) for name in "bca"] == [50] * 3
-        assert pool.residency.slots["a"].events["eviction"] == 1
+        assert pool.figures()["a"].events["eviction"] == 1
 
     try:
         asyncio.run(asyncio.wait_for(main(), 30))
@@ -241,16 +241,17 @@ def sample_and_rest(llm, name):
     """Returns a text, and then the models that hold a draft."""
     pool = llm._runtime._pool
     text = llm.generate(**GREEDY | {"temperature": 1, "seed": 1, "max_tokens": 30}, model=name)[0].text
-    wait_for(lambda: not pool.residency.slots[name].users and not pool.loaded[name].engine.self_draft.is_due)
-    return text, [each for each in "ab" if pool.held_bytes(each) > INT16_MODEL]
+    own = pool.versions()[name].base
+    wait_for(lambda: not own.slot.users and not own.engine.self_draft.is_due)
+    return text, [each for each, figures in pool.figures().items() if figures.held_bytes > INT16_MODEL]
 
 
 def test_a_draft_is_made_when_idle_and_given_up_before_any_model_is(drafting):
     with drafting(0) as llm:
         pool = llm._runtime._pool
-        assert pool.held_bytes("a") == INT16_MODEL
+        assert pool.figures()["a"].held_bytes == INT16_MODEL
         text, holders = sample_and_rest(llm, "a")
-        assert (holders, pool.held_bytes("a")) == (["a"], INT16_MODEL + DRAFT)
+        assert (holders, pool.figures()["a"].held_bytes) == (["a"], INT16_MODEL + DRAFT)
         accepted = pool.stats()["accepted"]
         assert sample_and_rest(llm, "a") == (text, ["a"])
         assert pool.stats()["accepted"] - accepted > 15
@@ -263,21 +264,21 @@ def test_room_for_one_draft_stays_with_a_model_that_uses_it(drafting, monkeypatc
         sample_and_rest(llm, "a")
         llm.score("Hi", model="b")
         assert [sample_and_rest(llm, name)[1] for name in "bab"] == [["a"]] * 3
-        monkeypatch.setattr(model_pool, "DRAFT_KEPT_S", 0.05)
+        monkeypatch.setattr(bases, "DRAFT_KEPT_S", 0.05)
         time.sleep(0.1)
         assert [sample_and_rest(llm, name)[1] for name in "bb"][-1] == ["b"]
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_a_model_that_cannot_be_swapped_to_disk_is_loaded_again(folders, expected, monkeypatch, kernels):
-    monkeypatch.setattr(weights, "_temporary_file", lambda: open("/dev/full", "w+b"))  # noqa: SIM115
+    monkeypatch.setattr(weights, "nameless_file", lambda: open("/dev/full", "w+b"))  # noqa: SIM115
     budget = ONE_MODEL * 3 // 2
     with LLM(
         folders["a"], models={"b": folders["b"]}, model_memory_bytes=budget, kernels=kernels, **OPTIONS
     ) as llm:
         for name in "baba":
             assert llm.generate(**GREEDY, model=name)[0].text == expected[name][1]
-        assert "b" not in llm._runtime._pool.loaded
+        assert not llm._runtime._pool.versions()["b"].base.engine
         assert llm._runtime._pool.stats()["generated"] == 4 * 12
 
 

@@ -201,7 +201,7 @@ class EngineThread:
         done = threading.Event()
         self._inbox.put(task)
         self._inbox.put(done.set)
-        while not done.wait(0.1) and self._thread.is_alive():
+        while self._thread.is_alive() and not done.wait(0.1):
             pass
 
     def _resume(self, engine: Engine) -> None:

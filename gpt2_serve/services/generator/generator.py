@@ -1,9 +1,9 @@
 """The generator service: runs one model's completions, scores and hidden states on the engine's thread."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 
-from gpt2_serve.errors import ModelChanged, ReplicaBroken
+from gpt2_serve.errors import ReplicaBroken
 from gpt2_serve.messages import (
     Chunk,
     Generation,
@@ -16,6 +16,7 @@ from gpt2_serve.messages import (
     WindowScores,
 )
 from gpt2_serve.sampling_params import Constraint
+from gpt2_serve.services.generator.load import LoadedModel
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.stream import Stream
 
@@ -35,7 +36,7 @@ class Generator:
 
     @property
     def tokenizer_digest(self) -> str:
-        info = self.pool.infos.get(self._name)
+        info = self.pool.known_info(self._name)
         return info.tokenizer_digest if info else ""
 
     async def info(self, background: bool = False) -> ModelInfo:
@@ -57,8 +58,7 @@ class Generator:
     async def generate(self, generation: Generation, incremental: bool) -> AsyncGenerator[Update, None]:
         params, lengths = generation.params, [len(prompt.ids) for prompt in generation.prompts]
         tokens = sum(length + params.num_rows * params.most_tokens(length) for length in lengths)
-        async with self.pool.using(self._name, generation.background, tokens) as model:
-            self._check_version(model.info, generation.version)
+        async with self._using(generation, tokens, bool(generation.delivered)) as model:
             grammar = None
             if constraint := params.constraint:
                 grammar = await self.pool.compile(
@@ -73,32 +73,32 @@ class Generator:
 
     async def score(self, scoring: ScoreQuery) -> WindowScores:
         tokens = sum(len(window.ids) for window in scoring.windows)
-        async with self.pool.using(self._name, scoring.background, tokens) as model:
-            self._check_version(model.info, scoring.version)
+        async with self._using(scoring, tokens, scoring.accepted) as model:
             stream, windows = model.open_scoring(scoring)
             async for _ in self._run(stream):
                 pass
         return WindowScores(model.info.fingerprint, tuple(window.scores for window in windows))
 
     async def hidden_states(self, query: StatesQuery) -> States:
-        async with self.pool.using(self._name, query.background, sum(map(len, query.texts))) as model:
-            self._check_version(model.info, query.version)
+        async with self._using(query, sum(map(len, query.texts)), query.accepted) as model:
             stream, texts = model.open_states(query)
             async for _ in self._run(stream):
                 pass
         return States(model.info.fingerprint, tuple(text.result for text in texts))
 
-    def _check_version(self, info: ModelInfo, version: str) -> None:
-        if version and version != info.version:
-            raise ModelChanged(f"The model {self._name} changed during the request. Send it again.")
+    def _using(
+        self, request: Generation | ScoreQuery | StatesQuery, tokens: int, continues: bool
+    ) -> AbstractAsyncContextManager[LoadedModel]:
+        return self.pool.using(self._name, request.background, tokens, request.version, continues)
 
     async def _run(self, stream: Stream) -> AsyncGenerator[list[Chunk], None]:
         try:
-            if self._batcher:
-                await self._batcher(stream)
-            else:
-                self.pool.thread.admit([stream])
-            async for chunks in stream.read():
-                yield chunks
+            with self.pool.counting(self._name, stream):
+                if self._batcher:
+                    await self._batcher(stream)
+                else:
+                    self.pool.thread.admit([stream])
+                async for chunks in stream.read():
+                    yield chunks
         finally:
             self.pool.thread.close(stream)

@@ -3,16 +3,33 @@
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from gpt2_serve.errors import StartupError, quote
-from gpt2_serve.models.checkpoint import Checkpoint, read_checkpoint
-from gpt2_serve.models.in_memory import NEW_LLM, origin_of, read_in_memory
+from gpt2_serve.models.bases import KnownBases
+from gpt2_serve.models.checkpoint import Checkpoint
+from gpt2_serve.models.in_memory import (
+    NEW_LLM,
+    is_adapter_alone,
+    origin_of,
+    read_adapter_state,
+    read_in_memory,
+)
 from gpt2_serve.models.model_files import IN_MEMORY
 from gpt2_serve.models.saved_model import SavedModel, find_model, locate
 from gpt2_serve.models.spec import GPT2_SIZES, GPT2_TOKENIZER, Location, resolve, weight_pins
-from gpt2_serve.services.generator.load import OpenedModel, OpenedTokenizer, open_model, open_tokenizer
+from gpt2_serve.models.stamps import Stamps
+from gpt2_serve.models.weights import Weights
+from gpt2_serve.services.generator.load import (
+    Known,
+    OpenedAdapter,
+    OpenedModel,
+    OpenedTokenizer,
+    open_model,
+    open_tokenizer,
+    open_weights,
+)
 from gpt2_serve.settings import Settings, absolute
 from gpt2_serve.text.vocabulary import NoTokenizerStartupError
 
@@ -31,49 +48,92 @@ def objects_in(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return objects
 
 
-def open_given(settings: Settings, model: Any, tokenizer: Any, config: Any) -> OpenedModel:
-    """Opens the default model, of which the weights or the tokenizer are objects. The other may be None."""
+def open_given(settings: Settings, model: Any, tokenizer: Any, config: Any, known: Known) -> OpenedModel:
+    """Opens a model from its settings, but for the weights or the tokenizer, where those are objects."""
     if model is None:
-        return open_model(resolve(settings), _open_object(tokenizer, settings))
-    checkpoint = read_in_memory(model, config, settings.max_model_len)
+        stamp, own = (
+            Stamps.of_model(settings),
+            None if tokenizer is None else _open_object(tokenizer, settings, known),
+        )
+        return open_model(resolve(settings, known.bases), own, known)._replace(stamp=stamp)
+    weights, adapter = _open_in_memory(model, config, settings)
+    weights.checksum()  # by which an adapter finds it later
     if tokenizer is not None:
-        found = _open_object(tokenizer, settings)
+        found = _open_object(tokenizer, settings, known)
     elif settings.tokenizer:
         named = Location(settings.tokenizer, settings.tokenizer_revision)
-        found = open_tokenizer(named, settings.chat_template)
+        found = open_tokenizer(named, settings.chat_template, known)
     else:
-        found = _tokenizer_for(checkpoint, origin_of(model, config), settings)
+        found = _tokenizer_for(weights.checkpoint, origin_of(model, config), settings, known)
     pins, applies = found.pins | {"model": IN_MEMORY}, settings.generation_config == "model"
-    return OpenedModel(checkpoint, found.vocabulary, found.template, pins, applies)
+    return OpenedModel(weights, adapter, found, pins, applies)
 
 
-def open_replacement(served: OpenedModel, weights: Any, config: Any, settings: Settings) -> OpenedModel:
+def open_replacement(
+    served: OpenedModel, given: Any, config: Any, settings: Settings, known: Known
+) -> OpenedModel:
     """Returns the served model with other weights, or refuses those that its engine cannot run."""
-    if not isinstance(weights, str | os.PathLike):
-        checkpoint = read_in_memory(weights, config, settings.max_model_len, served.checkpoint)
-        pins = served.pins | {"model": IN_MEMORY}
+    pins, stamp = served.pins | {"model": IN_MEMORY}, ""
+    adapter: OpenedAdapter | None
+    if is_adapter_alone(given):
+        weights, adapter = served.weights, _open_adapter_state(given, config, served)
+    elif not isinstance(given, str | os.PathLike):
+        weights, adapter = _open_in_memory(given, config, settings, served)
     elif config is not None:
         raise StartupError(ONLY_WITH_STATE_DICT)
     else:
-        model = _find_replacement(absolute(os.fspath(weights)), settings)
-        checkpoint, pins = read_checkpoint(model, settings.max_model_len), served.pins | weight_pins(model)
-    old, new = asdict(served.checkpoint.config), asdict(checkpoint.config)
-    old["n_inner"], new["n_inner"] = served.checkpoint.config.inner_dim, checkpoint.config.inner_dim
+        model = _find_replacement(absolute(os.fspath(given)), settings, known.bases)
+        weights, adapter = open_weights(model, settings.max_model_len, known.bases)
+        pins = served.pins | weight_pins(model)
+        stamp = Stamps.of_model(settings.model_copy(update=pins))
+        model.versions.check()  # so the stamp is that of what is read
+    _check_shape(served.checkpoint, weights.checkpoint)
+    return served._replace(weights=weights, adapter=adapter, pins=pins, stamp=stamp)
+
+
+def _open_in_memory(
+    given: Any, config: Any, settings: Settings, served: OpenedModel | None = None
+) -> tuple[Weights, OpenedAdapter | None]:
+    like = served and replace(served.checkpoint, generation_json=served.generation_json)
+    weights, adapter = read_in_memory(given, config, settings.max_model_len, like)
+    if not adapter:
+        return weights, None
+    opened = OpenedAdapter.read(adapter, weights)
+    weights.checksum()  # by which the next adapter finds it, if it has not been trained
+    return weights, opened
+
+
+def _open_adapter_state(state: Mapping[Any, Any], config: Any, served: OpenedModel) -> OpenedAdapter:
+    """Opens an adapter for the served base. With no config, it must be laid out as the served one is."""
+    if served.weights.is_merged:
+        raise StartupError("the served adapter is merged into its base: pass the PEFT model itself")
+    old = served.adapter
+    adapter = OpenedAdapter.read(read_adapter_state(state, config, old and old.config), served.weights)
+    if config is None and old and adapter.targets != old.targets:
+        raise StartupError(
+            f"the state dict adapts {len(adapter.targets)} matrices, which are not the {len(old.targets)} of "
+            "the served adapter: pass its LoraConfig too, as config="
+        )
+    return adapter._replace(generation_json=old and old.generation_json)
+
+
+def _check_shape(served: Checkpoint, checkpoint: Checkpoint) -> None:
+    old, new = asdict(served.config), asdict(checkpoint.config)
+    old["n_inner"], new["n_inner"] = served.config.inner_dim, checkpoint.config.inner_dim
     del old["tie_word_embeddings"]  # an engine always keeps the head apart
     if name := next((name for name in old if old[name] != new[name]), None):
         raise StartupError(
             f"model {checkpoint.source!r} has {name} {quote(new[name])}, "
             f"but the served model has {quote(old[name])}: {NEW_LLM}"
         )
-    return served._replace(checkpoint=checkpoint, pins=pins)
 
 
-def _find_replacement(source: str, settings: Settings) -> SavedModel:
+def _find_replacement(source: str, settings: Settings, bases: KnownBases) -> SavedModel:
     """A base that the settings name is that of every later adapter too."""
     try:
         if settings.base_model and locate(source, None).is_adapter:
-            return find_model(source, None, settings.base_model, settings.base_revision)
-        return find_model(source)
+            return find_model(source, None, settings.base_model, settings.base_revision, bases.locate)
+        return find_model(source, locate_base=bases.locate)
     except StartupError as error:
         if "--base-model" not in error.message:
             raise
@@ -82,7 +142,7 @@ def _find_replacement(source: str, settings: Settings) -> SavedModel:
         ) from None
 
 
-def _open_object(tokenizer: Any, settings: Settings) -> OpenedTokenizer:
+def _open_object(tokenizer: Any, settings: Settings, known: Known) -> OpenedTokenizer:
     """Reads a tokenizer back from its own files, so that it is a copy, and is converted as any other is."""
     if not (hasattr(tokenizer, "save_pretrained") and hasattr(tokenizer, "get_vocab")):
         raise StartupError(
@@ -93,17 +153,17 @@ def _open_object(tokenizer: Any, settings: Settings) -> OpenedTokenizer:
             tokenizer.save_pretrained(folder)
         except Exception as error:  # the libraries raise nothing more specific
             raise StartupError(f"the tokenizer cannot be copied with save_pretrained(): {error}") from error
-        opened = open_tokenizer(Location(folder), settings.chat_template)
-    return opened._replace(pins={"tokenizer": IN_MEMORY})
+        opened = open_tokenizer(Location(folder), settings.chat_template, known)
+    return replace(opened, pins={"tokenizer": IN_MEMORY})
 
 
-def _tokenizer_for(checkpoint: Checkpoint, origin: str, settings: Settings) -> OpenedTokenizer:
+def _tokenizer_for(checkpoint: Checkpoint, origin: str, settings: Settings, known: Known) -> OpenedTokenizer:
     """Returns the tokenizer of the folder or hub model that weights came from, or else GPT-2's."""
     size, remedy = checkpoint.config.vocab_size, "pass the one that it was trained with, as tokenizer="
     model = f"model {checkpoint.source!r}"
     if origin:
         try:
-            own = open_tokenizer(Location(origin, settings.tokenizer_revision), settings.chat_template)
+            own = open_tokenizer(Location(origin, settings.tokenizer_revision), settings.chat_template, known)
         except NoTokenizerStartupError:
             pass
         except StartupError as error:
@@ -117,4 +177,6 @@ def _tokenizer_for(checkpoint: Checkpoint, origin: str, settings: Settings) -> O
             )
     if size != GPT2_SIZES.start:
         raise StartupError(f"{model} has {size} tokens, so its tokenizer may not be GPT-2's: {remedy}")
-    return open_tokenizer(Location(GPT2_TOKENIZER, settings.tokenizer_revision), settings.chat_template)
+    return open_tokenizer(
+        Location(GPT2_TOKENIZER, settings.tokenizer_revision), settings.chat_template, known
+    )

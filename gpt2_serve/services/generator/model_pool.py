@@ -1,43 +1,34 @@
-"""Holds all of a generator's models, the thread that steps them, and the budget that they share.
+"""Holds a generator's models by name, and gives each request the version that it is to run on.
 
-`Residency` decides when a model comes or goes. The pool carries that out, on the threads of `Residency`.
+A name has one version at a time. A new one takes its place only once it has been read whole and loaded, and
+the old one is freed when its last request ends. `Bases` has the engines that the versions share.
 """
 
 import asyncio
+import contextvars
 import logging
-import math
-import sys
-import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import asdict, fields
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
+from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from gpt2_serve.engine.engine import Counters
-from gpt2_serve.engine.load import pick_device
-from gpt2_serve.engine.sizing import EngineOptions, SharedDevice, default_model_memory, model_bytes
-from gpt2_serve.engine.weight_swap import stage_weights
-from gpt2_serve.errors import ModelUnavailable, StartupError, Unavailable, device_failed
-from gpt2_serve.machine import heap
-from gpt2_serve.machine.shortage import naming_shortages
+from gpt2_serve.engine.engine import Counters, Engine
+from gpt2_serve.errors import ModelChanged, ModelUnavailable, Overloaded, StartupError, TimedOut
+from gpt2_serve.machine.shortage import cause_of, naming_shortages
 from gpt2_serve.messages import ModelInfo, ModelStatus
-from gpt2_serve.models.config import ModelConfig
-from gpt2_serve.models.stamps import Stamps
 from gpt2_serve.sampling_params import Constraint
-from gpt2_serve.services.generator.engine_thread import EngineThread
-from gpt2_serve.services.generator.load import (
-    LoadedModel,
-    OpenedModel,
-    describe,
-    describe_running,
-    load_model,
-)
+from gpt2_serve.services.generator.background import in_background
+from gpt2_serve.services.generator.bases import Bases
+from gpt2_serve.services.generator.load import LoadedModel, OpenedModel
 from gpt2_serve.services.generator.outputs import GrammarFor
-from gpt2_serve.services.generator.residency import PendingLoad, Residency
+from gpt2_serve.services.generator.residency import Use
+from gpt2_serve.services.generator.served import ModelFigures, Served
 from gpt2_serve.services.generator.sources import Sources
-from gpt2_serve.services.generator.stream import FlushClock
+from gpt2_serve.services.generator.stream import Stream
+from gpt2_serve.services.generator.version import Version
 from gpt2_serve.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # they need llguidance and pydantic, and `scripts/check-gpu` runs this without
@@ -46,89 +37,172 @@ if TYPE_CHECKING:  # they need llguidance and pydantic, and `scripts/check-gpu` 
 
 logger = logging.getLogger("ray.serve")
 
-FIRST_REQUEST_S = 0.25  # a model that was loaded to be described stays this long, for the request that asked
-DRAFT_KEPT_S = 10  # a model that has been idle for longer loses its draft's room to one that wants it
-LEAVING_POLL_S = 0.001  # while a swap waits for cancelled requests to leave
+FIRST_REQUEST_S = 0.25  # a model that was loaded for a request to come stays this long
 KEPT_VOCABULARIES = 8  # whose grammars, and the processes that try them, are kept
+UNASKED_READINGS = 4  # of new versions at once. The others are read at their next request
 
 
 class ModelPool:
+    """But for the constructor and `stop`, its methods belong to one event loop."""
+
     @naming_shortages()
-    def __init__(self, settings: "Settings", serving: bool = True, sources: Sources | None = None) -> None:
+    def __init__(
+        self,
+        settings: "Settings",
+        serving: bool = True,
+        sources: Sources | None = None,
+        given: OpenedModel | None = None,
+    ) -> None:
         """Returns when the default model is loaded and warm. The others load at their first request.
 
         Unless `serving`, the readers are in this process and may want the GPU too. Streams then get every
-        step's text, and a KV cache takes no more than the batch can fill.
+        step's text, and a KV cache takes no more than the batch can fill. A `given` model is the default.
         """
-        self.settings, self._serving = settings, serving
-        self.sources = sources or Sources()
+        self.settings, self.sources = settings, sources or Sources()
         self.default_name = name = settings.names[0]
-        self._own_settings = {name: settings} | {each: settings.for_model(each) for each in settings.models}
+        self._served = {name: Served(name, settings)}
+        self._served |= {each: Served(each, settings.for_model(each)) for each in settings.models}
+        self._asked: dict[str, Served] = {}  # those that have figures
+        self._answering: dict[tuple[str, str], Version] = {}  # replaced, and with requests yet to end
+        self._waiting: Counter[bool] = Counter()  # live and queued requests apart
+        self._readings: set[asyncio.Task[str | None]] = set()
         self._grammars: dict[object, Grammars] = {}  # the latest used is last
-        self._shared, self.memory_bytes = None, settings.model_memory_bytes or sys.maxsize
-        if settings.models:
-            default_bytes = default_model_memory(pick_device(settings.device), settings.gpus_per_replica)
-            self.memory_bytes = settings.model_memory_bytes or default_bytes
-            self._shared = SharedDevice(len(settings.model_names), self.memory_bytes)
-        # One model alone may outgrow the default budget, but its draft may not. Only a CPU has drafts.
-        self._draft_budget = settings.model_memory_bytes or default_model_memory("cpu", 1)
 
-        default = load_model(self._open(name), self._engine_options(name))
-        self.default_info = default.info  # the others run on the same device and kernels
-        self.loaded = {name: default}  # a model stays here while its weights are swapped out
-        self.infos = {name: default.info}  # from each model's last load
-        self._closed_counters = {each: Counters() for each in self._own_settings}  # of its earlier engines
-        self.pins = {name: default.opened.pins}  # likewise
-        self._staying: set[str] = set()  # the models that were evicted, and could not leave memory
-        self._cannot_swap: set[str] = set()  # the models whose last swap to disk failed
-        self._changing = {each: threading.Lock() for each in self._own_settings}
-        # One model is built or closed at a time, since building takes more memory than the result.
-        self._building = threading.Lock()
-        self._stopped = False
-
-        clock = FlushClock(shares_cores=default.info.device == "cpu") if serving else None
-        self.thread = EngineThread(settings, clock)
-        self.residency = Residency(
-            self, self._own_settings, self.memory_bytes, settings.max_waiting_rows, settings.work_timeout_s
-        )
+        opened = given or self.sources.open(name, settings)
+        self.bases = Bases(settings, serving)
+        self.thread = self.bases.thread
         try:
-            self.residency.note_loaded(name, self._size(name, default.engine.model.config))
-        except StartupError:
+            version = self.bases.load_first(name, settings, opened)
+        except BaseException:
             self.stop()
             raise
+        version.is_given = given is not None
+        self.default_info = version.loaded().info  # the others run on the same device and kernels
+        self.serve(version)
+        self.let_go(version)
 
     @property
     def default(self) -> LoadedModel:
         """The default model, as it is at the start."""
-        return self._loaded(self.default_name)
+        return self.versions()[self.default_name].loaded()
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._served.keys()
+
+    def set_model(self, name: str, settings: "Settings", stamp: str = "") -> None:
+        """Adds a name, or gives it a new version. Later requests wait for that, and get it if it is good."""
+        served = self._served.get(name)
+        if not served:
+            self._served[name] = Served(name, settings, stamp)
+        elif (served.settings, served.stamp) != (settings, stamp):
+            is_loaded = served.status().state == "loaded"
+            served.settings, served.stamp, served.changes = settings, stamp, served.changes + 1
+            served.forget_faults()
+            if is_loaded and len(self._readings) < UNASKED_READINGS:
+                self._read(served)
+
+    def remove_model(self, name: str) -> None:
+        """Stops serving a name. Its requests that have begun go on."""
+        if served := self._served.pop(name, None):
+            self._asked.pop(name, None)
+            self.sources.forget(name)
+            self._retire(served)
+
+    def serve(self, version: Version) -> None:
+        """Makes a version its name's, in place of whatever its settings say."""
+        served = self._named(version.name)
+        served.changes_read = served.changes = served.changes + 1
+        self._install(served, version)
 
     @asynccontextmanager
-    async def using(self, name: str, background: bool = False, tokens: int = 0) -> AsyncIterator[LoadedModel]:
-        """Gives a request of so many tokens its model, which is not closed meanwhile."""
-        await self.residency.acquire(self._known(name), background, tokens)
+    async def using(
+        self, name: str, background: bool = False, tokens: int = 0, version: str = "", continues: bool = False
+    ) -> AsyncIterator[LoadedModel]:
+        """Gives a request of so many tokens its model, which is not closed meanwhile.
+
+        A request that was prepared for a `version` runs on no other. If that has been replaced, and is still
+        here, it serves a request that `continues` its work, and the calls of `LLM` that hold it.
+        """
+        old = self._answering.get((name, version))
+        with ExitStack() as held:
+            if old and (continues or old.calls):
+                found = await self._acquire(Served(name, self.settings), Use(background, tokens), held, old)
+            else:
+                found = await self._acquire(self._named(name), Use(background, tokens), held)
+            if version not in ("", (model := found.loaded()).info.version):
+                raise ModelChanged(f"The model {name} changed during the request. Send it again.")
+            yield model
+
+    @contextmanager
+    def counting(self, name: str, stream: Stream) -> Iterator[None]:
+        """Counts a request's tokens for its name, since many names may share an engine."""
+        served = self._served.get(name) or Served(name, self.settings)
+        served.follow(stream)
         try:
-            yield self._loaded(name)
+            yield
         finally:
-            self.residency.release(name, background, tokens)
+            served.unfollow(stream)
 
     async def info(self, name: str, background: bool = False) -> ModelInfo:
         """Describes a model. Only one that has never been loaded is loaded for that."""
-        if info := self.infos.get(self._known(name)):
-            return info
-        await self.residency.acquire(name, background)
-        asyncio.get_running_loop().call_later(FIRST_REQUEST_S, self.residency.release, name, background)
-        return self._loaded(name).info
+        version = await self.hold(name, background)
+        self.let_go(version)
+        assert version.info
+        return version.info
+
+    async def hold(self, name: str, background: bool = False, loaded: bool = False) -> Version:
+        """Returns a name's version, which is kept until `let_go`. It has been loaded, or is if `loaded`."""
+        served = self._named(name)
+        version = served.current
+        with ExitStack() as held:
+            if loaded or not (version and version.info) or version.base.is_lost():
+                version = await self._acquire(served, Use(background), held)
+                self.bases.residency.keep(version.base.slot, FIRST_REQUEST_S)
+            self._retry_if_due(served)
+            version.holders += 1
+        return version
+
+    def let_go(self, version: Version) -> None:
+        self.bases.let_go(version)
+        if not version.holders and version.described:
+            key = version.name, version.described.version
+            if self._answering.get(key) is version:
+                del self._answering[key]
+
+    async def enter(self, version: Version, use: Use, held: ExitStack) -> None:
+        """Returns once a version is in memory, where it stays until `held` is closed."""
+        version.holders += 1
+        held.callback(self.let_go, version)
+        await self.bases.residency.acquire(version.base.slot, use)
+        held.callback(self.bases.residency.release, version.base.slot, use)
+        if not version.is_described:
+            await in_background(version.describe_running)
+        await self.bases.adapters.acquire(version)
+        held.callback(self.bases.adapters.release, version)
+
+    async def check(self, version: Version) -> None:
+        """Loads a version before it serves. Raises StartupError for whatever is wrong with it."""
+        with ExitStack() as held:
+            try:
+                await self.enter(version, Use(), held)
+            except StartupError:
+                raise
+            except Exception as error:
+                raise StartupError(cause_of(error)) from error
+            self.bases.residency.keep(version.base.slot, FIRST_REQUEST_S)
 
     async def describe(self, name: str, constraint: Constraint | None, owner: str) -> ModelInfo:
         """Describes a model, and compiles any constraint for it, without loading it."""
-        if (known := self.infos.get(self._known(name))) and not constraint:
-            return known
-        try:
-            info, vocabulary = await asyncio.to_thread(self._describe, name)
-        except StartupError as error:
-            raise ModelUnavailable(f"The model {name} could not be loaded: {error}", "model") from None
+        served = self._named(name)
+        version = served.current
+        if not (version and (info := version.info)):
+            async with self._waiting_for(served, background=False):
+                version = await self._latest(served)
+                with self._blaming(served, version):
+                    info = version.info or version.described or await in_background(version.describe)
         if constraint:
-            await self.compile(info, vocabulary, constraint, owner)
+            await self.compile(info, version.opened.vocabulary, constraint, owner)
         return info
 
     async def compile(
@@ -144,225 +218,199 @@ class ModelPool:
             del kept[next(iter(kept))]
         return await grammars.compile(constraint, owner)
 
-    async def loaded_model(self, name: str) -> LoadedModel:
-        """Loads a model if need be. Unless `sources` holds it, it may be closed again at any time."""
-        async with self.using(name) as model:
-            return model
+    def known_info(self, name: str) -> ModelInfo | None:
+        """Describes a model as it last ran, if it has, and has not changed since."""
+        version = served.current if (served := self._served.get(name)) else None
+        return version.info if version else None
 
-    @contextmanager
-    def staging(self, name: str, opened: OpenedModel) -> Iterator[Callable[[], Coroutine[Any, Any, None]]]:
-        """Stages weights for a model that `sources` holds, and gives their commit, to await on the loop."""
-        changing = self._changing[name]
-        with ExitStack() as stack:
-            with changing, ThreadPoolExecutor(1, "digest") as pool:
-                model, hashing = self._loaded(name), pool.submit(opened.digest)
-                staged = stage_weights(model.engine, opened.checkpoint)
-                stack.callback(_holding, changing, staged.discard)
-                info = describe_running(opened, hashing.result(), model.engine)
-            kept = opened.without_memory()
-            stamp = Stamps.of_model(self._own_settings[name].model_copy(update=opened.pins))
-            opened.checkpoint.versions.check()  # so the stamp is that of what was read
+    def is_serving(self, version: Version) -> bool:
+        return version.name in self._served and self._served[version.name].version is version
 
-            async def commit() -> None:
-                while self.residency.slots[name].is_wanted:  # noqa: ASYNC110
-                    await asyncio.sleep(LEAVING_POLL_S)
-                async with self.using(name):
-                    with changing:  # and nothing is awaited, so no request starts meanwhile
-                        self.thread.release(model.engine)
-                        staged.commit()
-                        model.opened, model.info = kept, info
-                        self.infos[name], self.pins[name] = info, kept.pins
-                        self.sources.give(name, kept, stamp)
-                        self.thread.resume(model.engine)
+    def stamp(self, name: str) -> str:
+        return self._named(name).stamp
 
-            yield commit
+    def status(self, name: str) -> ModelStatus:
+        return self._named(name).status()
 
     def statuses(self) -> dict[str, ModelStatus]:
-        return {
-            name: ModelStatus.of(slot.status, self.infos.get(name), slot.failure)
-            for name, slot in self.residency.slots.items()
-        }
+        return {name: served.status() for name, served in self._served.items()}
 
-    def held_bytes(self, name: str) -> int:
-        """Returns what a model and its draft now take of the budget."""
-        draft = model.engine.self_draft if (model := self.loaded.get(name)) else None
-        return self.residency.slots[name].held_bytes + (draft.held_bytes if draft else 0)
+    def versions(self) -> dict[str, Version]:
+        """Returns those that the names have. Any thread may call it."""
+        return {name: version for name, each in self._served.copy().items() if (version := each.version)}
+
+    def figures(self) -> dict[str, ModelFigures]:
+        """Returns those of each name that has been asked for."""
+        return {name: served.figures() for name, served in self._asked.items()}
 
     def counters(self, name: str) -> Counters:
-        """Returns a model's totals, over all of its loads."""
-        closed, model = self._closed_counters[name], self.loaded.get(name)
-        return closed + model.engine.counters if model else closed
+        return self._named(name).figures().counters
+
+    def engines(self) -> list[Engine]:
+        return self.bases.engines()
 
     def stats(self) -> dict[str, int]:
-        """Sums the figures of all the models."""
-        counters = sum(map(self.counters, self._own_settings), Counters())
-        schedulers = [model.engine.scheduler for model in self.loaded.copy().values()]  # threads change it
-        return asdict(counters) | {
-            "evictions": sum(slot.events["eviction"] for slot in self.residency.slots.values()),
+        """Sums the figures of all the engines."""
+        schedulers = [engine.scheduler for engine in self.bases.all_engines()]
+        return asdict(self.bases.counters()) | {
+            "evictions": self.bases.residency.evictions + self.bases.adapters.evictions,
             "running_rows": sum(each.num_running for each in schedulers),
             "used_blocks": sum(each.num_blocks - each.num_free_blocks for each in schedulers),
         }
 
     def stop(self) -> None:
         """Returns once the current step or load has ended, and the threads and the memory are free."""
-        self._stopped = True
-        self.thread.stop()
+        self.bases.close()
         for grammars in self._grammars.values():
             grammars.close()
-        for name, changing in self._changing.items():
-            with changing:
-                self._close(name)
-        if self._shared:
-            self._shared.close()
+        for served in self._served.values():
+            if served.version:
+                self.bases.adapters.forget(served.version)
 
-    # `Residency` calls the next six, which its `Loader` describes.
-
-    def prepare(self, name: str) -> PendingLoad:
-        if model := self.loaded.get(name):
-            return PendingLoad(self._size(name, model.engine.model.config), partial(self._swap_in, name))
-        opened = self._open(name)
-        return PendingLoad(self._size(name, opened.checkpoint.config), partial(self._load, name, opened))
-
-    def unload(self, name: str) -> None:
-        with self._changing[name]:
-            if model := self.loaded.get(name):
-                self.thread.release(model.engine)
-                if self._swap_out(name, model):
-                    model.clear_cache()
-                elif self.sources.must_stay(name):
-                    model.clear_cache()
-                    self._stay(name)
-                else:
-                    self._close(name)
-        heap.trim()
-
-    def can_pause(self, name: str) -> bool:
-        model = self.loaded.get(name)
-        return bool(model and model.weights) and name not in self._cannot_swap
-
-    def pause(self, name: str) -> bool:
-        with self._changing[name]:
-            if model := self.loaded.get(name):
-                self.thread.pause(model.engine)
-                if not self._swap_out(name, model):
-                    self.thread.resume(model.engine)
-                    return False
-        return True
-
-    def set_draining(self, name: str, draining: bool) -> None:
-        if model := self.loaded.get(name):
-            model.engine.scheduler.draining = draining
-
-    def fit_drafts(self, idle_s: dict[str, float], held_bytes: int) -> None:
-        models, spare = self.loaded.copy().items(), self._draft_budget - held_bytes
-        drafts = {name: draft for name, model in models if (draft := model.engine.self_draft)}
-
-        def rank(name: str) -> tuple[bool, bool, bool, float]:
-            idle, draft = idle_s.get(name, math.inf), drafts[name]
-            return not draft.is_wanted, idle > DRAFT_KEPT_S, not draft.held_bytes, idle
-
-        for name in sorted(drafts, key=rank):
-            size = drafts[name].copy.nbytes
-            drafts[name].allow(fits := name in idle_s and size <= spare)
-            spare -= size * fits
-            if drafts[name].is_due:
-                self.thread.wake()
-
-    def _open(self, name: str) -> OpenedModel:
-        return self.sources.open(name, self._own_settings[name])
-
-    def _stay(self, name: str) -> None:
-        if name not in self._staying:
-            logger.warning(f"{name} stays in memory beyond model_memory_bytes, since it has new weights")
-        self._staying.add(name)
-
-    def _load(self, name: str, opened: OpenedModel) -> None:
-        with self._changing[name], self._building:
-            if self._stopped:
-                return
-            try:
-                self.loaded[name] = model = load_model(opened, self._engine_options(name))
-            except Exception as error:
-                if isinstance(error.__cause__, RuntimeError) and device_failed(error.__cause__):
-                    self.thread.fail(f"The GPU failed while {name} was loading.")
-                raise
-            finally:
-                heap.trim()
-            self.infos[name], self.pins[name] = model.info, opened.pins
-        logger.info(f"Loaded {name}, in {model.info.precision}")
-        if logger.hasHandlers():  # or Python would print them in the user's program
-            for warning in model.info.warnings:
-                logger.warning(f"{name}: {warning}")
-
-    def _swap_out(self, name: str, model: LoadedModel) -> bool:
-        """Returns False if the weights cannot be kept on disk. The next load then reads the checkpoint."""
-        if not model.weights:
-            return False
-        try:
-            model.weights.swap_out()
-        except OSError as error:
-            logger.warning(f"{name} cannot be swapped to disk: {error}")
-            self._cannot_swap.add(name)
-            return False
-        self._cannot_swap.discard(name)
-        return True
-
-    def _swap_in(self, name: str) -> None:
-        with self._changing[name]:
-            if (model := self.loaded.get(name)) and model.weights and name not in self._cannot_swap:
-                try:
-                    model.weights.swap_in()
-                except OSError as error:
-                    self.thread.abandon(model.engine, f"The model's swap file failed: {error}")
-                    self._close(name)
-                    raise
-                self.thread.resume(model.engine)
-
-    def _close(self, name: str) -> None:
-        if model := self.loaded.pop(name, None):
-            self._closed_counters[name] += model.engine.counters
-            with self._building:
-                model.engine.close()
-
-    def _describe(self, name: str) -> tuple[ModelInfo, Vocabulary]:
-        if model := self.loaded.get(name):
-            return model.info, model.vocabulary
-        opened = self._open(name)
-        return describe(opened, opened.digest()), opened.vocabulary
-
-    def _engine_options(self, name: str) -> EngineOptions:
-        given = self._own_settings[name].model_dump(include={field.name for field in fields(EngineOptions)})
-        return EngineOptions(**given, fill_device=self._serving, shared=self._shared)
-
-    def _size(self, name: str, config: ModelConfig) -> int:
-        limit = self.settings.model_memory_bytes
-        return budgeted_bytes(name, config, self._engine_options(name), self.default_info, limit)
-
-    def _known(self, name: str) -> str:
-        if name not in self._own_settings:  # while a new configuration rolls out
-            raise Unavailable(f"This generator does not have the model {name}. Try again shortly.")
-        return name
-
-    def _loaded(self, name: str) -> LoadedModel:
-        if model := self.loaded.get(name):
-            return model
-        raise ModelUnavailable(f"The model {name} is closed.")
-
-
-def _holding(lock: threading.Lock, work: Callable[[], None]) -> None:
-    with lock:
-        work()
-
-
-def budgeted_bytes(
-    name: str, config: ModelConfig, options: EngineOptions, like: ModelInfo, limit: int | None
-) -> int:
-    """Returns what a model counts for in the budget, on the device and kernels of `like`, or refuses it."""
-    size = model_bytes(config, options, like.device, like.kernels)
-    if limit and size > limit:
-        parts = "weights and CUDA graphs" if like.cuda_graphs else "weights"
-        raise StartupError(
-            f"the {parts} of {name} take {size} bytes, but model_memory_bytes is {limit:d}. "
-            "Raise it, or choose a smaller precision"
+    async def _acquire(
+        self, served: Served, use: Use, held: ExitStack, old: Version | None = None
+    ) -> Version:
+        version, adapters = old or served.current, self.bases.adapters
+        is_ready = (
+            version and version.is_described and version.base.slot.takes(use) and adapters.takes(version)
         )
-    return size
+        async with nullcontext() if is_ready else self._waiting_for(served, use.background):
+            version = version if version and (is_ready or old) else await self._latest(served)
+            with self._blaming(served, version):
+                await self.enter(version, use, held)
+        served.failure = None
+        self._retry_if_due(served)
+        return version
+
+    @asynccontextmanager
+    async def _waiting_for(self, served: Served, background: bool) -> AsyncIterator[None]:
+        """Bounds how many requests wait for their models, and for how long."""
+        if served.has_just_failed:
+            raise ModelUnavailable(str(served.failure), "model")
+        waiting, timeout_s = self._waiting[background], self.settings.work_timeout_s
+        # Past the limit, a model may still have its share of it, so a busy one cannot lock out the rest.
+        if min(waiting, served.waiting[background] * len(self._served)) >= self.settings.max_waiting_rows:
+            raise Overloaded(
+                f"The server is busy: {waiting} requests are waiting for their models to load. "
+                "Try again shortly."
+            )
+        if self._served.get(served.name) is served:
+            self._asked[served.name] = served
+        for counter in (self._waiting, served.waiting):
+            counter[background] += 1
+        try:
+            async with asyncio.timeout(timeout_s):
+                yield
+        except TimeoutError:
+            raise TimedOut(
+                f"The model {served.name} was not loaded within {timeout_s:g} seconds: "
+                "its files are slow to come, or the other models are in use."
+            ) from None
+        finally:
+            for counter in (self._waiting, served.waiting):
+                counter[background] -= 1
+
+    @contextmanager
+    def _blaming(self, served: Served, version: Version) -> Iterator[None]:
+        """Names the model whose load fails. A version that has never worked is read again at the next try."""
+        try:
+            yield
+        except Exception as error:
+            if not served.has_just_failed:  # for another request that waited with this one
+                served.fail(_report(f"The model {served.name} could not be loaded", error))
+            if served.version is version and not (version.is_given or version.info):
+                self._retire(served)
+            raise ModelUnavailable(str(served.failure), "model") from None
+
+    async def _latest(self, served: Served) -> Version:
+        """Returns a name's version, once every change that came before this call has been read."""
+        changes, version = served.changes, served.version
+        if version and not version.is_given and version.base.is_lost():
+            self._retire(served)
+        while served.changes_read < changes or not served.version:
+            if self._served.get(served.name) is not served:
+                raise ModelChanged(f"The model {served.name} was removed during the request.")
+            if served.has_just_failed:
+                raise ModelUnavailable(str(served.failure), "model")
+            reading = self._read(served)
+            await asyncio.wait([reading])
+            if failure := reading.result():
+                raise ModelUnavailable(failure, "model")
+        return served.version
+
+    def _retry_if_due(self, served: Served) -> None:
+        if served.rejection and time.monotonic() > served.retry_at:
+            self._read(served)
+
+    def _read(self, served: Served) -> asyncio.Task[str | None]:
+        """Starts to read a name's files, unless that has begun. Ray cancels what has a request's context."""
+        if not served.reading:
+            reading = self._read_version(served, served.changes)
+            served.reading = asyncio.create_task(reading, context=contextvars.Context())
+            self._readings.add(served.reading)
+            served.reading.add_done_callback(self._readings.discard)
+        return served.reading
+
+    async def _read_version(self, served: Served, changes: int) -> str | None:
+        """Returns the cause, if it leaves the name with no version."""
+
+        def is_wanted() -> bool:
+            return self._served.get(served.name) is served and served.changes_read <= changes
+
+        def open_version(settings: "Settings", stamp: str) -> Version:
+            version = self.bases.version_of(served.name, settings, self.sources.open(served.name, settings))
+            version.can_be_replaced = bool(stamp)
+            return version
+
+        try:
+            if is_wanted():
+                version = await in_background(partial(open_version, served.settings, served.stamp))
+                try:
+                    if served.version and served.version.info and is_wanted():  # which has worked
+                        await self.check(version)
+                    if is_wanted():
+                        self._install(served, version)
+                finally:
+                    self.let_go(version)
+        except Exception as error:
+            if is_wanted() and served.changes == changes:
+                if served.version and served.version.info:
+                    whose = (
+                        f"The model {served.name} keeps its last version, as the new one could not be loaded"
+                    )
+                    served.reject(_report(whose, error))
+                else:
+                    self._retire(served)
+                    served.fail(_report(f"The model {served.name} could not be loaded", error))
+                    return served.failure
+        finally:
+            served.changes_read, served.reading = max(served.changes_read, changes), None
+        return None
+
+    def _install(self, served: Served, version: Version) -> None:
+        version.holders += 1
+        self._retire(served)
+        served.version, self._asked[served.name] = version, served
+        served.forget_faults()
+        served.events.update(version.events)
+        version.events = served.events
+
+    def _retire(self, served: Served) -> None:
+        version, served.version = served.version, None
+        if version:
+            if version.described:
+                self._answering[version.name, version.described.version] = version
+            self.let_go(version)
+
+    def _named(self, name: str) -> Served:
+        if served := self._served.get(name):
+            return served
+        raise ModelChanged(f"This generator does not have the model {name}. Try again shortly.")
+
+
+def _report(what: str, error: Exception) -> str:
+    """Logs a failure, and returns its message."""
+    failure = f"{what}: {cause_of(error)}"
+    if logger.hasHandlers():  # with no log, the caller would be told twice
+        logger.error(failure, exc_info=None if isinstance(error, StartupError) else error)
+    return failure

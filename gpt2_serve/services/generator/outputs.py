@@ -6,9 +6,11 @@ Each kind of request has its own `SequenceOutput`: completions, scores and hidde
 import hashlib
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from gpt2_serve.engine.adapter import Adapter
 from gpt2_serve.engine.batch import BANNED, Floats
 from gpt2_serve.engine.beam_search import BeamSearch
 from gpt2_serve.engine.processors import LogitsProcessor, MaskWork, processors_for
@@ -38,6 +40,13 @@ from gpt2_serve.text.detokenizing import IncrementalDecoder, Spacing, StopMatche
 from gpt2_serve.text.token_bytes import TokenBytes
 
 GrammarFor = Callable[[int, frozenset[int]], LogitsProcessor]  # takes a prompt's length and the stop ids
+
+
+class RunsAs(NamedTuple):
+    """Sets a request's sequences apart from those of the other models and callers on its engine."""
+
+    adapter: Adapter | None
+    cache_salt: str
 
 
 class ChoiceOutput:
@@ -172,7 +181,11 @@ class ChoiceOutput:
 
 
 def choices_of(
-    generation: Generation, info: ModelInfo, tokens: TokenBytes, grammar_for: GrammarFor | None = None
+    generation: Generation,
+    info: ModelInfo,
+    tokens: TokenBytes,
+    grammar_for: GrammarFor | None,
+    runs_as: RunsAs,
 ) -> list[ChoiceOutput]:
     """Makes a request's unfinished choices, with their stop tokens, logits processors and beam searches."""
     params, choices = generation.params, []
@@ -208,7 +221,8 @@ def choices_of(
             score_prompt=scores_prompt and not delivered,
             detailed=params.prompt_logprobs is not None,
             priority=Priority.QUEUED if generation.background else Priority.LIVE,
-            cache_salt=generation.cache_salt,
+            cache_salt=runs_as.cache_salt,
+            adapter=runs_as.adapter,
             processors=(*shared, grammar_for(length, stop_ids)) if grammar_for else shared,
             mask_work=mask_work,
             callback=generation.callbacks[index // params.num_candidates]() if generation.callbacks else None,
@@ -272,7 +286,7 @@ class ScoringWindow:
 
     reads_every_step = False
 
-    def __init__(self, index: int, scoring: ScoreQuery, word_starts: Floats) -> None:
+    def __init__(self, index: int, scoring: ScoreQuery, word_starts: Floats, runs_as: RunsAs) -> None:
         self._index = index
         self._window = window = scoring.windows[index]
         self._word_starts = word_starts
@@ -284,7 +298,8 @@ class ScoringWindow:
             read,
             max_tokens=0,
             priority=Priority.QUEUED if scoring.background else Priority.SCORING,
-            cache_salt=scoring.cache_salt,
+            cache_salt=runs_as.cache_salt,
+            adapter=runs_as.adapter,
             logprobs=scoring.num_top,
             score_prompt=True,
             first_scored=window.first_scored,
@@ -328,7 +343,7 @@ class PooledText:
 
     reads_every_step = False
 
-    def __init__(self, index: int, query: StatesQuery) -> None:
+    def __init__(self, index: int, query: StatesQuery, runs_as: RunsAs) -> None:
         self._index, self._pooling = index, query.pooling
         ids = query.texts[index].tolist()
         self._states = HiddenStates(query.layers, len(ids) - 1 if query.pooling == "last" else 0, len(ids))
@@ -337,7 +352,8 @@ class PooledText:
             ids,
             max_tokens=0,
             priority=Priority.QUEUED if query.background else Priority.SCORING,
-            cache_salt=query.cache_salt,
+            cache_salt=runs_as.cache_salt,
+            adapter=runs_as.adapter,
             hidden_states=self._states,
         )
 

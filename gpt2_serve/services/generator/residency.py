@@ -8,25 +8,19 @@ later turn, but for small ones beside a much larger one.
 If that takes long, and its weights can be swapped out, it is paused: it keeps its requests and their KV
 cache, and waits for room like any other.
 
-The models' drafts have only what the weights leave of the budget, and are freed before any model is.
+A model here is a whole one, with the adapters that requests are using. Idle adapters and the models' drafts
+have only what those leave of the budget, and are freed before any model is.
 """
 
 import asyncio
-import logging
-import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple, Protocol
 
-from gpt2_serve.errors import ModelUnavailable, Overloaded, StartupError, TimedOut
-from gpt2_serve.machine.shortage import cause_of
-from gpt2_serve.messages import ModelState
-
-logger = logging.getLogger("ray.serve")
+from gpt2_serve.services.generator.background import in_background
 
 IDLE_WAIT_S = 1.0  # a request waits this long for a model to fall idle, before one is drained
 QUEUED_IDLE_WAIT_S = 30.0
@@ -35,14 +29,6 @@ TURN_PER_LOAD = 2  # a model is not drained within this many times as long as it
 PASSING_TOKENS, PASSING_RATIO = 2048, 4
 EVICTION_DRAIN_S = 0.5  # after this, a model is paused if it can be
 MOST_PAUSED = 2  # beside the one that is to come back, since each keeps a KV cache
-RETRY_AFTER_S = 5.0  # until then, a model that could not load fails its requests at once
-
-
-class PendingLoad(NamedTuple):
-    """A model that is ready to load, once there is room."""
-
-    size: int  # in bytes
-    load: Callable[[], None]
 
 
 class Use(NamedTuple):
@@ -61,30 +47,29 @@ class Wait(NamedTuple):
     idle_wait_ends: float
 
 
-class Loader(Protocol):
-    """Moves models in and out of memory, by name."""
+class Resident(Protocol):
+    """A model that moves in and out of memory. The four methods that move it may block."""
 
-    def prepare(self, name: str) -> PendingLoad:
-        """Does all that needs no room, such as downloading. It may block, and so may the load."""
+    def load(self) -> None: ...
 
-    def unload(self, name: str) -> None:
-        """Frees the memory. It may block."""
+    def unload(self) -> None: ...
 
-    def can_pause(self, name: str) -> bool: ...
+    def close(self) -> None:
+        """Frees all that it has, for good."""
 
-    def pause(self, name: str) -> bool:
+    def can_pause(self) -> bool: ...
+
+    def pause(self) -> bool:
         """Frees the weights' memory, and holds the requests until the next load. False if it could not."""
 
-    def set_draining(self, name: str, draining: bool) -> None: ...
+    def set_draining(self, draining: bool) -> None: ...
 
-    def fit_drafts(self, idle_s: dict[str, float], held_bytes: int) -> None:
-        """Gives what the weights leave to the drafts of these loaded models, and frees all others."""
+    def count(self, event: str) -> None:
+        """Hears of each "load" and "eviction"."""
 
 
 class State(Enum):
     CLOSED = auto()
-    OPENING = auto()
-    OPEN = auto()  # it waits for room
     LOADING = auto()
     LOADED = auto()
     UNLOADING = auto()
@@ -94,24 +79,22 @@ class State(Enum):
 class Slot:
     """One model's state in the budget, with the requests that use it or wait for it."""
 
-    name: str
+    model: Resident
+    size: int  # of its weights, in bytes
+    adapter_bytes: int = 0  # of those in use
     state: State = State.CLOSED
-    pending: PendingLoad | None = None
-    size: int = 0
     users: list[Use] = field(default_factory=list)
     # Each waiting request. Its result is why the model failed, or None.
-    waiters: dict[asyncio.Future[str | None], Wait] = field(default_factory=dict)
+    waiters: dict[asyncio.Future[BaseException | None], Wait] = field(default_factory=dict)
     draining_since: float | None = None
     paused_at: float | None = None
     used_at: float = 0
     turn_ends_at: float = 0
-    failure: str | None = None  # of its last load
-    failed_at: float = 0
-    events: Counter[str] = field(default_factory=Counter)  # each "load", "eviction" and "failure"
+    is_removed: bool = False
 
     @property
     def held_bytes(self) -> int:
-        return self.size if self.state in (State.LOADING, State.LOADED, State.UNLOADING) else 0
+        return 0 if self.state is State.CLOSED else self.size + self.adapter_bytes
 
     @property
     def draining(self) -> bool:
@@ -120,6 +103,11 @@ class Slot:
     @property
     def is_wanted(self) -> bool:
         return bool(self.waiters or self.users)
+
+    @property
+    def is_coming(self) -> bool:
+        """Whether it must be loaded. A request may still have one whose load has since failed."""
+        return bool(self.waiters or (self.users and self.paused_at))
 
     @property
     def idle_wait_ends(self) -> float:
@@ -135,128 +123,126 @@ class Slot:
         largest = max((user.tokens for user in self.users), default=0)
         return not use.background and 0 < use.tokens <= min(largest // PASSING_RATIO, PASSING_TOKENS)
 
-    @property
-    def status(self) -> ModelState:
-        if self.state is State.LOADED:
-            return "loaded"
-        if self.is_wanted or self.state in (State.OPENING, State.LOADING):
-            return "loading"
-        return "failed" if self.failure else "not_loaded"
-
 
 class Residency:
-    def __init__(
-        self, loader: Loader, names: Iterable[str], budget: int, max_waiting: int, timeout_s: float
-    ) -> None:
-        self._loader = loader
-        self.slots = {name: Slot(name) for name in names}
-        self._budget, self._max_waiting, self._timeout_s = budget, max_waiting, timeout_s
-        self._waiting: Counter[object] = Counter()  # live and queued requests apart: in all, and by model
+    def __init__(self, budget: int, on_change: Callable[[], None]) -> None:
+        """`on_change` hears when models come, go or fall idle, before any memory is taken for that."""
+        self.budget, self.on_change = budget, on_change
+        self.evictions = 0
+        self._slots: list[Slot] = []  # those that are in memory, paused or wanted. No other costs any time
         self._timer: asyncio.TimerHandle | None = None
 
-    def note_loaded(self, name: str, size: int) -> None:
-        """Counts a model that was loaded before any request."""
-        slot = self.slots[name]
-        slot.state, slot.size = State.LOADED, min(size, self._budget)
-        slot.events["load"] += 1
-        self._fit_drafts()
+    @property
+    def held_bytes(self) -> int:
+        """Leaves out those that are on their way out of memory."""
+        return sum(slot.held_bytes for slot in self._slots if slot.state is not State.UNLOADING)
 
-    async def acquire(self, name: str, background: bool = False, tokens: int = 0) -> None:
-        """Returns once the model is loaded, for a request of so many tokens. `release` takes the same."""
-        slot, now, use = self.slots[name], time.monotonic(), Use(background, tokens)
+    @property
+    def loaded(self) -> list[Slot]:
+        return [slot for slot in self._slots if slot.state is State.LOADED]
+
+    def note_loaded(self, slot: Slot) -> None:
+        """Counts a model that was loaded before any request."""
+        slot.state = State.LOADED
+        slot.model.count("load")
+        self._slots.append(slot)
+        self.on_change()
+
+    async def acquire(self, slot: Slot, use: Use) -> None:
+        """Returns once the model is loaded, or raises what its load did. `release` takes the same."""
         if slot.takes(use):
             slot.users.append(use)
             return
-        if slot.failure and now < slot.failed_at + RETRY_AFTER_S:
-            raise ModelUnavailable(slot.failure, "model")
-        kind, own = background, (background, name)
-        # Past the limit, a model may still have its share of it, so a busy one cannot lock out the rest.
-        if min(self._waiting[kind], self._waiting[own] * len(self.slots)) >= self._max_waiting:
-            raise Overloaded(
-                f"The server is busy: {self._waiting[kind]} requests are waiting for their models to load. "
-                "Try again shortly."
-            )
-        waiter: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
-        slot.waiters[waiter] = Wait(use, now + use.idle_wait_s)
-        self._waiting.update((kind, own))
+        waiter: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()
+        slot.waiters[waiter] = Wait(use, time.monotonic() + use.idle_wait_s)
         try:
-            self._plan()
-            async with asyncio.timeout(self._timeout_s):
-                failure = await waiter
-        except (asyncio.CancelledError, TimeoutError) as error:
+            self._plan(slot)
+            failure = await waiter
+        except asyncio.CancelledError:
             slot.waiters.pop(waiter, None)
             if waiter.done() and not waiter.cancelled() and not waiter.result():  # it was let in just then
                 slot.users.remove(use)
             self._plan()
-            if isinstance(error, TimeoutError):
-                raise TimedOut(
-                    f"The model {name} was not loaded within {self._timeout_s:g} seconds: "
-                    "its files are slow to come, or the other models are in use."
-                ) from None
             raise
-        finally:
-            self._waiting.subtract((kind, own))
         if failure:
-            raise ModelUnavailable(failure, "model")
+            raise failure
 
-    def release(self, name: str, background: bool = False, tokens: int = 0) -> None:
-        slot = self.slots[name]
-        slot.users.remove(Use(background, tokens))
+    def release(self, slot: Slot, use: Use) -> None:
+        slot.users.remove(use)
         slot.used_at = time.monotonic()
-        if not slot.users and len(self.slots) > 1:
-            self._fit_drafts()
-        if not slot.users and (self._waiting[False] or self._waiting[True] or self._paused()):
+        if not slot.users and (len(self._slots) > 1 or slot.paused_at or slot.waiters or slot.is_removed):
+            self.on_change()
             self._plan()
 
-    def _plan(self) -> None:
+    def keep(self, slot: Slot, seconds: float) -> None:
+        """Keeps a model that the caller has acquired for a while longer."""
+        slot.users.append(Use())
+        asyncio.get_running_loop().call_later(seconds, self.release, slot, Use())
+
+    def remove(self, slot: Slot) -> None:
+        """Closes a model once no request has it."""
+        slot.is_removed = True
+        self._plan(slot)
+
+    def make_way(self, size: int) -> bool:
+        """Returns whether so many more bytes fit. It evicts idle models for them, if that frees enough."""
+        return self._evict_idle(self.held_bytes + size - self.budget)
+
+    def _plan(self, changed: Slot | None = None) -> None:
         """Starts whatever can start now. It runs after every change."""
         if self._timer:
             self._timer.cancel()
-        slots = self.slots.values()
-        for slot in slots:
-            if slot.state is State.OPEN and not slot.is_wanted:
-                slot.state, slot.pending = State.CLOSED, None
-            if slot.state is State.CLOSED and (slot.waiters or (slot.users and slot.paused_at)):
-                self._start(slot, State.OPENING, self._open)
-            elif slot.state is State.CLOSED and slot.paused_at:  # its requests have left
-                self._start(slot, State.UNLOADING, self._unload)
+        if changed and changed not in self._slots:
+            self._slots.append(changed)
+        for slot in self._slots:
+            if slot.is_removed and not slot.is_wanted and slot.state in (State.CLOSED, State.LOADED):
+                slot.is_removed, slot.paused_at = False, None
+                self._start(slot, State.UNLOADING, slot.model.close)
+            elif slot.state is State.CLOSED and slot.paused_at and not slot.is_wanted:  # its requests left
+                slot.paused_at = None
+                self._start(slot, State.UNLOADING, slot.model.unload)
 
         drained: list[Slot] = []
-        for slot in sorted((s for s in slots if s.state is State.OPEN), key=lambda s: s.idle_wait_ends):
-            lacking = slot.size + sum(other.held_bytes for other in slots) - self._budget
-            if lacking > 0:
-                drained = self._make_room(lacking, slot)
+        coming = [s for s in self._slots if s.state is State.CLOSED and s.is_coming]
+        for slot in sorted(coming, key=lambda s: s.idle_wait_ends):
+            size = min(slot.size + slot.adapter_bytes, self.budget)  # a larger one has the memory to itself
+            if size + sum(other.held_bytes for other in self._slots) > self.budget:
+                drained = self._make_room(size + self.held_bytes - self.budget, slot)
                 break  # smaller ones do not pass it, or it might never fit
-            self._start(slot, State.LOADING, self._load)
+            self._start(slot, State.LOADING, slot.model.load)
 
-        for slot in slots:
+        for slot in self._slots:
             if slot.draining != (slot in drained):
                 slot.draining_since = None if slot.draining else time.monotonic()
-                self._loader.set_draining(slot.name, slot.draining)
+                slot.model.set_draining(slot.draining)
             if slot.state is State.LOADED and not slot.draining:
                 self._let_in(slot)
+        self._slots = [
+            s
+            for s in self._slots
+            if s.state is not State.CLOSED or s.is_wanted or s.paused_at or s.is_removed
+        ]
+
+    def _evict_idle(self, lacking: int) -> bool:
+        idle = sorted((s for s in self.loaded if not s.users), key=lambda s: (not s.draining, s.used_at))
+        if sum(slot.held_bytes for slot in idle) < lacking:
+            return False
+        for slot in _enough(idle, lacking):
+            self._evict(slot)
+        return True
 
     def _make_room(self, lacking: int, coming: Slot) -> list[Slot]:
         """Evicts idle models, if that frees enough. Or else it returns those that should be drained."""
-        lacking -= sum(s.size for s in self.slots.values() if s.state is State.UNLOADING)
-        loaded = [slot for slot in self.slots.values() if slot.state is State.LOADED]
-        idle = sorted((s for s in loaded if not s.users), key=lambda s: (not s.draining, s.used_at))
-        if sum(slot.size for slot in idle) >= lacking:
-            for slot in _enough(idle, lacking):
-                self._evict(slot)
+        if self._evict_idle(lacking):
             return []
-        chosen = _enough(sorted(loaded, key=lambda slot: slot.turn_ends_at), lacking)
+        chosen = _enough(sorted(self.loaded, key=lambda slot: slot.turn_ends_at), lacking)
         now, later = time.monotonic(), asyncio.get_running_loop().call_later
         if (wait_s := max([coming.idle_wait_ends, *(slot.turn_ends_at for slot in chosen)]) - now) > 0:
             self._timer = later(wait_s, self._plan)
             return []
         busy = [slot for slot in chosen if slot.users]
-        paused = [slot for slot in self._paused() if slot is not coming]
-        if (
-            busy
-            and len(busy + paused) <= MOST_PAUSED
-            and all(self._loader.can_pause(slot.name) for slot in busy)
-        ):
+        paused = [slot for slot in self._slots if slot.paused_at and slot is not coming]
+        if busy and len(busy + paused) <= MOST_PAUSED and all(slot.model.can_pause() for slot in busy):
             if (wait_s := max(slot.draining_since or now for slot in busy) + EVICTION_DRAIN_S - now) > 0:
                 self._timer = later(wait_s, self._plan)
             else:
@@ -265,19 +251,12 @@ class Residency:
         return chosen
 
     def _evict(self, slot: Slot) -> None:
-        slot.events["eviction"] += 1
+        slot.model.count("eviction")
+        self.evictions += 1
         slot.paused_at = time.monotonic() if slot.users else None
-        self._start(slot, State.UNLOADING, self._pause if slot.users else self._unload)
+        self._start(slot, State.UNLOADING, slot.model.pause if slot.users else slot.model.unload)
 
-    def _fit_drafts(self) -> None:
-        now, slots = time.monotonic(), self.slots.values()
-        idle_s = {s.name: 0 if s.users else now - s.used_at for s in slots if s.state is State.LOADED}
-        self._loader.fit_drafts(idle_s, sum(slot.held_bytes for slot in slots))
-
-    def _paused(self) -> list[Slot]:
-        return [slot for slot in self.slots.values() if slot.paused_at]
-
-    def _let_in(self, slot: Slot, failure: str | None = None) -> None:
+    def _let_in(self, slot: Slot, failure: BaseException | None = None) -> None:
         waiters, slot.waiters = slot.waiters, {}
         for waiter, wait in waiters.items():
             if not waiter.cancelled():
@@ -285,61 +264,24 @@ class Residency:
                     slot.users.append(wait.use)
                 waiter.set_result(failure)
 
-    def _start(self, slot: Slot, during: State, work: Callable[[Slot], State]) -> None:
-        """Does slow work on a thread that nothing waits for, since a download may never end."""
+    def _start(self, slot: Slot, during: State, work: Callable[[], bool | None]) -> None:
+        slot.state = during
+        self.on_change()
+        in_background(work).add_done_callback(partial(self._finish, slot, time.monotonic()))
 
-        def run() -> None:
-            after, failure = State.CLOSED, None
-            try:
-                after = work(slot)
-            except Exception as error:
-                expected = isinstance(error, StartupError)
-                failure = f"The model {slot.name} could not be loaded: {cause_of(error)}"
-                if logger.hasHandlers():  # with no log, the caller would be told twice
-                    logger.error(failure, exc_info=not expected)
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._finish, slot, after, failure)
-
-        slot.state, loop = during, asyncio.get_running_loop()
-        self._fit_drafts()
-        threading.Thread(target=run, name="models", daemon=True).start()
-
-    def _finish(self, slot: Slot, state: State, failure: str | None) -> None:
-        has_loaded = slot.state is State.LOADING
-        slot.state, slot.failure = state, failure
-        self._fit_drafts()
-        if failure or state is State.LOADED:
+    def _finish(self, slot: Slot, began: float, work: asyncio.Future[bool | None]) -> None:
+        now, was_loading = time.monotonic(), slot.state is State.LOADING
+        failure = work.exception()
+        is_loaded = not failure and (was_loading or work.result() is False)  # as when it could not pause
+        slot.state = State.LOADED if is_loaded else State.CLOSED
+        if is_loaded and was_loading:
+            slot.model.count("load")
+            slot.used_at, slot.turn_ends_at = now, now + max(IDLE_WAIT_S, TURN_PER_LOAD * (now - began))
+        self.on_change()
+        if is_loaded or failure:
             slot.paused_at = None
-        if failure:
-            slot.pending, slot.failed_at = None, time.monotonic()
-            slot.events["failure"] += 1
-            self._let_in(slot, failure)
-        elif state is State.LOADED:
-            if has_loaded:  # and has not just failed to pause
-                slot.events["load"] += 1
-            self._let_in(slot)  # before another model can take its place
+            self._let_in(slot, failure)  # before another model can take its place
         self._plan()
-
-    def _open(self, slot: Slot) -> State:
-        slot.pending = self._loader.prepare(slot.name)
-        slot.size = min(slot.pending.size, self._budget)  # one that is larger has the memory to itself
-        return State.OPEN
-
-    def _load(self, slot: Slot) -> State:
-        pending, slot.pending, began = slot.pending, None, time.monotonic()
-        assert pending
-        pending.load()
-        slot.used_at = now = time.monotonic()
-        slot.turn_ends_at = now + max(IDLE_WAIT_S, TURN_PER_LOAD * (now - began))
-        return State.LOADED
-
-    def _unload(self, slot: Slot) -> State:
-        slot.paused_at = None
-        self._loader.unload(slot.name)
-        return State.CLOSED
-
-    def _pause(self, slot: Slot) -> State:
-        return State.CLOSED if self._loader.pause(slot.name) else State.LOADED
 
 
 def _enough(slots: list[Slot], lacking: int) -> list[Slot]:
@@ -348,5 +290,5 @@ def _enough(slots: list[Slot], lacking: int) -> list[Slot]:
     for slot in slots:
         if lacking > 0:
             chosen.append(slot)
-            lacking -= slot.size
+            lacking -= slot.held_bytes
     return chosen

@@ -10,7 +10,6 @@ long as packing. The system may take them back if it runs short.
 
 import math
 import mmap
-import tempfile
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -18,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, address
-from gpt2_serve.machine.home import cache_folder
+from gpt2_serve.machine.home import nameless_file
 
 ARENA_BYTES = 256 << 20  # they double up to this size
 
@@ -72,7 +71,7 @@ class WeightStore:
 
     def map_from_disk(self, array: np.ndarray) -> np.ndarray:
         """Returns a copy that lies in a file, for a table of which a step reads few rows. Raises OSError."""
-        with _temporary_file() as file:
+        with nameless_file() as file:
             file.write(np.ascontiguousarray(array).data)
             file.flush()
             self.mappings.append(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
@@ -100,7 +99,7 @@ class WeightStore:
         """Frees the weights' memory. Only the first call writes them to disk. Raises OSError if it cannot."""
         self._spare = []
         if not self._swap_file:
-            file = _temporary_file()
+            file = nameless_file()
             try:
                 for arena, used in self._used.items():
                     file.write(memoryview(arena)[:used])
@@ -145,10 +144,3 @@ def _anonymous(size: int) -> mmap.mmap:
     with suppress(AttributeError, OSError):  # not Linux, or built without huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return mapping
-
-
-def _temporary_file() -> BinaryIO:
-    """Returns a file with no name, which goes when the process does. /tmp is often held in memory."""
-    folder = cache_folder()
-    folder.mkdir(parents=True, exist_ok=True)
-    return tempfile.TemporaryFile(dir=folder)
