@@ -17,6 +17,7 @@ from gpt2_serve.cluster.autoscaling import generator_policy
 from gpt2_serve.cluster.on_demand import from_zero
 from gpt2_serve.cluster.options import COMMON, DRAIN_S, SEE_ALL_GPUS, actor_options, on_kuberay, scaling
 from gpt2_serve.cluster.placement import Placement, place_generator
+from gpt2_serve.cluster.replica_models import given_models
 from gpt2_serve.cluster.secret_settings import refuse_secrets, without_secrets
 from gpt2_serve.cluster.shared_commits import sharing_commits
 from gpt2_serve.models.spec import pinned
@@ -31,6 +32,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     refuse_secrets(args)
     with_secrets = pinned(load_settings(args), wait_for_hub=True)
     settings, withheld = without_secrets(with_secrets)
+    given = given_models(args)
     for warning in (*environment_warnings(), *missing_model_warnings(settings)):
         logger.warning(warning)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -58,6 +60,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     ingress = serve.deployment(
         same_commits(Ingress),
         **COMMON,
+        user_config={},
         ray_actor_options=actor_options(),
         max_ongoing_requests=2 * in_flight,  # above its own limit, so that the rest get a 429 and do not wait
         autoscaling_config=scaling(settings.workers, max(settings.workers, light_replicas), target=128),
@@ -66,14 +69,14 @@ def build(args: dict[str, Any]) -> serve.Application:
     generator = _generator(same_commits(Generator), settings, place_generator(settings, nodes, can_grow))
     backends = {
         "tokenizer": tokenizer.bind(settings),
-        "generator": generator.bind(settings),
+        "generator": generator.bind(settings, given),
         "cache": cache.bind(settings),
         "embedder": from_zero(same_commits(Embedder), settings, light_replicas, "gpus_per_embedder"),
     }
-    jobs = bind_jobs(with_secrets, backends, several_nodes)
+    jobs = bind_jobs(with_secrets, given, backends, several_nodes)
     task_of(settings)  # a task that cannot be run stops the start
     pipeline = from_zero(same_commits(Pipeline), settings, light_replicas, "gpus_per_pipeline")
-    return ingress.bind(settings, withheld, backends, pipeline, jobs)
+    return ingress.bind(settings, withheld, given, backends, pipeline, jobs)
 
 
 def _generator(kind: type, settings: Settings, placement: Placement) -> serve.Deployment:

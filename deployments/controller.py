@@ -5,6 +5,7 @@ from typing import Any
 
 from gpt2_serve.cluster import ray_compat
 from gpt2_serve.cluster.options import IMPORT_PATH
+from gpt2_serve.cluster.replica_models import DEPLOYMENTS, check_models
 from gpt2_serve.cluster.secret_settings import refuse_secrets
 
 BUILDERS_KEYS = (
@@ -23,6 +24,8 @@ def setup() -> None:
         logging.getLogger("ray.serve").warning(notice)
     ray_compat.edit_autoscaling_overrides(IMPORT_PATH, completed)
     ray_compat.check_args_first(IMPORT_PATH, refuse_secrets)
+    ray_compat.check_args_first(IMPORT_PATH, check_models)
+    ray_compat.reconfigure_with_arg(IMPORT_PATH, "models", DEPLOYMENTS)
     ray_compat.stop_proxies_last()
 
 

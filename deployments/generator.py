@@ -19,11 +19,13 @@ from ray import serve
 from gpt2_serve.cluster.autoscaling import BATCHES
 from gpt2_serve.cluster.calls import forwarding, returning_errors
 from gpt2_serve.cluster.metrics import GeneratorMetrics
+from gpt2_serve.cluster.replica_models import GivenModels, ReplicaModels
 from gpt2_serve.errors import ServeError, StartupError
 from gpt2_serve.machine import heap
 from gpt2_serve.messages import (
     Chunk,
     Generation,
+    ModelStatus,
     Update,
 )
 from gpt2_serve.models.model_files import waiting_for_hub
@@ -39,7 +41,7 @@ MESSAGE_LOGPROBS = 2048  # pickling holds the event loop, so more go in several 
 
 
 class Batching(BaseModel):
-    """The generator's `user_config`."""
+    """The generator's `user_config`, beside any `models`."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -53,7 +55,7 @@ def _num_logprobs(chunk: Chunk) -> int:
 
 @forwarding(GeneratorService)
 class Generator:
-    def __init__(self, settings: Settings) -> None:
+    async def __init__(self, settings: Settings, given: GivenModels) -> None:  # type: ignore[misc]
         # The builder and the ingress import this module too, and must stay free of the engine.
         from gpt2_serve.services.generator import generator
         from gpt2_serve.services.generator.model_pool import ModelPool
@@ -66,7 +68,9 @@ class Generator:
             settings = settings.model_copy(update={"gpus_per_replica": min(reserved["GPU"], 1)})
         self._pool = pool = waiting_for_hub(lambda: ModelPool(settings))
         self._metrics = GeneratorMetrics(pool)
-        self.service = partial(
+        self._models = ReplicaModels(settings, given)
+        self._models.catalog.follow(pool.set_model, pool.remove_model)
+        self._service = partial(
             generator.Generator, pool, batcher=self._run_batch, on_finished=self._metrics.finished
         )
         self._threads = settings.threads
@@ -83,7 +87,9 @@ class Generator:
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         try:
-            self._batching = batching = Batching.model_validate(user_config)
+            self._batching = batching = Batching.model_validate(
+                {k: v for k, v in user_config.items() if k != "models"}
+            )
         except ValidationError as error:
             first = error.errors()[0]
             raise StartupError(
@@ -91,6 +97,11 @@ class Generator:
             ) from None
         self._run_batch.set_max_batch_size(batching.max_batch_size)  # type: ignore[attr-defined]
         self._run_batch.set_batch_wait_timeout_s(batching.batch_wait_timeout_s)  # type: ignore[attr-defined]
+        self._models.reconfigure({"models": user_config.get("models")})
+
+    async def service(self, model: str | None) -> GeneratorService:
+        await self._models.catalog.look(model)
+        return self._service(model)
 
     @serve.batch(**Batching().model_dump())
     async def _run_batch(self, streams: list["Stream"]) -> list["Stream"]:
@@ -101,7 +112,8 @@ class Generator:
         self, model: str | None, generation: Generation, incremental: bool = True
     ) -> AsyncIterator[Update | ServeError]:
         try:
-            async with aclosing(self.service(model).generate(generation, incremental)) as updates:
+            service = await self.service(model)
+            async with aclosing(service.generate(generation, incremental)) as updates:
                 async for update in updates:
                     for chunks in constrained_batches(
                         update.chunks, MESSAGE_LOGPROBS, get_len=_num_logprobs, strict=False
@@ -116,7 +128,11 @@ class Generator:
 
     @returning_errors
     async def ping(self) -> None:
-        await self.service(None).ping()
+        await self._service(None).ping()
+
+    async def current_statuses(self) -> dict[str, ModelStatus]:
+        await self._models.catalog.look_at_all()
+        return self._pool.statuses()
 
     async def stats(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,7 @@
 """The Ingress deployment: the FastAPI application, over handles to the other deployments."""
 
 import logging
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
@@ -11,11 +12,11 @@ from gpt2_serve.cluster.calls import Handle
 from gpt2_serve.cluster.clients import JobsClient, PipelineClient, connect
 from gpt2_serve.cluster.proxy_bodies import ATTACHED_BODY, PaceReplies
 from gpt2_serve.cluster.proxy_limits import NameStallTimeout
+from gpt2_serve.cluster.replica_models import GivenModels, ReplicaModels
 from gpt2_serve.cluster.request_log import RequestLog
 from gpt2_serve.cluster.secret_settings import with_secret
 from gpt2_serve.errors import StartupError
 from gpt2_serve.machine import heap
-from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.settings import Settings
 from gpt2_serve.text.vocabulary import Vocabulary, load_vocabulary
@@ -34,22 +35,27 @@ def _vocabulary(settings: Settings) -> Vocabulary | None:
 
 @serve.ingress()
 class Ingress:
-    def __init__(
+    async def __init__(  # type: ignore[misc]
         self,
         settings: Settings,
         withheld: list[str],
+        given: GivenModels,
         backends: dict[str, Handle],
         pipeline: Handle,
         jobs: Handle,
     ) -> None:
         settings = with_secret(settings, "api_keys", withheld)
-        models = connect(Catalog(settings), **backends, vocabulary=_vocabulary(settings))
+        self._models = ReplicaModels(settings, given)
+        models = connect(self._models.catalog, **backends, vocabulary=_vocabulary(settings))
         self._api = build_app(models, PipelineClient(pipeline, settings), JobsClient(jobs, settings))
         self._api.add_middleware(PaceReplies)
         self._api.add_middleware(NameStallTimeout, seconds=settings.stall_timeout_s)
         self._api.add_middleware(RequestLog)
         ray_compat.read_bodies_from_scope(ATTACHED_BODY)
         heap.freeze()
+
+    async def reconfigure(self, user_config: Any) -> None:
+        self._models.reconfigure(user_config)
 
     async def drain(self, seconds: float) -> None:
         """Refuses new requests, and returns when the open ones have ended. They have this long."""

@@ -13,11 +13,11 @@ from gpt2_serve.api.queue.executors import EmbedderExecutor, GeneratorExecutor
 from gpt2_serve.cluster.calls import Handle, returning_errors
 from gpt2_serve.cluster.clients import connect
 from gpt2_serve.cluster.options import COMMON, actor_options
+from gpt2_serve.cluster.replica_models import GivenModels, ReplicaModels
 from gpt2_serve.cluster.secret_settings import with_secret, without_secrets
 from gpt2_serve.errors import ServeError, Unavailable
 from gpt2_serve.jobs.loops import repeat
 from gpt2_serve.machine.home import can_write
-from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.settings import Settings
 
 logger = logging.getLogger("ray.serve")
@@ -36,7 +36,12 @@ NEEDS_A_FOLDER = (
 
 class Jobs:
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, withheld: list[str], backends: dict[str, Handle], refusal: str | None
+        self,
+        settings: Settings,
+        withheld: list[str],
+        given: GivenModels,
+        backends: dict[str, Handle],
+        refusal: str | None,
     ) -> None:
         # The ingress imports this module too, and must stay free of SQLAlchemy.
         from gpt2_serve.jobs.queue import Queue
@@ -45,7 +50,8 @@ class Jobs:
 
         settings = with_secret(settings, "database_url", withheld)
         # The runner counts its own attempts, and they must not be multiplied.
-        models = connect(Catalog(settings.model_copy(update={"max_retries": 0})), **backends, vocabulary=None)
+        self._models = ReplicaModels(settings.model_copy(update={"max_retries": 0}), given)
+        models = connect(self._models.catalog, **backends, vocabulary=None)
         self._database = Database(database_url(settings), settings)
         self._queue = Queue(self._database, [GeneratorExecutor(models), EmbedderExecutor(models)])
         self._refusal = refusal
@@ -56,6 +62,9 @@ class Jobs:
             logger.warning(refusal)
         else:
             self._queue.start()
+
+    async def reconfigure(self, user_config: Any) -> None:
+        self._models.reconfigure(user_config)
 
     @returning_errors
     async def call(self, operation: str, *arguments: Any) -> Any:
@@ -79,7 +88,9 @@ class Jobs:
         await asyncio.to_thread(self._database.close)
 
 
-def bind_jobs(settings: Settings, backends: dict[str, Any], several_nodes: bool) -> serve.Application:
+def bind_jobs(
+    settings: Settings, given: GivenModels, backends: dict[str, Any], several_nodes: bool
+) -> serve.Application:
     from gpt2_serve.jobs.store.location import database_url
 
     url = database_url(settings)  # a bad one stops the start; a database that is down does not
@@ -93,10 +104,11 @@ def bind_jobs(settings: Settings, backends: dict[str, Any], several_nodes: bool)
     jobs = serve.deployment(
         Jobs,
         **COMMON,
+        user_config={},
         ray_actor_options=actor_options(),
         max_ongoing_requests=MAX_CALLS,
         max_queued_requests=MAX_CALLS,
         graceful_shutdown_timeout_s=settings.max_wait_s + 10,
         health_check_period_s=2,
     )
-    return jobs.bind(*without_secrets(settings), backends, refusal)
+    return jobs.bind(*without_secrets(settings), given, backends, refusal)

@@ -26,5 +26,5 @@ class Tokenizer:
     async def _run_batch(self, chunks: list[tokenizer.PiecesToEncode]) -> list[list[Tokens]]:
         return tokenizer.run_batch(chunks)
 
-    def service(self, which: WhichTokenizer) -> TokenizerService:
+    async def service(self, which: WhichTokenizer) -> TokenizerService:
         return self._tokenizers.of(fixed(which))

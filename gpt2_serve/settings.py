@@ -198,17 +198,7 @@ class Settings(BaseSettings):
     @field_validator("models", mode="before")
     @classmethod
     def _named_models(cls, models: Any) -> Any:
-        try:
-            models = json.loads(models) if isinstance(models, str) else models
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f'should be JSON, as in {{"poems": "./poems"}} ({error})') from None
-        if not isinstance(models, Mapping):
-            raise ValueError("should map each name to a source, as in {poems: ./poems}")
-        named = {str(name): entry for name, entry in models.items()}  # YAML reads 124 as a number
-        for name in named:
-            if fault := name_fault(name):
-                raise ValueError(f"no model can be called {quote(name)}, since {fault}")
-        return named
+        return named_models(models)
 
     @field_validator("served_model_name", "api_keys", "cors_origins", "allowed_hosts", mode="before")
     @classmethod
@@ -298,6 +288,21 @@ class Settings(BaseSettings):
     def max_in_flight(self) -> int:
         """Requests at one replica. A generator refuses work past its own limits well before this."""
         return 2 * (self.max_waiting_rows + (self.max_running_rows or MOST_ROWS))
+
+
+def named_models(models: Any) -> dict[str, Any]:
+    """Reads the setting `models` as far as its names, or raises ValueError."""
+    try:
+        models = json.loads(models) if isinstance(models, str) else models
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f'should be JSON, as in {{"poems": "./poems"}} ({error})') from None
+    if not isinstance(models, Mapping):
+        raise ValueError("should map each name to a source, as in {poems: ./poems}")
+    named = {str(name): entry for name, entry in models.items()}  # YAML reads 124 as a number
+    for name in named:
+        if fault := name_fault(name):
+            raise ValueError(f"no model can be called {quote(name)}, since {fault}")
+    return named
 
 
 def name_fault(name: str) -> str | None:

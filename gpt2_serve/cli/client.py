@@ -10,6 +10,7 @@ import operator
 import ssl
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
@@ -37,6 +38,7 @@ T = TypeVar("T")
 FIRST_WAIT_S, LONGEST_WAIT_S = 0.25, 30
 WORK_TIMEOUT = httpx.Timeout(3600, connect=10)  # a long text on a busy CPU takes many minutes
 GET_TIMEOUT = httpx.Timeout(20, connect=10)
+MOST_MODEL_LINES = 20  # in `status`
 BATCH_ROWS_LIFETIME_S = 5
 _WRONG_SHAPE = (LookupError, TypeError, ValueError, RecursionError)  # from reading another program's reply
 
@@ -348,15 +350,32 @@ def _health_lines(reply: Any) -> dict[str, str]:
 
 
 def _model_lines(reply: Any) -> dict[str, str]:
-    """Gives the default model's context, and a line for each model if there are several."""
+    """Gives the default model's context, and a line for each model if there are several.
+
+    Of many, it counts each state, and shows the default one, those with a fault, and then those in memory.
+    """
     cards = [card for card in reply["data"] if card.get("type") == "generation" and not card["alias_of"]]
     lines = {"context": f"{reply['data'][0]['max_model_len']:,} tokens"}
+    if len(cards) > MOST_MODEL_LINES:
+        counts = Counter(card["status"].replace("_", " ") for card in cards)
+        states = ", ".join(f"{count:,} {state}" for state, count in sorted(counts.items()))
+        lines["models"] = f"{len(cards):,}: {states}. /v1/models lists them all"
+        others = sorted(cards[1:], key=lambda card: (not card["error"], card["status"] != "loaded"))
+        cards = [cards[0], *others[: MOST_MODEL_LINES - 1]]
     for card in cards if len(cards) > 1 else ():
-        about = [card["error"] if card["status"] == "failed" else card["status"].replace("_", " ")]
-        if card["max_model_len"] and card["status"] != "failed":
-            about += card["precision"], f"{card['max_model_len']:,} tokens", card["system_fingerprint"]
-        lines[f"model {card['id']}"] = ", ".join(about)
+        lines[f"model {card['id']}"] = card["error"] if card["status"] == "failed" else _about_model(card)
     return lines
+
+
+def _about_model(card: Any) -> str:
+    about = [card["status"].replace("_", " ")]
+    if card.get("parent"):
+        about.append(f"adapter of {card['parent']}")
+    if card["max_model_len"]:
+        about += card["precision"], f"{card['max_model_len']:,} tokens", card["system_fingerprint"]
+    if card["error"]:
+        about.append(f"but its newest files are not in use: {card['error']}")
+    return ", ".join(about)
 
 
 def _backlog(reply: Any) -> str:

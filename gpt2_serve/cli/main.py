@@ -87,6 +87,10 @@ def start(
             show_default="openai-community/gpt2",
         ),
     ] = None,
+    model_dir: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="Also serve each model in it, as they come, change and go."),
+    ] = None,
     loading: LoadingFlags,
     prompting: PromptingFlags,
     embedding_model: Annotated[
@@ -116,6 +120,7 @@ def start(
 
     flags = given_flags(loading, prompting)
     flags |= {
+        "model_dir": model_dir,
         "embedding_model": embedding_model,
         "task": task,
         "pipeline_model": pipeline_model,

@@ -108,7 +108,7 @@ def forwarding(protocol: type) -> Callable[[type[Deployment]], type[Deployment]]
 
     def forward(name: str) -> Callable[..., Awaitable[Any]]:
         async def call(self: Any, which: Any = None, *arguments: Any, **keywords: Any) -> Any:
-            return await getattr(self.service(which), name)(*arguments, **keywords)
+            return await getattr(await self.service(which), name)(*arguments, **keywords)
 
         call.__name__ = name
         return returning_errors(call)

@@ -39,7 +39,8 @@ CONTROLLER_DEADLINE_S = 0.5
 PING_DEADLINE_S = 3.0
 STATUS_LIFETIME_S = 1.0
 MODELS_DEADLINE_S = 2.0
-SERVING = ("RUNNING", "RECOVERING")  # a new controller has yet to hear from a recovering replica
+# A new controller has yet to hear from a recovering replica, and an updating one is taking a `user_config`.
+SERVING = ("RUNNING", "RECOVERING", "UPDATING")
 
 
 class GeneratorReplicas:
@@ -55,7 +56,7 @@ class GeneratorReplicas:
         self.info, self.describe = (method(name, settings.max_retries) for name in ("info", "describe"))
         self.complete, self.score, self.hidden_states = map(method, ("complete", "score", "hidden_states"))
         self.stream = handle.options(method_name="stream", stream=True)
-        self._statuses = Method(handle, "statuses", MODELS_DEADLINE_S)
+        self._statuses = Method(handle, "current_statuses", MODELS_DEADLINE_S)
         self.ping = Method(handle, "ping", settings.call_timeout_s)
         self.resumer = Resumer(settings, self.ping, on_resume)
         self._pings: SingleFlight[None] = SingleFlight()

@@ -261,6 +261,37 @@ def edit_autoscaling_overrides(
 
 
 @_optional()
+def reconfigure_with_arg(import_path: str, arg: str, deployments: tuple[str, ...]) -> None:
+    """Makes this controller restart nothing when only one of an application's `args` changes.
+
+    The arg, which is a mapping, then reaches the deployments under its name in their `user_config`.
+    """
+    from ray.serve._private import application_state
+    from ray.serve.schema import DeploymentSchema
+
+    version_of = application_state.get_app_code_version  # type: ignore[attr-defined]
+    override = application_state.override_deployment_info
+
+    def version_without(config: Any) -> str:
+        if config.import_path == import_path:
+            config = config.model_copy(update={"args": {k: v for k, v in config.args.items() if k != arg}})
+        return version_of(config)
+
+    def override_with(infos: Any, config: Any, *arguments: Any, **options: Any) -> Any:
+        if config and config.import_path == import_path:
+            given = {each.name: each for each in config.deployments}
+            for name in deployments:
+                each = given.get(name) or DeploymentSchema(name=name)
+                own = each.user_config if isinstance(each.user_config, dict) else {}
+                given[name] = each.model_copy(update={"user_config": {arg: config.args.get(arg) or {}} | own})
+            config = config.model_copy(update={"deployments": list(given.values())})
+        return override(infos, config, *arguments, **options)
+
+    application_state.get_app_code_version = version_without  # type: ignore[attr-defined, assignment]
+    application_state.override_deployment_info = override_with  # type: ignore[assignment]
+
+
+@_optional()
 def check_args_first(import_path: str, check: Callable[[dict[str, Any]], None]) -> None:
     """Makes this controller pass an application's `args` to `check`, before it stores or logs a config."""
     from ray.serve._private import controller

@@ -43,11 +43,8 @@ LOOKS_A_POLL = 16  # at models that nothing has asked for
 LOOK_DEADLINE_S = 1.0  # a request goes on with what is known, if the volume is slower
 WRITING_S = 2.0  # how long a load waits for files that are being written
 
-# What tools and people call a folder that is not finished, or is on its way out.
-_PASSED_OVER = re.compile(
-    r"(?is)[.#@_].*|te?mp[-_.].*|lost\+found|.*(~|[.](te?mp|part|partial|incomplete|bak|old))([-.]\w+)?"
-)
-_NO_WEIGHTS = "it holds no file of weights"
+# Hidden names, and those that a Trainer, mktemp, Python's tempfile and downloads give to what is unfinished.
+_TEMPORARY = re.compile(r"(?s)\..*|tmp(-checkpoint-\d+|\.\w{10}|\w{8})|.*(~|\.(tmp|part|partial|incomplete))")
 _ONLY_CHECKPOINTS = "it holds only training checkpoints: link one of them into model_dir"
 
 
@@ -70,7 +67,8 @@ class _Seen(NamedTuple):
 
     stamp: str = ""  # none if it is gone
     age_s: float = 0  # since it was last written, by the volume's clock
-    lacks: str | None = None  # why it is no model
+    has_weights: bool = False
+    has_checkpoints: bool = False  # in folders of their own, as a Trainer saves them
     base: str | None = None
 
 
@@ -240,17 +238,17 @@ class Catalog:
                 del self._looked_at[name]
 
     def _take_new(self, name: str, seen: _Seen, now: float) -> None:
-        fault = "another model has that name" if name in self._models else self._fault(name)
-        if _PASSED_OVER.fullmatch(name):
+        said = self._passed_over.pop(name, None)
+        if not seen.has_weights:
+            if seen.has_checkpoints:
+                self._passed_over[name] = _ONLY_CHECKPOINTS
+        elif _TEMPORARY.fullmatch(name):
             self._passed_over[name] = "its name is that of a hidden or temporary file"
-        elif seen.lacks:
-            self._passed_over[name] = seen.lacks
-        elif fault:
-            if self._passed_over.get(name) != fault:
+        elif fault := "another model has that name" if name in self._models else self._fault(name):
+            if fault != said:
                 logger.warning(f"{quote(name)} in model_dir is not served, since {fault}")
             self._passed_over[name] = fault
         else:
-            self._passed_over.pop(name, None)
             self._watched.add(name)
             self._set_seen(name, seen, now)
 
@@ -322,12 +320,9 @@ def _look(path: str, beside: Iterable[str] | None = None) -> _Seen:
     states = {name: state for name in files if (state := _state(os.path.join(folder, name)))}
     versions = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states.items()]
     age_s = time.time() - max([written, *(state.st_ctime for state in states.values())])
-    lacks = None
-    if not any(map(_holds_weights, weights)):
-        in_training = folder == path and any(name.startswith("checkpoint-") for name in names)
-        lacks = _ONLY_CHECKPOINTS if in_training else _NO_WEIGHTS
+    has_checkpoints = folder == path and any(name.startswith("checkpoint-") for name in names)
     base = _base_in(folder) if ADAPTER_CONFIG in states else None
-    return _Seen(fingerprint(versions, ()), age_s, lacks, base)
+    return _Seen(fingerprint(versions, ()), age_s, any(map(_holds_weights, weights)), has_checkpoints, base)
 
 
 def _state(path: str) -> os.stat_result | None:

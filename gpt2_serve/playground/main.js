@@ -12,7 +12,7 @@ const find = (selector) => document.querySelector(selector);
 
 const key = new ApiKey(...["dialog", "#key-button", "#key-status"].map(find));
 const api = new Api(new URL("..", import.meta.url), key);
-const models = new Models(api, ...["#model", "#rival", "#description", "#unserved"].map(find));
+const models = new Models(api, ...["#model", "#rival", "#find", "#description", "#unserved"].map(find));
 // This tries the key, and asks again if it is wrong. The first request will report any other failure.
 key.addEventListener("enter", () => models.refresh().catch(() => {}));
 

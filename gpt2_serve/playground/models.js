@@ -3,12 +3,14 @@
 import { element } from "./dom.js";
 
 const STATES = { loading: " (loading)", not_loaded: " (not loaded)", failed: " (failed to load)" };
+const FEW = 20; // with more models, a search box narrows both pickers
 
 /** Dispatches "change" when the user picks another model, and "compare" when another to compare it with. */
 export class Models extends EventTarget {
   #api;
   #picker;
   #rivalPicker;
+  #search;
   #description;
   #notice;
   #health = null;
@@ -16,21 +18,24 @@ export class Models extends EventTarget {
   #asked = 0;
   #answered = 0;
 
-  constructor(api, picker, rivalPicker, description, notice) {
+  constructor(api, picker, rivalPicker, search, description, notice) {
     super();
     this.#api = api;
     this.#picker = picker;
     this.#rivalPicker = rivalPicker;
+    this.#search = search;
     this.#description = description;
     this.#notice = notice;
 
-    picker.addEventListener("change", () => {
-      // Picking the model that it was compared with swaps the two.
-      const rival = picker.value === this.rival?.name ? this.chosen : this.rival;
-      this.#choose(picker.value, rival?.name, "change");
-    });
+    picker.addEventListener("change", () => this.#pick(picker.value));
     rivalPicker.addEventListener("change", () => this.#choose(picker.value, rivalPicker.value, "compare"));
-    for (const select of [picker, rivalPicker]) select.addEventListener("focus", () => this.glance());
+    search.addEventListener("input", () => this.#show());
+    search.addEventListener("keydown", ({ key }) => {
+      const text = search.value.trim();
+      const card = key === "Enter" && text && (this.#cardOf(text) ?? this.#found[0]);
+      if (card) this.#pick(card.id);
+    });
+    for (const control of [picker, rivalPicker, search]) control.addEventListener("focus", () => this.glance());
   }
 
   /** As `{name, context, cold}`. A server's only model has no `name`, so that requests leave it out. */
@@ -64,6 +69,12 @@ export class Models extends EventTarget {
     return this.#listed.filter((card) => !card.alias_of);
   }
 
+  /** Those whose names have every word in the search box. */
+  get #found() {
+    const words = this.#search.parentElement.hidden ? [] : this.#search.value.toLowerCase().split(/\s+/);
+    return this.#cards.filter(({ id }) => words.every((word) => id.toLowerCase().includes(word)));
+  }
+
   get #chosenCard() {
     return this.#cardOf(wanted("model")) ?? this.#cards[0];
   }
@@ -86,6 +97,13 @@ export class Models extends EventTarget {
     this.#answered = turn;
     this.#listed = list.data.filter((card) => card.type === "generation");
     this.#show();
+  }
+
+  /** Picking the model that it was compared with swaps the two. */
+  #pick(name) {
+    const rival = name === this.rival?.name ? this.chosen : this.rival;
+    this.#search.value = "";
+    this.#choose(name, rival?.name, "change");
   }
 
   #choose(model, compare, event) {
@@ -111,18 +129,30 @@ export class Models extends EventTarget {
     this.#showUnserved();
     const several = this.#cards.length > 1;
     this.#picker.parentElement.hidden = this.#rivalPicker.parentElement.hidden = !several;
+    this.#search.parentElement.hidden = this.#cards.length <= FEW;
+    this.#search.placeholder = `Find among ${this.#cards.length.toLocaleString("en")}`;
     if (!several) {
       if (!this.#health) return;
       const { model, device, precision } = this.#health;
       this.#description.replaceChildren(element("b", model), ` on ${device}, ${precision}`);
       return;
     }
-    const { id, precision } = this.#chosenCard;
-    const options = this.#cards.map((card) => [card.id, card.id + (STATES[card.status] ?? "")]);
-    fill(this.#picker, options, id);
-    fill(this.#rivalPicker, [["", "No other model"], ...options.filter(([name]) => name !== id)], this.rival?.name);
-    this.#description.textContent = [this.#health && `on ${this.#health.device}`, precision].filter(Boolean).join(", ");
+    const { id, precision, parent } = this.#chosenCard;
+    const found = new Set(this.#found);
+    const optionsWith = (chosen) =>
+      this.#cards.filter((card) => card.id === chosen || found.has(card)).map((card) => [card.id, labelOf(card)]);
+    const rival = this.rival?.name;
+    fill(this.#picker, optionsWith(id), id);
+    fill(this.#rivalPicker, [["", "No other model"], ...optionsWith(rival).filter(([name]) => name !== id)], rival);
+    const about = [parent && `adapter of ${parent}`, this.#health && `on ${this.#health.device}`, precision];
+    const matches = found.size < this.#cards.length && `${found.size.toLocaleString("en")} found`;
+    this.#description.textContent = matches || about.filter(Boolean).join(", ");
   }
+}
+
+/** An adapter loads in a moment, so only a fault is worth a word. */
+function labelOf({ id, status, parent }) {
+  return id + ((parent && status !== "failed" ? null : STATES[status]) ?? "");
 }
 
 /** Returns the name that the address gives as its "model" or to "compare" with, which need not be served. */

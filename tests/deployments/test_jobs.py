@@ -26,7 +26,7 @@ def start(monkeypatch):
 
     async def run(several_nodes, args):
         replica = jobs.Jobs.__new__(jobs.Jobs)
-        await replica.__init__(*jobs.bind_jobs(load_settings(args), BACKENDS, several_nodes))
+        await replica.__init__(*jobs.bind_jobs(load_settings(args), {}, BACKENDS, several_nodes))
         answer = await replica.call("backlog", None)
         while not gauges["gpt2_serve_database_up"].set.called:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
