@@ -56,7 +56,7 @@ def cancelled_by_a_hang_up(app):
 
 
 @contextlib.contextmanager
-def serving(app, queue, listener=None):
+def serving(app, queue, listener=None, catalog=None):
     """Runs an application and its queue on loopback, in a thread. Yields the URL."""
     server = uvicorn.Server(
         uvicorn.Config(cancelled_by_a_hang_up(app), log_config=None, lifespan="off", timeout_keep_alive=600)
@@ -66,7 +66,10 @@ def serving(app, queue, listener=None):
 
     async def serve():
         queue.start()
+        watching = catalog and asyncio.create_task(catalog.watch())
         await server.serve([listener])
+        if watching:
+            watching.cancel()
         await queue.stop()
 
     thread = threading.Thread(target=lambda: asyncio.run(serve()))
@@ -84,6 +87,6 @@ def serving_models(models, listener=None):
     settings = models.settings
     database = Database(database_url(settings), settings)
     queue = Queue(database, [GeneratorExecutor(models), EmbedderExecutor(models)])
-    with serving(build_app(models, Pipeline(settings), queue), queue, listener) as url:
+    with serving(build_app(models, Pipeline(settings), queue), queue, listener, models.catalog) as url:
         yield url
     database.engine.dispose()

@@ -79,6 +79,8 @@ class Catalog:
         self.settings = settings
         self._configured = dict(settings.models)
         self._models = {name: Listed(entry) for name, entry in settings.models.items()}
+        self._changes = 0
+        self._names: tuple[int, tuple[str, ...]] = -1, ()  # as they were after so many changes
         self._followers: list[tuple[Callable[[str, Settings, str], object], Callable[[str], object]]] = []
         self._present: frozenset[str] = frozenset()  # all the names in the folder
         self._looked_at: dict[str, float] = {}
@@ -100,8 +102,11 @@ class Catalog:
     @property
     def names(self) -> tuple[str, ...]:
         """All that a request may ask for: the default model's names, and then the others."""
-        models = self._models.copy()
-        return *self.settings.names, *sorted(models, key=lambda name: name if name in self._watched else "")
+        changes = self._changes
+        if self._names[0] != changes:
+            others = sorted(self._models.copy(), key=lambda name: name if name in self._watched else "")
+            self._names = changes, (*self.settings.names, *others)
+        return self._names[1]
 
     @property
     def has_others(self) -> bool:
@@ -150,6 +155,7 @@ class Catalog:
         """Stops serving a name. One that is still in the folder comes back."""
         self._unwatch(name)
         del self._models[name]
+        self._changes += 1
         for _, remove_model in self._followers:
             remove_model(name)
 
@@ -174,10 +180,14 @@ class Catalog:
 
     async def look(self, name: str | None) -> None:
         """Brings one name up to date, unless it has just been looked at. It may be any text."""
-        elsewhere = name in self.settings.names or (name in self._models and name not in self._watched)
-        if name and not elsewhere:
-            self._listing_is_due |= name not in self._present
-            await self._look_at([name], FRESH_S)
+        if not name or not self.settings.model_dir:
+            return
+        if name not in self._watched:
+            with suppress(ModelNotFound):
+                self.served_name(name)
+                return
+        self._listing_is_due |= name not in self._present
+        await self._look_at([name], FRESH_S)
 
     async def look_at_all(self) -> None:
         self._listing_is_due = True
@@ -271,6 +281,7 @@ class Catalog:
 
     def _set(self, name: str, listed: Listed) -> None:
         self._models[name] = listed
+        self._changes += 1
         for set_model, _ in self._followers:
             set_model(name, self.settings.for_entry(name, listed.entry), listed.stamp)
 

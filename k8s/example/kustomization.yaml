@@ -11,6 +11,7 @@ components:
   - ../components/stores         # Redis and PostgreSQL, if you have none
   - ../components/monitoring     # needs the Prometheus operator
   # - ../components/model-cache  # needs ReadWriteMany storage that user 1000 can write to
+  # - ../components/model-dir    # needs ReadWriteMany storage too
 
 images:
   - {name: gpt2-serve, newName: registry.example/gpt2-serve}

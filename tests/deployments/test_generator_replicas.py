@@ -8,6 +8,7 @@ import pytest
 
 from gpt2_serve.cluster import generator_client
 from gpt2_serve.errors import Unavailable
+from gpt2_serve.models.catalog import Catalog
 from gpt2_serve.settings import load_settings
 
 
@@ -32,7 +33,9 @@ def world(monkeypatch):
     monkeypatch.setattr(generator_client, "CONTROLLER_DEADLINE_S", 0.1)
     monkeypatch.setattr(generator_client, "STATUS_LIFETIME_S", 0)
     handle = SimpleNamespace(app_name="gpt2", deployment_name="Generator")
-    world.client = lambda **args: generator_client.GeneratorReplicas(handle, load_settings(args))
+    world.client = lambda **args: generator_client.GeneratorReplicas(
+        handle, Catalog(load_settings(args)), on_resume=None
+    )
     yield world
     world.speaking.set()
 

@@ -94,11 +94,22 @@ def test_pods_run_as_the_images_user_and_keep_models_where_it_looks(installation
         pod = group["template"]["spec"]
         assert "{runAsUser}:{runAsGroup}".format(**pod["securityContext"]) == user
         assert pod["enableServiceLinks"] is False
-    (claim,) = installation.all("PersistentVolumeClaim")
     for group in installation.workers.values():
-        (volume,), (mount,) = group["template"]["spec"]["volumes"], container_of(group)["volumeMounts"]
-        assert mount == {"name": volume["name"], "mountPath": home}
-        assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+        assert claim_at(installation, group, home) == ("gpt2-serve-models", False)
+
+
+def claim_at(installation, group, path):
+    """Returns the claim that a group's pods have at a path, and whether it is read-only."""
+    (mount,) = (each for each in container_of(group)["volumeMounts"] if each["mountPath"] == path)
+    (volume,) = (each for each in group["template"]["spec"]["volumes"] if each["name"] == mount["name"])
+    claim = installation.named("PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"])
+    return claim["metadata"]["name"], mount.get("readOnly", False)
+
+
+def test_every_pod_reads_the_same_model_dir(installation):
+    for name, group in installation.groups.items():
+        folder = installation.environment(name, {})["GPT2_SERVE_MODEL_DIR"]
+        assert claim_at(installation, group, folder) == ("gpt2-serve-model-dir", True)
 
 
 def test_a_pod_outlives_its_replicas_drain_and_their_replacements_start(installation):
