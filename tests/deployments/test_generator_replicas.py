@@ -32,7 +32,7 @@ def world(monkeypatch):
     monkeypatch.setattr(generator_client, "Method", lambda *_: ping)
     monkeypatch.setattr(generator_client, "CONTROLLER_DEADLINE_S", 0.1)
     monkeypatch.setattr(generator_client, "STATUS_LIFETIME_S", 0)
-    handle = SimpleNamespace(app_name="gpt2", deployment_name="Generator")
+    handle = SimpleNamespace(options=lambda **_: None, app_name="gpt2", deployment_name="Generator")
     world.client = lambda **args: generator_client.GeneratorReplicas(
         handle, Catalog(load_settings(args)), on_resume=None
     )

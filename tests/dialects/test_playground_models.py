@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from gpt2_serve.settings import load_settings
 from tests.browser import PHONE, answer, needs_chromium
 from tests.dialects.conftest import Server
+from tests.loopback import wait_for
 from tests.models import tiny_model
 
 pytestmark = needs_chromium
@@ -45,8 +46,12 @@ def of_bytes(*merges):
 
 
 @pytest.fixture(scope="module")
-def origin(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("several")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("several")
+
+
+@pytest.fixture(scope="module")
+def origin(folder):
     of_letters = tokenizer_of(
         "abcdefghijklmnopqrstuvwxyz .🙂我爱北京?", [("北", "京"), ("o", " "), ("o ", "b")], "?"
     )
@@ -60,6 +65,7 @@ def origin(tmp_path_factory):
             PAIRS: save_model(folder / "pairs", of_bytes(("Ġ", "Ġ"), ("ĠĠ", "ĠĠ")), 128, END),
             BROKEN: str(folder / BROKEN),
         },
+        "model_dir": str(folder / "more"),
         "device": "cpu",
         "precision": "float32",
         "threads": 1,
@@ -117,6 +123,34 @@ def test_the_picker_sets_the_model_its_context_and_the_command_and_outlasts_a_re
     ui.score("a cat")
     expect(ui.panel.get_by_role("note")).to_contain_text("no start token")
     assert ui.panel.locator("h2").inner_text() == f"Surprisal by {LETTERS}"
+
+
+def test_a_search_box_finds_one_of_a_thousand_models_that_come_and_go(ui, http, folder):
+    search = ui.page.get_by_label("Find a model")
+    expect(search).to_be_hidden()
+    (folder / "next").mkdir()
+    for i in range(1000):
+        (folder / "next" / f"<i>Tune {i}").symlink_to(folder / "pairs")
+    (folder / "next").rename(folder / "more")
+    try:
+        picker(ui).focus()
+        expect(search).to_have_attribute("placeholder", "Find among 1,004")
+        search.fill("tune 77")
+        expect(ui.page.locator("#description")).to_have_text("19 found")
+        expect(picker(ui).locator("option")).to_have_count(20)  # with the one that is chosen
+        search.fill("777 tune")
+        search.press("Enter")
+        expect(picker(ui)).to_have_value("<i>Tune 777")
+        ui.generate("a cat", 2)
+        assert (ui.sent["model"], ui.generated) == ("<i>Tune 777", answer(http, ui.sent)["text"])
+        ui.page.set_viewport_size(PHONE)
+        assert (ui.small_controls(), ui.overflows()) == ([], False)
+    finally:
+        (folder / "more").rename(folder / "next")
+        wait_for(lambda: len(http.get("/v1/models").json()["data"]) < 10)
+    picker(ui).focus()
+    expect(ui.page.locator("main > .notice")).to_contain_text("This server has no model “<i>Tune 777”")
+    expect(search).to_be_hidden()
 
 
 def test_two_models_score_the_same_words_on_one_scale(ui, http):

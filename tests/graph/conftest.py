@@ -19,6 +19,7 @@ class Graph:
     config: dict
     logs: Path
     port: int
+    model_dir: Path
 
     def stats(self, deployment="Generator"):
         return serve.get_deployment_handle(deployment, "gpt2").stats.remote().result()
@@ -32,17 +33,18 @@ class Graph:
 
 
 @pytest.fixture(scope="package")
-def graph():
-    port = free_port()
+def graph(tmp_path_factory):
+    port, model_dir = free_port(), tmp_path_factory.mktemp("model_dir")
     config = read_serve_config(ROOT / "serve_config.yaml", None, port)
     config["applications"][0]["args"] |= {
         "device": "cpu",
+        "model_dir": str(model_dir),
         "stall_timeout_s": STALL_TIMEOUT_S,
         "max_waiting_rows": 100,
     }
     with local.local_cluster(num_cpus=2, num_gpus=0) as logs:
         local.deploy(config, logs)
-        yield Graph(config, logs, port)
+        yield Graph(config, logs, port, model_dir)
 
 
 @pytest.fixture

@@ -1,9 +1,13 @@
 """Tiny models that differ in their weights, and some also in their context and tokenizer."""
 
 import contextlib
+import os
+import uuid
 
 import httpx
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -29,6 +33,21 @@ def save(folder, seed, reverse=False, **config):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>").save_pretrained(folder)
     tiny_model(seed, vocab_size=257, eos_token_id=256, bos_token_id=256, **config).save_pretrained(folder)
     return str(folder)
+
+
+def save_adapter(base, folder, seed, **options):
+    """Saves a LoRA adapter with random weights, and returns PEFT's model."""
+    torch.manual_seed(seed)
+    config = LoraConfig(r=2, lora_alpha=16, init_lora_weights=False, fan_in_fan_out=True, **options)
+    model = get_peft_model(GPT2LMHeadModel.from_pretrained(base), config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def publish(link, target):
+    """Points a link at another folder, in one step."""
+    (new := link.with_name(f".{uuid.uuid4()}")).symlink_to(target)
+    os.replace(new, link)
 
 
 @pytest.fixture(scope="package")

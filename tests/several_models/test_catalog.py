@@ -77,10 +77,14 @@ def test_of_what_people_put_there_only_models_are_served(tmp_path, caplog):
         "line\nbreak": "control character",
         "x" * 101: "limit of 100 bytes",
         "tgi": "chat clients",
-        "base": "the default model has that name",
-        "named": "another model has that name",
     }
-    put(tmp_path, *(name if name.endswith(".pt") else f"{name}/{WEIGHTS}" for name in (*served, *refused)))
+    put(
+        tmp_path,
+        *(
+            name if name.endswith(".pt") else f"{name}/{WEIGHTS}"
+            for name in (*served, *refused, "base", "named")
+        ),
+    )
     put(
         tmp_path,
         "README.md",
@@ -100,6 +104,8 @@ def test_of_what_people_put_there_only_models_are_served(tmp_path, caplog):
     for name, reason in (refused | {"run": "only training checkpoints"}).items():
         with pytest.raises(ModelNotFound, match=reason):
             catalog.served_name(name)
+    assert "'base' in model_dir is not served, since the default model has that name" in caplog.text
+    assert "'named' in model_dir is not served, since another model has that name" in caplog.text
     assert all(record.message.isprintable() for record in caplog.records)
 
 
