@@ -1,5 +1,6 @@
 """What the generator reports to Prometheus. Ray's exporter puts `ray_` before each name."""
 
+import collections
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -7,11 +8,18 @@ from ray.serve.metrics import Counter, Gauge, Histogram
 
 if TYPE_CHECKING:
     from gpt2_serve.services.generator.model_pool import ModelPool
+    from gpt2_serve.services.generator.served import ModelFigures
     from gpt2_serve.services.generator.stream import Stream
 
 FIRST_TOKEN_S = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
 TOKEN_S = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5]
 ROWS: list[float] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512]
+# Ray never forgets a counter's series, so only so many models are labelled by name.
+MOST_LABELS = 64
+OTHERS = "(others, summed)"  # no model's name has a comma
+OTHERS_A_REPORT = 256  # the rest keep their last figures until their turn
+
+Totals = collections.Counter[tuple[Counter, str, str]]  # by metric, model's label and any event
 
 
 def tags(*names: str) -> Any:
@@ -43,7 +51,11 @@ class GeneratorMetrics:
         self._events = Counter(
             "gpt2_serve_model_events", "A model's loads, evictions and failed loads.", tags("model", "event")
         )
-        self._counted: dict[tuple[object, ...], int] = {}
+        self._labelled = {pool.default_name}
+        self._turns: list[str] = []
+        self._last: dict[str, ModelFigures] = {}  # by name
+        self._held_bytes: collections.Counter[str] = collections.Counter()  # by label
+        self._num_waiting: collections.Counter[str] = collections.Counter()
         self._memory = Gauge("gpt2_serve_model_memory_bytes", "A model's weights in memory.", model)
         self._waiters = Gauge(
             "gpt2_serve_model_waiting_requests", "Requests that wait for it to load.", model
@@ -57,22 +69,17 @@ class GeneratorMetrics:
 
     def finished(self, model: str, stream: "Stream") -> None:
         if stream.first_chunk_at is not None:
-            self._first_token.observe(stream.first_chunk_at - stream.opened, {"model": model})
+            labels = {"model": self._label(model)}
+            self._first_token.observe(stream.first_chunk_at - stream.opened, labels)
             if (later := max(output.sequence.num_generated for output in stream.outputs) - 1) > 0:
-                self._token.observe((time.monotonic() - stream.first_chunk_at) / later, {"model": model})
+                self._token.observe((time.monotonic() - stream.first_chunk_at) / later, labels)
 
     def report(self) -> None:
         """Sends the figures. Call it every few seconds: Ray forgets a gauge that is not set again."""
         pool, thread = self._pool, self._pool.thread
         for _ in range(len(thread.step_rows)):
             self._batch_rows.observe(thread.step_rows.popleft())
-        for name, figures in pool.figures().items():
-            self._memory.set(figures.held_bytes, {"model": name})
-            self._waiters.set(figures.waiting, {"model": name})
-            for event, total in figures.events.items():
-                self._count(self._events, total, model=name, event=event)
-            for field, counter in self._of_engine.items():
-                self._count(counter, getattr(figures.counters, field), model=name)
+        self._report_models()
         engines = pool.engines()
         self._waiting.set(thread.waiting()[0])
         self._running.set(sum(engine.scheduler.num_running for engine in engines))
@@ -84,8 +91,36 @@ class GeneratorMetrics:
         graphs = str(info.cuda_graphs).lower()
         self._path.set(1, {"device": info.device, "kernels": info.kernels, "cuda_graphs": graphs})
 
-    def _count(self, counter: Counter, total: int, **labels: str) -> None:
-        key = counter, *labels.values()
-        if (more := total - self._counted.get(key, 0)) > 0:
-            counter.inc(more, labels)
-            self._counted[key] = total
+    def _report_models(self) -> None:
+        """Adds what has changed to each label's figures. A model that is removed takes its gauges away."""
+        self._turns = self._turns or list({*self._pool.names, *self._last} - self._labelled)
+        names = {*self._labelled, *self._turns[-OTHERS_A_REPORT:]}
+        del self._turns[-OTHERS_A_REPORT:]
+        figures = self._pool.figures(names)
+        counts = Totals()
+        for name in names & (figures.keys() | self._last.keys()):
+            label, now, last = self._label(name), figures.get(name), self._last.pop(name, None)
+            for sign, each in ((1, now), (-1, last)):
+                self._held_bytes[label] += sign * each.held_bytes if each else 0
+                self._num_waiting[label] += sign * each.waiting if each else 0
+            if now:
+                self._last[name] = now._replace(events=now.events.copy())
+                counts.update(self._totals(label, now) - self._totals(label, last))
+        for (counter, label, event), count in counts.items():
+            counter.inc(count, {"model": label} | ({"event": event} if event else {}))
+        for label, held_bytes in self._held_bytes.items():
+            self._memory.set(held_bytes, {"model": label})
+            self._waiters.set(self._num_waiting[label], {"model": label})
+
+    def _totals(self, label: str, figures: "ModelFigures | None") -> Totals:
+        totals = Totals()
+        if figures:
+            totals.update({(self._events, label, event): total for event, total in figures.events.items()})
+            for field, counter in self._of_engine.items():
+                totals[counter, label, ""] = getattr(figures.counters, field)
+        return totals
+
+    def _label(self, name: str) -> str:
+        if len(self._labelled) < MOST_LABELS:
+            self._labelled.add(name)
+        return name if name in self._labelled else OTHERS

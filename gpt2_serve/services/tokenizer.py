@@ -13,6 +13,7 @@ from more_itertools import constrained_batches, flatten
 from gpt2_serve.errors import ModelChanged, ModelUnavailable, StartupError, Unavailable, check_ids
 from gpt2_serve.machine import heap
 from gpt2_serve.messages import Encoded, Tokens, Truncation
+from gpt2_serve.models.bases import KnownBases
 from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services.hosted.task_names import pipeline_source
 from gpt2_serve.services.interface import ChooseTokenizer, WhichTokenizer
@@ -56,7 +57,7 @@ class Tokenizers:
         self.one_subprocess = asyncio.Lock()
         self._loader = ThreadPoolExecutor(LOADS_AT_ONCE, "tokenizers")
         self._loads: SingleFlight[SharedTokenizer] = SingleFlight()
-        self._default = default.shared
+        self._default, self._bases = default.shared, KnownBases()
         self._kept: LRUCache[str, SharedTokenizer] = LRUCache(KEPT_TOKENIZERS)
         self._digests: LRUCache[WhichTokenizer, str] = LRUCache(MAX_MODELS)  # for calls that give none
 
@@ -100,7 +101,7 @@ class Tokenizers:
         if not which.model:
             return tokenizer_source(self._settings)
         if which.entry:
-            return tokenizer_source(self._settings.for_entry(which.model, which.entry))
+            return tokenizer_source(self._settings.for_entry(which.model, which.entry), self._bases)
         if (source := pipeline_source(self._settings)) and which.model == name_of(source[0]):
             return source
         # As while a new configuration rolls out.

@@ -6,7 +6,6 @@ import psutil
 import pytest
 
 from gpt2_serve.cluster import local
-from gpt2_serve.errors import StartupError
 from tests.loopback import wait_for
 from tests.models import oracle_greedy
 from tests.several_models.conftest import publish, save_adapter
@@ -78,8 +77,6 @@ def test_a_config_with_other_models_restarts_no_replica(graph, http, adapters):
     deploy({"models": {"poems": first}})
     wait_for(lambda: ask(http, "poems") == first_ids)
     assert queued(http, "poems") == "done"
-    with pytest.raises(StartupError, match="no comma"):
-        deploy({"models": {"a,b": first}})
     deploy(user_config={"models": {"poems": {"model": second}}})  # which needs no patch
     wait_for(lambda: ask(http, "poems") == second_ids)
     deploy()

@@ -1,12 +1,15 @@
 """Models that come, change and go in `model_dir`, through every route of a server in this process."""
 
+import asyncio
 import shutil
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from gpt2_serve.cluster import metrics
 from gpt2_serve.models import catalog
 from gpt2_serve.services.generator.generator import Generator
 from tests.cli.running import invoke
@@ -24,11 +27,16 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def http(folders, root, tmp_path, monkeypatch):
+def served(folders, root, tmp_path, monkeypatch):
     for name, seconds in {"POLL_S": 0.02, "QUIET_S": 0.05, "FRESH_S": 0.01}.items():
         monkeypatch.setattr(catalog, name, seconds)
-    with server({"a": folders["a"]}, tmp_path, model_dir=str(root)) as (http, _):
-        yield http
+    with server({"a": folders["a"]}, tmp_path, model_dir=str(root)) as served:
+        yield served
+
+
+@pytest.fixture
+def http(served):
+    return served[0]
 
 
 def ask(http, name, **fields):
@@ -85,7 +93,7 @@ def test_a_request_that_meets_a_change_starts_over(http, root, folders, expected
         if swaps:
             stamp = self.pool.stamp("m")
             publish(root / "m", swaps.pop())
-            await catalog.asyncio.to_thread(wait_for, lambda: self.pool.stamp("m") != stamp)
+            await asyncio.to_thread(wait_for, lambda: self.pool.stamp("m") != stamp)
         async for update in generate(self, *arguments):
             yield update
 
@@ -120,7 +128,7 @@ def test_a_damaged_folder_leaves_the_working_version_and_says_so(http, root, fol
 def test_queued_work_waits_for_its_version_and_says_so(http, root, folders, expected, monkeypatch):
     publish(root / "m", folders["b"])
     with monkeypatch.context() as paused:
-        paused.setattr("gpt2_serve.jobs.runner.Runner._batch_sizes", lambda _: catalog.asyncio.sleep(0, {}))
+        paused.setattr("gpt2_serve.jobs.runner.Runner._batch_sizes", lambda _: asyncio.sleep(0, {}))
         prompt, batch = add(http, "m"), start_batch(client_of(http), lines("m", "a"))
         publish(root / "m", folders["c"])
         wait_for(lambda: ask(http, "m") == expected["c"][1])
@@ -157,3 +165,42 @@ def test_a_thousand_adapters_are_listed_with_their_parent_and_summed_up(http, ro
     assert "1,002: 3 loaded, 999 not loaded" in shown
     assert "loaded, adapter of a, float32" in next(line for line in shown.splitlines() if "lora-999" in line)
     assert len(shown.splitlines()) < 35
+
+
+def test_metrics_have_few_series_and_count_every_token(served, root, folders, monkeypatch):
+    (http, pool), series = served, defaultdict(Counter)
+
+    class Recorded:
+        def __init__(self, name, *_):
+            self.values = series[name.removeprefix("gpt2_serve_")]
+
+        def inc(self, value, labels=None):
+            self.values[(labels or {}).get("model")] += value
+
+        def set(self, value, labels=None):
+            self.values[(labels or {}).get("model")] = value
+
+        observe = inc
+
+    for name, value in {"MOST_LABELS": 3, "OTHERS_A_REPORT": 2}.items():
+        monkeypatch.setattr(metrics, name, value)
+    for kind in ("Counter", "Gauge", "Histogram"):
+        monkeypatch.setattr(metrics, kind, Recorded)
+    reporter = metrics.GeneratorMetrics(pool)
+
+    def after_a_round(name):
+        for _ in range(8):
+            reporter.report()
+        return series[name]
+
+    for name in "tuvwxyz":
+        publish(root / name, folders["b"])
+        ask(http, name)
+    assert sorted(after_a_round("generated_tokens").values()) == [12, 12, 60]
+    assert len(series["model_memory_bytes"]) == 4
+    assert series["model_memory_bytes"].total() == 2 * (own := series["model_memory_bytes"]["a"])
+    for link in root.iterdir():
+        link.unlink()
+    wait_for(lambda: len(pool.names) == 1)
+    assert after_a_round("model_memory_bytes").total() == own
+    assert series["generated_tokens"][metrics.OTHERS] == 60

@@ -239,9 +239,10 @@ class ModelPool:
         """Returns those that the names have. Any thread may call it."""
         return {name: version for name, each in self._served.copy().items() if (version := each.version)}
 
-    def figures(self) -> dict[str, ModelFigures]:
-        """Returns those of each name that has been asked for."""
-        return {name: served.figures() for name, served in self._asked.items()}
+    def figures(self, names: Collection[str] | None = None) -> dict[str, ModelFigures]:
+        """Returns those of each name that has been asked for, among these or else among all."""
+        asked = self._asked
+        return {name: asked[name].figures() for name in (asked if names is None else names) if name in asked}
 
     def counters(self, name: str) -> Counters:
         return self._named(name).figures().counters
