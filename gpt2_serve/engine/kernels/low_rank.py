@@ -21,6 +21,10 @@ class StoredFactors(NamedTuple):
     scales: Floats  # [rank]
 
 
+def factor_type(precision: str) -> str:
+    return "float32" if precision == "float32" else "float16"
+
+
 def stored_as(factors: Factors, dtype: DTypeLike) -> StoredFactors:
     with np.errstate(over="ignore", under="ignore"):  # an infinite scale fails only the adapter's own rows
         (down, first), (up, second) = _normalized(factors.down), _normalized(factors.up)

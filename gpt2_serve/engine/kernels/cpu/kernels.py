@@ -45,6 +45,7 @@ from gpt2_serve.engine.kernels.interface import (
     Unary,
     check_weights,
 )
+from gpt2_serve.engine.kernels.low_rank import factor_type
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.models.formats.lora import MATRICES, AdapterWeights
 
@@ -210,13 +211,15 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         return self.head(head, norm.epsilon, centring)
 
     def store_adapter(self, weights: AdapterWeights) -> StoredAdapter:
-        return adapters.store(weights, self._format)
+        return adapters.pack_adapter(weights, self.precision)
 
     def delta(self, step: CpuStep, target: int, rows: Ints | None = None) -> CpuDelta | None:
         if not step.matrices >> target % len(MATRICES) & 1:
             return None
         taken = 0 if rows is None else self.commands.hold(rows)
-        return CpuDelta(self._step.address + 8 * _HANDLES, taken, target, step.rank)
+        return CpuDelta(
+            self._step.address + 8 * _HANDLES, taken, target, step.rank, factor_type(self.precision)
+        )
 
     def low_bit_copy(self) -> draft.CpuCopy | None:
         if self._head and (formats := draft.formats_for(self._format)):

@@ -5,9 +5,9 @@ from typing import NamedTuple, SupportsIndex
 import numpy as np
 
 from gpt2_serve.engine.batch import Floats
-from gpt2_serve.engine.kernels.cpu import adapters, linear, quantize
+from gpt2_serve.engine.kernels.cpu import linear, quantize
 from gpt2_serve.engine.kernels.cpu.activations import LINEAR, activation_kernel
-from gpt2_serve.engine.kernels.cpu.adapters import CpuDelta
+from gpt2_serve.engine.kernels.cpu.adapters import CpuDelta, Shrunk, queue_shrink
 from gpt2_serve.engine.kernels.cpu.amx import AMX_ROWS, LEAST_AMX_ROWS, amx_multiplier
 from gpt2_serve.engine.kernels.cpu.arrays import CACHE_LINE, PANEL, padded_width
 from gpt2_serve.engine.kernels.cpu.balance import balance
@@ -113,7 +113,7 @@ class Matrix:
         columns: int,
         epilogue: Kernel,
         *arguments: SupportsIndex,
-        shrunk: Buffer | None = None,
+        shrunk: Shrunk | None = None,
     ) -> None:
         """Queues the matmul in tasks of PANEL or GROUP columns. Many threads share a PANEL in strips."""
         format, weights, rounding, amx = self._packed
@@ -133,8 +133,7 @@ class Matrix:
             inputs = x.address, 4 * x.width, 4 * x.width, 0
         shape = multiply.address, columns, x.rows, blocks
         matrix = weights, format.panel_bytes(self.inputs), self.depth, self.width, self.bias
-        expand = adapters.expander(self.exact.format, min(columns, PANEL)).address if shrunk else 0
-        delta = (expand, shrunk.address, shrunk.width) if shrunk else (0, 0, 0)
+        delta = (shrunk.expand.address, shrunk.records.address, shrunk.records.width) if shrunk else (0, 0, 0)
         words = *matrix, *self._activation, *shape, *inputs, *delta, *rounding, epilogue.address, *arguments
         self._commands.add(linear.linear, spans * blocks, *words, repeatable=True)
 
@@ -145,11 +144,11 @@ class Matrix:
         self._commands.add(quantize.round_inputs, tasks, *arguments, *packed.rounding)
         return out
 
-    def _shrunk(self, x: Buffer | Rounded, delta: CpuDelta | None) -> Buffer | None:
+    def _shrunk(self, x: Buffer | Rounded, delta: CpuDelta | None) -> Shrunk | None:
         if not delta:
             return None
         assert isinstance(x, Buffer)
-        return adapters.queue_shrink(self._commands, self.exact.format, delta, x, self.inputs, self._norm)
+        return queue_shrink(self._commands, delta, x, self.inputs, self._norm)
 
     def _prepared(self, x: Buffer | Rounded) -> Buffer | Rounded:
         """Rounds an integer matrix's inputs. One row is left to the matmul, where no thread waits."""

@@ -34,9 +34,8 @@ def precompiling(precision: str, threads: int, drafts: bool = False) -> Iterator
                 stack.callback(child.kill)
         yield
         # With many threads, a small model's warm-up multiplies only strips.
-        compile_all(
-            *KERNELS, linear.multiplier(format, PANEL), *adapters.kernels_for(format), *reversed(missing)
-        )
+        compile_all(*KERNELS, linear.multiplier(format, PANEL), *reversed(missing))
+        compile_all(*adapters.kernels_for(precision))
 
 
 if __name__ == "__main__":
