@@ -192,7 +192,7 @@ class Answer(NamedTuple):
 
 
 def churn(bench: Bench) -> Iterator[tuple[str, str]]:
-    """Asks each adapter in model_dir once, and again in mixed traffic while a tenth are saved over in place."""
+    """Asks each adapter in model_dir once, then in mixed traffic while a tenth are saved over in place."""
     count, served = bench.args.adapters, bench.root / "served"
     prompt, draw = bench.prompts(1)[0][:CHURN_PROMPT_TOKENS], random.Random(0)
     options = GREEDY | {"max_tokens": CHURN_TOKENS, "logprobs": 0}

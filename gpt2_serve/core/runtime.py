@@ -309,10 +309,12 @@ class Runtime:
                 load = partial(ModelPool, self.settings, serving=False, sources=self._sources, given=given)
                 self._pool = pool = _safely_after_fork(load)
                 self._models = services.registry(pool)
+                if self.settings.model_dir:
+                    self.submit(self._catalog.watch)
                 scheduler = pool.default.engine.scheduler
                 self.batch_limits = BatchLimits(scheduler.max_rows, scheduler.max_step_tokens)
                 for warning in pool.default_info.warnings:
-                    warnings.warn(warning, RuntimeWarning, stacklevel=5)
+                    warnings.warn(warning, RuntimeWarning, stacklevel=5 if given else 6)
             return self._if_open(self._pool)
 
     @contextmanager
@@ -349,9 +351,7 @@ class Runtime:
         atexit.unregister(self.close)
 
     async def _until_closed(self) -> None:
-        watching = asyncio.create_task(self._catalog.watch())
         await self._stopping.wait()
-        watching.cancel()
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
                 task.cancel()

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 import traceback
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -18,6 +19,7 @@ from transformers import AutoModelForCausalLM
 
 from gpt2_serve.cluster.local import startup_error_in
 from gpt2_serve.errors import StartupError
+from gpt2_serve.library.changes import add_model
 from gpt2_serve.models import hub as client
 from gpt2_serve.models import model_files
 from gpt2_serve.models.spec import GPT2_TOKENIZER, pinned, resolve, tokenizer_source
@@ -27,6 +29,7 @@ from gpt2_serve.services.hosted.pretrained import fetch_model
 from gpt2_serve.settings import Settings
 from tests.checkpoints import saved
 from tests.checkpoints.mock_hub import DROP, SILENCE, MockHub
+from tests.checkpoints.runtimes import save
 from tests.checkpoints.test_lora import save_adapter, save_other_model
 from tests.checkpoints.test_trainers import save_shards
 from tests.models import open_checkpoint, oracle_logits
@@ -68,6 +71,15 @@ def adapter(tmp_path):
 
 def asked(hub, part):
     return sum(part in path for path in hub.requests)
+
+
+def test_adapters_find_their_base_once_under_any_of_its_names(hub, adapter, base, started, tmp_path_factory):
+    commit = hub.heads["other/name"] = hub.push(BASE, Path(save(base[0], tmp_path_factory.mktemp("base"))))
+    runtime = started(BASE)
+    hub.requests.clear()
+    for index, own in enumerate(2 * [{}, {"base_revision": commit}, {"base_model": "other/name"}]):
+        add_model(runtime, str(index), adapter, own)
+    assert (hub.requests, len(runtime.pool.engines())) == (["/other/name/resolve/main/config.json"], 1)
 
 
 def test_all_of_a_models_files_come_from_one_commit(hub):

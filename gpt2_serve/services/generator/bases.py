@@ -70,6 +70,8 @@ class Bases:
         version = self._join(name, opened, base, self._saved(opened))
         base.load()
         self._like, self._is_alone = version.describe_running(), False
+        if base.engine and self._like.device == "cpu":  # even one that is alone may be joined by others
+            base.engine.device_lock = self._shared.lock
         base.layout = Layout.of(opened, self._options(settings))
         base.slot.size = self._size(name, opened, base.layout)
         self._list(base)

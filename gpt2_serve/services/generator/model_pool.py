@@ -29,6 +29,7 @@ from gpt2_serve.services.generator.served import ModelFigures, Served
 from gpt2_serve.services.generator.sources import Sources
 from gpt2_serve.services.generator.stream import Stream
 from gpt2_serve.services.generator.version import Version
+from gpt2_serve.services.single_flight import SingleFlight
 from gpt2_serve.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # they need llguidance and pydantic, and `scripts/check-gpu` runs this without
@@ -66,6 +67,7 @@ class ModelPool:
         self._answering: dict[tuple[str, str], Version] = {}  # replaced, and with requests yet to end
         self._waiting: Counter[bool] = Counter()  # live and queued requests apart
         self._readings: set[asyncio.Task[str | None]] = set()
+        self._describing: SingleFlight[None] = SingleFlight()
         self._grammars: dict[object, Grammars] = {}  # the latest used is last
 
         opened = given or self.sources.open(name, settings)
@@ -177,7 +179,7 @@ class ModelPool:
         await self.bases.residency.acquire(version.base.slot, use)
         held.callback(self.bases.residency.release, version.base.slot, use)
         if not version.is_described:
-            await in_background(version.describe_running)
+            await self._describing.run(version, partial(_describe_running, version))
         await self.bases.adapters.acquire(version)
         held.callback(self.bases.adapters.release, version)
 
@@ -407,6 +409,14 @@ class ModelPool:
         if served := self._served.get(name):
             return served
         raise ModelChanged(f"This generator does not have the model {name}. Try again shortly.")
+
+
+async def _describe_running(version: Version) -> None:
+    info = await in_background(version.describe_running)
+    logger.info(f"Loaded {version.name}, in {info.precision}")
+    if logger.hasHandlers():  # or Python would print them in the user's program
+        for warning in version.describe().warnings if version.saved else info.warnings:
+            logger.warning(f"{version.name}: {warning}")
 
 
 def _report(what: str, error: Exception) -> str:
