@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gpt2_serve.engine.adapter import Adapter
 from gpt2_serve.engine.model import Model
 from gpt2_serve.engine.step import all_logits
 from gpt2_serve.text.vocabulary import load_vocabulary
@@ -41,12 +42,13 @@ def distance(
     oracle: Callable[[list[int]], torch.Tensor],
     tokens: list[int],
     size: int = WINDOW,
+    adapter: Adapter | None = None,
 ) -> Distance:
     """Compares a model's logits with those that `oracle` gives for each window of the tokens."""
     text_error = error = kl = same = extra_nll = 0.0
     for start in range(0, len(tokens), size):
         window = tokens[start : start + size]
-        logits = oracle(window), torch.from_numpy(all_logits(model, window))
+        logits = oracle(window), torch.from_numpy(all_logits(model, window, adapter=adapter))
         for first in range(0, len(window), ROWS):
             expected, found = (each[first : first + ROWS].double().log_softmax(dim=1) for each in logits)
             difference, following = expected - found, window[first + 1 : first + 1 + ROWS]

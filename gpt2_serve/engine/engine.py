@@ -30,6 +30,7 @@ from gpt2_serve.engine.speculation import Speculator, verify_drafts
 from gpt2_serve.engine.step import Computed, EagerRunner, Step, block_tables, pack
 from gpt2_serve.errors import DeadEnd, LimitExceeded, StartupError, device_failed
 from gpt2_serve.machine import heap
+from gpt2_serve.machine.shortage import naming_shortages
 from gpt2_serve.models.formats.lora import AdapterWeights, Sizes
 from gpt2_serve.sampling_params import SamplingParams
 
@@ -127,6 +128,7 @@ class Engine:
             self.counters.prompt_tokens += sequence.num_prompt
         self.scheduler.add(sequences)
 
+    @naming_shortages()
     def load_adapter(self, weights: AdapterWeights) -> Adapter:
         """Stores an adapter for sequences to name. Any thread may call it, while the engine steps."""
         if weights.sizes != (own := Sizes.of(self.model.config)):

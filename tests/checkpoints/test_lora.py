@@ -1,4 +1,4 @@
-"""A merged adapter computes what PEFT's model computed when it was saved."""
+"""An adapter, shared or merged, computes what PEFT's model computed when it was saved."""
 
 import copy
 import json
@@ -11,13 +11,18 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from gpt2_serve.engine.kernels.cpu.kernels import CpuKernels
+from gpt2_serve.engine.step import all_logits
 from gpt2_serve.errors import StartupError
-from gpt2_serve.models.formats.lora import add_product
+from gpt2_serve.models.checkpoint import open_adapter
+from gpt2_serve.models.config import ModelConfig
+from gpt2_serve.models.formats.lora import MAX_RANK, add_product
+from gpt2_serve.models.saved_model import find_model
 from gpt2_serve.models.spec import tokenizer_source
 from gpt2_serve.services.hosted.pretrained import fetch_model
 from gpt2_serve.settings import Settings
 from tests.checkpoints.saved import IDS, assert_computes
-from tests.models import open_checkpoint, oracle_logits, tiny_model
+from tests.models import engine_of, open_checkpoint, oracle_logits, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft.*")
 
@@ -31,6 +36,9 @@ OPTIONS = {
         "rank_pattern": {"attn.c_proj": 5, r"^transformer\.h\.1\..*": 1},
         "alpha_pattern": {"c_fc": 1.5},
     },
+    "highest shared rank": {"r": MAX_RANK},
+    "one higher rank": {"rank_pattern": {r"h\.1\.attn\.c_attn": MAX_RANK + 1}},
+    "DoRA of a layer": {"use_dora": True},
     "DoRA": {"target_modules": EVERYTHING, "use_dora": True},
     "embedding": {"target_modules": ["wte"]},
     "head": {"target_modules": ["lm_head"]},
@@ -43,6 +51,7 @@ OPTIONS = {
     "tokens": {"trainable_token_indices": [5, 1]},
     "other tokens in the head": {"trainable_token_indices": {"wte": [1], "lm_head": [3, 4]}},
 }
+SHARED = ["plain", "rsLoRA", "patterns", "highest shared rank"]
 ADDED_TOKENS = ["plain", "embedding", "head", "saved embedding", "saved head and blocks", "tokens"]
 
 
@@ -78,9 +87,60 @@ def edit(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def read_shared(folder, **sizes):
+    """Reads an adapter's factors with only a config for its base."""
+    config = ModelConfig(**{"n_embd": 12, "n_head": 3, "n_layer": 2} | sizes)
+    return open_adapter(find_model(str(folder))).read(config)
+
+
+def rewrite(folder, change):
+    path = folder / "adapter_model.safetensors"
+    save_file(change(load_file(path)), path)
+
+
 @pytest.mark.parametrize("name", OPTIONS)
 def test_an_adapter_computes_what_peft_does(name, base, tmp_path):
-    assert_computes(oracle_logits(save_adapter(base, tmp_path, **OPTIONS[name]), IDS), tmp_path)
+    expected = oracle_logits(save_adapter(base, tmp_path, **OPTIONS[name]), IDS)
+    assert_computes(expected, tmp_path)
+    assert bool(open_adapter(find_model(str(tmp_path)))) == (name in SHARED)
+    if name in SHARED:
+        engine = engine_of(base[0], CpuKernels("float32"))
+        found = all_logits(engine.model, IDS, adapter=engine.load_adapter(read_shared(tmp_path)))
+        np.testing.assert_allclose(found, expected, atol=5e-5)
+
+
+def test_a_shared_adapter_is_read_without_its_bases_weights(base, adapter, tmp_path):
+    whole = shutil.copytree(base[1], tmp_path / "whole")
+    (whole / "model.safetensors").unlink()
+    (adapter / "generation_config.json").write_text('{"top_k": 3}')
+    opened = open_adapter(find_model(str(adapter), None, str(whole)))
+    assert opened.files == (adapter / "adapter_model.safetensors", adapter / "adapter_config.json")
+    assert opened.generation_json == {"top_k": 3}
+    assert list(opened.read(open_checkpoint(str(base[1])).config).factors) == [0, 4]
+
+
+@pytest.mark.parametrize(
+    ("change", "sizes", "cause"),
+    [
+        (lambda tensor: tensor.index_fill(0, torch.tensor(2), torch.nan), {}, "holds NaN or infinity"),
+        (lambda tensor: tensor.double() * 1e300, {}, "holds NaN or infinity"),
+        (lambda tensor: tensor.int(), {}, "is int32, not floating point"),
+        (lambda tensor: tensor[:5], {}, r"it has shape \[5, 3\]"),
+        (lambda tensor: tensor, {"n_layer": 1}, "which no LoRA adapter of this GPT-2 has"),
+    ],
+)
+def test_a_factor_that_cannot_be_used_is_refused_by_name(adapter, change, sizes, cause):
+    name = "base_model.model.transformer.h.1.attn.c_attn.lora_B.weight"
+    rewrite(adapter, lambda saved: saved | {name: change(saved[name])})
+    with pytest.raises(StartupError, match=rf"{adapter}.*transformer\.h\.1\.attn\.c_attn.* {cause}"):
+        read_shared(adapter, **sizes)
+
+
+def test_an_adapter_that_is_saved_again_as_it_loads_is_refused(base, adapter):
+    opened = open_adapter(find_model(str(adapter)))
+    edit(adapter, lora_alpha=100)
+    with pytest.raises(StartupError, match=r"adapter_config\.json has changed since it was opened"):
+        opened.read(open_checkpoint(str(base[1])).config)
 
 
 @pytest.mark.parametrize("name", ADDED_TOKENS)
@@ -88,6 +148,7 @@ def test_an_adapter_brings_its_added_tokens(name, base, tmp_path):
     ids = [*IDS, 22, 20]
     assert_computes(oracle_logits(save_adapter(base, tmp_path, 23, **OPTIONS[name]), ids), tmp_path, ids)
     assert open_checkpoint(str(tmp_path)).config_json["vocab_size"] == 23
+    assert open_adapter(find_model(str(tmp_path))) is None
 
 
 def test_a_pickled_adapter_is_named_by_its_file(base, tmp_path):
@@ -197,12 +258,14 @@ def test_an_option_that_is_not_honoured_is_refused_by_name(adapter, changes, cau
     edit(adapter, **changes)
     with pytest.raises(StartupError, match=cause):
         open_checkpoint(str(adapter))
+    if "use_dora" not in changes:
+        with pytest.raises(StartupError, match=cause):
+            read_shared(adapter)
 
 
 @pytest.mark.parametrize("name", ["score.weight", "transformer.h.2.attn.c_attn.lora_A.weight", "wte.lora_E"])
 def test_no_tensor_is_ignored(adapter, name):
-    path = adapter / "adapter_model.safetensors"
-    save_file(load_file(path) | {f"base_model.model.{name}": torch.ones(3, 12)}, path)
+    rewrite(adapter, lambda saved: saved | {f"base_model.model.{name}": torch.ones(3, 12)})
     with pytest.raises(StartupError, match=f"holds 'base_model.model.{name}'"):
         open_checkpoint(str(adapter))
 

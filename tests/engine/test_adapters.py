@@ -102,7 +102,7 @@ def test_an_adapter_is_about_as_close_to_peft_as_its_base_is_to_transformers(
         assert error(model, engine.load_adapter(weights)) < 2 * error(oracle, None)
 
 
-def test_beams_hidden_states_and_the_logit_lens_are_the_adapters(kernels, oracle, trained):
+def test_beams_hidden_states_and_the_logit_lens_match_peft(kernels, oracle, trained):
     engine, (model, weights), ids = engine_of(oracle, kernels), trained[1], random_ids(19)
     adapter, inner = engine.load_adapter(weights), model.get_base_model()
     beams = [Sequence(ids.copy(), 6, SamplingParams(0, num_beams=3), adapter=adapter) for _ in range(3)]
@@ -191,7 +191,7 @@ def test_a_prefix_is_reused_only_by_the_very_adapter_that_computed_it(kernels, o
 @pytest.mark.parametrize("precision", ["float16", "int16", "reference"])
 def test_an_adapter_that_overflows_fails_only_its_own_sequences(precision, size, oracle):
     engine = engine_of(
-        oracle, ReferenceKernels("cpu", "float16") if "r" in precision else CpuKernels(precision)
+        oracle, ReferenceKernels("cpu", "float16") if precision == "reference" else CpuKernels(precision)
     )
     good, bad = (engine.load_adapter(random_adapter(engine.model.config, 0, size=s)) for s in (0.2, size))
     failing = [sequence_of(bad), sequence_of(bad, new=0, score_prompt=True)]

@@ -15,12 +15,13 @@ from tests.engine.golden import ALIBI, digests
 from tests.engine.targets import runnable_targets
 
 GOLDEN = {
-    "float32": ["0e25c19d10e394bd", "dddb69eee7f7e8d4", "c6b410b938adff31"],
-    "float16": ["1d8a957138bdb957", "0936c6b7804b5ad2", "9c91e9f42550a613"],
-    "int16": ["fd28b265cdaacc0c", "18f10291e9ad000a", "3cb3f57f579f627e"],
-    "int8": ["f432637ec467b828", "cb165f2373da2694", "b2d7f0d859e55d4d"],
+    "float32": ["0e25c19d10e394bd", "dddb69eee7f7e8d4", "c6b410b938adff31", "21005317c7c0e106"],
+    "float16": ["1d8a957138bdb957", "0936c6b7804b5ad2", "9c91e9f42550a613", "ef1ec4313f8b8ce8"],
+    "int16": ["fd28b265cdaacc0c", "18f10291e9ad000a", "3cb3f57f579f627e", "6c2851cfaa50e5de"],
+    "int8": ["f432637ec467b828", "cb165f2373da2694", "b2d7f0d859e55d4d", "c60d6678773615e0"],
 }
-GOLDEN_ALIBI = ["d8d6f0aeb7b3d0ef", "3830199317e5a0f1", "0a14f4b86e279bf5"]  # with exact GELU
+# With exact GELU.
+GOLDEN_ALIBI = ["d8d6f0aeb7b3d0ef", "3830199317e5a0f1", "0a14f4b86e279bf5", "59815ebf2d5688a7"]
 AVX2 = "+avx2,+fma,+f16c"
 LOAD = """
 from gpt2_serve.engine.load import load_engine

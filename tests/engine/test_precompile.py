@@ -15,12 +15,13 @@ from gpt2_serve.engine.kernels.cpu import host, sampling
 from gpt2_serve.engine.load import load_engine
 from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.sizing import EngineOptions
-from tests.engine.golden import checkpoint
+from tests.engine.golden import adapter_weights, checkpoint
 
 print(sampling.sample.is_ready)
 engine = load_engine(checkpoint(), EngineOptions("cpu", threads=16))
 with numba.core.event.install_recorder("numba:compile") as compiled:
-    engine.run([sequence := Sequence([1] * 150, 3, score_prompt=True, logprobs=0)])
+    adapter = engine.load_adapter(adapter_weights(engine.model.config, 3))
+    engine.run([sequence := Sequence([1] * 150, 3, score_prompt=True, logprobs=0, adapter=adapter)])
 print(sequence.error, len(compiled.buffer), any(host._CACHE.glob("*/*top_tokens*")))
 """
 KEEP_NOTHING = """

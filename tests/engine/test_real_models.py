@@ -16,8 +16,9 @@ from gpt2_serve.models.file_versions import digest
 from gpt2_serve.sampling_params import SamplingParams
 from tests.accuracy import distance, odd_inputs, plant_outliers
 from tests.conftest import GPT2
+from tests.engine.adapters import with_peft
 from tests.engine.disk_cache import cached
-from tests.models import draft_itself, open_checkpoint
+from tests.models import draft_itself, open_checkpoint, oracle_logits
 from tests.oracle import checkpoint_of, load_oracle
 from tests.prose import PROSE
 
@@ -97,6 +98,17 @@ def sampled_texts(engine, tokens, count, sampling, together=True):
 
 def engine_in(precision):
     return build_engine(Model(open_checkpoint(GPT2), CpuKernels(precision)), EngineOptions())
+
+
+def test_an_adapter_is_held_to_its_bases_bound(gpt2_oracle, tokens):
+    engine, options = engine_in("int16"), {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
+    model, weights = with_peft(gpt2_oracle, engine.model.config, 0.03, **options)
+    expected = oracle_logits(model, ids := tokens[:128])
+    base, adapted = (
+        distance(engine.model, lambda _: expected, ids, adapter=each).mean_kl
+        for each in (None, engine.load_adapter(weights))
+    )
+    assert adapted < 1.5e-6 < 1e-2 < base
 
 
 def test_most_seeds_give_the_same_text_in_the_default_precision_and_in_float32(tokens):
