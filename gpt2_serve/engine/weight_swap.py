@@ -3,6 +3,7 @@
 The new weights are *staged* first: the model is built a second time, by the code of a fresh load, on a twin
 of the engine's kernels. That may fail, and the engine may step meanwhile. The *commit* then hands what the
 twin has stored to the engine's own layers, so nothing is compiled, warmed up, timed or captured again.
+Adapters hold nothing of their base, so those that have been loaded then apply to the new weights.
 """
 
 from typing import Any

@@ -156,9 +156,8 @@ class ReferenceKernels(Kernels[Tensor, TorchStep, Tensor]):
 
         def add(x: Tensor, y: Tensor) -> None:
             for (down, up, scales), own in products:
-                y[own] = torch.addmm(y[own].float(), x[own].float() @ down.T.float() * scales, up.float()).to(
-                    y
-                )
+                shrunk = x[own].float() @ down.T.float() * scales
+                y[own] = torch.addmm(y[own].float(), shrunk, up.float()).to(y)
 
         return add if products else None
 

@@ -99,7 +99,7 @@ BLAS_SLICE_VALUES = 1 << 21
 
 
 class LoraConfig:
-    """Reads PEFT's adapter_config.json, and refuses by name what merging cannot honour."""
+    """Reads PEFT's adapter_config.json, and refuses by name what cannot be honoured."""
 
     merge_first = MERGE_FIRST
 

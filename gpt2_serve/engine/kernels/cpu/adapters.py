@@ -61,7 +61,7 @@ def kernels_for(precision: str) -> list[Kernel]:
 
 def pack_adapter(weights: AdapterWeights, precision: str) -> StoredAdapter:
     table = np.zeros((weights.sizes.layers * len(MATRICES), ENTRY), np.int64)
-    parts = [table]
+    parts: list[np.ndarray] = [table]
     for factors in weights.factors.values():
         down, up, scales = stored_as(factors, factor_type(precision))
         parts += padded(up).reshape(len(up), -1, PANEL).swapaxes(0, 1), padded(down), scales
@@ -160,14 +160,16 @@ def expander(dtype: str) -> Kernel:
                     a, b = fma(product, load(w, i), a), fma(product, load(w, i + LANES), b)
                     c, d = fma(product, load(w, i + 2 * LANES), c), fma(product, load(w, i + 3 * LANES), d)
                 out, first = at(sums, row * count), panel - column
-                _add(out, first, count, a), _add(out, first + LANES, count, b)
-                _add(out, first + 2 * LANES, count, c), _add(out, first + 3 * LANES, count, d)
+                _add(out, first, count, a)
+                _add(out, first + LANES, count, b)
+                _add(out, first + 2 * LANES, count, c)
+                _add(out, first + 3 * LANES, count, d)
 
     return Kernel(expand, INTEGER, INTEGER, FLOATS, INTEGER, INTEGER, INTEGER, variant=f"_{dtype}")
 
 
 @compiled
-def _add(sums: Any, offset: int, count: int, vector: Any) -> Any:
+def _add(sums: Any, offset: int, count: int, vector: Any) -> None:
     """Adds to one vector of a row's sums, if the task has it: many threads share a panel in strips."""
     if 0 <= offset < count:
         store(sums, offset, load(sums, offset) + vector)

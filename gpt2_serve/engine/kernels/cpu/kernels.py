@@ -217,9 +217,8 @@ class CpuKernels(Kernels[Buffer, CpuStep, KeysAndValues]):
         if not step.matrices >> target % len(MATRICES) & 1:
             return None
         taken = 0 if rows is None else self.commands.hold(rows)
-        return CpuDelta(
-            self._step.address + 8 * _HANDLES, taken, target, step.rank, factor_type(self.precision)
-        )
+        handles = self._step.address + 8 * _HANDLES
+        return CpuDelta(handles, taken, target, step.rank, factor_type(self.precision))
 
     def low_bit_copy(self) -> draft.CpuCopy | None:
         if self._head and (formats := draft.formats_for(self._format)):

@@ -20,7 +20,8 @@ class NormWords(NamedTuple):
 
     @classmethod
     def keep(cls, commands: CommandBuffer, norm: LayerNorm) -> "NormWords":
-        return cls(len(norm.gain), *map(commands.keep, (norm.gain, norm.bias, [norm.epsilon])))
+        keep = commands.keep
+        return cls(len(norm.gain), keep(norm.gain), keep(norm.bias), keep([norm.epsilon]))
 
 
 NO_NORM = NormWords(0, 0, 0, 0)
