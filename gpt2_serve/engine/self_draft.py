@@ -58,9 +58,8 @@ class DraftRunner:
         else:
             self._sequences, starts = [], np.arange(len(sequences) + 1, dtype=np.int32)
             self._inputs = inputs = np.array([tokens, positions], np.int32)
-            batch = Batch(
-                inputs[0], inputs[1], starts, self._tables.gather(sequences), adapters_of(sequences)
-            )
+            tables = self._tables.gather(sequences)
+            batch = Batch(inputs[0], inputs[1], starts, tables, adapters_of(sequences))
             self._sampling = self._sampler.pack(sequences, picked)
             logits = partial(self._logits, batch)
             self._replay = self.copy.record(logits, self._sampling, self._sampler.vocab_size)

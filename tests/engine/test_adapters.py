@@ -168,9 +168,9 @@ def test_the_low_bit_copy_drafts_with_each_sequences_adapter():
     if not engine.self_draft:
         pytest.skip("this processor has no copy")
     engine.speculator.drafters = [engine.self_draft]
-    adapters = [engine.load_adapter(random_adapter(engine.model.config, seed, 8)) for seed in range(2)]
+    adapters = [engine.load_adapter(random_adapter(engine.model.config, n, 8, size=0.5)) for n in range(2)]
     engine.run([sequence_of(adapter, new=100) for adapter in adapters])
-    assert engine.counters.accepted > 80  # the base's copy would be right about once in twenty tokens
+    assert engine.counters.accepted > 120  # of 200. Without the adapters, it is under 30
 
 
 def test_a_prefix_is_reused_only_by_the_very_adapter_that_computed_it(kernels, oracle):

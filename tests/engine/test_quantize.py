@@ -93,7 +93,7 @@ def test_an_mlp_that_rounds_its_own_activations_gives_the_same_bits(precision):
     kernels = CpuKernels(precision)
     up = kernels.normed_linear(LayerNorm(ones[:70], ones[:70], 1e-5), first, ones, "sigmoid")
     down, rows = kernels.linear(second, ones[:70], "linear"), buffer_of(kernels, x, padding=0)
-    assert type(up.rounded_for(down, rows)).__name__ == "Rounded"
+    assert type(up.rounded_for(down, rows, None)).__name__ == "Rounded"
     np.testing.assert_array_equal(
         kernels.read(kernels.mlp(up, down)(rows)), kernels.read(down(up(rows), rows))
     )
