@@ -6,16 +6,19 @@ where those differ, or one model is in memory, is every value read.
 
 import hashlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from gpt2_serve.errors import StartupError
+from gpt2_serve.machine.capacity import usable_cores
 from gpt2_serve.models.checkpoint import Checkpoint
-from gpt2_serve.models.config import shapes
+from gpt2_serve.models.config import Shape, shapes
 from gpt2_serve.models.file_versions import file_digests
 
 SAMPLED = ("ln_f.weight", "ln_f.bias")
+CHECKSUM_THREADS = 4  # each may hold a copy of one weight
 _KEYS = np.random.default_rng().integers(0, 2**64, 1024, np.uint64)  # of the checksum, in this process
 
 
@@ -84,12 +87,13 @@ def _checksum(checkpoint: Checkpoint) -> bytes:
     Each run of values is multiplied by random keys and summed, modulo 2**64. That is a universal hash:
     whatever a run has become, its sum stays the same with a chance of at most 2**-33.
     """
-    total = hashlib.blake2b()
-    for name, shape in shapes(checkpoint.config):
-        if name in checkpoint.readers:
-            words = checkpoint.view(name, *shape).reshape(-1).view(np.uint32)
-            runs, rest = np.split(words, [len(words) - len(words) % len(_KEYS)])
-            total.update(name.encode())
-            total.update(np.einsum("ij,j->i", runs.reshape(-1, len(_KEYS)), _KEYS))
-            total.update(rest.data)
-    return total.digest()
+
+    def sums(weight: tuple[str, Shape]) -> bytes:
+        words = checkpoint.view(weight[0], *weight[1]).reshape(-1).view(np.uint32)
+        runs, rest = np.split(words, [len(words) - len(words) % len(_KEYS)])
+        found = np.einsum("ij,j->i", runs.reshape(-1, len(_KEYS)), _KEYS)
+        return b"".join((weight[0].encode(), found.data, rest.data))
+
+    weights = [weight for weight in shapes(checkpoint.config) if weight[0] in checkpoint.readers]
+    with ThreadPoolExecutor(min(usable_cores(), CHECKSUM_THREADS), "checksum") as threads:
+        return hashlib.blake2b(b"".join(threads.map(sums, weights))).digest()
