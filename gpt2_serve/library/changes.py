@@ -113,15 +113,16 @@ async def _swap(
     pool: ModelPool, old: Version, new: Version, swap: Callable[[], None], held: ExitStack
 ) -> None:
     while True:
-        with ExitStack() as loaded:
-            await pool.enter(old, Use(), loaded)
-            if old.holders == 2 + pool.is_serving(
-                old
-            ):  # no request, and none can start before the next await
+        await pool.enter(old, Use())
+        try:
+            # Only `held`, this and its name have it, and no request can start before the next await.
+            if old.holders == 2 + pool.is_serving(old):
                 swap()
                 pool.serve(new)
                 held.close()
                 return
+        finally:
+            pool.leave(old, Use())
         await asyncio.sleep(LEAVING_POLL_S)
 
 

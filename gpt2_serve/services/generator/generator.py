@@ -92,13 +92,15 @@ class Generator:
         return self.pool.using(self._name, request.background, tokens, request.version, continues)
 
     async def _run(self, stream: Stream) -> AsyncGenerator[list[Chunk], None]:
+        served = self.pool.served(self._name)
+        served.follow(stream)  # since many names may share an engine
         try:
-            with self.pool.counting(self._name, stream):
-                if self._batcher:
-                    await self._batcher(stream)
-                else:
-                    self.pool.thread.admit([stream])
-                async for chunks in stream.read():
-                    yield chunks
+            if self._batcher:
+                await self._batcher(stream)
+            else:
+                self.pool.thread.admit([stream])
+            async for chunks in stream.read():
+                yield chunks
         finally:
+            served.unfollow(stream)
             self.pool.thread.close(stream)

@@ -10,7 +10,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
@@ -27,7 +27,6 @@ from gpt2_serve.services.generator.outputs import GrammarFor
 from gpt2_serve.services.generator.residency import Use
 from gpt2_serve.services.generator.served import ModelFigures, Served
 from gpt2_serve.services.generator.sources import Sources
-from gpt2_serve.services.generator.stream import Stream
 from gpt2_serve.services.generator.version import Version
 from gpt2_serve.services.single_flight import SingleFlight
 from gpt2_serve.text.vocabulary import Vocabulary
@@ -126,25 +125,21 @@ class ModelPool:
         A request that was prepared for a `version` runs on no other. If that has been replaced, and is still
         here, it serves a request that `continues` its work, and the calls of `LLM` that hold it.
         """
-        old = self._answering.get((name, version))
-        with ExitStack() as held:
-            if old and (continues or old.calls):
-                found = await self._acquire(Served(name, self.settings), Use(background, tokens), held, old)
-            else:
-                found = await self._acquire(self._named(name), Use(background, tokens), held)
+        old, use = self._answering.get((name, version)), Use(background, tokens)
+        if old and (continues or old.calls):
+            found = await self._acquire(Served(name, self.settings), use, old)
+        else:
+            found = await self._acquire(self._named(name), use)
+        try:
             if version not in ("", (model := found.loaded()).info.version):
                 raise ModelChanged(f"The model {name} changed during the request. Send it again.")
             yield model
-
-    @contextmanager
-    def counting(self, name: str, stream: Stream) -> Iterator[None]:
-        """Counts a request's tokens for its name, since many names may share an engine."""
-        served = self._served.get(name) or Served(name, self.settings)
-        served.follow(stream)
-        try:
-            yield
         finally:
-            served.unfollow(stream)
+            self.leave(found, use)
+
+    def served(self, name: str) -> Served:
+        """Returns what counts a name's tokens. Those of a name that has been removed count for nothing."""
+        return self._served.get(name) or Served(name, self.settings)
 
     async def info(self, name: str, background: bool = False) -> ModelInfo:
         """Describes a model. Only one that has never been loaded is loaded for that."""
@@ -157,12 +152,13 @@ class ModelPool:
         """Returns a name's version, which is kept until `let_go`. It has been loaded, or is if `loaded`."""
         served = self._named(name)
         version = served.current
-        with ExitStack() as held:
-            if loaded or not (version and version.info) or version.base.is_lost():
-                version = await self._acquire(served, Use(background), held)
-                self.bases.residency.keep(version.base.slot, FIRST_REQUEST_S)
-            self._retry_if_due(served)
+        if loaded or not (version and version.info) or version.base.is_lost():
+            version = await self._acquire(served, use := Use(background))
             version.holders += 1
+            self._leave_soon(version, use)
+        else:
+            version.holders += 1
+            self._retry_if_due(served)
         return version
 
     def let_go(self, version: Version) -> None:
@@ -172,27 +168,37 @@ class ModelPool:
             if self._answering.get(key) is version:
                 del self._answering[key]
 
-    async def enter(self, version: Version, use: Use, held: ExitStack) -> None:
-        """Returns once a version is in memory, where it stays until `held` is closed."""
+    async def enter(self, version: Version, use: Use) -> None:
+        """Returns once a version is in memory, where it stays until `leave`."""
+        residency, slot = self.bases.residency, version.base.slot
         version.holders += 1
-        held.callback(self.let_go, version)
-        await self.bases.residency.acquire(version.base.slot, use)
-        held.callback(self.bases.residency.release, version.base.slot, use)
-        if not version.is_described:
-            await self._describing.run(version, partial(_describe_running, version))
-        await self.bases.adapters.acquire(version)
-        held.callback(self.bases.adapters.release, version)
+        try:
+            await residency.acquire(slot, use)
+            try:
+                if not version.is_described:
+                    await self._describing.run(version, partial(_describe_running, version))
+                await self.bases.adapters.acquire(version)
+            except BaseException:
+                residency.release(slot, use)
+                raise
+        except BaseException:
+            self.let_go(version)
+            raise
+
+    def leave(self, version: Version, use: Use) -> None:
+        self.bases.adapters.release(version)
+        self.bases.residency.release(version.base.slot, use)
+        self.let_go(version)
 
     async def check(self, version: Version) -> None:
         """Loads a version before it serves. Raises StartupError for whatever is wrong with it."""
-        with ExitStack() as held:
-            try:
-                await self.enter(version, Use(), held)
-            except StartupError:
-                raise
-            except Exception as error:
-                raise StartupError(cause_of(error)) from error
-            self.bases.residency.keep(version.base.slot, FIRST_REQUEST_S)
+        try:
+            await self.enter(version, Use())
+        except StartupError:
+            raise
+        except Exception as error:
+            raise StartupError(cause_of(error)) from error
+        self._leave_soon(version, Use())
 
     async def describe(self, name: str, constraint: Constraint | None, owner: str) -> ModelInfo:
         """Describes a model, and compiles any constraint for it, without loading it."""
@@ -270,17 +276,22 @@ class ModelPool:
             if served.version:
                 self.bases.adapters.forget(served.version)
 
-    async def _acquire(
-        self, served: Served, use: Use, held: ExitStack, old: Version | None = None
-    ) -> Version:
-        version, adapters = old or served.current, self.bases.adapters
-        is_ready = (
-            version and version.is_described and version.base.slot.takes(use) and adapters.takes(version)
-        )
-        async with nullcontext() if is_ready else self._waiting_for(served, use.background):
-            version = version if version and (is_ready or old) else await self._latest(served)
-            with self._blaming(served, version):
-                await self.enter(version, use, held)
+    def _leave_soon(self, version: Version, use: Use) -> None:
+        """As `leave`, but its base stays a moment, for the request that is to come."""
+        self.bases.residency.keep(version.base.slot, FIRST_REQUEST_S)
+        self.leave(version, use)
+
+    async def _acquire(self, served: Served, use: Use, old: Version | None = None) -> Version:
+        """Enters a name's version, or else an old one."""
+        version = old or served.current
+        is_loaded = version and version.is_described and version.base.slot.takes(use)
+        if version and is_loaded and self.bases.adapters.takes(version):
+            await self.enter(version, use)  # which does not wait
+        else:
+            async with self._waiting_for(served, use.background):
+                version = old or await self._latest(served)
+                with self._blaming(served, version):
+                    await self.enter(version, use)
         served.failure = None
         self._retry_if_due(served)
         return version

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpt2_serve.engine.engine import Counters
@@ -46,7 +46,7 @@ class Served:
     waiting: Counter[bool] = field(default_factory=Counter)  # live and queued requests apart
     events: Counter[str] = field(default_factory=Counter)
     _counters: Counters = field(default_factory=Counters)  # of its requests that have ended
-    _streams: dict[Stream, Counters] = field(default_factory=dict)  # the others, with what they came with
+    _streams: set[Stream] = field(default_factory=set)  # of the others
 
     @property
     def current(self) -> Version | None:
@@ -72,18 +72,22 @@ class Served:
 
     def follow(self, stream: Stream) -> None:
         """Counts a request's tokens, from before it is admitted until `unfollow`."""
-        self._streams[stream] = Counters(generated=-_tokens_of(stream).generated)
+        self._streams.add(stream)
+        if stream.accepted:  # it may come with tokens that another replica generated
+            self._counters.generated -= sum(output.sequence.num_generated for output in stream.outputs)
 
     def unfollow(self, stream: Stream) -> None:
-        self._counters += self._streams.pop(stream) + _tokens_of(stream)
+        self._streams.remove(stream)
+        _count(stream, self._counters)
 
     def status(self) -> ModelStatus:
         version, state = self.current, self._state()
         return ModelStatus.of(state, version.info if version else None, self.failure or self.rejection)
 
     def figures(self) -> ModelFigures:
-        counters = sum((came + _tokens_of(stream) for stream, came in self._streams.items()), self._counters)
-        held = 0
+        counters, held = replace(self._counters), 0
+        for stream in self._streams:
+            _count(stream, counters)
         if version := self.version:
             base = version.base
             held += version.adapter.nbytes if version.adapter else 0
@@ -100,8 +104,7 @@ class Served:
         return "failed" if self.failure else "not_loaded"
 
 
-def _tokens_of(stream: Stream) -> Counters:
-    counters = Counters()
+def _count(stream: Stream, counters: Counters) -> None:
     for output in stream.outputs:
         sequence = output.sequence
         if sequence.is_scheduled and (sequence.num_computed or sequence.finish_reason):
@@ -109,4 +112,3 @@ def _tokens_of(stream: Stream) -> Counters:
         counters.generated += sequence.num_generated
         counters.drafted += sequence.num_drafted
         counters.accepted += sequence.num_accepted
-    return counters
