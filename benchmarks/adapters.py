@@ -195,7 +195,7 @@ def churn(bench: Bench) -> Iterator[tuple[str, str]]:
     """Asks each adapter in model_dir once, then in mixed traffic while a tenth are saved over in place."""
     count, served = bench.args.adapters, bench.root / "served"
     prompt, draw = bench.prompts(1)[0][:CHURN_PROMPT_TOKENS], random.Random(0)
-    options = GREEDY | {"max_tokens": CHURN_TOKENS, "logprobs": 0}
+    options: dict[str, Any] = GREEDY | {"max_tokens": CHURN_TOKENS, "logprobs": 0}
     for seed in range(count):
         bench.adapter(seed, served / str(seed))
     replacing, done = draw.sample(range(count), count // 10), threading.Event()

@@ -47,7 +47,7 @@ class Call:
             if flows.name not in self._flows:
                 with ExitStack() as held:
                     version = await pool.hold(flows.name)
-                    held.callback(pool.let_go, version)
+                    held.callback(pool.bases.let_go, version)
                     held.enter_context(version.in_call())
                     if await flows.generator.info() is not version.info:
                         raise ModelChanged(f"The model {flows.name} keeps changing. Try again.")

@@ -38,7 +38,7 @@ def add_model(runtime: Runtime, name: str, source: Any, options: Mapping[str, An
     entry = entry.model_copy(update={key: opened.pins[key] for key in REVISIONS if opened.pins.get(key)})
 
     async def serve() -> None:
-        await pool.check(version)
+        await pool.bases.check(version)
         catalog.add(name, entry)
         pool.sources.forget(name)
         pool.serve(version)
@@ -49,7 +49,7 @@ def add_model(runtime: Runtime, name: str, source: Any, options: Mapping[str, An
         _run(runtime, serve)
     finally:
         opened.weights.forget_memory()
-        runtime.call_soon(pool.let_go, version)
+        runtime.call_soon(pool.bases.let_go, version)
 
 
 def remove_model(runtime: Runtime, name: str) -> None:
@@ -85,13 +85,13 @@ def staged_weights(
             in_place = stack.enter_context(pool.bases.taking(old, opened))
             new = in_place or pool.bases.version_of(flows.name, flows.settings, opened)
             new.is_given = True
-            held.callback(pool.let_go, new)
+            held.callback(pool.bases.let_go, new)
             if in_place:
                 swap = stack.enter_context(old.base.staging(opened.weights))
                 new.describe_running()
                 commit = partial(_swap, pool, old, new, swap, held)
             else:
-                _run(runtime, pool.check, new)
+                _run(runtime, pool.bases.check, new)
                 commit = partial(_serve, pool, new)
             opened.weights.forget_memory()
         yield partial(_run, runtime, commit)
@@ -100,7 +100,7 @@ def staged_weights(
 async def _hold_loaded(pool: ModelPool, name: str, held: ExitStack) -> Version:
     """Returns a name's version, whose engine is not closed until `held` is."""
     version = await pool.hold(name, loaded=True)
-    held.callback(pool.let_go, version)
+    held.callback(pool.bases.let_go, version)
     held.enter_context(version.base.holding())
     return version
 
@@ -113,16 +113,16 @@ async def _swap(
     pool: ModelPool, old: Version, new: Version, swap: Callable[[], None], held: ExitStack
 ) -> None:
     while True:
-        await pool.enter(old, Use())
+        await pool.bases.enter(old, Use())
         try:
             # Only `held`, this and its name have it, and no request can start before the next await.
-            if old.holders == 2 + pool.is_serving(old):
+            if old.holders == 2 + (pool.served(old.name).version is old):
                 swap()
                 pool.serve(new)
                 held.close()
                 return
         finally:
-            pool.leave(old, Use())
+            pool.bases.leave(old, Use())
         await asyncio.sleep(LEAVING_POLL_S)
 
 

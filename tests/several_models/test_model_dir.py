@@ -91,9 +91,9 @@ def test_a_request_that_meets_a_change_starts_over(http, root, folders, expected
     async def after_a_swap(self, *arguments):
         """The prompt already has the ids of the old tokenizer."""
         if swaps:
-            stamp = self.pool.stamp("m")
+            stamp = self.pool.served("m").stamp
             publish(root / "m", swaps.pop())
-            await asyncio.to_thread(wait_for, lambda: self.pool.stamp("m") != stamp)
+            await asyncio.to_thread(wait_for, lambda: self.pool.served("m").stamp != stamp)
         async for update in generate(self, *arguments):
             yield update
 

@@ -12,7 +12,7 @@ from gpt2_serve.api.queue import model_keys
 from gpt2_serve.api.queue.executors import GeneratorExecutor
 from gpt2_serve.errors import TimedOut
 from gpt2_serve.jobs import housekeeper, runner
-from gpt2_serve.services.generator import model_pool, residency
+from gpt2_serve.services.generator import bases, residency
 from tests.jobs.scripted import finish_batch, start_batch
 from tests.loopback import wait_for
 from tests.services.hosted.encoders import save_tiny_encoder
@@ -27,7 +27,7 @@ def impatient(monkeypatch):
         monkeypatch.setattr(runner, name, 0.02)
     monkeypatch.setattr(housekeeper, "PERIOD_S", 0.05)
     monkeypatch.setattr(residency, "IDLE_WAIT_S", 0.01)
-    monkeypatch.setattr(model_pool, "FIRST_REQUEST_S", 0)
+    monkeypatch.setattr(bases, "FIRST_REQUEST_S", 0)
 
 
 @contextlib.contextmanager

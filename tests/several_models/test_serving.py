@@ -20,7 +20,7 @@ from gpt2_serve.errors import Overloaded
 from gpt2_serve.messages import Generation, Prompt
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.sampling_params import SamplingParams
-from gpt2_serve.services.generator import base, bases, engine_thread, model_pool, residency
+from gpt2_serve.services.generator import base, bases, engine_thread, residency
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.stream import FlushClock
@@ -39,7 +39,7 @@ DRAFT = 75_008  # its bytes
 def impatient(monkeypatch):
     monkeypatch.setattr(residency, "IDLE_WAIT_S", 0.01)
     monkeypatch.setattr(residency, "EVICTION_DRAIN_S", 0.005)
-    monkeypatch.setattr(model_pool, "FIRST_REQUEST_S", 0)
+    monkeypatch.setattr(bases, "FIRST_REQUEST_S", 0)
 
 
 @pytest.fixture(scope="module")

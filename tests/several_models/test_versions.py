@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import shutil
 import threading
 from contextlib import aclosing
@@ -13,11 +14,11 @@ from transformers import GPT2LMHeadModel
 from gpt2_serve.errors import ModelChanged, ModelUnavailable, Overloaded, TimedOut
 from gpt2_serve.messages import Generation, Prompt
 from gpt2_serve.sampling_params import SamplingParams
-from gpt2_serve.services.generator import model_pool, residency, served
+from gpt2_serve.services.generator import bases, residency, served
 from gpt2_serve.services.generator.generator import Generator
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.settings import ModelEntry
-from tests.several_models.conftest import ONE_MODEL, settings_of
+from tests.several_models.conftest import ONE_MODEL, save_adapter, settings_of
 
 HELLO = Prompt((39, 68, 75, 75, 78))
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
@@ -27,7 +28,7 @@ GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 def run(folders, monkeypatch):
     """Runs a test on the loop of a pool that begins with one model."""
     monkeypatch.setattr(residency, "IDLE_WAIT_S", 0.01)
-    monkeypatch.setattr(model_pool, "FIRST_REQUEST_S", 0)
+    monkeypatch.setattr(bases, "FIRST_REQUEST_S", 0)
 
     def run(test, **settings):
         pool = ModelPool(settings_of({"a": folders["a"]}, **settings), serving=False)
@@ -179,3 +180,55 @@ def test_a_model_that_fails_evicts_none_is_not_tried_again_at_once_and_can_recov
         assert (await ask(pool, "x"), pool.status("x").error) == (expected["b"][0], None)
 
     run(test, model_memory_bytes=ONE_MODEL)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_with_any_traffic_changes_and_hang_ups_each_answer_is_one_versions_and_nothing_is_left(
+    run, folders, tmp_path, kernels, monkeypatch
+):
+    monkeypatch.setattr(residency, "EVICTION_DRAIN_S", 0.005)
+    sources, draw, right = [folders["b"]], random.Random(0), {}
+    for seed, base in enumerate("aaabb"):
+        save_adapter(folders[base], tmp_path / str(seed), seed)
+        sources.append(tmp_path / str(seed))
+
+    async def answer(pool, name):
+        updates = Generator(pool, name).generate(Generation((HELLO,), GREEDY.changed(logprobs=0)), True)
+        async with aclosing(updates):
+            found = [(u.fingerprint, entry.logprob) async for u in updates for entry in u.chunks[0].logprobs]
+        (fingerprint,) = {each for each, _ in found}
+        return fingerprint, [logprob for _, logprob in found]
+
+    async def client(pool):
+        for _ in range(15):
+            name = draw.choice("uvwxyz")
+            if draw.random() < 0.1:
+                pool.remove_model(name)
+            if draw.random() < 0.2 or name not in pool.names:
+                put(pool, name, draw.choice(sources))
+            task = asyncio.create_task(answer(pool, name))
+            if draw.random() < 0.3:
+                asyncio.get_running_loop().call_later(draw.random() / 50, task.cancel)
+            await asyncio.wait([task])
+            if not (task.cancelled() or isinstance(task.exception(), ModelChanged)):
+                fingerprint, logprobs = task.result()  # only the reference kernels depend on the batch
+                assert logprobs == pytest.approx(right[fingerprint], abs=1e-4 * (kernels == "reference"))
+
+    async def test(pool):
+        for source in sources:
+            put(pool, "x", source)
+            right.update([await answer(pool, "x")])
+        assert len(right) == len(sources)
+        await asyncio.gather(*(client(pool) for _ in range(8)))
+        for name in "uvwxyz":
+            pool.remove_model(name)
+        (default,), room = pool.versions().values(), pool.bases.adapters
+        await until(lambda: list(pool.bases._open) == [default.base] and not default.base.adapted)
+        assert (default.holders, default.base.slot.adapter_bytes, room.idle_bytes) == (1, 0, 0)
+        assert not any((room._idle, room._users, room._waiting))
+
+    run(
+        test,
+        kernels=kernels,
+        model_memory_bytes=ONE_MODEL + 12_000 if kernels == "auto" else ONE_MODEL * 7 // 4,
+    )

@@ -3,12 +3,14 @@
 It also divides the device among the bases: the thread that steps them, and the budget for memory.
 """
 
+import logging
 import math
 import threading
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gpt2_serve.engine.engine import Counters, Engine
@@ -21,22 +23,28 @@ from gpt2_serve.engine.sizing import (
     precision_on,
 )
 from gpt2_serve.errors import StartupError
+from gpt2_serve.machine.shortage import cause_of
 from gpt2_serve.messages import ModelInfo
 from gpt2_serve.models.config import ModelConfig
 from gpt2_serve.models.saved_model import is_local_adapter
 from gpt2_serve.models.weights import Weights
 from gpt2_serve.services.generator.adapter_file import AdapterFile, SavedAdapter
 from gpt2_serve.services.generator.adapter_room import AdapterRoom
+from gpt2_serve.services.generator.background import in_background
 from gpt2_serve.services.generator.base import Base, Host, Layout
 from gpt2_serve.services.generator.engine_thread import EngineThread
 from gpt2_serve.services.generator.load import OpenedModel
-from gpt2_serve.services.generator.residency import Residency
+from gpt2_serve.services.generator.residency import Residency, Use
 from gpt2_serve.services.generator.stream import FlushClock
 from gpt2_serve.services.generator.version import Version
+from gpt2_serve.services.single_flight import SingleFlight
 
 if TYPE_CHECKING:  # it needs pydantic, and `scripts/check-gpu` runs this without
     from gpt2_serve.settings import Settings
 
+logger = logging.getLogger("ray.serve")
+
+FIRST_REQUEST_S = 0.25  # a base that was loaded for a request to come stays this long
 DRAFT_KEPT_S = 10  # a model that has been idle for longer loses its draft's room to one that wants it
 
 
@@ -59,6 +67,7 @@ class Bases:
         self._like: ModelInfo | None = None  # the first, on whose device and kernels the others run
         self._open: dict[Base, None] = {}
         self._shareable: dict[Hashable, tuple[Base, ...]] = {}
+        self._describing: SingleFlight[None] = SingleFlight()
         self._drafting: list[Base] = []
         self._closed_counters = Counters()
         self._lock = threading.Lock()
@@ -94,6 +103,8 @@ class Bases:
                     base = Base(opened.weights, layout, self._host)
                     base.slot.size, self._open[base] = size, None
                     self._list(base)
+                elif opened.checkpoint.files and not base.weights.is_readable():
+                    base.weights = opened.weights  # from which it can be loaded again
                 return self._join(name, opened, base, saved)
 
     @contextmanager
@@ -120,6 +131,44 @@ class Bases:
             with self._lock:
                 if base.whole or base.adapted:
                     self._list(base)
+
+    def is_ready(self, version: Version, use: Use) -> bool:
+        """Returns whether `enter` would return at once."""
+        return version.is_described and version.base.slot.takes(use) and self.adapters.takes(version)
+
+    async def enter(self, version: Version, use: Use) -> None:
+        """Returns once a version is in memory, where it stays until `leave`."""
+        version.holders += 1
+        try:
+            await self.residency.acquire(version.base.slot, use)
+            try:
+                if not version.is_described:
+                    await self._describing.run(version, partial(_describe_running, version))
+                await self.adapters.acquire(version)
+            except BaseException:
+                self.residency.release(version.base.slot, use)
+                raise
+        except BaseException:
+            self.let_go(version)
+            raise
+
+    def leave(self, version: Version, use: Use, lingering: bool = False) -> None:
+        """If `lingering`, its base stays in memory for a moment, for the request that is to come."""
+        if lingering:
+            self.residency.keep(version.base.slot, FIRST_REQUEST_S)
+        self.adapters.release(version)
+        self.residency.release(version.base.slot, use)
+        self.let_go(version)
+
+    async def check(self, version: Version) -> None:
+        """Loads a version before it serves. Raises StartupError for whatever is wrong with it."""
+        try:
+            await self.enter(version, Use())
+        except StartupError:
+            raise
+        except Exception as error:
+            raise StartupError(cause_of(error)) from error
+        self.leave(version, Use(), lingering=True)
 
     def let_go(self, version: Version) -> None:
         """Frees a version that has no other holder, and its base if that has no other version."""
@@ -223,6 +272,14 @@ class Bases:
             spare -= size * fits
             if drafts[base].is_due:
                 self.thread.wake()
+
+
+async def _describe_running(version: Version) -> None:
+    info = await in_background(version.describe_running)
+    logger.info(f"Loaded {version.name}, in {info.precision}")
+    if logger.hasHandlers():  # or Python would print them in the user's program
+        for warning in version.describe().warnings if version.saved else info.warnings:
+            logger.warning(f"{version.name}: {warning}")
 
 
 def _key(weights: Weights, layout: Layout) -> Hashable:
