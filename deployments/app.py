@@ -30,7 +30,8 @@ logger = logging.getLogger("ray.serve")
 def build(args: dict[str, Any]) -> serve.Application:
     """The application builder: `args` are the settings."""
     refuse_secrets(args)
-    with_secrets = pinned(load_settings(args), wait_for_hub=True)
+    asked = load_settings(args)
+    with_secrets = pinned(asked, wait_for_hub=True)
     settings, withheld = without_secrets(with_secrets)
     given = given_models(args)
     for warning in (*environment_warnings(), *missing_model_warnings(settings)):
@@ -39,7 +40,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     light_replicas = max(2, int(sum(node.get("CPU", 0) for node in nodes)) // 4)
     in_flight, can_grow = settings.max_in_flight, on_kuberay()
     several_nodes = can_grow or len(nodes) > 1
-    same_commits = sharing_commits(several_nodes)
+    same_commits = sharing_commits(asked, settings, several_nodes)
 
     tokenizer = serve.deployment(
         same_commits(Tokenizer),

@@ -131,7 +131,8 @@ class Generator:
         await self._service(None).ping()
 
     async def current_statuses(self) -> dict[str, ModelStatus]:
-        await self._models.catalog.look_at_all()
+        """Looks first at the files of each model that has a version, so that no old fingerprint is shown."""
+        await self._models.catalog.relist(self._pool.versions())
         return self._pool.statuses()
 
     async def stats(self) -> dict[str, Any]:

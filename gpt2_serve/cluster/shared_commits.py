@@ -12,11 +12,18 @@ from typing import Any
 from gpt2_serve.cluster import ray_compat
 from gpt2_serve.errors import StartupError
 from gpt2_serve.models import hub
+from gpt2_serve.settings import ModelEntry, Settings
 
 
-def sharing_commits(several_nodes: bool) -> Callable[[type], type]:
+def sharing_commits(asked: Settings, pinned: Settings, several_nodes: bool) -> Callable[[type], type]:
     """Returns a decorator for the classes of one build's deployments. The next build resolves anew."""
-    agree = partial(_agreed, uuid.uuid4().hex, several_nodes)
+    # An adapter that comes later, and names a served model's branch, must get the same commit to share it.
+    pairs: list[tuple[Settings | ModelEntry, Settings | ModelEntry]] = [
+        (asked, pinned),
+        *((entry, pinned.models[name]) for name, entry in asked.models.items()),
+    ]
+    known = {hub.branch_name(a.model, a.revision): p.revision for a, p in pairs if hub.is_commit(p.revision)}
+    agree = partial(_agreed, uuid.uuid4().hex, known, several_nodes)
 
     def new_replica(kind: type, *_: Any, **__: Any) -> Any:
         hub.resolve_branches_with(agree)
@@ -25,8 +32,10 @@ def sharing_commits(several_nodes: bool) -> Callable[[type], type]:
     return lambda kind: type(kind.__name__, (kind,), {"__new__": new_replica})
 
 
-def _agreed(build: str, several_nodes: bool, branch: str, resolve: Callable[[], str]) -> str:
-    if commit := ray_compat.first_value(f"{build}/{branch}", resolve):
+def _agreed(
+    build: str, known: dict[str, Any], several_nodes: bool, branch: str, resolve: Callable[[], str]
+) -> str:
+    if commit := known.get(branch) or ray_compat.first_value(f"{build}/{branch}", resolve):
         return commit
     if several_nodes:
         raise StartupError("this Ray cannot keep its nodes to one commit: give a commit as the revision")

@@ -187,20 +187,25 @@ class Catalog:
                 self.served_name(name)
                 return
         self._listing_is_due |= name not in self._present
-        await self._look_at([name], FRESH_S)
+        if self._was_seen_before(name, time.monotonic() - FRESH_S):
+            await self._wait_for_scan([name])
 
-    async def look_at_all(self) -> None:
+    async def relist(self, also: Iterable[str] = ()) -> None:
+        """Brings the names up to date, and the versions of those given. Of many, that takes a while."""
         self._listing_is_due = True
-        await self._look_at(["", *self._present], POLL_S)
+        since = time.monotonic() - 2 * POLL_S
+        due = [name for name in (*self._present - self._watched, *also) if self._was_seen_before(name, since)]
+        await self._wait_for_scan(due)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    async def _look_at(self, names: Iterable[str], max_age_s: float) -> None:
-        since = time.monotonic() - max_age_s
-        due = [name for name in names if self._looked_at.get(name, -math.inf) < since]
-        if due and self.settings.model_dir:
-            await asyncio.wait([self._scan(due)], timeout=LOOK_DEADLINE_S)
+    def _was_seen_before(self, name: str, moment: float) -> bool:
+        return self._looked_at.get(name, -math.inf) < moment
+
+    async def _wait_for_scan(self, names: Iterable[str]) -> None:
+        if self.settings.model_dir:
+            await asyncio.wait([self._scan(names)], timeout=LOOK_DEADLINE_S)
 
     def _scan(self, names: Iterable[str]) -> asyncio.Task[None]:
         """Returns the next scan, which all share who come before it begins."""

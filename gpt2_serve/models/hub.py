@@ -67,6 +67,10 @@ def resolve_branches_with(resolver: SharedResolver) -> None:
     _shared_resolver = resolver
 
 
+def branch_name(repository: str, revision: str | None) -> str:
+    return f"{repository}@{revision or constants.DEFAULT_REVISION}"
+
+
 def resolve(repository: str, revision: str | None, retry: bool = True) -> str:
     """Returns the commit that a revision names. If the hub fails, it is the one that it last named.
 
@@ -77,7 +81,7 @@ def resolve(repository: str, revision: str | None, retry: bool = True) -> str:
     if is_commit(revision):
         return revision
     newest = partial(_newest_commit, repository, revision, retry)
-    return _shared_resolver(f"{repository}@{revision}", newest) if _shared_resolver else newest()
+    return _shared_resolver(branch_name(repository, revision), newest) if _shared_resolver else newest()
 
 
 def _newest_commit(repository: str, revision: str, retry: bool) -> str:

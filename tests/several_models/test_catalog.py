@@ -56,7 +56,7 @@ def watched(tmp_path, clock):
 
     def poll(after_s=module.POLL_S + 0.01):
         clock.ahead_s += after_s
-        runner.run(catalog.look_at_all())
+        runner.run(catalog.relist())
         runner.run(catalog.look("a"))
         return [events.pop(0) for _ in list(events)]
 

@@ -80,7 +80,7 @@ def model_routes(models: Registry) -> APIRouter:
         return [card(n, roots[n], status, parent(n, status)) for n, status in statuses.items() if n in roots]
 
     async def generators() -> list[ModelCard]:
-        await catalog.look_at_all()
+        await catalog.relist()
         info, statuses = await default.info(), await default.statuses()
         first = statuses.get(models.default_name, UNKNOWN)
         statuses |= dict.fromkeys(settings.names, ModelStatus.of(first.state, info, first.error))
