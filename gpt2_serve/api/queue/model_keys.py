@@ -8,6 +8,7 @@ A digest is not the fingerprint, since the next release, or another device, may 
 import asyncio
 import contextlib
 import contextvars
+import math
 import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -122,13 +123,16 @@ class ModelFinder:
         return flows if found == digest else None
 
     async def _hash_all(self) -> None:
-        """Opens each model that has no digest yet. All the work that waits shares one such search."""
+        """Opens each model that has no digest yet, the newest first. All work that waits shares the search."""
+        catalog = self._models.catalog
         names: dict[str | None, str] = {}
-        for name in self._models.catalog.names:
+        for name in sorted(
+            catalog.names, key=lambda name: -each.changed_at if (each := catalog.get(name)) else -math.inf
+        ):
             if not self._is_known(name, OTHER_LIFETIME_S):
                 await self._hashed_flows(name, OTHER_LIFETIME_S)
             if hashed := self._hashed.get(name):
-                names.setdefault(hashed.digest, name)
+                self._names[hashed.digest] = names.setdefault(hashed.digest, name)
         self._names = names
 
     async def _hashed_flows(self, asked: str, lifetime_s: float) -> tuple[Flows | None, str | None]:
