@@ -123,7 +123,7 @@ class ModelFinder:
         return flows if found == digest else None
 
     async def _hash_all(self) -> None:
-        """Opens each model that has no digest yet, the newest first. All work that waits shares the search."""
+        """Opens each model that has no digest yet, the newest first. All waiting work shares the search."""
         catalog = self._models.catalog
         names: dict[str | None, str] = {}
         for name in sorted(
