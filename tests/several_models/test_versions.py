@@ -182,6 +182,25 @@ def test_a_model_that_fails_evicts_none_is_not_tried_again_at_once_and_can_recov
     run(test, model_memory_bytes=ONE_MODEL)
 
 
+def test_a_request_that_comes_at_any_moment_of_an_adapters_load_runs_on_it(run, folders, tmp_path):
+    async def adapter_of(pool):
+        async with pool.using("x") as model:
+            return model.adapter
+
+    async def test(pool):
+        put(pool, "x", tmp_path)
+        await pool.info("x")
+        pool.bases.adapters.forget(version := pool.versions()["x"])
+        requests = []
+        while not version.adapter:
+            requests.append(asyncio.create_task(adapter_of(pool)))
+            await asyncio.sleep(0)
+        assert set(await asyncio.gather(*requests)) == {version.adapter}
+
+    save_adapter(folders["a"], tmp_path, 0)
+    run(test, max_waiting_rows=10**6)
+
+
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_with_any_traffic_changes_and_hang_ups_each_answer_is_one_versions_and_nothing_is_left(
     run, folders, tmp_path, kernels, monkeypatch

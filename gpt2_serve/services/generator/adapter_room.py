@@ -13,6 +13,7 @@ from gpt2_serve.services.generator.background import in_background
 from gpt2_serve.services.generator.base import Base
 from gpt2_serve.services.generator.residency import Residency
 from gpt2_serve.services.generator.version import Version
+from gpt2_serve.services.single_flight import SingleFlight
 
 
 class AdapterRoom:
@@ -22,7 +23,7 @@ class AdapterRoom:
         self._idle: dict[Version, int] = {}  # with their sizes. The latest used is last
         self._in_use: dict[Version, int] = {}
         self._users: Counter[Version] = Counter()
-        self._loading: dict[Version, asyncio.Future[Adapter]] = {}
+        self._loads: SingleFlight[None] = SingleFlight()
         self._waiting: dict[Base, dict[asyncio.Future[None], Version]] = {}  # in their order of arrival
 
     def note_loaded(self, version: Version, adapter: Adapter) -> None:
@@ -45,7 +46,7 @@ class AdapterRoom:
             await self._wait_for_room(version)
         try:
             if not version.adapter:
-                await asyncio.shield(self._loading.get(version) or self._load(version))
+                await self._loads.run(version, partial(self._load, version))
         except BaseException:
             self.release(version)
             raise
@@ -120,18 +121,12 @@ class AdapterRoom:
         version.base.slot.adapter_bytes += _size(version) - self._in_use.get(version, 0)
         self._in_use[version] = _size(version)
 
-    def _load(self, version: Version) -> asyncio.Future[Adapter]:
-        self._loading[version] = loading = in_background(version.load_adapter)
-        loading.add_done_callback(partial(self._finish, version))
-        return loading
-
-    def _finish(self, version: Version, loading: asyncio.Future[Adapter]) -> None:
-        del self._loading[version]
-        if not loading.exception() and version in self._in_use:  # or else its requests have left
-            version.adapter = loading.result()
-            version.events["load"] += 1
-            self._count(version)
-            self._let_in(version.base)
+    async def _load(self, version: Version) -> None:
+        """It is cancelled if all of its requests leave."""
+        version.adapter = await in_background(version.load_adapter)
+        version.events["load"] += 1
+        self._count(version)
+        self._let_in(version.base)
 
 
 def _size(version: Version) -> int:

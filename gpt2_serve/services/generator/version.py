@@ -62,7 +62,8 @@ class Version:
 
     def loaded(self) -> LoadedModel:
         """Returns what a request runs on. Its base, and any adapter, must be in memory."""
-        assert self.info
+        if not self.info or (self.saved and not self.adapter):  # or its base would answer for it
+            raise ModelUnavailable(f"The model {self.name} is not loaded.")
         return LoadedModel(self.name, self._engine, self.adapter, self.info, self.opened)
 
     def load_adapter(self) -> Adapter:
