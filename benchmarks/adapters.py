@@ -1,4 +1,4 @@
-"""Many LoRA adapters of one base, through `LLM`: their speed in one batch, their cost, and their replacement.
+"""Many LoRA adapters of one base: their speed in one batch, their cost, and their replacement.
 
 Contenders take turns, and each round has new prompts, so no cache helps. peft checks the adapters' tokens.
 """
@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import httpx
 import numpy as np
 import psutil
 from more_itertools import chunked
@@ -30,6 +31,7 @@ from gpt2_serve.models.checkpoint import read_checkpoint
 from gpt2_serve.models.formats.lora import MATRICES
 from gpt2_serve.models.saved_model import find_model
 from tests.hardware import describe
+from tests.servers import running
 
 RANK, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 8, 32, 32, 32
 FIRST_REQUESTS = 200
@@ -134,6 +136,34 @@ def batch(bench: Bench) -> Iterator[tuple[str, str]]:
         seconds = in_turns(bench, {name: partial(generate, *run) for name, run in runs.items()})
     yield f"{REQUESTS} requests to {REQUESTS} adapters, against the base", compared(seconds, "mixed", "base")
     yield "the base beside them, against the base alone", compared(seconds, "base", "alone")
+
+
+def http(bench: Bench) -> Iterator[tuple[str, str]]:
+    """Each request has a client of its own. The adapters are in model_dir."""
+    folders = [bench.adapter(seed) for seed in range(REQUESTS)]
+    names = [folder.name for folder in folders]
+    with (
+        running(bench.args.model, model_dir=folders[0].parent, device=bench.args.device) as (url, _),
+        httpx.Client(base_url=url, timeout=120) as client,
+        ThreadPoolExecutor(REQUESTS) as clients,
+    ):
+
+        def ask(name: str | None, prompt: list[int], tokens: int = NEW_TOKENS) -> None:
+            body = {"model": name, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+            client.post("/v1/completions", json=body | {"ignore_eos": True}).raise_for_status()
+
+        def one_token(name: str | None) -> float:
+            return timed(partial(ask, name, [464], 1))[0]
+
+        one_token(None)
+        more_ms = [1000 * (one_token(name) - one_token(name)) for name in names]
+        runs = {
+            "mixed": lambda prompts: list(clients.map(ask, names, prompts)),
+            "base": lambda prompts: list(clients.map(partial(ask, None), prompts)),
+        }
+        seconds = in_turns(bench, runs)
+    yield "over HTTP, the adapters against the base", compared(seconds, "mixed", "base")
+    yield "over HTTP, a first request less its second", f"{spread(more_ms, '.1f')} ms"
 
 
 def peer(bench: Bench) -> Iterator[tuple[str, str]]:
@@ -248,7 +278,7 @@ def churn(bench: Bench) -> Iterator[tuple[str, str]]:
     yield "memory before and after that", f"{before / MB:,.0f} and {after / MB:,.0f} MB"
 
 
-PARTS = {"batch": batch, "peft": peer, "first": first, "churn": churn}
+PARTS = {"batch": batch, "peft": peer, "first": first, "churn": churn, "http": http}
 
 
 def main() -> None:
