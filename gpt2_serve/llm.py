@@ -95,7 +95,7 @@ class LLM:
         """Replaces a model's weights with those of a module, a state dict or a saved model of the same shape.
 
         It waits for the calls in progress, which finish on the old weights. If it fails, those go on serving.
-        Of an adapter whose base is here already, only the adapter is read.
+        Of an adapter whose base is here already, only the adapter is moved.
         """
         runtime = self._runtime
         with (

@@ -80,8 +80,7 @@ class ModelEntry(BaseModel):
         given = (entry, *entry.values()) if isinstance(entry, Mapping) else (entry,)
         if any(hasattr(each, trait) for each in given for trait in ("state_dict", "shape", "get_vocab")):
             raise ValueError(
-                "only the default model may be in memory: name a path or a hub id here, "
-                "and then call load_weights(weights, model=name)"
+                "name a path or a hub id here: for a model in memory, call add_model(name, model)"
             )
         return entry
 
@@ -261,10 +260,6 @@ class Settings(BaseSettings):
         """As `for_model`, for one that need not be among `models`."""
         own = {key: value for key, value in entry if value is not None or key not in INHERITED}
         return self.model_copy(update=own | {"served_model_name": (name,), "models": {}})
-
-    def name_unless_default(self, name: str) -> str | None:
-        """Returns a model's name as one deployment gives it to another, where None is the default model."""
-        return None if name in self.names else name
 
     @property
     def has_other_models(self) -> bool:

@@ -92,7 +92,7 @@ class GeneratorMetrics:
         self._path.set(1, {"device": info.device, "kernels": info.kernels, "cuda_graphs": graphs})
 
     def _report_models(self) -> None:
-        """Adds what has changed to each label's figures. A model that is removed takes its gauges away."""
+        """Adds what has changed to each label's figures. The gauges of a removed model go to zero."""
         self._turns = self._turns or list({*self._pool.names, *self._last} - self._labelled)
         names = {*self._labelled, *self._turns[-OTHERS_A_REPORT:]}
         del self._turns[-OTHERS_A_REPORT:]
@@ -121,6 +121,7 @@ class GeneratorMetrics:
         return totals
 
     def _label(self, name: str) -> str:
+        """Ray refuses a tag that is not ASCII."""
         if len(self._labelled) < MOST_LABELS:
             self._labelled.add(name)
-        return name if name in self._labelled else OTHERS
+        return name.encode("ascii", "backslashreplace").decode() if name in self._labelled else OTHERS

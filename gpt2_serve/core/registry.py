@@ -104,6 +104,7 @@ class Flows:
         The cached description may be older than a reload with other files, so one token is run to refresh it.
         """
         await self.generator.hidden_states(StatesQuery((np.zeros(1, np.int32),), (0,), "last"))
+        await self.tokenizer.special_tokens()  # which loads it
         return await self.generator.info()
 
 

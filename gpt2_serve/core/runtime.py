@@ -39,7 +39,7 @@ from gpt2_serve.services.generator.load import OpenedModel
 from gpt2_serve.services.generator.model_pool import ModelPool
 from gpt2_serve.services.generator.sources import Sources
 from gpt2_serve.services.tokenizer import Tokenizers
-from gpt2_serve.settings import Settings, load_settings
+from gpt2_serve.settings import Settings, load_settings, missing_model_warnings
 
 Result = TypeVar("Result")
 
@@ -313,7 +313,7 @@ class Runtime:
                     self.submit(self._catalog.watch)
                 scheduler = pool.default.engine.scheduler
                 self.batch_limits = BatchLimits(scheduler.max_rows, scheduler.max_step_tokens)
-                for warning in pool.default_info.warnings:
+                for warning in (*pool.default_info.warnings, *missing_model_warnings(self.settings)):
                     warnings.warn(warning, RuntimeWarning, stacklevel=5 if given else 6)
             return self._if_open(self._pool)
 

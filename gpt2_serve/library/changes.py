@@ -56,7 +56,7 @@ def remove_model(runtime: Runtime, name: str) -> None:
     catalog = runtime.services.catalog
 
     async def remove() -> None:
-        if (served := catalog.served_name(_text(name))) in runtime.settings.names:
+        if (served := catalog.served_name(name)) in runtime.settings.names:
             raise InvalidRequest(f"{quote(name)} is the default model, which cannot be removed.", "model")
         if catalog.is_watched(served):
             raise InvalidRequest(f"{quote(name)} is in model_dir: remove it from that folder.", "model")
@@ -92,7 +92,7 @@ def staged_weights(
                 commit = partial(_swap, pool, old, new, swap, held)
             else:
                 _run(runtime, pool.bases.check, new)
-                commit = partial(_serve, pool, new)
+                commit = partial(_serve, pool, old, new)
             opened.weights.forget_memory()
         yield partial(_run, runtime, commit)
 
@@ -105,7 +105,13 @@ async def _hold_loaded(pool: ModelPool, name: str, held: ExitStack) -> Version:
     return version
 
 
-async def _serve(pool: ModelPool, new: Version) -> None:
+def _check_current(pool: ModelPool, old: Version) -> None:
+    if pool.served(old.name).version is not old:
+        raise StartupError(f"{quote(old.name)} was replaced or removed while its new weights were loading")
+
+
+async def _serve(pool: ModelPool, old: Version, new: Version) -> None:
+    _check_current(pool, old)
     pool.serve(new)
 
 
@@ -115,8 +121,9 @@ async def _swap(
     while True:
         await pool.bases.enter(old, Use())
         try:
+            _check_current(pool, old)
             # Only `held`, this and its name have it, and no request can start before the next await.
-            if old.holders == 2 + (pool.served(old.name).version is old):
+            if old.holders == 3:
                 swap()
                 pool.serve(new)
                 held.close()
@@ -135,14 +142,10 @@ def _run(runtime: Runtime, work: Callable[..., Coroutine[Any, Any, Result]], *ar
 
 def _entry(runtime: Runtime, name: str, keywords: Mapping[str, Any]) -> ModelEntry:
     """Checks a name and its options as the setting `models` does."""
-    if _text(name) in (names := runtime.settings.names):
+    if not isinstance(name, str):
+        raise InvalidRequest(f"A model's name is a string, not {quote(name)}.", "model")
+    if name in (names := runtime.settings.names):
         raise StartupError(f"{quote(name)} is the default model: call load_weights to change it")
     paths = {key: os.fspath(each) for key, each in keywords.items() if isinstance(each, os.PathLike)}
     entry = {key: each for key, each in {**keywords, **paths}.items() if key != "config"}
     return local_settings({"served_model_name": names, "models": {name: entry}}).models[name]
-
-
-def _text(name: Any) -> str:
-    if not isinstance(name, str):
-        raise InvalidRequest(f"A model's name is a string, not {quote(name)}.", "model")
-    return name

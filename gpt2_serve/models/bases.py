@@ -53,7 +53,8 @@ class KnownBases:
 
 
 def _key(model: SavedModel, max_model_len: int | None) -> Hashable:
-    return model.commit or os.path.realpath(model.folder), model.file and model.file.name, max_model_len
+    files = model.commit or (os.path.realpath(model.folder), *(path.name for path in model.weights))
+    return files, model.file and model.file.name, max_model_len
 
 
 def _is_unchanged(weights: Weights) -> bool:

@@ -25,7 +25,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from gpt2_serve.errors import ModelNotFound, StartupError, quote, served_name
+from gpt2_serve.errors import InvalidRequest, ModelNotFound, StartupError, quote, served_name
 from gpt2_serve.models.fingerprint import fingerprint
 from gpt2_serve.models.model_files import read_json
 from gpt2_serve.models.saved_model import ADAPTER_CONFIG, TRAINER_STATE, WEIGHT_SUFFIXES
@@ -123,6 +123,8 @@ class Catalog:
 
     def served_name(self, asked: str) -> str:
         """Returns the name that a request means, or raises ModelNotFound."""
+        if not isinstance(asked, str):
+            raise InvalidRequest(f"A model's name is a string, not {quote(asked)}.", "model")
         if asked in self._models or asked in self.settings.names:
             return asked
         try:
@@ -180,7 +182,7 @@ class Catalog:
 
     async def look(self, name: str | None) -> None:
         """Brings one name up to date, unless it has just been looked at. It may be any text."""
-        if not name or not self.settings.model_dir:
+        if not (self.settings.model_dir and isinstance(name, str)):
             return
         if name not in self._watched:
             with suppress(ModelNotFound):
@@ -189,6 +191,17 @@ class Catalog:
         self._listing_is_due |= name not in self._present
         if self._was_seen_before(name, time.monotonic() - FRESH_S):
             await self._wait_for_scan([name])
+
+    async def settle(self, name: str | None) -> None:
+        """As `look`, but waits for a change that is under way. Queued work cannot finish on files that go."""
+        deadline, has_waited = time.monotonic() + WRITING_S, False
+        await (self._wait_for_scan([name]) if name in self._watched else self.look(name))
+        while name in self._pending and time.monotonic() < deadline:
+            await asyncio.sleep(FRESH_S)
+            await self._wait_for_scan([name])
+            has_waited = True
+        if has_waited:
+            await asyncio.sleep(FRESH_S)  # until a generator's last look is too old to be used
 
     async def relist(self, also: Iterable[str] = ()) -> None:
         """Brings the names up to date, and the versions of those given. Of many, that takes a while."""
@@ -303,20 +316,29 @@ class Catalog:
         return name_fault(name)
 
 
-def wait_until_written(settings: Settings) -> None:
+def wait_until_written(path: str) -> None:
     """Returns when the files of a model in `model_dir` are quiet, so that they belong together."""
-    if os.path.dirname(settings.model) != settings.model_dir:
-        return
     deadline, last = time.monotonic() + WRITING_S, None
     with suppress(OSError):  # loading it says what is wrong
-        while (seen := _look(settings.model)).age_s < QUIET_S and seen.stamp != last:
+        while (seen := _look(path)).age_s < QUIET_S and seen.stamp != last:
             if time.monotonic() > deadline:
-                raise StartupError(f"{settings.model} is still being written")
+                raise StartupError(f"{path} is still being written")
             last = seen.stamp
             time.sleep(QUIET_S - max(seen.age_s, 0))
 
 
 def _look(path: str, beside: Iterable[str] | None = None) -> _Seen:
+    """Stamps a model with any local base that it names, so that all replicas give it the same base."""
+    seen = _look_alone(path, beside)
+    if seen.base and os.path.isabs(seen.base):
+        with suppress(OSError):  # loading it says what is wrong
+            base = _look_alone(seen.base, None)
+            age_s = min(seen.age_s, base.age_s) if base.stamp else seen.age_s
+            return seen._replace(stamp=seen.stamp + base.stamp, age_s=age_s)
+    return seen
+
+
+def _look_alone(path: str, beside: Iterable[str] | None) -> _Seen:
     """Stamps a folder's files, or a file with the configs and tokenizers among the names `beside` it."""
     if not (own := _state(path)):
         return _Seen()

@@ -54,8 +54,10 @@ def read_adapter_state(
 ) -> lora.LowRankAdapter:
     """Opens an adapter's state dict with its PEFT config. That of `served` stands in for a missing one."""
     if config is not None:
-        if not (isinstance(config, Mapping) or hasattr(config, "to_dict")):
-            raise StartupError(f"an adapter's config is a LoraConfig, or a dict of one: not {quote(config)}")
+        if not ("peft_type" in config if isinstance(config, Mapping) else hasattr(config, "to_dict")):
+            raise StartupError(
+                f"an adapter's config is a LoraConfig, as in peft_config['default']: not {quote(config)}"
+            )
         served = lora.LoraConfig("config", options_of(config))
     if not served:
         raise StartupError(
@@ -64,7 +66,10 @@ def read_adapter_state(
     saved = {str(name): _lazy(STATE_DICT, str(name), t) for name, t in state.items() if hasattr(t, "shape")}
     if adapter := lora.low_rank(STATE_DICT, served, saved):
         return adapter
-    raise StartupError("the state dict's adapter must be merged into its base: pass the PEFT model itself")
+    raise StartupError(
+        "the state dict holds more than the factors that get_peft_model_state_dict() gives for a plain LoRA. "
+        "Use that function, or if the adapter must be merged into its base, pass the PEFT model itself"
+    )
 
 
 def origin_of(given: Any, config: Any) -> str:
@@ -91,7 +96,7 @@ def _read_module(module: Any, max_model_len: int | None) -> tuple[Weights, lora.
             weights = lora.merge(source, weights, tree.adapter, changes)
     saved = getattr(model, "generation_config", None)
     checkpoint = checkpoint_of(source, weights, _as_json(saved) if saved else None, max_model_len)
-    return Weights(checkpoint, is_merged=bool(tree.adapter and not adapter)), adapter
+    return Weights(checkpoint, is_merged=tree.has_merged or bool(tree.adapter and not adapter)), adapter
 
 
 def _read_state_dict(
@@ -102,8 +107,9 @@ def _read_state_dict(
         keys = ", ".join(map(quote, list(state)[:6])) or "nothing"
         raise StartupError(f"the state dict holds {keys}, and no tensors: pass model.state_dict() itself")
     if any(".lora_" in name or ".base_layer." in name for name in tensors):
+        lacks = "base" if is_adapter_alone(tensors) else "adapter's config"
         raise StartupError(
-            "the state dict is a PEFT model's, and lacks its adapter's config: pass the PEFT model itself"
+            f"the state dict is a PEFT model's, and lacks its {lacks}: pass the PEFT model itself"
         )
     if config is not None:
         raw = _as_json(config)

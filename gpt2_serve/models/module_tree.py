@@ -74,6 +74,7 @@ class ModuleTree:
         self.weights: dict[str, Any] = {}
         self.changes: dict[str, Any] = {}  # under the names of an adapter's file
         self.adapter: ActiveAdapter | None = None
+        self.has_merged = False  # whether PEFT has added an adapter to `weights`
         self._source, self._model = source, model
         self._configs: dict[str, Any] = {}
         self._has_copies = False
@@ -118,6 +119,7 @@ class ModuleTree:
                 f"model {self._source!r} has an adapter that is both merged and disabled: "
                 "call unmerge_adapter() first"
             )
+        self.has_merged |= bool(layer.merged)
         if layer.merged or layer.disable_adapters:
             return
         for name in layer.active_adapters:

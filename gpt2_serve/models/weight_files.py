@@ -88,6 +88,7 @@ _LLM_C_TYPES = {3: "float32", 5: "bfloat16"}  # by the format's version
 _LLM_C_HEADER = struct.Struct("<4x7I992x")
 _LOCAL_HEADER = struct.Struct("<26x2H")  # of a zip's member. It ends with the lengths of two more fields
 _LONGEST_HEADER = 1 << 27
+_ZERO_TAIL, _ZEROS_IN_ROW = 512, 16  # bytes at the end of a file and of a row. Fewer may be zero by chance
 
 
 class View(NamedTuple):
@@ -320,6 +321,30 @@ def check_weight_file(path: Path) -> str:
     if not head:
         raise damaged(path, "it is empty")
     raise StartupError(f"{path} is damaged, or is no file of weights (it begins {head[:16]!r}): {WHAT_LOADS}")
+
+
+def check_filled(path: Path) -> None:
+    """Raises for a safetensors file that a copy has given its full length, and has not filled.
+
+    Such a file ends in zeros. A whole one may too, but only in padding rows, vectors or an untrained lora_B.
+    """
+    if check_weight_file(path) != "safetensors":
+        return
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _ZERO_TAIL, 0))
+        if any(file.read()):
+            return
+        index = _safetensors_index(path)
+        for name, (start, end, _) in reversed(index.places.items()):
+            file.seek(start)
+            filled, shape = len(file.read(end - start).rstrip(b"\0")), index.saved[name].shape
+            is_matrix = len(shape) == 2 and end > start and "lora_B" not in name
+            if is_matrix and (not filled or -filled % ((end - start) // shape[0]) >= _ZEROS_IN_ROW):
+                raise damaged(
+                    path, f"it has only zeros from within {quote(name)} on, as an unfinished copy does"
+                )
+            if filled:
+                return
 
 
 def other_format(name: str) -> str | None:

@@ -201,8 +201,8 @@ def test_settings_that_do_not_go_with_the_model_are_refused(base):
         ("config is for a state dict", base[0], {"config": {}}),
         ("revision is for a saved model", base[0], {"revision": "main"}),
         ("a tokenizer is a path", base[0], {"tokenizer": 1}),
-        (r"load_weights\(weights, model=name\)", base[1], {"models": {"other": base[0]}}),
-        (r"load_weights\(weights, model=name\)", base[1], {"models": {"other": base[0].state_dict()}}),
+        (r"add_model\(name, model\)", base[1], {"models": {"other": base[0]}}),
+        (r"add_model\(name, model\)", base[1], {"models": {"other": base[0].state_dict()}}),
     ):
         with pytest.raises(StartupError, match=message):
             LLM(model, **settings)

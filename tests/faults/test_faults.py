@@ -128,7 +128,7 @@ def check_that_a_hot_model_spreads(cluster):
         return reply["model"], reply["system_fingerprint"], reply["choices"][0]["text"]
 
     def has_served(replica):
-        return with_pool(replica, lambda pool: pool.counters("other").generated)
+        return with_pool(replica, lambda pool: pool.served("other").figures().counters.generated)
 
     replicas, answers = cluster.replicas("Generator"), set()
     with ThreadPoolExecutor(4) as pool:

@@ -10,6 +10,7 @@ from tests.loopback import wait_for
 from tests.models import oracle_greedy
 from tests.several_models.conftest import publish, save_adapter
 
+NAME = "café"  # Ray refuses a metric's tag that is not ASCII
 PROMPT = [15496, 995]
 BODY = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
@@ -47,17 +48,16 @@ def replica_pids():
 
 
 def test_every_deployment_follows_model_dir(graph, http, adapters):
-    link = graph.model_dir / "tuned"
+    link = graph.model_dir / NAME
     for folder, ids in adapters:
         publish(link, folder)
-        wait_for(lambda ids=ids: ask(http, "tuned") == ids)
+        wait_for(lambda ids=ids: ask(http, NAME) == ids)
         assert (
-            http.post("/tokenize", json={"model": "tuned", "prompt": "Hello world"}).json()["tokens"]
-            == PROMPT
+            http.post("/tokenize", json={"model": NAME, "prompt": "Hello world"}).json()["tokens"] == PROMPT
         )
-        assert queued(http, "tuned") == "done"
+        assert queued(http, NAME) == "done"
     link.unlink()
-    wait_for(lambda: ask(http, "tuned") == 404)
+    wait_for(lambda: ask(http, NAME) == 404)
 
 
 def test_a_config_with_other_models_restarts_no_replica(graph, http, adapters):

@@ -1,5 +1,6 @@
 """Adapters share their base, have the same bits in any company, and come and go through `LLM`."""
 
+import copy
 import gc
 import json
 import os
@@ -14,6 +15,7 @@ from peft import get_peft_model_state_dict
 from transformers import GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from gpt2_serve import LLM, InvalidRequest, StartupError
+from gpt2_serve.library.changes import staged_weights
 from gpt2_serve.models.file_versions import digest
 from gpt2_serve.services.generator import adapter_file, base
 from tests.loopback import wait_for
@@ -95,8 +97,11 @@ def test_each_gives_pefts_logits_and_its_own_bits_among_the_others(llm, modules,
     for name, module in modules.items():
         found = torch.from_numpy(llm.logits(IDS, model=name, positions="all")[0])
         torch.testing.assert_close(found, oracle_logits(module, IDS), atol=2e-4, rtol=0)
-    assert [pool_of(llm).status(name).base for name in ("p", "dora")] == [llm._runtime.settings.model, None]
-    assert pool_of(llm).counters("q").generated == 6  # the two equal requests are one
+    assert [pool_of(llm).served(name).status().base for name in ("p", "dora")] == [
+        llm._runtime.settings.model,
+        None,
+    ]
+    assert pool_of(llm).served("q").figures().counters.generated == 6  # the two equal requests are one
 
 
 def test_a_list_of_models_runs_in_one_batch(llm, saved):
@@ -231,13 +236,17 @@ def test_an_adapters_state_dict_is_refused_where_it_could_be_misread(llm, module
     configs = {name: module.peft_config["default"] for name, module in modules.items()}
     llm.add_model("p", saved / "p")
     llm.add_model("dora", saved / "dora")
+    (merged := copy.deepcopy(modules["p"])).merge_adapter()
+    llm.add_model("merged", merged)
     for model, state, config, message in (
         (None, "p", None, "pass its LoraConfig too"),
         ("p", "q", None, "not the 2 of the served adapter"),
         ("p", "r", configs["p"], "its config and its base imply"),
         ("p", "dora", configs["dora"], "must be merged"),
         ("p", "p", 3, "is a LoraConfig"),
+        ("p", "p", modules["p"].peft_config, "is a LoraConfig"),
         ("dora", "p", configs["p"], "served adapter is merged"),
+        ("merged", "p", configs["p"], "served adapter is merged"),
     ):
         with pytest.raises(StartupError, match=message):
             llm.load_weights(states[state], model=model, config=config)
@@ -283,6 +292,35 @@ def test_a_call_ends_on_the_version_that_it_began_with(llm, saved, alone, change
             answer(llm, "p")
     assert answer(llm) == alone["a"]
     wait_for(lambda: not old())
+
+
+@pytest.mark.parametrize("weights", ["r", "dora"])
+def test_weights_that_wait_do_not_undo_a_later_change(llm, saved, alone, weights):
+    llm.add_model("p", saved / "p")
+    with staged_weights(llm._runtime, saved / weights, "p") as commit:
+        llm.add_model("p", saved / "q")
+        with pytest.raises(StartupError, match="replaced or removed"):
+            commit()
+    assert answer(llm, "p") == alone["q"]
+
+
+def test_an_adapter_gets_the_weights_that_its_bases_folder_now_means(folders, tmp_path):
+    own = shutil.copytree(folders["a"], tmp_path / "base")
+    save_adapter(own, tmp_path / "adapter", 0)
+    torch.save(GPT2LMHeadModel.from_pretrained(own).state_dict(), own / "pytorch_model.bin")
+    (own / "model.safetensors").unlink()
+    with LLM(own, **OPTIONS) as llm:
+        shutil.copy(f"{folders['b']}/model.safetensors", own)
+        llm.add_model("x", tmp_path / "adapter")
+        with LLM(tmp_path / "adapter", **OPTIONS) as fresh:
+            assert answer(llm, "x") == answer(fresh)
+
+
+def test_a_model_dir_that_does_not_exist_gets_a_warning_and_a_name_must_be_text(folders, tmp_path):
+    with pytest.warns(RuntimeWarning, match="typo exists"):
+        llm = LLM(folders["a"], model_dir=tmp_path / "typo", **OPTIONS)
+    with llm, pytest.raises(InvalidRequest, match="is a string"):
+        llm.tokenize("a", model=["x"])
 
 
 def test_names_that_come_and_go_leave_nothing_behind(llm, folders, saved):
@@ -359,8 +397,8 @@ def test_a_pickle_has_the_models_as_they_are_now(folders, modules, saved, alone,
         llm.remove_model("y")
         with pytest.raises(InvalidRequest, match="remove it from that folder"):
             llm.remove_model("r")
-        with pickle.loads(pickle.dumps(llm)) as copy:
-            assert (copy.models, answers(copy, ["x", "r"])) == (["a", "x", "r"], [alone["q"], alone["r"]])
+        with pickle.loads(pickle.dumps(llm)) as twin:
+            assert (twin.models, answers(twin, ["x", "r"])) == (["a", "x", "r"], [alone["q"], alone["r"]])
         shutil.copytree(saved / "p", own, dirs_exist_ok=True)
         with pytest.raises(StartupError, match="files of x have changed"):
             answer(pickle.loads(pickle.dumps(llm)))

@@ -66,7 +66,8 @@ def watched(tmp_path, clock):
     catalog.close()
 
 
-def test_of_what_people_put_there_only_models_are_served(tmp_path, caplog):
+def test_of_what_people_put_there_only_models_are_served(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(module.logger, "propagate", True)  # which importing Serve turns off
     served = ["<b>é 🙂", "a.old", "checkpoint-500", "run.pt", "temp-0.7"]
     refused = {
         ".hidden": "hidden or temporary",
@@ -193,13 +194,9 @@ def test_the_setting_models_hides_a_folder_until_it_drops_the_name(watched):
 
 def test_a_load_waits_for_files_that_are_being_written_but_not_for_ever(tmp_path, clock):
     put(tmp_path, f"a/{WEIGHTS}")
-    server = load_settings({"model_dir": str(tmp_path)})
-    settings = server.for_entry("a", ModelEntry(model=str(tmp_path / "a")))
-    wait_until_written(server)
-    assert clock.ahead_s == 0
     clock.time = lambda: 0
-    wait_until_written(settings)
+    wait_until_written(str(tmp_path / "a"))
     assert clock.ahead_s == QUIET_S
     clock.on_sleep = lambda: put(tmp_path, f"a/{WEIGHTS}", content="x" * int(100 * clock.ahead_s))
     with pytest.raises(StartupError, match="still being written"):
-        wait_until_written(settings)
+        wait_until_written(str(tmp_path / "a"))

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from transformers import PreTrainedTokenizerFast
+from peft import LoraConfig, get_peft_model
+from transformers import GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from gpt2_serve.cluster import metrics
 from gpt2_serve.models import catalog
@@ -123,6 +124,54 @@ def test_a_damaged_folder_leaves_the_working_version_and_says_so(http, root, fol
     weights.write_bytes(whole)
     wait_for(lambda: ask(http, "m") == expected["d"][1])
     assert cards(http)["m"]["error"] is None
+
+
+@pytest.mark.parametrize("is_adapter", [False, True])
+def test_a_file_of_full_length_that_is_half_filled_replaces_nothing(http, root, folders, is_adapter):
+    if is_adapter:
+        save_adapter(folders["a"], root / "m", 0, target_modules="all-linear")
+    else:
+        shutil.copytree(folders["b"], root / "m")
+    text, (weights,) = ask(http, "m"), (root / "m").glob("*.safetensors")
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[: len(whole) * 2 // 3].ljust(len(whole), b"\0"))
+    assert "unfinished copy" in wait_for(lambda: cards(http)["m"]["error"])
+    assert ask(http, "m", prompt=["Hello", "uncached"]) == text
+
+
+def test_zeros_that_belong_in_a_file_are_served(http, root, folders, expected):
+    model = GPT2LMHeadModel.from_pretrained(folders["a"])
+    model.transformer.wte.weight.data[-20:] = 0
+    model.save_pretrained(shutil.copytree(folders["a"], root / "padded"))
+    untrained = get_peft_model(
+        GPT2LMHeadModel.from_pretrained(folders["a"]), LoraConfig(r=8, fan_in_fan_out=True)
+    )
+    untrained.save_pretrained(root / "untrained")
+    assert isinstance(ask(http, "padded"), str)
+    assert ask(http, "untrained") == expected["a"][1]
+
+
+def test_a_new_base_is_a_new_version_of_its_adapters(http, root, folders, tmp_path):
+    publish(root / "base", folders["b"])
+    save_adapter(root / "base", root / "m", 0)
+    save_adapter(folders["c"], root / "on-c", 0)
+    new = ask(http, "on-c")
+    assert ask(http, "m") != new
+    publish(root / "base", folders["c"])
+    wait_for(lambda: ask(http, "m") == new)
+
+
+def test_work_that_follows_a_copy_at_once_is_accepted_for_the_new_files(
+    http, root, folders, expected, monkeypatch
+):
+    shutil.copytree(folders["b"], root / "m")
+    assert ask(http, "m") == expected["b"][1]
+    monkeypatch.setattr(catalog, "QUIET_S", 0.5)
+    shutil.copytree(folders["c"], root / "m", dirs_exist_ok=True)
+    assert result(http, add(http, "m"))["completion"] == expected["c"][1]
+    shutil.copytree(folders["b"], root / "m", dirs_exist_ok=True)
+    batch = start_batch(client_of(http), lines("m"))
+    assert texts(finish_batch(client_of(http), batch)[1]) == [expected["b"][1]]
 
 
 def test_queued_work_waits_for_its_version_and_says_so(http, root, folders, expected, monkeypatch):

@@ -68,7 +68,7 @@ def test_an_old_version_serves_only_the_work_that_began_on_it(run, folders, expe
         async with aclosing(Generator(pool, "x").generate(Generation((HELLO,), GREEDY), True)) as begun:
             tokens = list((await anext(begun)).chunks[0].ids)
             put(pool, "x", folders["c"])
-            assert pool.status("x").fingerprint is None
+            assert pool.served("x").status().fingerprint is None
             assert await ask(pool, "x") == expected["c"][0]
             with pytest.raises(ModelChanged, match="model x changed"):
                 await ask(pool, "x", version=old)
@@ -102,10 +102,13 @@ def test_a_bad_version_never_replaces_a_working_one_even_when_evicted(
             damage()
             put(pool, "x", folder, cause)
             assert [await ask(pool, name) for name in "xax"] == [expected[name][0] for name in "bab"]
-            assert (pool.status("x").state, cause in pool.status("x").error) == ("loaded", True)
+            assert (pool.served("x").status().state, cause in pool.served("x").status().error) == (
+                "loaded",
+                True,
+            )
         shutil.copytree(folders["c"], folder, dirs_exist_ok=True)
         put(pool, "x", folder, "mended")
-        assert (await ask(pool, "x"), pool.status("x").error) == (expected["c"][0], None)
+        assert (await ask(pool, "x"), pool.served("x").status().error) == (expected["c"][0], None)
         assert pool.figures()["x"].events["failure"] == 2
 
     run(test, kernels=kernels, model_memory_bytes=ONE_MODEL * 3 // 2)
@@ -133,7 +136,7 @@ def test_the_last_of_several_changes_wins_and_a_removal_ends_the_wait(run, folde
             put(pool, name, folders["b"])
         first, removed = (asyncio.create_task(ask(pool, name)) for name in "xy")
         assert await ask(pool, "a") == expected["a"][0]  # a slow download holds up no other
-        assert pool.status("x").state == "loading"
+        assert pool.served("x").status().state == "loading"
         put(pool, "x", folders["c"])
         pool.remove_model("y")
         later = asyncio.create_task(ask(pool, "x"))
@@ -173,11 +176,11 @@ def test_a_model_that_fails_evicts_none_is_not_tried_again_at_once_and_can_recov
         for _ in range(3):
             with pytest.raises(ModelUnavailable, match=r"The model x could not be loaded: .* does not exist"):
                 await ask(pool, "x")
-        assert [pool.status(name).state for name in "ax"] == ["loaded", "failed"]
+        assert [pool.served(name).status().state for name in "ax"] == ["loaded", "failed"]
         assert pool.figures()["x"].events == {"failure": 1}
         os.symlink(folders["b"], tmp_path / "x")
         monkeypatch.setattr(served, "RETRY_AFTER_S", 0)
-        assert (await ask(pool, "x"), pool.status("x").error) == (expected["b"][0], None)
+        assert (await ask(pool, "x"), pool.served("x").status().error) == (expected["b"][0], None)
 
     run(test, model_memory_bytes=ONE_MODEL)
 

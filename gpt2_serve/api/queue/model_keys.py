@@ -32,7 +32,7 @@ async def key_for(models: Registry, asked: Iterable[str | None]) -> str:
     served: dict[str | None, Flows] = {}
     for name in asked:
         with contextlib.suppress(ModelNotFound):
-            await models.catalog.look(name)
+            await models.catalog.settle(name)
             served[name] = models.resolve(name)
     return await key_of(models, served or {None: models.resolve(None)})
 

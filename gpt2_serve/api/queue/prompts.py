@@ -143,6 +143,7 @@ def prompt_routes(models: Registry, queue: "Queue") -> APIRouter:
     ) -> Response:
         """Answers once the prompt is stored. The `Location` header says where its result will be."""
         body = await read_body(request, PromptBody, settings)
+        await models.catalog.settle(body.model)
         prompt = await models.run(body.model, partial(_accept, body, models))
         if idempotency_key:
             prompt = replace(prompt, idempotency_key=hashlib.sha256(idempotency_key.encode()).hexdigest())

@@ -384,7 +384,8 @@ def _check_parts(source: str, change: _Change, expected: dict[str, Shape]) -> No
             has, needs = (f"shape {list(each)}" if each else "none" for each in (found, expected.get(part)))
             raise StartupError(
                 f"adapter {source!r}: for the {label} of {change.module} it has {has}, but its config and "
-                f"its base imply {needs}. If it was trained on another model, name that with --base-model"
+                f"its base imply {needs}. Check that the config is its own. "
+                "If it was trained on another model, name that with --base-model"
             )
 
 

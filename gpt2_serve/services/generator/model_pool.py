@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from gpt2_serve.engine.engine import Counters, Engine
+from gpt2_serve.engine.engine import Engine
 from gpt2_serve.errors import ModelChanged, Overloaded, TimedOut
 from gpt2_serve.machine.shortage import naming_shortages
 from gpt2_serve.messages import ModelInfo, ModelStatus
@@ -174,9 +174,6 @@ class ModelPool:
         version = served.current if (served := self._served.get(name)) else None
         return version.info if version else None
 
-    def status(self, name: str) -> ModelStatus:
-        return self._named(name).status()
-
     def statuses(self) -> dict[str, ModelStatus]:
         return {name: served.status() for name, served in self._served.items()}
 
@@ -188,9 +185,6 @@ class ModelPool:
         """Returns those of each name that has been asked for, among these or else among all."""
         asked = self._asked
         return {name: asked[name].figures() for name in (asked if names is None else names) if name in asked}
-
-    def counters(self, name: str) -> Counters:
-        return self._named(name).figures().counters
 
     def engines(self) -> list[Engine]:
         return self.bases.engines()
