@@ -77,8 +77,6 @@ class InterpretedKernels(TritonKernels):
         # Older interpreters cannot loop up to a run-time value, and a card would not pipeline a `while`.
         named = zip(inspect.signature(kernel.fn).parameters, arguments, strict=False)
         arguments = [tl.constexpr(value) if name.endswith("depth") else value for name, value in named]
-        if "EARLY" in constants:  # the interpreter runs one kernel at a time
-            constants["EARLY"] = False
 
         def run():
             with patching_once(), without_overflow_checks():

@@ -41,7 +41,7 @@ def test_every_tile_sums_with_one_instruction_but_for_the_largest_on_hopper(comp
         [MMA]
     ] * 2  # one has ALiBi
     for tile in TENSOR_CORE_TILES:
-        sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "K_TILE": tile.depth, "EARLY": arch == "90"}
+        sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "K_TILE": tile.depth}
         instruction = "wgmma" if (arch, tile) == ("90", TENSOR_CORE_TILES[-1]) else MMA
         # One binary for each type of result serves every matmul of every model, but for exact GELU's.
         found = [f for f in compiled[arch] if f["constants"] in (sizes, sizes | {"EXACT_GELU": False})]

@@ -14,7 +14,6 @@ import triton.language as tl
 from torch import Tensor
 
 from gpt2_serve.engine.adapter import StoredAdapter
-from gpt2_serve.engine.kernels.cuda.dependent_launch import prefetch, wait_for_inputs
 from gpt2_serve.engine.kernels.cuda.residual import mean_of, norm_factors
 from gpt2_serve.engine.kernels.low_rank import stored_as
 from gpt2_serve.models.formats.lora import MATRICES, AdapterWeights
@@ -70,7 +69,6 @@ def low_rank(
     epsilon: tl.tensor,
     K_TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """Computes deltas over a grid of (row, tile of columns).
 
@@ -80,7 +78,7 @@ def low_rank(
     first = tl.program_id(0)
     handle = tl.load(handles + first)
     if tl.load(handles + first - 1, first % ROWS > 0, other=-1) == handle:
-        return  # with no wait, since the first row's programs always do wait
+        return
     rows = first + tl.arange(0, ROWS)[:, None]
     others = tl.load(handles + rows, (rows < num_rows) & (rows // ROWS == first // ROWS), other=-1)
     real = rows < tl.min(tl.where(others == handle, first + ROWS, rows))
@@ -88,9 +86,6 @@ def low_rank(
     rank, offset = tl.load(entry, handle != 0, other=0), tl.load(entry + 1, handle != 0, other=0)
     down = tl.multiple_of((handle + offset).to(tl.pointer_type(tl.float16)), ALIGNMENT)
     size = rank * (depth + width)
-    if tl.program_id(1) == 0:
-        prefetch(down, size, EARLY)
-    wait_for_inputs(EARLY)
     if tl.program_id(1) == 0:
         tl.store(ranks + rows, rank, real)
     if rank == 0:

@@ -7,7 +7,6 @@ are then merged in order. One program may do all that, or several may share the 
 import triton
 import triton.language as tl
 
-from gpt2_serve.engine.kernels.cuda.dependent_launch import wait_for_inputs
 from gpt2_serve.engine.sizing import ATTENTION_SPLITS
 
 QUERY_TILE = 16  # the least that tensor cores take, so a decoding row runs the very code that a prompt's does
@@ -49,7 +48,6 @@ def attend(
     CACHE_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """Attends over a grid of (tile, head, share of splits). Keys beyond a row's position change no bit of it.
 
@@ -61,7 +59,6 @@ def attend(
     position = tl.load(positions + first, count > 0, other=0)  # a tile that pads a graph has no rows
     splits = tl.minimum(tl.cdiv(position + count, KEYS), SPLITS)
     programs = tl.minimum(tl.num_programs(2), splits)
-    wait_for_inputs(EARLY)
     if split >= programs:
         return
     q, d = tl.arange(0, QUERIES)[:, None], tl.arange(0, D_PADDED)[None, :]

@@ -42,7 +42,6 @@ class Card:
     key_tile: int
     multiprocessors: int
     amd: bool = False
-    launches_early: bool = False  # by programmatic dependent launch
 
     @property
     def warp_threads(self) -> int:
@@ -82,8 +81,7 @@ def card_for(
 ) -> Card:
     if capability < (8, 0):  # Triton uses no tensor cores on a T4, and more keys would spill there
         return Card((), key_tile=16, multiprocessors=multiprocessors, amd=amd)
-    early = capability >= (9, 0) and not amd
-    return Card(TENSOR_CORE_TILES, 64, multiprocessors, amd, launches_early=early)
+    return Card(TENSOR_CORE_TILES, key_tile=64, multiprocessors=multiprocessors, amd=amd)
 
 
 def card_of(device: torch.device | str) -> Card:

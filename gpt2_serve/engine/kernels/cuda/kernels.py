@@ -74,7 +74,6 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         self.batch_invariant = not card.cublas
         self.tiles = card.tiles  # those that a matmul may take. The check at start may drop some
         self._card = card
-        self._early = {"EARLY": card.launches_early} | ({"launch_pdl": True} if card.launches_early else {})
         self._torch = ReferenceKernels(device, self.precision)  # the same types and cache, over cuBLAS
 
     def platform(self) -> str:
@@ -169,7 +168,6 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
                 *(self._empty(stored, d), self._empty(stored, 2), arrivals),
                 *(stride, step.tables.shape[1], width, scale, slopes),
                 **sizes,
-                **self._early,
             )
             return out
 
@@ -215,7 +213,7 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         if step.handles is None:
             return None
         own = Target(step.handles, target)
-        if step.batch and rows is not None:  # on the host, since `low_rank` reads them before it waits
+        if step.batch and rows is not None:
             own = Target(self._put(step.batch.handles()[rows]), target)
 
         def add(x: Tensor, y: Tensor) -> None:
@@ -378,7 +376,6 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 **card.matmul_options,
-                **self._early,
             )
 
         return multiply
@@ -390,9 +387,7 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         (rows, depth), sizes = x.shape, self._card.low_rank_sizes
         out = self._empty(rows, width, dtype=torch.float16), self._empty(rows, dtype=torch.int32)
         arguments = x, *target, *out, rows, depth, width, moments, *norm
-        self.launch(
-            adapters.low_rank, (rows, cdiv(width, sizes["COLUMNS"])), *arguments, **sizes, **self._early
-        )
+        self.launch(adapters.low_rank, (rows, cdiv(width, sizes["COLUMNS"])), *arguments, **sizes)
         return out
 
     def _projection(

@@ -6,10 +6,7 @@ What follows the sums is chosen at run time, so that a tile compiles only once f
 import triton
 import triton.language as tl
 
-from gpt2_serve.engine.kernels.cuda.dependent_launch import prefetch, wait_for_inputs
 from gpt2_serve.engine.kernels.cuda.residual import moments_of, norm_factors
-
-MOST_PREFETCHING = tl.constexpr(390)  # tiles of columns. The head has more, and few of those start early
 
 
 @triton.jit(do_not_specialize=["num_rows", "gelu", "adapted"])
@@ -34,10 +31,9 @@ def matmul_float16(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     K_TILE: tl.constexpr,
-    EARLY: tl.constexpr,
     EXACT_GELU: tl.constexpr,  # a binary apart: with both GELUs, Hopper's largest tile needs more registers
 ) -> None:
-    rows, columns, sums = _sums(x, weight, num_rows, depth, padded_depth, ROWS, COLUMNS, K_TILE, EARLY)
+    rows, columns, sums = _sums(x, weight, num_rows, depth, padded_depth, ROWS, COLUMNS, K_TILE)
     real = rows < num_rows
     if moments is not None:
         sums *= norm_factors(moments + 2 * rows, real, depth, epsilon)
@@ -77,9 +73,8 @@ def matmul_float32(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     K_TILE: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    rows, columns, sums = _sums(x, weight, num_rows, depth, padded_depth, ROWS, COLUMNS, K_TILE, EARLY)
+    rows, columns, sums = _sums(x, weight, num_rows, depth, padded_depth, ROWS, COLUMNS, K_TILE)
     sums += tl.load(bias + columns)
     real, offsets = rows < num_rows, rows * width + columns
     inside = real & (columns < width)
@@ -108,7 +103,6 @@ def _sums(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     K_TILE: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns this program's rows [ROWS, 1], its columns [1, COLUMNS], and their sums."""
     # Rows vary fastest, so programs that share weights run together and find them cached.
@@ -116,9 +110,6 @@ def _sums(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     k = tl.arange(0, K_TILE)
     inputs, weights = x + rows * depth + k[None, :], weight + columns * padded_depth + k[:, None]
-    if (tl.program_id(0) == 0) & (tl.num_programs(1) < MOST_PREFETCHING):
-        prefetch(weight + tl.program_id(1) * COLUMNS * padded_depth, COLUMNS * padded_depth, EARLY)
-    wait_for_inputs(EARLY)
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, padded_depth, K_TILE):
         part = tl.load(inputs + start, (rows < num_rows) & (start + k[None, :] < depth), other=0.0)
