@@ -5,10 +5,11 @@
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from gpt2_serve.engine.engine import Counters, Engine
 from gpt2_serve.engine.load import load_engine
@@ -21,9 +22,8 @@ from gpt2_serve.services.generator.engine_thread import EngineThread
 from gpt2_serve.services.generator.load import OpenedModel
 from gpt2_serve.services.generator.residency import Slot
 
-if TYPE_CHECKING:  # the first needs Numba, and `scripts/check-gpu` runs this without
+if TYPE_CHECKING:  # it needs Numba, and `scripts/check-gpu` runs this without
     from gpt2_serve.engine.kernels.cpu.weights import WeightStore
-    from gpt2_serve.services.generator.version import Version
 
 logger = logging.getLogger("ray.serve")
 
@@ -51,14 +51,24 @@ class Host(NamedTuple):
     on_closed: Callable[["Base"], None]
 
 
+class VersionOnBase(Protocol):
+    """What a base needs to know of a `Version` that it runs."""
+
+    events: Counter[str]
+    is_given: bool
+
+    @property
+    def keeps_its_weights(self) -> bool: ...
+
+
 class Base:
     def __init__(self, weights: Weights, layout: Layout, host: Host) -> None:
         self.weights, self.layout, self._host = weights, layout, host
         self.engine: Engine | None = None  # it stays while its weights are swapped out
         self.loads = 0  # of a new engine, which may have had to fall back to other kernels
         self.slot = Slot(self, 0)
-        self.whole: dict[Version, None] = {}  # the versions that it runs as it is
-        self.adapted: dict[Version, None] = {}
+        self.whole: dict[VersionOnBase, None] = {}  # the versions that it runs as it is
+        self.adapted: dict[VersionOnBase, None] = {}
         self._holds = 0
         self._closed_counters = Counters()  # of its earlier engines
         self._changing = threading.Lock()
