@@ -175,7 +175,7 @@ def test_a_dead_end_in_a_stream_is_its_last_event(http):
 
 
 def test_a_slow_grammar_is_given_up_and_the_next_one_compiles(folder):
-    slow = "start: " + " | ".join(f"/[a-z]{{{i}}}\\w{{20}}x/" for i in range(1, 3000))
+    slow = "start: " + " | ".join(f"/(?i)[a-z]{{{i}}}\\w\\pL\\w{{20}}x/" for i in range(1, 8000))
     with LLM(folder, grammar_timeout_s=0.05, **TINY) as llm:
         with pytest.raises(InvalidRequest, match=r"takes over the limit of 0\.05 seconds"):
             llm.generate("a", guided_grammar=slow)

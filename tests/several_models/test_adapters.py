@@ -101,7 +101,9 @@ def test_each_gives_pefts_logits_and_its_own_bits_among_the_others(llm, modules,
         llm._runtime.settings.model,
         None,
     ]
-    assert pool_of(llm).served("q").figures().counters.generated == 6  # the two equal requests are one
+    before = pool_of(llm).served("q").figures().counters.generated
+    answers(llm, ["p", "q", "a"])
+    assert pool_of(llm).served("q").figures().counters.generated == before + 6
 
 
 def test_a_list_of_models_runs_in_one_batch(llm, saved):
@@ -324,20 +326,20 @@ def test_a_model_dir_that_does_not_exist_gets_a_warning_and_a_name_must_be_text(
 
 
 def test_names_that_come_and_go_leave_nothing_behind(llm, folders, saved):
-    def held():
+    kinds = {"Version", "Served", "Base", "Adapter", "SavedAdapter", "Engine", "OpenedTokenizer", "Weights"}
+
+    def objects():
         gc.collect()
-        kinds = (
-            "Version",
-            "Served",
-            "Base",
-            "Adapter",
-            "SavedAdapter",
-            "Engine",
-            "OpenedTokenizer",
-            "Weights",
+        return [each for each in gc.get_objects() if type(each).__name__ in kinds]
+
+    earlier = objects()  # kept, or what other tests have left might go meanwhile
+
+    def held():
+        return (
+            len(objects()) - len(earlier),
+            len(os.listdir("/dev/fd")),
+            pool_of(llm).bases._adapter_file._end,
         )
-        objects = [each for each in gc.get_objects() if type(each).__name__ in kinds]
-        return len(objects), len(os.listdir("/dev/fd")), pool_of(llm).bases._adapter_file._end
 
     def cycle(count):
         for index in range(count):

@@ -1,6 +1,7 @@
 """What counts as a model in `model_dir`, and as a change of one."""
 
 import asyncio
+import logging
 import os
 import shutil
 from types import SimpleNamespace
@@ -30,6 +31,12 @@ class Clock:
     def sleep(self, seconds):
         self.ahead_s += seconds
         self.on_sleep()
+
+
+@pytest.fixture(autouse=True)
+def own_logger(monkeypatch):
+    """Once Serve has set up its logger, caplog hears nothing from that."""
+    monkeypatch.setattr(module, "logger", logging.getLogger(__name__))
 
 
 @pytest.fixture
@@ -66,8 +73,7 @@ def watched(tmp_path, clock):
     catalog.close()
 
 
-def test_of_what_people_put_there_only_models_are_served(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(module.logger, "propagate", True)  # which importing Serve turns off
+def test_of_what_people_put_there_only_models_are_served(tmp_path, caplog):
     served = ["<b>é 🙂", "a.old", "checkpoint-500", "run.pt", "temp-0.7"]
     refused = {
         ".hidden": "hidden or temporary",
