@@ -181,7 +181,7 @@ class Catalog:
             await self._scan([*self._pending, *turn])
 
     async def look(self, name: str | None) -> None:
-        """Brings one name up to date, unless it has just been looked at. It may be any text."""
+        """Brings one name up to date, unless it is served and has just been looked at. It may be any text."""
         if not (self.settings.model_dir and isinstance(name, str)):
             return
         if name not in self._watched:
@@ -189,7 +189,7 @@ class Catalog:
                 self.served_name(name)
                 return
         self._listing_is_due |= name not in self._present
-        if self._was_seen_before(name, time.monotonic() - FRESH_S):
+        if name not in self._watched or self._was_seen_before(name, time.monotonic() - FRESH_S):
             await self._wait_for_scan([name])
 
     async def settle(self, name: str | None) -> None:

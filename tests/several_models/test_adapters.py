@@ -378,7 +378,9 @@ def test_the_budget_covers_adapters_and_evicted_ones_come_back_as_they_were(
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_adapters_of_two_bases_take_turns_though_a_bases_files_are_gone(folders, saved, kernels, tmp_path):
+def test_adapters_of_two_bases_take_turns_though_a_bases_files_are_gone(
+    folders, modules, saved, kernels, tmp_path
+):
     copy, names = shutil.copytree(folders["b"], tmp_path / "copy"), ["p", "q", None] * 2
     budget = ONE_MODEL * 7 // 4
     with LLM(folders["a"], model_memory_bytes=budget, kernels=kernels, **OPTIONS) as llm:
