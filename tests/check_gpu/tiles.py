@@ -57,7 +57,7 @@ REHEARSED = (
 def residual_of(kernels: TritonKernels, x: Floats) -> Residual:
     """Returns an array's rows as the residual stream, by embedding them."""
     rows = torch.arange(len(x), dtype=torch.int32, device=kernels.device)
-    stream: Residual = kernels.embedding(x, None)(TritonStep(rows, rows, rows, rows, rows, rows))
+    stream: Residual = kernels.embedding(x, None)(TritonStep(*[rows] * 6))
     return stream
 
 

@@ -17,8 +17,8 @@ from gpt2_serve.engine.sequence import Sequence
 from gpt2_serve.engine.step import all_logits
 from gpt2_serve.errors import device_failed
 from gpt2_serve.machine.shortage import NO_MEMORY, shortage
-from gpt2_serve.models.config import ModelConfig
-from gpt2_serve.models.formats.lora import AdapterWeights, Factors, Sizes
+from gpt2_serve.models.config import ModelConfig, shapes
+from gpt2_serve.models.formats.lora import MATRICES, AdapterWeights, Factors, Sizes
 from gpt2_serve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -51,9 +51,9 @@ def reference_of(model: Model[Any, Any, Any], vocab_size: int) -> Reference:
 
 def probe_adapter(config: ModelConfig) -> AdapterWeights:
     """Returns a random adapter that changes each matrix of the first layer."""
-    random, width, inner = np.random.default_rng(0), config.n_embd, config.inner_dim
-    factors = {}
-    for target, shape in enumerate(((width, 3 * width), (width, width), (width, inner), (inner, width))):
+    random, known, factors = np.random.default_rng(0), dict(shapes(config)), {}
+    for target, matrix in enumerate(MATRICES):
+        shape = known[f"h.0.{matrix}.weight"]
         down, up = (random.standard_normal((2, size), np.float32) for size in shape)
         factors[target] = Factors(down, up, 0.3 / shape[0] ** 0.5)
     return AdapterWeights("probe", Sizes.of(config), factors)

@@ -60,7 +60,6 @@ class TritonStep(NamedTuple):
     picked: Tensor  # by the step before: a token below zero stands for picked[~token]
     hidden: Tensor | None = None  # where to keep the residual stream's values, if not in a new array
     handles: Tensor | None = None  # of each row's adapter, if any row has one
-    batch: Batch | None = None  # of an eager step, whose last layer may skip rows
 
 
 class TritonKernels(Kernels[Any, TritonStep, Tensor]):
@@ -212,9 +211,7 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         """Returns a Target, or for cuBLAS what the reference kernels take."""
         if step.handles is None:
             return None
-        own = Target(step.handles, target)
-        if step.batch and rows is not None:
-            own = Target(self._put(step.batch.handles()[rows]), target)
+        own = Target(step.handles if rows is None else self._torch.take(step.handles, rows), target)
 
         def add(x: Tensor, y: Tensor) -> None:
             deltas, ranks = self._deltas(own, x, y.shape[1], None, NO_NORM)
@@ -260,7 +257,7 @@ class TritonKernels(Kernels[Any, TritonStep, Tensor]):
         tokens, positions, slots, tiles, tables = map(self._put, arrays)
         handles = self._put(batch.handles()) if batch.adapters else None
         picked = tokens  # which is never read
-        return TritonStep(tokens, positions, slots, tiles, tables, picked, handles=handles, batch=batch)
+        return TritonStep(tokens, positions, slots, tiles, tables, picked, handles=handles)
 
     def replayed(self, forward: Callable[[TritonStep], Tensor]) -> Callable[[TritonStep], Tensor]:
         """Returns `forward` as it is: the CUDA graphs replay it, with the head and the sampler."""
