@@ -28,17 +28,18 @@ from benchmarks.text import parser_with_text, read_tokens
 from gpt2_serve import LLM
 from gpt2_serve.machine import heap
 from gpt2_serve.models.checkpoint import read_checkpoint
+from gpt2_serve.models.config import shapes
 from gpt2_serve.models.formats.lora import MATRICES
 from gpt2_serve.models.saved_model import find_model
 from tests.hardware import describe
 from tests.servers import running
+from tests.workloads import timed
 
 RANK, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 8, 32, 32, 32
 FIRST_REQUESTS = 200
 CHURN_TOKENS, CHURN_CLIENTS = 4, 16
 CHURN_PROMPT_TOKENS = 17  # which fill a block, so a prefix that passed between versions would show
 TAKES_EFFECT_S = 2
-NEAR_TIE = 0.05  # nats
 SETTLE_S = 0.3  # the other side's threads spin for a while
 MB = 1e6
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "progress": False}
@@ -61,10 +62,8 @@ class Bench:
     def adapter(self, seed: int, folder: Path | None = None) -> Path:
         """Saves an adapter as PEFT does, over any that is in the folder."""
         folder, draw = folder or self.root / "adapters" / str(seed), np.random.default_rng(seed)
-        width, inner, targets = self._config.n_embd, self._config.inner_dim, self.args.targets
-        sizes = dict(
-            zip(MATRICES, [(width, 3 * width), (width, width), (width, inner), (inner, width)], strict=True)
-        )
+        known, targets = dict(shapes(self._config)), self.args.targets
+        sizes = {target: known[f"h.0.{target}.weight"] for target in targets}
         tensors = {
             f"base_model.model.transformer.h.{layer}.{target}.lora_{part}.weight": 0.02
             * draw.standard_normal(shape, np.float32)
@@ -92,12 +91,6 @@ def memory() -> int:
     return int(found.rss - found.shared)
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    began = time.perf_counter()
-    result = work()
-    return time.perf_counter() - began, result
-
-
 def spread(values: list[float], unit: str = ".2f") -> str:
     return f"{statistics.median(values):{unit}} ({min(values):{unit}} to {max(values):{unit}})"
 
@@ -108,7 +101,7 @@ def in_turns(bench: Bench, contenders: dict[str, Callable[[Any], Any]]) -> dict[
     for _ in range(bench.args.rounds + 1):
         for name, run in contenders.items():
             time.sleep(SETTLE_S)
-            seconds[name].append(timed(partial(run, bench.prompts(REQUESTS)))[0])
+            seconds[name].append(timed(partial(run, bench.prompts(REQUESTS))))
     return {name: each[1:] for name, each in seconds.items()}
 
 
@@ -153,7 +146,7 @@ def http(bench: Bench) -> Iterator[tuple[str, str]]:
             client.post("/v1/completions", json=body | {"ignore_eos": True}).raise_for_status()
 
         def one_token(name: str | None) -> float:
-            return timed(partial(ask, name, [464], 1))[0]
+            return timed(partial(ask, name, [464], 1))
 
         one_token(None)
         more_ms = [1000 * (one_token(name) - one_token(name)) for name in names]
@@ -170,7 +163,7 @@ def peer(bench: Bench) -> Iterator[tuple[str, str]]:
     import torch
     from peft import PeftModel
 
-    from tests.oracle import LEAST_AGREEMENT, load_oracle
+    from tests.oracle import LEAST_AGREEMENT, NEAR_TIE, load_oracle
 
     with bench.llm() as llm, torch.no_grad():
         names, device = with_adapters(bench, llm), bench.args.device
@@ -204,7 +197,7 @@ def first(bench: Bench) -> Iterator[tuple[str, str]]:
     with bench.llm(models=folders, prefix_cache_bytes=0, speculation=False) as llm:
 
         def seconds(name: str | None) -> float:
-            return timed(partial(llm.generate, "The sea", model=name, max_tokens=1, **GREEDY))[0]
+            return timed(partial(llm.generate, "The sea", model=name, max_tokens=1, **GREEDY))
 
         seconds(None)
         before = memory()

@@ -14,7 +14,6 @@ import logging
 import math
 import os
 import re
-import stat
 import time
 import uuid
 from collections import deque
@@ -22,26 +21,19 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
 
 from gpt2_serve.errors import InvalidRequest, ModelNotFound, StartupError, quote, served_name
-from gpt2_serve.models.fingerprint import fingerprint
-from gpt2_serve.models.model_files import read_json
-from gpt2_serve.models.saved_model import ADAPTER_CONFIG, TRAINER_STATE, WEIGHT_SUFFIXES
-from gpt2_serve.models.stamps import DESCRIPTIONS
+from gpt2_serve.models.model_dir import QUIET_S, WRITING_S, Seen, look_at
 from gpt2_serve.settings import MAX_MODELS, ModelEntry, Settings, name_fault
 
 logger = logging.getLogger("ray.serve")
 
 POLL_S = 0.5
-QUIET_S = 0.75
 FRESH_S = 0.25  # a request takes a look that is this recent for its own
 # Another process may learn of a change later than this one. Until it surely has, its answers soon expire.
 LAG_S = 3.0
 LOOKS_A_POLL = 16  # at models that nothing has asked for
 LOOK_DEADLINE_S = 1.0  # a request goes on with what is known, if the volume is slower
-WRITING_S = 2.0  # how long a load waits for files that are being written
 
 # Hidden names, and those that a Trainer, mktemp, Python's tempfile and downloads give to what is unfinished.
 _TEMPORARY = re.compile(r"(?s)\..*|tmp(-checkpoint-\d+|\.\w{10}|\w{8})|.*(~|\.(tmp|part|partial|incomplete))")
@@ -60,16 +52,6 @@ class Listed:
     def outdates(self, asked_at: float) -> bool:
         """Says whether to ask again about this model, since the last answer may have been of the old one."""
         return asked_at < min(self.changed_at + LAG_S, time.monotonic() - FRESH_S)
-
-
-class _Seen(NamedTuple):
-    """A folder or a file, at one look."""
-
-    stamp: str = ""  # none if it is gone
-    age_s: float = 0  # since it was last written, by the volume's clock
-    has_weights: bool = False
-    has_checkpoints: bool = False  # in folders of their own, as a Trainer saves them
-    base: str | None = None
 
 
 class Catalog:
@@ -233,7 +215,7 @@ class Catalog:
         self._next_scan = self._next_scan or asyncio.create_task(scan(), context=contextvars.Context())
         return self._next_scan
 
-    def _read(self, wanted: Iterable[str], lists: bool) -> tuple[frozenset[str], dict[str, _Seen]]:
+    def _read(self, wanted: Iterable[str], lists: bool) -> tuple[frozenset[str], dict[str, Seen]]:
         """Looks at what is wanted, and if it `lists`, at what has come or gone. What is unreadable stays."""
         folder = str(self.settings.model_dir)
         try:
@@ -249,10 +231,10 @@ class Catalog:
         seen = {}
         for name in sorted({*wanted, *(present ^ self._present if lists else ())}):
             with suppress(OSError):
-                seen[name] = _look(os.path.join(folder, name), present) if name in present else _Seen()
+                seen[name] = look_at(os.path.join(folder, name), present) if name in present else Seen()
         return present, seen
 
-    def _take(self, present: frozenset[str], found: Mapping[str, _Seen]) -> None:
+    def _take(self, present: frozenset[str], found: Mapping[str, Seen]) -> None:
         self._present, now = present, time.monotonic()
         for name, seen in found.items():
             self._looked_at[name] = now
@@ -265,7 +247,7 @@ class Catalog:
             if name not in present:
                 del self._looked_at[name]
 
-    def _take_new(self, name: str, seen: _Seen, now: float) -> None:
+    def _take_new(self, name: str, seen: Seen, now: float) -> None:
         said = self._passed_over.pop(name, None)
         if not seen.has_weights:
             if seen.has_checkpoints:
@@ -280,7 +262,7 @@ class Catalog:
             self._watched.add(name)
             self._set_seen(name, seen, now)
 
-    def _take_change(self, name: str, seen: _Seen, now: float) -> None:
+    def _take_change(self, name: str, seen: Seen, now: float) -> None:
         """A folder that has lost its weights is a change like any other: the working version goes on."""
         stamp, since = self._pending.pop(name, (None, now))
         since = since if stamp == seen.stamp else now
@@ -293,7 +275,7 @@ class Catalog:
         else:
             self.remove(name)
 
-    def _set_seen(self, name: str, seen: _Seen, now: float) -> None:
+    def _set_seen(self, name: str, seen: Seen, now: float) -> None:
         entry = ModelEntry.model_construct(model=os.path.join(str(self.settings.model_dir), name))
         self._set(name, Listed(entry, seen.stamp, seen.base, now if self._started else -math.inf))
 
@@ -314,75 +296,3 @@ class Catalog:
         if name not in self._models and len(self._models) >= MAX_MODELS:
             return f"the limit is {MAX_MODELS} models"
         return name_fault(name)
-
-
-def wait_until_written(path: str) -> None:
-    """Returns when the files of a model in `model_dir` are quiet, so that they belong together."""
-    deadline, last = time.monotonic() + WRITING_S, None
-    with suppress(OSError):  # loading it says what is wrong
-        while (seen := _look(path)).age_s < QUIET_S and seen.stamp != last:
-            if time.monotonic() > deadline:
-                raise StartupError(f"{path} is still being written")
-            last = seen.stamp
-            time.sleep(QUIET_S - max(seen.age_s, 0))
-
-
-def _look(path: str, beside: Iterable[str] | None = None) -> _Seen:
-    """Stamps a model with any local base that it names, so that all replicas give it the same base."""
-    seen = _look_alone(path, beside)
-    if seen.base and os.path.isabs(seen.base):
-        with suppress(OSError):  # loading it says what is wrong
-            base = _look_alone(seen.base, None)
-            age_s = min(seen.age_s, base.age_s) if base.stamp else seen.age_s
-            return seen._replace(stamp=seen.stamp + base.stamp, age_s=age_s)
-    return seen
-
-
-def _look_alone(path: str, beside: Iterable[str] | None) -> _Seen:
-    """Stamps a folder's files, or a file with the configs and tokenizers among the names `beside` it."""
-    if not (own := _state(path)):
-        return _Seen()
-    if stat.S_ISDIR(own.st_mode):
-        folder, written = path, own.st_mtime  # which shows that a file has just been deleted
-        try:
-            names = os.listdir(path)
-        except FileNotFoundError:
-            return _Seen()
-        # With the part of a file that is arriving, such as rsync's .model.safetensors.Xy12ab.
-        weights = [name for name in names if any(suffix in name.lower() for suffix in WEIGHT_SUFFIXES)]
-    else:
-        (folder, name), written = os.path.split(path), own.st_ctime
-        weights = [name]
-        names = list(beside or os.listdir(folder)) if _holds_weights(name) else []
-    files = sorted({*weights, *(name for name in names if name.endswith(DESCRIPTIONS))})
-    states = {name: state for name in files if (state := _state(os.path.join(folder, name)))}
-    versions = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states.items()]
-    age_s = time.time() - max([written, *(state.st_ctime for state in states.values())])
-    has_checkpoints = folder == path and any(name.startswith("checkpoint-") for name in names)
-    base = _base_in(folder) if ADAPTER_CONFIG in states else None
-    return _Seen(fingerprint(versions, ()), age_s, any(map(_holds_weights, weights)), has_checkpoints, base)
-
-
-def _state(path: str) -> os.stat_result | None:
-    """Opens the file, since only that makes an NFS client ask its server. None is a file that is gone."""
-    try:
-        handle = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except PermissionError:  # loading it says so
-        return os.stat(path)
-    try:
-        return os.fstat(handle)
-    finally:
-        os.close(handle)
-
-
-def _holds_weights(name: str) -> bool:
-    return name.lower().endswith(WEIGHT_SUFFIXES) and name[0] != "." and not TRAINER_STATE.match(name)
-
-
-def _base_in(folder: str) -> str | None:
-    with suppress(StartupError):  # loading it says what is wrong
-        base = read_json(Path(folder, ADAPTER_CONFIG)).get("base_model_name_or_path")
-        return base if isinstance(base, str) and base.isprintable() else None
-    return None

@@ -40,7 +40,7 @@ def _file_digest(path: Path) -> bytes:
         stat = os.fstat(file.fileno())
         if stat.st_size < LARGE_FILE_BYTES or time.time() - stat.st_ctime < SETTLED_S:
             return hashlib.file_digest(file, "blake2b").digest()
-        version = repr(_stamp(stat))
+        version = repr(version_of(stat))
         note = cache_folder() / "digests" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # missing, damaged or outdated
             return bytes.fromhex(json.loads(note.read_bytes())[version])
@@ -92,10 +92,10 @@ class FileVersions:
 
 def _version(path: Path) -> tuple[int, ...]:
     try:
-        return _stamp(os.stat(path))
+        return version_of(os.stat(path))
     except (OSError, ValueError):  # reading it says what is wrong
         return ()
 
 
-def _stamp(stat: os.stat_result) -> tuple[int, ...]:
+def version_of(stat: os.stat_result) -> tuple[int, ...]:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

@@ -44,10 +44,16 @@ class Stamps:
         base = settings.base_model
         if not base and os.path.isabs(settings.model):
             path = Path(settings.model)
-            with suppress(StartupError):  # loading it says what is wrong
-                config = read_json((path if path.is_dir() else path.parent) / ADAPTER_CONFIG)
-                base = str(config.get("base_model_name_or_path"))
+            base = named_base(path if path.is_dir() else path.parent)
         return stamp(settings.model, base, settings.tokenizer, settings.chat_template)
+
+
+def named_base(folder: Path) -> str | None:
+    """Returns the base that an adapter in this folder names, if any."""
+    with suppress(StartupError):  # loading it says what is wrong
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        return base if isinstance(base, str) else None
+    return None
 
 
 def stamp(*sources: str | None) -> str:

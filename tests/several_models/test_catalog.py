@@ -10,7 +10,9 @@ import pytest
 
 from gpt2_serve.errors import ModelNotFound, StartupError
 from gpt2_serve.models import catalog as module
-from gpt2_serve.models.catalog import QUIET_S, Catalog, wait_until_written
+from gpt2_serve.models import model_dir
+from gpt2_serve.models.catalog import Catalog
+from gpt2_serve.models.model_dir import QUIET_S, wait_until_written
 from gpt2_serve.settings import ModelEntry, load_settings
 
 WEIGHTS = "model.safetensors"
@@ -42,6 +44,7 @@ def own_logger(monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     monkeypatch.setattr(module, "time", clock := Clock())
+    monkeypatch.setattr(model_dir, "time", clock)
     return clock
 
 
@@ -119,7 +122,7 @@ def test_of_what_people_put_there_only_models_are_served(tmp_path, caplog):
 def test_a_request_names_only_what_is_listed(watched, tmp_path, monkeypatch):
     put(tmp_path, f"a/inner/{WEIGHTS}")
     looked = []
-    monkeypatch.setattr(module, "_look", lambda path, _: looked.append(path))
+    monkeypatch.setattr(module, "look_at", lambda path, _: looked.append(path))
     for name in ("a/inner", "a/", "./a", "..", str(tmp_path / "a"), f"../{tmp_path.name}/a", "a\0"):
         watched.run(watched.catalog.look(name))
         with pytest.raises(ModelNotFound):
@@ -172,10 +175,10 @@ def test_an_idle_poll_looks_into_few_folders_and_the_limit_holds(tmp_path, monke
     put(tmp_path, *(f"{i:03}/{WEIGHTS}" for i in range(100)))
     monkeypatch.setattr(module, "MAX_MODELS", 99)
     monkeypatch.setattr(module, "POLL_S", 0)
-    catalog, look, looked = Catalog(load_settings({"model_dir": str(tmp_path)})), module._look, []
+    catalog, look, looked = Catalog(load_settings({"model_dir": str(tmp_path)})), module.look_at, []
     with pytest.raises(ModelNotFound, match="the limit is 99 models"):
         catalog.served_name("099")
-    monkeypatch.setattr(module, "_look", lambda *arguments: looked.append(arguments[0]) or look(*arguments))
+    monkeypatch.setattr(module, "look_at", lambda *arguments: looked.append(arguments[0]) or look(*arguments))
     sizes, take = [], catalog._take
 
     async def seven_polls():

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from gpt2_serve.cluster import metrics
-from gpt2_serve.models import catalog
+from gpt2_serve.models import catalog, model_dir
 from gpt2_serve.services.generator.generator import Generator
 from tests.cli.running import invoke
 from tests.jobs.scripted import finish_batch, start_batch
@@ -31,6 +31,7 @@ def root(tmp_path):
 def served(folders, root, tmp_path, monkeypatch):
     for name, seconds in {"POLL_S": 0.02, "QUIET_S": 0.05, "FRESH_S": 0.01}.items():
         monkeypatch.setattr(catalog, name, seconds)
+    monkeypatch.setattr(model_dir, "QUIET_S", catalog.QUIET_S)
     with server({"a": folders["a"]}, tmp_path, model_dir=str(root)) as served:
         yield served
 
@@ -166,7 +167,8 @@ def test_work_that_follows_a_copy_at_once_is_accepted_for_the_new_files(
 ):
     shutil.copytree(folders["b"], root / "m")
     assert ask(http, "m") == expected["b"][1]
-    monkeypatch.setattr(catalog, "QUIET_S", 0.5)
+    for module in (catalog, model_dir):
+        monkeypatch.setattr(module, "QUIET_S", 0.5)
     shutil.copytree(folders["c"], root / "m", dirs_exist_ok=True)
     assert result(http, add(http, "m"))["completion"] == expected["c"][1]
     shutil.copytree(folders["b"], root / "m", dirs_exist_ok=True)

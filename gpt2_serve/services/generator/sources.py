@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
+from gpt2_serve.models.model_dir import wait_until_written
 from gpt2_serve.models.spec import resolve
 from gpt2_serve.models.stamps import Stamps
 from gpt2_serve.models.weight_files import check_filled
@@ -20,8 +21,6 @@ class Sources:
     def open(self, name: str, settings: "Settings") -> OpenedModel:
         """Any thread may call it."""
         if is_watched := os.path.dirname(settings.model) == settings.model_dir:
-            from gpt2_serve.models.catalog import wait_until_written  # which needs pydantic too
-
             wait_until_written(settings.model)
         stamp = ""
         if self._stamps:
